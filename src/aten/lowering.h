@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "graph/builder.h"
+
+namespace fusile::aten {
+
+/// What tracing recorded about a tensor.
+struct TensorMeta {
+  DType dtype;
+  Device device;
+  Shape sizes;
+  Strided layout;  ///< the offset counts from the start of the storage
+};
+
+struct Tensor {
+  ValueId value;
+  TensorMeta meta;
+  /// The tensor that owns the storage which this one views, with its layout there: itself if it is no view.
+  ValueId base;
+  Strided base_layout;
+};
+
+/// An argument of an operator. An int or SymInt is an Expr. A dtype is a DType, a device a Device, and a layout or
+/// memory format its name as a string ("torch.strided", "torch.channels_last").
+struct Argument {
+  using List = std::vector<Argument>;
+  std::variant<std::monostate, bool, Expr, double, std::string, DType, Device, Tensor, List> value;
+};
+
+/// One call of an ATen operator. No tensor in it is Opaque.
+struct Operator {
+  std::string name;                 ///< with its overload, as in "add.Tensor" or "relu.default"
+  std::vector<Argument> arguments;  ///< all of them, in the schema's order, defaults filled in
+  std::vector<TensorMeta> results;  ///< flattened, if it returns a tuple or a list
+};
+
+/// Whether `lower` knows the operator, for some arguments at least.
+bool has_lowering(std::string_view name);
+std::vector<std::string> lowered_operators();
+
+/// Adds the primitives that compute `call` as eager does on its device, and returns one value for each result, with
+/// that result's dtype and sizes. Returns nothing if these arguments must be left to ATen.
+std::optional<std::vector<ValueId>> lower(GraphBuilder& graph, const Operator& call);
+
+}  // namespace fusile::aten

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graph/place.h"
+#include "kernel/body.h"
+#include "kernel/target.h"
+
+namespace fusile {
+
+/// A graph as steps over memory, in an order that is safe to run. It says nothing of when memory is freed or reused.
+struct Plan {
+  /// What kernels are compiled from. Steps with equal groups share an entry.
+  struct Source {
+    Group group;
+    Body body;
+  };
+  struct KernelStep {
+    int source;
+    std::vector<Place> buffers;    ///< one for each buffer of the body
+    std::vector<Expr> sizes;       ///< the graph's size behind each of the group's
+    std::vector<std::string> ops;  ///< the user's operators that it computes
+  };
+  struct CallStep {
+    op::Call call;
+    std::vector<Place> operands;
+    /// The results that are used, each the whole of a storage of Kind::Result.
+    struct Result {
+      int position;
+      Place place;
+      bool may_alias;
+    };
+    std::vector<Result> results;
+  };
+  using Step = std::variant<KernelStep, CallStep>;
+
+  std::vector<Storage> storages;  ///< only those that a step or an output touches
+  std::vector<Source> sources;
+  std::vector<Step> steps;
+  std::vector<Place> outputs;  ///< by position
+  /// Why neighbouring kernels were left apart.
+  std::vector<std::string> refusals;
+};
+
+/// Lays the graph out, fuses it, and orders the steps.
+Plan make_plan(Graph graph, const Targets& targets);
+
+}  // namespace fusile

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace fusile {
+
+/// Builds a graph, and simplifies it on the way: equal nodes are shared, views of views are composed, views of
+/// constants are constants, and what changes nothing (a cast to the same dtype, a cat of one piece) adds no node.
+/// References to nodes do not survive adding another.
+class GraphBuilder {
+ public:
+  const Node& operator[](ValueId value) const { return graph_[value]; }
+  Contract& contract() { return graph_.contract; }
+  Graph finish() && { return std::move(graph_); }
+
+  /// Nodes added from now on are credited to the user's operator `name`.
+  void begin_operator(std::string name);
+  void prefer_strides(ValueId value, Shape strides);
+
+  ValueId input(int position, DType dtype, Device device, Shape sizes, Shape strides);
+  /// `value` is converted to `dtype`.
+  ValueId constant(Scalar value, DType dtype, Device device, Shape sizes);
+  ValueId iota(Expr value, Device device, Shape sizes);
+
+  /// Any operation but the casts. The operands have equal sizes.
+  ValueId apply(ScalarOp op, std::vector<ValueId> operands);
+  ValueId cast(ValueId value, DType dtype);
+  ValueId bitcast(ValueId value, DType dtype);
+
+  ValueId view(ValueId value, Shape sizes, Shape map);
+  ValueId reshape(ValueId value, const Shape& sizes);
+  /// Dimension d of the result is dimension `order[d]` of `value`.
+  ValueId permute(ValueId value, const std::vector<int>& order);
+  /// Aligns the last dimensions, and repeats those of size 1.
+  ValueId broadcast(ValueId value, const Shape& sizes);
+  ValueId slice(ValueId value, int dim, const Expr& start, const Expr& length, const Expr& step = 1);
+
+  ValueId gather(ValueId source, std::vector<ValueId> indices, op::Gather how);
+  /// The pieces have one dtype and rank.
+  ValueId cat(std::vector<ValueId> pieces, int dim);
+  ValueId reduce(ScalarOp combine, ValueId value, std::vector<int> dims);
+  ValueId reinterpret(ValueId value, DType dtype, Shape sizes, op::Reinterpret how);
+
+  ValueId call(op::Call call, std::vector<ValueId> operands);
+  ValueId result(ValueId call, DType dtype, Device device, Shape sizes, op::Result which);
+
+ private:
+  ValueId append(Node node);
+  ValueId share(Node node);
+
+  Graph graph_;
+  std::unordered_map<std::string, ValueId> known_;
+};
+
+}  // namespace fusile

@@ -1,0 +1,155 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graph/scalar.h"
+#include "index/shape.h"
+
+namespace fusile {
+
+/// A node of a graph, and the one tensor that it yields.
+using ValueId = int;
+
+/// Defined in runtime/: the compiler only carries it from the front end to the program.
+class LibraryCall;
+
+/// The primitives. An index expression is in the node's own Role::Dim variables, `index_variables(Role::Dim, sizes)`.
+namespace op {
+
+/// The argument at `position`. Its strides count from its first element.
+struct Input {
+  int position;
+  Shape strides;
+};
+
+struct Constant {
+  Scalar value;
+};
+
+/// int64 elements computed from their index and the symbolic sizes.
+struct Iota {
+  Expr value;
+};
+
+/// Elementwise, over operands of the node's sizes.
+struct Apply {
+  ScalarOp op;
+};
+
+/// `result[i] = operand[map(i)]`: any reshape, permutation, slice, flip or broadcast.
+struct View {
+  Shape map;
+};
+
+/// A View of operand 0 in which the index along `dims[k]` comes from operand k + 1, an int64 tensor of the node's
+/// sizes. `map` holds 0 there. An index out of range is an error; with `wraps`, a negative one counts from the end.
+struct Gather {
+  Shape map;
+  std::vector<int> dims;
+  bool wraps;
+};
+
+/// The operands end to end. A pad is a Cat with constants.
+struct Cat {
+  int dim;
+};
+
+/// Combines along the sorted `dims`, which stay with size 1, in any order. Never on a 16-bit float.
+struct Reduce {
+  ScalarOp combine;  ///< Add, Mul, Min or Max; And or Or for bool
+  std::vector<int> dims;
+};
+
+/// Lays the operand out with `operand_strides`, and reads that memory as `layout`, in elements of the node's dtype.
+struct Reinterpret {
+  Shape operand_strides;
+  Strided layout;
+};
+
+/// An operator that the host runs. Its own dtype is Opaque; Result nodes are what it returns.
+struct Call {
+  std::string name;
+  std::shared_ptr<const LibraryCall> callee;
+  std::vector<Shape> operand_strides;  ///< as traced; empty for an opaque operand
+  bool needs_exact_strides = false;    ///< otherwise their order is enough
+  bool has_effects = false;            ///< never dropped, and kept in order with other such calls
+  std::vector<Expr> sizes_read;        ///< the symbolic integers among its arguments
+  std::vector<int> sizes_bound;        ///< ids of the data-dependent sizes that are known once it has run
+};
+
+/// One result of the Call that is its operand. The program sees to it that the result has `strides`.
+struct Result {
+  int position;
+  Shape strides;
+  bool may_alias = false;  ///< it may share memory with the call's operands
+};
+
+}  // namespace op
+
+using Op = std::variant<op::Input, op::Constant, op::Iota, op::Apply, op::View, op::Gather, op::Cat, op::Reduce,
+                        op::Reinterpret, op::Call, op::Result>;
+
+struct Node {
+  Op op;
+  DType dtype = DType::Opaque;
+  Device device;
+  Shape sizes;
+  std::vector<ValueId> operands;
+  /// The layout that eager gives this value, if it is the result of a user's operator. Only a preference.
+  std::optional<Shape> eager_strides = {};
+  /// Which of `Graph::origins` made it, or -1.
+  int origin = -1;
+
+  template <class T>
+  const T* as() const {
+    return std::get_if<T>(&op);
+  }
+  template <class T>
+  bool is() const {
+    return std::holds_alternative<T>(op);
+  }
+};
+
+/// What the caller sees, fixed before any pass runs.
+struct Contract {
+  struct Output {
+    ValueId value;
+    /// Outputs with the same number share memory, and no others do. Unused if `input` is set.
+    int storage;
+    /// From the start of the storage, or from the first element of `input`.
+    Strided layout;
+    /// The Input node that this output is a view of.
+    std::optional<ValueId> input = {};
+  };
+  /// When the program ends, the Input node `input` holds `value`.
+  struct Mutation {
+    ValueId input;
+    ValueId value;
+  };
+  std::vector<Output> outputs;
+  std::vector<Mutation> mutations;
+};
+
+/// A functional program over tensors. Operands come before their users.
+struct Graph {
+  std::vector<Node> nodes;
+  Contract contract;
+  /// The names of the user's operators, for reports.
+  std::vector<std::string> origins;
+
+  const Node& operator[](ValueId value) const { return nodes[value]; }
+  ValueId size() const { return static_cast<ValueId>(nodes.size()); }
+};
+
+/// Calls `visit` on every expression of the node that bears on its value, and lets it rewrite them.
+void for_each_expr(Node& node, const std::function<void(Expr&)>& visit);
+
+/// A node without its operands, such as "bf16[8, s0] reduce add [1]". Nodes that compute alike read alike.
+std::string describe(const Node& node);
+std::string to_text(const Graph& graph);
+
+}  // namespace fusile

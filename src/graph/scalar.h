@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <variant>
+
+namespace fusile {
+
+/// Opaque is anything that only library calls handle: a complex or sparse tensor, a token, any Python object.
+enum class DType : uint8_t { Bool, UInt8, Int8, Int16, Int32, Int64, Float16, BFloat16, Float32, Float64, Opaque };
+
+int byte_size(DType dtype);
+constexpr bool is_float(DType dtype) { return dtype >= DType::Float16 && dtype <= DType::Float64; }
+constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
+constexpr bool is_integer(DType dtype) { return dtype >= DType::UInt8 && dtype <= DType::Int64; }
+std::string to_text(DType dtype);
+
+struct Device {
+  enum class Kind : uint8_t { Cpu, Cuda };
+  Kind kind = Kind::Cpu;
+  int index = 0;
+  bool operator==(const Device&) const = default;
+};
+std::string to_text(Device device);
+
+/// One element: a double for the floating-point dtypes, an integer for the others.
+using Scalar = std::variant<int64_t, double>;
+
+/// `value` cast to `dtype` as ScalarOp::Cast does it, and widened again.
+Scalar convert(Scalar value, DType dtype);
+/// The bits that hold `value` in memory, and their inverse. `value` is already exact in `dtype`.
+uint64_t to_bits(Scalar value, DType dtype);
+Scalar from_bits(uint64_t bits, DType dtype);
+
+/// What is done to each element. Unless noted, the operands and the result have one dtype.
+///
+/// Only Copy, Cast, Bitcast and Select touch the 16-bit floats: arithmetic on them is spelled out as widen, compute,
+/// round. Floating-point operations round once, as in IEEE 754, and are never contracted. Integers wrap.
+// clang-format off
+enum class ScalarOp : uint8_t {
+  Copy,
+  Cast,     ///< As in C++, to nearest even. To or from a 16-bit float goes through float32, and to bool is `!= 0`.
+  Bitcast,  ///< Between dtypes of one size, bool excepted.
+  Select,   ///< (bool, if true, if false)
+  // Integers and floats.
+  Neg, Abs, Add, Sub, Mul,
+  Div,  ///< Integers round towards zero. A zero divisor is an error on the CPU, and gives any value on a GPU.
+  Rem,  ///< With the sign of the dividend, as `fmod`.
+  Min,  ///< NaN if either operand is. Either zero may be returned for -0.0 and 0.0.
+  Max,
+  // These give bool, and take bool too. Only Ne holds for NaN.
+  Eq, Ne, Lt, Le,
+  // Integers and bool.
+  Not, And, Or, Xor,
+  // Integers. The count is within [0, bits); Shr copies the sign of a signed dtype.
+  Shl, Shr,
+  // Floats, exact.
+  Fma, Sqrt, Floor, Ceil, Trunc,
+  Round,  ///< to nearest even
+  // Floats, within a few units in the last place.
+  Rsqrt, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Sigmoid, Erf, Erfc,
+  Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Pow, Atan2,
+};
+// clang-format on
+
+struct ScalarOpInfo {
+  std::string_view name;  ///< the C library's name for the double version, where it has one
+  int arity;
+  int work;  ///< roughly, in additions
+};
+const ScalarOpInfo& info(ScalarOp op);
+constexpr bool is_comparison(ScalarOp op) { return op >= ScalarOp::Eq && op <= ScalarOp::Le; }
+
+/// The value that leaves any other unchanged under `combine`: Add, Mul, Min, Max, And or Or.
+Scalar identity_of(ScalarOp combine, DType dtype);
+
+}  // namespace fusile

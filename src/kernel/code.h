@@ -1,0 +1,136 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graph/scalar.h"
+#include "index/expr.h"
+
+namespace fusile {
+
+/// The result of an instruction, named by the instruction's position.
+using Reg = int;
+constexpr Reg kNoReg = -1;
+
+struct Type {
+  DType dtype = DType::Opaque;  ///< Opaque if there is no result
+  int lanes = 1;                ///< a power of two
+  bool operator==(const Type&) const = default;
+};
+
+/// Why a kernel stopped. A CPU kernel returns it; a GPU kernel asserts.
+enum class Fault : uint8_t { None, IndexOutOfRange, DivisionByZero };
+
+/// The instructions of the loop IR. Each comment starts with the operands. Operands have the lanes of the result
+/// unless noted. A register is visible until the End of the block that defines it.
+namespace ins {
+
+/// The same value in every lane.
+struct Constant {
+  Scalar value;
+};
+/// The kernel's size argument `id`, in the index dtype.
+struct Size {
+  int id;
+};
+/// A scalar in the index dtype that tells a worker which part of the kernel is its own.
+struct Coordinate {
+  enum class Kind : uint8_t {
+    FirstTask,  ///< CPU: the call runs the tasks in [FirstTask, EndTask)
+    EndTask,
+    Block,   ///< GPU: blockIdx.x
+    Thread,  ///< GPU: threadIdx.x
+  } kind;
+};
+/// 0, 1, 2, ... in the index dtype.
+struct Ramp {};
+/// (scalar) in every lane.
+struct Splat {};
+/// (vector) or (vector, vector): the chosen lanes of the two end to end. One lane gives a scalar.
+struct Shuffle {
+  std::vector<int> lanes;
+};
+/// As in the graph, except that an integer Div or Rem never divides by 0, or a signed minimum by -1.
+struct Apply {
+  ScalarOp op;
+};
+/// (left, right): Add, Sub or Mul that cannot overflow, or Div or Rem of a non-negative by a positive index.
+struct IndexMath {
+  ScalarOp op;
+};
+/// (offset) or (offset, mask), the offset in elements. A scalar offset means consecutive elements, and a vector one a
+/// gather. The mask is a bool for each lane or one for all; a lane that it excludes touches no memory and reads zero.
+struct Load {
+  int buffer;
+  int alignment;  ///< proven, in bytes, of the first lane's address
+};
+/// (value, offset) or (value, offset, mask), as for Load.
+struct Store {
+  int buffer;
+  int alignment;
+  bool streaming = false;  ///< a hint to bypass the caches; the printer fences before the kernel returns
+};
+/// (scalar offset): a hint, harmless at any address.
+struct Prefetch {
+  int buffer;
+};
+/// (initial value): a mutable register. Only Read and Write take it as an operand.
+struct Variable {};
+/// (variable)
+struct Read {};
+/// (variable, value)
+struct Write {};
+/// (start, stop, step), scalars with a positive step. It opens a block, and its result is the counter.
+struct Loop {
+  int unroll = 1;  ///< a loop of at most this many constant trips is unrolled fully
+};
+/// (scalar bool) opens a block.
+struct If {};
+struct End {};
+/// (bool of any lanes): faults unless every lane is true.
+struct Check {
+  Fault fault;
+};
+/// GPU: waits for the block, and makes its shared memory visible.
+struct Barrier {};
+/// GPU: (value) as held by the thread whose number differs in `mask`. All 32 threads of the warp take part.
+struct WarpExchange {
+  int mask;
+};
+
+}  // namespace ins
+
+struct Instruction {
+  std::variant<ins::Constant, ins::Size, ins::Coordinate, ins::Ramp, ins::Splat, ins::Shuffle, ins::Apply,
+               ins::IndexMath, ins::Load, ins::Store, ins::Prefetch, ins::Variable, ins::Read, ins::Write, ins::Loop,
+               ins::If, ins::End, ins::Check, ins::Barrier, ins::WarpExchange>
+      op;
+  Type type = {};
+  std::vector<Reg> operands = {};
+};
+
+/// One launch of a kernel: a function over buffers and sizes, in which every decision of the schedule has been made.
+/// In memory a bool is one byte.
+struct Code {
+  struct Buffer {
+    enum class Space : uint8_t {
+      Argument,  ///< these come first: the body's buffers, then any scratch memory
+      Local,     ///< private to a thread
+      Shared,    ///< GPU: private to a block
+    };
+    Space space;
+    DType dtype;
+    int alignment;         ///< proven, in bytes
+    int64_t elements = 0;  ///< not for arguments
+    bool written = true;
+    bool shares_memory = false;
+  };
+  std::vector<Buffer> buffers;
+  int size_count = 0;
+  DType index_dtype = DType::Int64;
+  std::vector<Instruction> instructions;
+};
+
+}  // namespace fusile

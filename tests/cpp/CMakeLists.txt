@@ -1,0 +1,24 @@
+find_package(GTest REQUIRED)
+
+# One executable per folder of tests, linked to the named libraries.
+function(fusile_tests folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(sources)
+    add_executable(${folder}_tests ${sources})
+    target_include_directories(${folder}_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+    target_link_libraries(${folder}_tests PRIVATE ${ARGN} GTest::gtest_main GTest::gmock)
+    add_test(NAME ${folder} COMMAND ${folder}_tests)
+  endif()
+endfunction()
+
+fusile_tests(index fusile_index)
+
+fusile_tests(graph fusile_graph)
+
+fusile_tests(fuse fusile_fuse)
+
+fusile_tests(cpu fusile_cpu)
+
+fusile_tests(cuda fusile_cuda)
+
+fusile_tests(runtime fusile_runtime)
