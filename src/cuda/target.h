@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "kernel/target.h"
+
+namespace fusile::cuda {
+
+/// The back end for one NVIDIA GPU. Throws Error if the driver, the device or NVRTC cannot be found.
+std::shared_ptr<const Target> make_target(int device_index);
+
+}  // namespace fusile::cuda
