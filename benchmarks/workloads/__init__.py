@@ -1,0 +1,18 @@
+"""The suites that measure.py and check.py run.
+
+They sit in a package because a top-level `kernels` module would shadow the one that `transformers` imports.
+"""
+
+import fnmatch
+import importlib
+import inspect
+
+
+def select(suite, globs=("*",)):
+    """The public functions of the module `suite` whose names match one of `globs`, by name."""
+    module = importlib.import_module(f"{__name__}.{suite}")
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if inspect.isfunction(value) and name[0] != "_" and any(fnmatch.fnmatch(name, glob) for glob in globs)
+    }
