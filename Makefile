@@ -1,0 +1,86 @@
+# Every target does its own set-up, and repeats only what has changed. PYTHON is the interpreter for a new .venv.
+PYTHON ?= python3
+
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH)
+export CMAKE_GENERATOR := Ninja
+
+# With paths taken relative to the checkout, all clones share what ccache holds.
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
+
+REQUIRE := PYTHON=$(PYTHON) tools/require-packages
+SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+CPP_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
+
+# The C++ tests run without PyTorch, so they are told where its wheels keep NVRTC.
+NVIDIA_LIBRARIES = $(shell printf '%s:' $(VENV)/lib/python*/site-packages/nvidia/*/lib)
+CTEST = LD_LIBRARY_PATH=$(NVIDIA_LIBRARIES)$(LD_LIBRARY_PATH) ctest --output-on-failure --no-tests=error -j $(shell nproc)
+
+DEVICE ?= $(shell .venv/bin/python -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")')
+
+.PHONY: demo wheel install test test-cpp test-sanitized test-python bench lint format clean configure-tests
+.NOTPARALLEL:
+
+demo: .venv/.has-run install
+	.venv/bin/python examples/demo.py
+
+wheel: .venv/.has-build
+	@$(REQUIRE) g++ llvm-dev python3-dev
+	rm -f dist/fusile-*.whl
+	.venv/bin/python -m pip wheel . --no-deps --no-build-isolation --wheel-dir dist --config-settings build-dir=build/release -v
+
+# What the demo, the tests and the benchmarks run is the wheel itself.
+install: .venv/.has-run wheel
+	.venv/bin/python -m pip install --quiet --force-reinstall --no-deps dist/fusile-*.whl
+
+test: test-cpp test-sanitized test-python
+
+test-cpp: .venv/.has-run configure-tests
+	cmake --build build/release
+	$(CTEST) --test-dir build/release
+
+test-sanitized: .venv/.has-run .venv/.has-build
+	@$(REQUIRE) g++ llvm-dev libgtest-dev libgmock-dev
+	cmake -B build/sanitized -DFUSILE_TESTS=ON -DCMAKE_CXX_FLAGS='$(SANITIZE)'
+	cmake --build build/sanitized
+	$(CTEST) --test-dir build/sanitized
+
+test-python: .venv/.has-dev install
+	.venv/bin/python -m pytest
+
+bench: .venv/.has-dev install
+	.venv/bin/python benchmarks/measure.py kernels --device $(DEVICE)
+	.venv/bin/python benchmarks/measure.py models --device $(DEVICE) --backends fusile inductor aot_eager
+
+lint: .venv/.has-dev configure-tests
+	@$(REQUIRE) clang-format-14 clang-tidy-14
+	@clang-format-14 --dry-run --Werror $(CPP_FILES)
+	ruff format --check
+	ruff check
+	mypy
+	.venv/bin/python tools/tidy.py clang-tidy-14 build/release
+
+format: .venv/.has-dev
+	@$(REQUIRE) clang-format-14
+	@clang-format-14 -i $(CPP_FILES)
+	ruff check --fix-only
+	ruff format
+
+clean:
+	rm -rf build dist
+
+# The tests join the wheel's build folder, so the compiler is built once for both.
+configure-tests: wheel
+	@$(REQUIRE) libgtest-dev libgmock-dev
+	cmake -B build/release -DFUSILE_TESTS=ON
+
+.venv/bin/pip:
+	@$(REQUIRE) python3-venv
+	$(PYTHON) -m venv .venv
+
+# One stamp for each dependency group of pyproject.toml, which pip reads from version 25.1 on.
+.venv/.has-%: pyproject.toml | .venv/bin/pip
+	.venv/bin/python -m pip install --quiet 'pip>=25.1'
+	.venv/bin/python -m pip install --group $*
+	touch $@
