@@ -1,0 +1,33 @@
+#include "compile.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "cpu/target.h"
+#include "cuda/target.h"
+#include "fuse/plan.h"
+
+namespace fusile {
+
+std::shared_ptr<const Target> native_target(Device device) {
+  static std::mutex mutex;
+  // Never destroyed: at exit, the driver may have shut down first.
+  static auto* const targets = new std::map<std::pair<Device::Kind, int>, std::shared_ptr<const Target>>;
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<const Target>& target = (*targets)[{device.kind, device.index}];
+  if (!target) target = device.kind == Device::Kind::Cpu ? cpu::make_target() : cuda::make_target(device.index);
+  return target;
+}
+
+Program compile(Graph graph, const Targets& targets) {
+  std::vector<Node> inputs;
+  std::ranges::copy_if(graph.nodes, std::back_inserter(inputs), &Node::is<op::Input>);
+
+  // Layouts and destinations, then fusion, then an order for the steps.
+  const Plan plan = make_plan(std::move(graph), targets);
+  // Liveness, and a schedule and machine code for each distinct kernel.
+  return {plan, inputs, targets};
+}
+
+}  // namespace fusile

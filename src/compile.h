@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "graph/graph.h"
+#include "runtime/program.h"
+
+namespace fusile {
+
+/// The back end for a device of this machine. It is made on first use, and lasts as long as the process.
+std::shared_ptr<const Target> native_target(Device device);
+
+/// Compiles a graph, whose contract is complete, into a program.
+Program compile(Graph graph, const Targets& targets = native_target);
+
+}  // namespace fusile

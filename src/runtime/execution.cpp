@@ -1,0 +1,171 @@
+#include "runtime/execution.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace fusile {
+namespace {
+
+/// Whether two geometries of equal sizes address their elements alike.
+bool same_addresses(const Geometry& left, const Geometry& right) {
+  if (std::ranges::find(left.sizes, 0) != left.sizes.end()) return true;
+  for (size_t d = 0; d < left.sizes.size(); ++d) {
+    if (left.sizes[d] > 1 && left.strides[d] != right.strides[d]) return false;
+  }
+  return true;
+}
+
+/// The state of one call. The vectors at the end are reused from step to step.
+class Execution {
+ public:
+  Execution(const Script& script, const std::deque<Variants>& kernels, Host& host, std::span<int64_t> sizes)
+      : script_(script), kernels_(kernels), host_(host), sizes_(sizes), storages_(script.storages.size()) {}
+
+  std::vector<Handle> run(std::vector<Handle> inputs) {
+    if (inputs.size() < script_.inputs.size()) {
+      throw Error(text("the program takes ", script_.inputs.size(), " inputs, but was given ", inputs.size()));
+    }
+    for (size_t position = 0; position < script_.inputs.size(); ++position) {
+      if (script_.inputs[position] >= 0) hold(script_.inputs[position], std::move(inputs[position]));
+    }
+    inputs.clear();
+
+    for (const Script::Step& step : script_.steps) {
+      for (const StorageId storage : step.allocates) allocate(storage);
+      std::visit([&](const auto& work) { perform(work); }, step.work);
+      for (const StorageId storage : step.frees) storages_[storage] = {};
+    }
+
+    for (const StorageId storage : script_.allocates_last) allocate(storage);
+    std::vector<Handle> outputs;
+    outputs.reserve(script_.outputs.size());
+    for (const Script::Tensor& output : script_.outputs) outputs.push_back(make_tensor(output));
+    return outputs;
+  }
+
+ private:
+  struct Live {
+    Handle holder;
+    PooledBlock block;
+    std::byte* data = nullptr;
+  };
+  struct Located {
+    Geometry geometry;
+    int64_t byte_offset;
+  };
+
+  /// Valid until the next use of `numbers_`.
+  Located locate(const Script::Tensor& tensor) {
+    const std::span<const int64_t> numbers = tensor.numbers.get(sizes_, numbers_);
+    const size_t rank = numbers.size() / 2;
+    return {{tensor.dtype, numbers.first(rank), numbers.subspan(rank, rank)}, numbers.back()};
+  }
+
+  void hold(StorageId storage, Handle holder) {
+    const Script::Memory& memory = script_.storages[storage];
+    Live& live = storages_[storage];
+    live.holder = std::move(holder);
+    if (memory.used_by_kernels) live.data = static_cast<std::byte*>(host_.data(live.holder, memory.written));
+  }
+
+  void allocate(StorageId storage) {
+    const Script::Memory& memory = script_.storages[storage];
+    if (memory.source == Script::Memory::Source::Host) {
+      return hold(storage, host_.allocate(memory.device, locate(memory.holder).geometry));
+    }
+    Live& live = storages_[storage];
+    live.block = PooledBlock(evaluate(memory.bytes, sizes_));
+    live.data = static_cast<std::byte*>(live.block.data());
+  }
+
+  Handle make_tensor(const Script::Tensor& tensor) {
+    const Live& live = storages_[tensor.storage];
+    if (live.holder && tensor.whole) return host_.share(live.holder, tensor.dtype);
+    const auto [geometry, byte_offset] = locate(tensor);
+    return live.holder ? host_.view(live.holder, geometry, byte_offset) : host_.wrap(live.data + byte_offset, geometry);
+  }
+
+  void perform(const Script::Launch& launch) {
+    const std::span<const int64_t> byte_offsets = launch.byte_offsets.get(sizes_, numbers_);
+    buffers_.resize(launch.buffers.size());
+    for (size_t i = 0; i < buffers_.size(); ++i) {
+      std::byte* data = storages_[launch.buffers[i]].data;
+      buffers_[i] = data == nullptr ? nullptr : data + byte_offsets[i];  // an empty tensor may have no memory
+    }
+
+    const std::span<const int64_t> sizes = launch.sizes.get(sizes_, numbers_);
+    const Variants& variants = kernels_[launch.source];
+    variants.observe(buffers_, sizes, facts_);
+    const Variant& variant = variants.select(facts_, sizes);
+    size_arguments_.resize(sizes.size());
+    for (size_t i = 0; i < sizes.size(); ++i) size_arguments_[i] = sizes[i] / variant.facts.sizes[i].divisor;
+
+    variant.kernel->run(buffers_, size_arguments_, host_);
+    host_.release_scratch();
+  }
+
+  void perform(const Script::Call& call) {
+    for (const Script::Tensor& operand : call.operands) operands_.push_back(make_tensor(operand));
+    results_.resize(call.traits.result_count);
+    if (call.traits.fills_result) {
+      results_[0] = make_tensor(call.results.at(0).second);
+      call.callee->run(host_, operands_, results_, sizes_);
+    } else {
+      call.callee->run(host_, operands_, results_, sizes_);
+      for (const auto& [position, tensor] : call.results) {
+        hold(tensor.storage, conform(std::move(results_[position]), tensor, call.name));
+      }
+    }
+    operands_.clear();
+    results_.clear();
+  }
+
+  /// A library's result, in the layout that was planned for it.
+  Handle conform(Handle result, const Script::Tensor& tensor, const std::string& name) {
+    if (tensor.dtype == DType::Opaque) return result;
+    const Script::Memory& memory = script_.storages[tensor.storage];
+    const Geometry planned = locate(tensor).geometry;
+    const Geometry actual = host_.geometry(result);
+    if (actual.dtype != planned.dtype || !std::ranges::equal(actual.sizes, planned.sizes)) {
+      // Tracing does not know the size of a library's workspace, which only ever goes back to that library.
+      if (!memory.viewed && !memory.used_by_kernels) return result;
+      throw Error(text(name, " returned ", actual.dtype, "[", join(actual.sizes), "], but was traced as returning ",
+                       planned.dtype, "[", join(planned.sizes), "]"));
+    }
+    if (std::ranges::equal(actual.strides, planned.strides)) return result;
+    if (same_addresses(actual, planned)) return host_.view(result, planned, 0);
+
+    // Where the plan repeats an element, it is written once.
+    std::vector<int64_t> distinct(planned.sizes.begin(), planned.sizes.end());
+    for (size_t d = 0; d < distinct.size(); ++d) {
+      if (planned.strides[d] == 0) distinct[d] = 1;
+    }
+    Handle copy = host_.allocate(memory.device, planned);
+    host_.copy(host_.view(copy, {planned.dtype, distinct, planned.strides}, 0),
+               host_.view(result, {planned.dtype, distinct, actual.strides}, 0));
+    return copy;
+  }
+
+  const Script& script_;
+  const std::deque<Variants>& kernels_;
+  Host& host_;
+  std::span<int64_t> sizes_;
+  std::vector<Live> storages_;
+
+  std::vector<int64_t> numbers_;
+  std::vector<int64_t> size_arguments_;
+  std::vector<void*> buffers_;
+  std::vector<Handle> operands_;
+  std::vector<Handle> results_;
+  Facts facts_;
+};
+
+}  // namespace
+
+std::vector<Handle> execute(const Script& script, const std::deque<Variants>& kernels, Host& host,
+                            std::vector<Handle> inputs, std::span<int64_t> sizes) {
+  return Execution(script, kernels, host, sizes).run(std::move(inputs));
+}
+
+}  // namespace fusile

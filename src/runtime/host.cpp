@@ -1,0 +1,16 @@
+#include "runtime/host.h"
+
+namespace fusile {
+
+void* Host::scratch(Device device, int64_t bytes) {
+  if (device.kind == Device::Kind::Cpu) return cpu_scratch_.emplace_back(bytes).data();
+  const int64_t stride = 1;
+  return data(device_scratch_.emplace_back(allocate(device, {DType::UInt8, {&bytes, 1}, {&stride, 1}})), true);
+}
+
+void Host::release_scratch() {
+  cpu_scratch_.clear();
+  device_scratch_.clear();
+}
+
+}  // namespace fusile

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+namespace fusile {
+
+/// Uninitialised CPU memory, aligned to 64 bytes, on loan from a pool that the whole process shares.
+///
+/// Fresh pages are written several times slower than used ones, so a block that is dropped is kept for the next
+/// request of about its size. The pool holds a bounded amount, and frees what has been idle longest.
+class PooledBlock {
+ public:
+  PooledBlock() = default;
+  explicit PooledBlock(int64_t bytes);
+
+  void* data() const { return memory_.get(); }
+
+ private:
+  struct GiveBack {
+    int64_t bytes;
+    void operator()(void* memory) const;
+  };
+  std::unique_ptr<void, GiveBack> memory_;
+};
+
+}  // namespace fusile

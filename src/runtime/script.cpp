@@ -1,0 +1,147 @@
+#include "runtime/script.h"
+
+#include <algorithm>
+#include <optional>
+
+namespace fusile {
+namespace {
+
+Expr byte_offset(const Place& place) {
+  return place.dtype == DType::Opaque ? 0 : place.layout.offset * byte_size(place.dtype);
+}
+
+bool same_tensor(const Place& left, const Place& right) {
+  return left.dtype == right.dtype && left.sizes == right.sizes && left.layout.strides == right.layout.strides &&
+         left.layout.offset == right.layout.offset;
+}
+
+class ScriptWriter {
+ public:
+  ScriptWriter(const Plan& plan, std::span<const Node> inputs) : plan_(plan), uses_(plan.storages.size()) {
+    script_.storages.resize(plan.storages.size());
+    find_holders(inputs);
+  }
+
+  Script write() && {
+    for (const Plan::Step& step : plan_.steps) {
+      script_.steps.push_back(std::visit([&](const auto& work) { return Script::Step{prepare(work)}; }, step));
+    }
+    for (const Place& place : plan_.outputs) {
+      script_.outputs.push_back(tensor(place));
+      uses_[place.storage].is_output = true;
+    }
+    for (StorageId storage = 0; storage < uses_.size(); ++storage) settle(storage);
+    return std::move(script_);
+  }
+
+ private:
+  struct Use {
+    std::optional<Place> holder;
+    int first_step = -1;
+    int last_step = -1;
+    bool is_output = false;
+    bool escapes = false;  ///< to a library call that may keep it
+    bool filled_by_call = false;
+  };
+
+  /// Finds the tensor that holds each storage. An output holds its own if it spans all of it.
+  void find_holders(std::span<const Node> inputs) {
+    std::vector<Place> by_position;
+    for (const Node& node : inputs) {
+      const auto& [position, strides] = *node.as<op::Input>();
+      by_position.resize(std::max<size_t>(by_position.size(), position + 1));
+      by_position[position] = {-1, node.dtype, node.sizes, {strides, 0}};
+    }
+    script_.inputs.assign(by_position.size(), -1);
+    for (const Place& place : plan_.outputs) {
+      const Storage& storage = plan_.storages[place.storage];
+      if (storage.kind == Storage::Kind::Allocated && place.dtype == storage.dtype && place.layout.offset == 0 &&
+          span_of(place.sizes, place.layout.strides) == storage.elements) {
+        uses_[place.storage].holder = place;
+      }
+    }
+    for (StorageId id = 0; id < uses_.size(); ++id) {
+      const Storage& storage = plan_.storages[id];
+      if (storage.kind == Storage::Kind::Input) {
+        script_.inputs[storage.position] = id;
+        uses_[id].holder = by_position[storage.position];
+      } else if (!uses_[id].holder) {
+        uses_[id].holder = Place{id, storage.dtype, {storage.elements}, {{1}, 0}};
+      }
+    }
+  }
+
+  void touch(StorageId storage) {
+    Use& use = uses_[storage];
+    use.last_step = static_cast<int>(script_.steps.size());
+    if (use.first_step < 0) use.first_step = use.last_step;
+  }
+
+  Script::Tensor tensor(const Place& place) {
+    Shape numbers = place.sizes;
+    numbers.insert(numbers.end(), place.layout.strides.begin(), place.layout.strides.end());
+    numbers.push_back(byte_offset(place));
+    const bool whole = place.dtype == DType::Opaque || same_tensor(place, *uses_[place.storage].holder);
+    script_.storages[place.storage].viewed |= !whole;
+    return {place.storage, place.dtype, Numbers(numbers), whole};
+  }
+
+  Script::Launch prepare(const Plan::KernelStep& step) {
+    Script::Launch launch{.source = step.source, .sizes = Numbers(step.sizes)};
+    Shape byte_offsets;
+    for (size_t i = 0; i < step.buffers.size(); ++i) {
+      const StorageId storage = step.buffers[i].storage;
+      touch(storage);
+      script_.storages[storage].used_by_kernels = true;
+      script_.storages[storage].written |= plan_.sources[step.source].body.buffers[i].written;
+      launch.buffers.push_back(storage);
+      byte_offsets.push_back(byte_offset(step.buffers[i]));
+    }
+    launch.byte_offsets = Numbers(byte_offsets);
+    return launch;
+  }
+
+  Script::Call prepare(const Plan::CallStep& step) {
+    Script::Call call{step.call.name, step.call.callee, step.call.callee->traits()};
+    const bool keeps =
+        call.traits.keeps_operands || std::ranges::any_of(step.results, &Plan::CallStep::Result::may_alias);
+    for (const Place& place : step.operands) {
+      touch(place.storage);
+      uses_[place.storage].escapes |= keeps;
+      call.operands.push_back(tensor(place));
+    }
+    for (const auto& [position, place, may_alias] : step.results) {
+      touch(place.storage);
+      uses_[place.storage].holder = place;
+      uses_[place.storage].filled_by_call = call.traits.fills_result;
+      call.results.emplace_back(position, tensor(place));
+    }
+    return call;
+  }
+
+  /// Decides where a storage comes from, and when it comes and goes.
+  void settle(StorageId id) {
+    const Storage& storage = plan_.storages[id];
+    const Use& use = uses_[id];
+    Script::Memory& memory = script_.storages[id];
+    memory.device = storage.device;
+    if (!use.is_output && use.last_step >= 0) script_.steps[use.last_step].frees.push_back(id);
+    if (storage.kind != Storage::Kind::Allocated && !use.filled_by_call) return;
+
+    const bool pooled = storage.device.kind == Device::Kind::Cpu && !use.is_output && !use.escapes;
+    memory.source = pooled ? Script::Memory::Source::Pooled : Script::Memory::Source::Host;
+    memory.bytes = storage.elements * byte_size(storage.dtype);
+    memory.holder = tensor(*use.holder);
+    (use.first_step < 0 ? script_.allocates_last : script_.steps[use.first_step].allocates).push_back(id);
+  }
+
+  const Plan& plan_;
+  std::vector<Use> uses_;
+  Script script_;
+};
+
+}  // namespace
+
+Script write_script(const Plan& plan, std::span<const Node> inputs) { return ScriptWriter(plan, inputs).write(); }
+
+}  // namespace fusile

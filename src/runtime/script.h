@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "fuse/plan.h"
+#include "runtime/host.h"
+#include "runtime/numbers.h"
+
+namespace fusile {
+
+/// A plan with all that can be decided before a call decided: where each storage comes from, when it is freed, and
+/// every number that does not depend on a symbolic size.
+struct Script {
+  /// A Place, as the tensor that a library call or the caller sees.
+  struct Tensor {
+    StorageId storage = -1;
+    DType dtype = DType::Opaque;
+    Numbers numbers;  ///< the sizes, the strides, and the offset in bytes
+    /// It is the very tensor that holds the storage, so it needs no view.
+    bool whole = false;
+  };
+
+  struct Memory {
+    enum class Source : uint8_t {
+      Given,   ///< by the caller or by a library call
+      Host,    ///< allocated as `holder`
+      Pooled,  ///< a CPU temporary
+    };
+    Source source = Source::Given;
+    Device device;
+    Expr bytes;
+    Tensor holder;
+    bool used_by_kernels = false;
+    bool written = false;
+    bool viewed = false;  ///< as a tensor that is not `whole`
+  };
+
+  struct Launch {
+    int source;
+    std::vector<StorageId> buffers;
+    Numbers byte_offsets;
+    Numbers sizes;
+  };
+
+  struct Call {
+    std::string name;
+    std::shared_ptr<const LibraryCall> callee;
+    LibraryCall::Traits traits;
+    std::vector<Tensor> operands;
+    std::vector<std::pair<int, Tensor>> results;  ///< those that are used, with their positions
+  };
+
+  struct Step {
+    std::variant<Launch, Call> work;
+    std::vector<StorageId> allocates = {};  ///< before the work
+    std::vector<StorageId> frees = {};      ///< after it
+  };
+
+  std::vector<Memory> storages;
+  std::vector<StorageId> inputs;  ///< by position; -1 if nothing reads it
+  std::vector<Step> steps;
+  /// Storages of outputs that no step touches, such as empty ones.
+  std::vector<StorageId> allocates_last;
+  std::vector<Tensor> outputs;
+};
+
+/// Computes liveness. `inputs` are the graph's Input nodes.
+Script write_script(const Plan& plan, std::span<const Node> inputs);
+
+}  // namespace fusile

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "kernel/target.h"
+
+namespace fusile {
+
+/// A kernel, compiled on the assumption of some facts.
+struct Variant {
+  Facts facts;
+  Schedule schedule;
+  std::unique_ptr<Kernel> kernel;
+};
+
+/// The variants of one kernel, each compiled on first need. It may be used from many threads at once.
+class Variants {
+ public:
+  /// Once there are this many, one more that assumes nothing serves all other calls.
+  static constexpr int kMaxSpecialised = 8;
+
+  Variants(Body body, std::shared_ptr<const Target> target);
+
+  /// Sets `facts` to what holds for a call. It allocates nothing if `facts` has been used before.
+  void observe(std::span<void* const> buffers, std::span<const int64_t> sizes, Facts& facts) const;
+  /// A variant that is right wherever `facts` hold. If one has to be compiled, `sizes` are its hints.
+  const Variant& select(const Facts& facts, std::span<const int64_t> sizes) const;
+
+ private:
+  const Variant* find(const Facts& facts) const;
+  const Variant& add(const Facts& facts, std::span<const int64_t> sizes) const;
+  Facts general_facts() const;
+
+  Body body_;
+  std::shared_ptr<const Target> target_;
+  Machine machine_;
+  std::vector<int> element_bytes_;
+  struct Size {
+    Range range;
+    bool shapes_a_reduction = false;
+  };
+  std::vector<Size> sizes_;
+
+  /// Readers take no lock: an entry is complete before `count_` includes it, and never changes afterwards.
+  mutable std::array<std::unique_ptr<const Variant>, kMaxSpecialised + 1> variants_;
+  mutable std::atomic<int> count_ = 0;
+  mutable std::mutex compiling_;
+};
+
+}  // namespace fusile
