@@ -71,6 +71,7 @@ class Expr {
   int64_t constant_ = 0;
 };
 
+/// Arithmetic throws an Error if a constant overflows.
 Expr operator+(const Expr& left, const Expr& right);
 Expr operator-(const Expr& left, const Expr& right);
 Expr operator-(const Expr& value);
@@ -79,15 +80,23 @@ inline Expr& operator+=(Expr& left, const Expr& right) { return left = left + ri
 inline Expr& operator*=(Expr& left, const Expr& right) { return left = left * right; }
 
 /// Division and remainder as in Python. A divisor is never negative. It may be zero only where the result is not used
-/// (an index into an empty tensor); `evaluate` then gives zero.
+/// (an index into an empty tensor); it is then unspecified, but `evaluate` does not trap.
 Expr floor_div(const Expr& dividend, const Expr& divisor);
 Expr mod(const Expr& dividend, const Expr& divisor);
 Expr ceil_div(const Expr& dividend, const Expr& divisor);
+/// Both at once.
+struct Division {
+  Expr quotient;
+  Expr remainder;
+};
+Division divide(const Expr& dividend, const Expr& divisor);
+
 Expr min(const Expr& left, const Expr& right);
 Expr max(const Expr& left, const Expr& right);
 
 /// Whether `left <= right` is proven for all values of the variables, using their symbolic extents too.
 bool known_at_most(const Expr& left, const Expr& right);
+bool known_less(const Expr& left, const Expr& right);
 /// The quotient, if `dividend` is proven to be a multiple of `divisor`.
 std::optional<Expr> exact_div(const Expr& dividend, const Expr& divisor);
 /// The largest constant proven to divide `value`; 0 for the constant 0.
