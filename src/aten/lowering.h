@@ -35,9 +35,10 @@ struct Argument {
 
 /// One call of an ATen operator. No tensor in it is Opaque.
 struct Operator {
-  std::string name;                 ///< with its overload, as in "add.Tensor" or "relu.default"
-  std::vector<Argument> arguments;  ///< all of them, in the schema's order, defaults filled in
-  std::vector<TensorMeta> results;  ///< flattened, if it returns a tuple or a list
+  std::string name;                      ///< with its overload, as in "add.Tensor" or "relu.default"
+  std::vector<Argument> arguments;       ///< all of them, in the schema's order, defaults filled in
+  std::vector<TensorMeta> results;       ///< flattened, if it returns a tuple or a list
+  DType default_float = DType::Float32;  ///< what a Python float promotes an integer tensor to
 };
 
 /// Whether `lower` knows the operator, for some arguments at least.

@@ -1,0 +1,78 @@
+// Loss functions.
+
+#include "aten/indexing.h"
+#include "aten/rules.h"
+
+namespace fusile::aten {
+namespace {
+
+enum class Reduction : uint8_t { None, Mean, Sum };
+
+Reduction reduction_at(const Call& call, int position) { return static_cast<Reduction>(call.constant(position)); }
+
+Value total(Value x) {
+  const Dims dims = dim_range(0, x.rank());
+  return sum(x, dims).squeeze(dims);
+}
+
+Value reduced(Value losses, Reduction reduction) {
+  if (reduction == Reduction::None) return losses;
+  return reduction == Reduction::Sum ? total(losses) : total(losses) / count(losses, dim_range(0, losses.rank()));
+}
+
+/// Gives the loss and the total weight. An ignored target reads class 0, whose score is then dropped.
+Values negative_log_likelihood(const Call& call) {
+  const bool batched = call.tensor(0).rank() > 1;
+  const Value scores = batched ? call.tensor(0) : call.tensor(0).unsqueeze(0);
+  const Value targets = call.operand(1, DType::Int64);
+  const Value counted = targets != call.operand(4, DType::Int64);
+  const Value classes = where(counted, targets, 0);
+  const Value picked = gather_along(scores, 1, batched ? classes.unsqueeze(1) : classes.reshape({1, 1})).squeeze({1});
+  const Value weights = call.has(2) ? look_up(call.tensor(2), 0, classes) : call.full(1.0, scores.dtype());
+  const Value losses = where(counted, -picked * weights, 0);
+
+  const Reduction reduction = reduction_at(call, 3);
+  if (reduction == Reduction::None && batched) return {losses, call.full(0.0, call.dtype())};
+  const Value total_weight = total(where(counted, weights, 0));
+  return {reduction == Reduction::Mean ? total(losses) / total_weight : total(losses), total_weight};
+}
+
+Value error_of(const Call& call) { return call.operand(0) - call.operand(1); }
+
+Value huber(const Call& call) {
+  const Value distance = abs(error_of(call));
+  const double delta = call.real(3);
+  decline_unless(delta > 0);
+  const Value losses = where(distance < delta, 0.5 * square(distance), delta * (distance - delta / 2));
+  return reduced(losses, reduction_at(call, 2));
+}
+
+Value smooth_l1(const Call& call) {
+  const Value distance = abs(error_of(call));
+  const double beta = call.real(3);
+  decline_unless(beta >= 0);
+  return reduced(where(distance < beta, 0.5 * square(distance) / beta, distance - beta / 2), reduction_at(call, 2));
+}
+
+Value binary_cross_entropy_with_logits(const Call& call) {
+  const Value x = call.operand(0);
+  const Value target = call.operand(1);
+  Value log_sigmoid = minimum(x, 0) - log1p(exp(-abs(x)));
+  if (call.has(3)) log_sigmoid = log_sigmoid * fma(call.operand(3) - 1, target, 1);
+  const Value losses = (1 - target) * x - log_sigmoid;
+  return reduced(call.has(2) ? losses * call.operand(2) : losses, reduction_at(call, 4));
+}
+
+}  // namespace
+
+Rules loss_rules() {
+  return {
+      {"nll_loss_forward nll_loss2d_forward", negative_log_likelihood},
+      {"mse_loss", [](const Call& call) { return reduced(square(error_of(call)), reduction_at(call, 2)); }},
+      {"huber_loss", huber},
+      {"smooth_l1_loss", smooth_l1},
+      {"binary_cross_entropy_with_logits", binary_cross_entropy_with_logits},
+  };
+}
+
+}  // namespace fusile::aten

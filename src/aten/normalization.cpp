@@ -1,0 +1,199 @@
+// Softmax and the norms. Whatever depends only on a row or a channel is computed at that size, so that an element
+// costs a multiplication or an FMA, never a division.
+
+#include <limits>
+
+#include "aten/rules.h"
+
+namespace fusile::aten {
+namespace {
+
+Dims softmax_dims(const Call& call) { return call.rank() == 0 ? Dims{} : Dims{call.dim(1, call.rank())}; }
+
+Value below_maximum(Value x, const Dims& dims) { return x - x.reduce(ScalarOp::Max, dims); }
+
+Value softmax(const Call& call) {
+  const Dims dims = softmax_dims(call);
+  const Value weights = exp(below_maximum(call.operand(0), dims));
+  return weights * (1 / sum(weights, dims));
+}
+
+Value log_softmax(const Call& call) {
+  const Dims dims = softmax_dims(call);
+  const Value shifted = below_maximum(call.operand(0), dims);
+  return shifted - log(sum(exp(shifted), dims));
+}
+
+/// A row that is all -inf gives zeros.
+Value safe_softmax(const Call& call) {
+  const Dims dims = softmax_dims(call);
+  const Value x = call.operand(0);
+  const Value largest = x.reduce(ScalarOp::Max, dims);
+  const Value masked = largest == -std::numeric_limits<double>::infinity();
+  const Value weights = exp(x - where(masked, 0, largest));
+  return weights * where(masked, 0, 1 / sum(weights, dims));
+}
+
+struct Moments {
+  Value mean;
+  Value variance;
+};
+
+/// In two passes: a mean of squares loses its digits when the mean is large.
+Moments moments_of(Value x, const Dims& dims) {
+  const Value centre = mean(x, dims);
+  return {centre, mean(square(x - centre), dims)};
+}
+
+/// A weight, bias or statistic, in the dtype of the arithmetic, or `absent` if it is None.
+Value parameter(const Call& call, int position, double absent) {
+  const DType dtype = math_dtype(call.dtype());
+  return call.has(position) ? call.operand(position, dtype) : call.full(absent, dtype);
+}
+
+Dims normalized_dims(const Call& call) {
+  return dim_range(call.rank() - static_cast<int>(call.integers(1).size()), call.rank());
+}
+
+Values layer_norm(const Call& call) {
+  const Value x = call.tensor(0);
+  const auto [centre, variance] = moments_of(x, normalized_dims(call));
+  const Value scale = rsqrt(variance + call.real(4));
+  const Value normal = (x - centre) * scale;
+  const Value weight = parameter(call, 2, 1);
+  return {call.has(3) ? fma(normal, weight, parameter(call, 3, 0)) : normal * weight, centre, scale};
+}
+
+Values rms_norm(const Call& call) {
+  const Value x = call.tensor(0);
+  const double usual_epsilon =
+      x.dtype() == DType::Float64 ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
+  const Value scale = rsqrt(mean(square(x), normalized_dims(call)) + parameter(call, 3, usual_epsilon));
+  return {x * scale * parameter(call, 2, 1), scale};
+}
+
+/// Normalizes argument 0, and applies the weight and bias in arguments 1 and 2, in one FMA per element. The channels
+/// are dimension 1 of the input, and the last dimension of `centre` and `scale`.
+Value normalize_channels(const Call& call, Value centre, Value scale) {
+  Value slope = scale * parameter(call, 1, 1);
+  Value intercept = fma(-centre, slope, parameter(call, 2, 0));
+  for (int dim = 2; dim < call.rank(); ++dim) {
+    slope = slope.unsqueeze(slope.rank());
+    intercept = intercept.unsqueeze(intercept.rank());
+  }
+  return fma(call.tensor(0), slope, intercept);
+}
+
+Values group_norm(const Call& call) {
+  const Value x = call.tensor(0);
+  const Expr groups = call.integer(6);
+  const Expr group_size = floor_div(x.size(1), groups);
+  Shape grouped = x.sizes();
+  grouped[1] = group_size;
+  grouped.insert(grouped.begin() + 1, groups);
+  Shape map = index_of(grouped);
+  map[2] += map[1] * group_size;
+  map.erase(map.begin() + 1);
+
+  const Dims dims = dim_range(2, x.rank() + 1);
+  const Moments moments = moments_of(x.view(grouped, map), dims);
+  const Value centre = moments.mean.squeeze(dims);
+  const Value scale = rsqrt(moments.variance.squeeze(dims) + call.real(7));
+  const Shape channels{x.size(0), x.size(1)};
+  const Shape index = index_of(channels);
+  const Shape group_of{index[0], floor_div(index[1], group_size)};
+  return {normalize_channels(call, centre.view(channels, group_of), scale.view(channels, group_of)), centre, scale};
+}
+
+// Every form of batch norm starts with the input, weight and bias. The running mean and variance follow, if it has any.
+
+Dims batch_dims(const Call& call) {
+  Dims dims = dim_range(0, call.rank());
+  dims.erase(dims.begin() + 1);
+  return dims;
+}
+
+Moments batch_moments(const Call& call) {
+  const Dims dims = batch_dims(call);
+  const Moments moments = moments_of(call.tensor(0), dims);
+  return {moments.mean.squeeze(dims), moments.variance.squeeze(dims)};
+}
+
+Moments running_moments(const Call& call) {
+  decline_unless(call.has(3) && call.has(4));
+  return {parameter(call, 3, 0), parameter(call, 4, 1)};
+}
+
+/// Gives the output, and the mean and inverse deviation that the backward pass reads.
+Values batch_norm(const Call& call, const Moments& moments, double epsilon) {
+  const Value scale = rsqrt(moments.variance + epsilon);
+  return {normalize_channels(call, moments.mean, scale), moments.mean, scale};
+}
+
+/// The same, followed by the new running mean and variance.
+Values training_batch_norm(const Call& call, double momentum, double epsilon) {
+  const Moments batch = batch_moments(call);
+  const Moments running = running_moments(call);
+  const Value samples = count(call.tensor(0), batch_dims(call));
+  const auto blend = [&](Value old, Value fresh) { return fma(fresh, momentum, old * (1 - momentum)); };
+  Values results = batch_norm(call, batch, epsilon);
+  results.push_back(blend(running.mean, batch.mean));
+  results.push_back(blend(running.variance, batch.variance * (samples / (samples - 1))));
+  return results;
+}
+
+Values functional_batch_norm(const Call& call) {
+  if (call.flag(5)) return training_batch_norm(call, call.real(6), call.real(7));
+  Values results = batch_norm(call, running_moments(call), call.real(7));
+  results.insert(results.end(), {call.tensor(3), call.tensor(4)});
+  return results;
+}
+
+/// cuDNN's scratch memory for its own backward kernel, which nothing else can fill.
+void decline_if_reserving(const Call& call) {
+  decline_unless(call.results().size() < 4 || is_empty(call.results()[3].sizes));
+}
+
+Values batch_norm_with_update(const Call& call) {
+  decline_if_reserving(call);
+  Values results = training_batch_norm(call, call.real(5), call.real(6));
+  results.insert(results.begin() + 3, call.full(0.0, DType::UInt8));
+  return results;
+}
+
+Values inference_batch_norm(const Call& call) {
+  decline_if_reserving(call);
+  return batch_norm(call, running_moments(call), call.real(6));
+}
+
+Values batch_norm_in_either_mode(const Call& call) {
+  decline_if_reserving(call);
+  if (!call.flag(5)) return batch_norm(call, running_moments(call), call.real(7));
+  decline_unless(!call.has(3) && !call.has(4));  // these forms update them in place, though their schemas deny it
+  return batch_norm(call, batch_moments(call), call.real(7));
+}
+
+Values batch_norm_without_statistics(const Call& call) {
+  decline_unless(call.flag(3));
+  return batch_norm(call, batch_moments(call), call.real(5));
+}
+
+}  // namespace
+
+Rules normalization_rules() {
+  return {
+      {"_softmax", softmax},
+      {"_log_softmax", log_softmax},
+      {"_safe_softmax", safe_softmax},
+      {"native_layer_norm", layer_norm},
+      {"_fused_rms_norm", rms_norm},
+      {"native_group_norm", group_norm},
+      {"_native_batch_norm_legit_no_training _batch_norm_no_update", inference_batch_norm},
+      {"_native_batch_norm_legit_functional", functional_batch_norm},
+      {"_native_batch_norm_legit.no_stats", batch_norm_without_statistics},
+      {"_batch_norm_with_update_functional", batch_norm_with_update},
+      {"native_batch_norm cudnn_batch_norm", batch_norm_in_either_mode},
+  };
+}
+
+}  // namespace fusile::aten

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "aten/call.h"
+
+namespace fusile::aten {
+
+/// `position` with a negative one counted from the end, as in Python. Its sign need not be known.
+inline Expr from_front(const Expr& position, const Expr& size) {
+  if (const auto known = position.constant()) return *known < 0 ? position + size : position;
+  return position + size * min(max(-position, 0), 1);
+}
+
+/// Where a slice of a dimension of `size` begins, given its optional `start` argument. It may lie past the end.
+inline Expr slice_start(const Call& call, int start, const Expr& size) {
+  return call.has(start) ? max(from_front(call.integer(start), size), 0) : 0;
+}
+
+/// The index within `size` that is nearest to `position`.
+inline Expr nearest_inside(const Expr& position, const Expr& size) { return max(min(position, size - 1), 0); }
+
+}  // namespace fusile::aten

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "aten/call.h"
+
+namespace fusile::aten {
+
+using Values = std::vector<Value>;
+
+/// How to compute some operators. `lower` rounds each value that `compute` returns to the dtype of its result, and
+/// broadcasts it to that result's sizes. A rule may leave out trailing results that have no elements.
+struct Rule {
+  std::string_view operators;  ///< separated by spaces; "relu" stands for "relu.default"
+  std::function<std::variant<Value, Values>(const Call&)> compute;
+};
+using Rules = std::vector<Rule>;
+
+// One table per family, each in the file of that name.
+Rules activation_rules();
+Rules arithmetic_rules();
+Rules assembly_rules();
+Rules factory_rules();
+Rules indexing_rules();
+Rules logic_rules();
+Rules loss_rules();
+Rules math_rules();
+Rules normalization_rules();
+Rules reduction_rules();
+Rules view_rules();
+
+}  // namespace fusile::aten
