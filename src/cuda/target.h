@@ -6,7 +6,7 @@
 
 namespace fusile::cuda {
 
-/// The back end for one NVIDIA GPU. Throws Error if the driver, the device or NVRTC cannot be found.
+/// The back end for one NVIDIA GPU. Throws Error if the driver or the device cannot be found.
 std::shared_ptr<const Target> make_target(int device_index);
 
 }  // namespace fusile::cuda

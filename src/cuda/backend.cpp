@@ -1,0 +1,125 @@
+#include "cuda/backend.h"
+
+#include <limits>
+#include <mutex>
+#include <unordered_map>
+
+#include "cuda/choose.h"
+#include "cuda/pointwise.h"
+#include "cuda/printer.h"
+#include "cuda/reduction.h"
+#include "support/error.h"
+
+namespace fusile::cuda {
+namespace {
+
+constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
+/// What one more kernel on a stream costs, on the host or on the device.
+constexpr double kLaunchSeconds = 3e-6;
+constexpr int kAdditionsPerCycle = 128;
+
+Launches lower(const Body& body, const Facts& facts, const Schedule& schedule) {
+  if (schedule.kind == Pointwise::kKind) return lower(body, facts, Pointwise::from(schedule));
+  if (schedule.kind == Reduction::kKind) return lower(body, facts, Reduction::from(schedule));
+  FUSILE_FAIL("no such CUDA schedule: ", schedule);
+}
+
+class CudaKernel final : public Kernel {
+ public:
+  CudaKernel(Device device, const Launches& lowered, std::string source, Module module)
+      : device_(device), scratch_bytes_(lowered.scratch_bytes), source_(std::move(source)), module_(std::move(module)) {
+    for (const Launch& launch : lowered.launches) grids_.push_back({launch.blocks, launch.threads});
+  }
+
+  void run(std::span<void* const> buffers, std::span<const int64_t> sizes, Launcher& launcher) const override {
+    std::vector<void*> scratch;
+    for (const Expr& bytes : scratch_bytes_) scratch.push_back(launcher.scratch(device_, evaluate(bytes, sizes)));
+
+    // The driver only reads through these.
+    std::vector<void*> arguments;
+    arguments.reserve(buffers.size() + scratch.size() + sizes.size());
+    for (void* const& buffer : buffers) arguments.push_back(const_cast<void**>(&buffer));
+    for (void*& buffer : scratch) arguments.push_back(&buffer);
+    for (const int64_t& size : sizes) arguments.push_back(const_cast<int64_t*>(&size));
+
+    void* stream = launcher.stream(device_);
+    for (int entry = 0; entry < grids_.size(); ++entry) {
+      const int64_t blocks = evaluate(grids_[entry].blocks, sizes);
+      if (blocks > kMaxBlocks) throw Error(text("A kernel needs ", blocks, " blocks, more than CUDA can launch"));
+      if (blocks > 0) module_(entry, blocks, grids_[entry].threads, arguments.data(), stream);
+    }
+  }
+
+  const std::string& source() const override { return source_; }
+
+ private:
+  struct Grid {
+    Expr blocks;
+    int threads;
+  };
+  Device device_;
+  std::vector<Grid> grids_;
+  std::vector<Expr> scratch_bytes_;
+  std::string source_;
+  Module module_;
+};
+
+class Backend final : public Target {
+ public:
+  Backend(const Gpu& gpu, Loader load) : gpu_(gpu), load_(std::move(load)) {}
+
+  Machine machine() const override {
+    return {.launch_seconds = kLaunchSeconds,
+            .bytes_per_second = gpu_.bytes_per_second,
+            .additions_per_second = gpu_.cycles_per_second * gpu_.multiprocessors * kAdditionsPerCycle,
+            .wide_alignment = kWidestAccess,
+            .narrows_indices = true};
+  }
+
+  Schedule choose(const Body& body, const Facts& facts) const override { return choose_schedule(body, facts, gpu_); }
+
+  std::vector<Schedule> alternatives(const Body& body, const Facts& /*facts*/) const override {
+    return alternative_schedules(body);
+  }
+
+  std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const override {
+    const Launches lowered = lower(body, facts, schedule);
+    std::string source = print(lowered.launches);
+    Module module = load_once(source, lowered.launches);
+    return std::make_unique<CudaKernel>(body.device, lowered, std::move(source), std::move(module));
+  }
+
+ private:
+  /// Loaded code stays on the device, so equal sources share it.
+  Module load_once(const std::string& source, const std::vector<Launch>& launches) const {
+    std::unique_lock table_lock(mutex_);
+    Loaded& loaded = loaded_[source];
+    table_lock.unlock();
+
+    const std::lock_guard lock(loaded.mutex);
+    if (!loaded.module && !launches.empty()) {
+      std::vector<std::string> entries;
+      entries.reserve(launches.size());
+      for (const Launch& launch : launches) entries.push_back(launch.name);
+      loaded.module = load_(source, entries);
+    }
+    return loaded.module;
+  }
+
+  struct Loaded {
+    std::mutex mutex;
+    Module module;
+  };
+  Gpu gpu_;
+  Loader load_;
+  mutable std::mutex mutex_;
+  mutable std::unordered_map<std::string, Loaded> loaded_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Target> make_backend(const Gpu& gpu, Loader load) {
+  return std::make_shared<Backend>(gpu, std::move(load));
+}
+
+}  // namespace fusile::cuda

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "cuda/gpu.h"
+#include "kernel/target.h"
+
+namespace fusile::cuda {
+
+/// Starts the function at position `entry` of a loaded source. `arguments` points at each argument's value.
+using Module = std::function<void(int entry, unsigned blocks, unsigned threads, void** arguments, void* stream)>;
+
+/// Makes the named `__global__` functions of a source ready to launch. It is called from many threads.
+using Loader = std::function<Module(const std::string& source, const std::vector<std::string>& entries)>;
+
+/// The whole back end but for what runs its source, so that tests can run that without a GPU.
+std::shared_ptr<const Target> make_backend(const Gpu& gpu, Loader load);
+
+}  // namespace fusile::cuda

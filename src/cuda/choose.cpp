@@ -1,0 +1,187 @@
+#include "cuda/choose.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "cuda/pointwise.h"
+#include "cuda/reduction.h"
+#include "kernel/code_builder.h"
+#include "kernel/stages.h"
+#include "kernel/traffic.h"
+
+namespace fusile::cuda {
+namespace {
+
+constexpr int kBlockThreads = 128;
+/// Every lane is more source for NVRTC, and eight already fill an access of 16-bit floats.
+constexpr int kMaxLanes = 8;
+constexpr int kMaxUnroll = 4;
+/// What each thread should be waiting for, to cover the latency of memory.
+constexpr int kBytesInFlight = 32;
+/// How much of a row a thread may hold, in bytes and in steps. The largest block leaves it 256 bytes of registers.
+constexpr int kMaxHeldBytes = 128;
+constexpr int kMaxHeldSteps = 8;
+/// Splitting a row adds launches, so it must spare each thread at least this many steps.
+constexpr int kStepsWorthSplitting = 32;
+constexpr int kMaxSplit = 512;
+/// Neighbouring threads should cover this many elements, so that a warp reads whole cache lines.
+constexpr int kCoalescedElements = 64;
+
+int64_t divide_up(int64_t dividend, int64_t divisor) { return (dividend + divisor - 1) / divisor; }
+
+/// The least power of two that is at least `value`, but no more than `limit`.
+int power_of_two(int64_t value, int limit) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(value, 1, limit))));
+}
+
+/// The share of the bytes that need no gather and no narrow access, if vectors of `lanes` run along `axes`.
+double vectorised_share(const Body& body, const Facts& facts, std::span<const int> axes, int lanes) {
+  const Shape sizes = extents(body, axes);
+  const Expr lane = CodeBuilder::lane(lanes);
+  const Expr vector = Expr::variable(Role::Register, 0, floor_div(element_count(sizes), lanes));
+  const Shape index = unflatten_index(vector * lanes + lane, sizes);
+  Shape point;
+  for (int axis = 0; axis < body.axes.size(); ++axis) point.push_back(body.variable(axis));
+  for (size_t i = 0; i < axes.size(); ++i) point[axes[i]] = index[i];
+
+  double vectorised = 0;
+  double all = 0;
+  for (const Access& access : accesses(body)) {
+    all += access.bytes;
+    const std::optional<Linear> offset = linear_in(substitute(access.offset, Role::Axis, point), lane);
+    if (!offset) continue;
+    const bool aligned = facts.alignments[access.buffer] > byte_size(body.buffers[access.buffer].dtype) &&
+                         known_divisor(offset->rest) % lanes == 0;
+    if (offset->coefficient == 0 || (offset->coefficient == 1 && aligned)) vectorised += access.bytes;
+  }
+  return all > 0 ? vectorised / all : 0;
+}
+
+/// The widest element among the accesses that carry much of the traffic.
+int dominant_element_bytes(const Body& body) {
+  const std::vector<Access> all = accesses(body);
+  double heaviest = 0;
+  for (const Access& access : all) heaviest = std::max(heaviest, access.bytes);
+  int widest = 1;
+  for (const Access& access : all) {
+    if (4 * access.bytes >= heaviest) widest = std::max(widest, byte_size(body.buffers[access.buffer].dtype));
+  }
+  return widest;
+}
+
+/// Lanes along `axes`: enough to fill the widest access, unless that would leave most of the device without a thread.
+int choose_lanes(const Body& body, const Facts& facts, const Gpu& gpu, std::span<const int> axes) {
+  const double points = point_count(body, ~AxisSet{0});
+  const Expr count = element_count(extents(body, axes));
+  int lanes = std::min(kMaxLanes, kWidestAccess / dominant_element_bytes(body));
+  for (; lanes > 1; lanes /= 2) {
+    const bool fits = count.hint() >= lanes && (!body.has_reduction() || exact_div(count, lanes));
+    const bool fills = points / lanes >= static_cast<double>(gpu.resident_threads()) / 4;
+    if (fits && fills && vectorised_share(body, facts, axes, lanes) >= 0.4) break;
+  }
+  return lanes;
+}
+
+/// How many steps a thread should load at once.
+int steps_in_flight(const Body& body, int lanes) {
+  double loaded = 0;
+  for (const Access& access : accesses(body)) loaded += access.is_store ? 0 : access.bytes;
+  const double bytes_per_step = lanes * loaded / std::max(1.0, point_count(body, ~AxisSet{0}));
+  int steps = 1;
+  while (steps < kMaxUnroll && steps * bytes_per_step < kBytesInFlight) steps *= 2;
+  return steps;
+}
+
+Pointwise choose_pointwise(const Body& body, const Facts& facts, const Gpu& gpu) {
+  const std::vector<int> order = memory_order(body);
+  const int lanes = choose_lanes(body, facts, gpu, order);
+  // Latency is only worth hiding once threads queue for the device.
+  const int64_t waves = element_count(extents(body, order)).hint() / lanes / gpu.resident_threads();
+  const int unroll = std::min(steps_in_flight(body, lanes), power_of_two(waves / 4, kMaxUnroll));
+  return {.threads = kBlockThreads, .lanes = lanes, .unroll = unroll};
+}
+
+/// How many steps of a row a thread has registers for. Zero if there is nothing to hold between stages.
+int holdable_steps(const Body& body, int lanes) {
+  int bytes = 0;
+  for (const Stage& stage : split_into_stages(body).passes) {
+    int reused = 0;
+    for (const TermId term : stage.reuses) reused += std::max(4, byte_size(body.terms[term].dtype));
+    bytes = std::max(bytes, reused);
+  }
+  return bytes == 0 ? 0 : std::clamp(kMaxHeldBytes / (lanes * bytes), 1, kMaxHeldSteps);
+}
+
+Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu) {
+  const Rows rows(body);
+  const bool across = !rows.kept.empty() && memory_order(body).back() == rows.kept.back();
+  const int lanes = choose_lanes(body, facts, gpu, across ? rows.kept : rows.reduced);
+  const int64_t teams = std::max<int64_t>(1, rows.count.hint() / (across ? lanes : 1));
+  const Expr all_steps = floor_div(rows.length, across ? 1 : lanes);
+  // A bound on a symbolic length lets the row stay in registers, if it is near the hint.
+  const int64_t hinted = std::max<int64_t>(1, all_steps.hint());
+  const int64_t steps = all_steps.range().max / 4 <= hinted ? std::max(hinted, all_steps.range().max) : hinted;
+
+  const int neighbours = std::min(kWarpThreads, kCoalescedElements / lanes);
+  const int max_team = across ? 2 * kBlockThreads / power_of_two(teams, neighbours) : kMaxBlockThreads;
+  const int in_flight = steps_in_flight(body, lanes);
+  const int holdable = holdable_steps(body, lanes);
+  const bool held = steps <= int64_t{max_team} * holdable;
+
+  // The smallest team that coalesces, fills the device, and holds the row if it can.
+  int64_t wanted = std::max<int64_t>(across ? 1 : neighbours, gpu.resident_threads() / 2 / teams);
+  if (held || !across) wanted = std::max(wanted, divide_up(steps, held ? std::min(holdable, in_flight) : 16));
+  const int team =
+      power_of_two(std::min(wanted, steps), held || teams < gpu.multiprocessors ? max_team : std::min(max_team, 512));
+  const int64_t steps_each = divide_up(steps, team);
+
+  const int64_t spare = std::min<int64_t>(kMaxSplit, gpu.resident_threads() / (teams * team));
+  const bool splits = !held && steps_each > kStepsWorthSplitting;
+  const int threads = across && team >= 16 ? 2 * kBlockThreads : kBlockThreads;
+  return {.across = across,
+          .lanes = lanes,
+          .team = team,
+          .teams = power_of_two(teams, std::max(1, threads / team)),
+          .unroll = static_cast<int>(held ? steps_each : std::min<int64_t>(steps_each, kMaxUnroll)),
+          .split = static_cast<int>(splits ? std::clamp<int64_t>(spare, 1, steps_each / kMaxUnroll) : 1)};
+}
+
+/// `how`, cut down to what the body allows.
+Reduction made_legal(Reduction how, const Rows& rows) {
+  while (!exact_div(how.across ? rows.count : rows.length, how.lanes)) how.lanes /= 2;
+  if (rows.kept.empty()) how.teams = 1;
+  if (rows.reduced.empty()) how.team = how.unroll = how.split = 1;
+  return how;
+}
+
+}  // namespace
+
+Schedule choose_schedule(const Body& body, const Facts& facts, const Gpu& gpu) {
+  return body.has_reduction() ? choose_reduction(body, facts, gpu).schedule()
+                              : choose_pointwise(body, facts, gpu).schedule();
+}
+
+std::vector<Schedule> alternative_schedules(const Body& body) {
+  if (!body.has_reduction()) {
+    return {Pointwise{.threads = 32, .lanes = 1, .unroll = 3}.schedule(),
+            Pointwise{.threads = 4, .lanes = 4, .unroll = 2}.schedule(),
+            Pointwise{.threads = 64, .lanes = 8, .unroll = 1}.schedule()};
+  }
+  const Rows rows(body);
+  std::vector<Schedule> schedules;
+  for (const Reduction& how : {
+           Reduction{.across = false, .lanes = 8, .team = 4, .teams = 16, .unroll = 2, .split = 1},
+           Reduction{.across = false, .lanes = 1, .team = 64, .teams = 2, .unroll = 3, .split = 1},
+           Reduction{.across = false, .lanes = 2, .team = 256, .teams = 1, .unroll = 1, .split = 1},
+           Reduction{.across = false, .lanes = 2, .team = 2, .teams = 2, .unroll = 1, .split = 3},
+           Reduction{.across = true, .lanes = 4, .team = 1, .teams = 32, .unroll = 2, .split = 1},
+           Reduction{.across = true, .lanes = 2, .team = 32, .teams = 8, .unroll = 1, .split = 2},
+           Reduction{.across = true, .lanes = 4, .team = 2, .teams = 32, .unroll = 1, .split = 5},
+       }) {
+    const Schedule schedule = made_legal(how, rows).schedule();
+    if (std::ranges::find(schedules, schedule) == schedules.end()) schedules.push_back(schedule);
+  }
+  return schedules;
+}
+
+}  // namespace fusile::cuda

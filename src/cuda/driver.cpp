@@ -1,0 +1,109 @@
+#include "cuda/driver.h"
+
+#include "cuda/library.h"
+
+namespace fusile::cuda {
+namespace {
+
+/// CUdevice_attribute
+enum class Attribute : int {
+  ClockKilohertz = 13,
+  Multiprocessors = 16,
+  MemoryClockKilohertz = 36,
+  MemoryBusBits = 37,
+  ThreadsPerMultiprocessor = 39,
+  CapabilityMajor = 75,
+  CapabilityMinor = 76,
+};
+
+struct Driver {
+  Library library{{"libcuda.so.1"}, "It comes with the NVIDIA driver."};
+  int (*init)(unsigned flags) = library["cuInit"];
+  int (*describe)(int status, const char** message) = library["cuGetErrorString"];
+  int (*get_device)(int* device, int index) = library["cuDeviceGet"];
+  int (*get_attribute)(int* value, Attribute attribute, int device) = library["cuDeviceGetAttribute"];
+  int (*retain_context)(void** context, int device) = library["cuDevicePrimaryCtxRetain"];
+  int (*release_context)(int device) = library["cuDevicePrimaryCtxRelease_v2"];
+  int (*current_context)(void** context) = library["cuCtxGetCurrent"];
+  int (*push_context)(void* context) = library["cuCtxPushCurrent_v2"];
+  int (*pop_context)(void** context) = library["cuCtxPopCurrent_v2"];
+  int (*load_module)(void** module, const void* image) = library["cuModuleLoadData"];
+  int (*get_function)(void** function, void* module, const char* name) = library["cuModuleGetFunction"];
+  int (*launch)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
+                unsigned block_z, unsigned shared_bytes, void* stream, void** arguments,
+                void** extra) = library["cuLaunchKernel"];
+};
+
+const Driver& driver() {
+  static const Driver functions;
+  return functions;
+}
+
+void check(int status, const char* action) {
+  if (status == 0) return;
+  const char* message = nullptr;
+  driver().describe(status, &message);
+  throw Error(text("CUDA error ", status, " while ", action, ": ", message != nullptr ? message : "unknown error"));
+}
+
+/// Makes a context current for a scope. A thread that PyTorch has not launched from may have none.
+class CurrentContext {
+ public:
+  explicit CurrentContext(void* context) {
+    void* current = nullptr;
+    check(driver().current_context(&current), "reading the current context");
+    pushed_ = current != context;
+    if (pushed_) check(driver().push_context(context), "entering the device's context");
+  }
+  ~CurrentContext() {
+    void* popped = nullptr;
+    if (pushed_) driver().pop_context(&popped);
+  }
+  CurrentContext(const CurrentContext&) = delete;
+  CurrentContext& operator=(const CurrentContext&) = delete;
+
+ private:
+  bool pushed_;
+};
+
+}  // namespace
+
+Context::Context(int device_index) {
+  check(driver().init(0), "starting the driver");
+  check(driver().get_device(&device_, device_index), text("opening cuda:", device_index).c_str());
+  check(driver().retain_context(&handle_, device_), "opening the device's context");
+}
+
+Context::~Context() { driver().release_context(device_); }
+
+Gpu Context::describe() const {
+  const auto get = [&](Attribute attribute) {
+    int value = 0;
+    check(driver().get_attribute(&value, attribute, device_), "querying the device");
+    return value;
+  };
+  const double transfers_per_second = 2e3 * get(Attribute::MemoryClockKilohertz);  // one on each edge of the clock
+  return {.architecture = 10 * get(Attribute::CapabilityMajor) + get(Attribute::CapabilityMinor),
+          .multiprocessors = get(Attribute::Multiprocessors),
+          .threads_per_multiprocessor = get(Attribute::ThreadsPerMultiprocessor),
+          .cycles_per_second = 1e3 * get(Attribute::ClockKilohertz),
+          .bytes_per_second = transfers_per_second * get(Attribute::MemoryBusBits) / 8};
+}
+
+std::vector<void*> Context::load(const std::string& cubin, const std::vector<std::string>& names) const {
+  const CurrentContext current(handle_);
+  void* module = nullptr;
+  check(driver().load_module(&module, cubin.data()), "loading a kernel");
+  std::vector<void*> functions(names.size());
+  for (size_t i = 0; i < names.size(); ++i) {
+    check(driver().get_function(&functions[i], module, names[i].c_str()), "loading a kernel");
+  }
+  return functions;
+}
+
+void Context::launch(void* function, unsigned blocks, unsigned threads, void** arguments, void* stream) const {
+  const CurrentContext current(handle_);
+  check(driver().launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, nullptr), "launching a kernel");
+}
+
+}  // namespace fusile::cuda

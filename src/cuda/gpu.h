@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+namespace fusile::cuda {
+
+constexpr int kWarpThreads = 32;
+constexpr int kMaxBlockThreads = 1024;
+/// The widest load or store of one thread.
+constexpr int kWidestAccess = 16;
+
+/// What schedules and the cost model know about a device.
+struct Gpu {
+  int architecture;  ///< 90 for sm_90
+  int multiprocessors;
+  int threads_per_multiprocessor;
+  double cycles_per_second;
+  double bytes_per_second;
+
+  /// How many threads run at once.
+  int64_t resident_threads() const { return int64_t{multiprocessors} * threads_per_multiprocessor; }
+};
+
+}  // namespace fusile::cuda

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernel/code.h"
+
+namespace fusile::cuda {
+
+/// A one-dimensional grid. It is skipped if it has no blocks.
+struct Launch {
+  std::string name;
+  Code code;
+  Expr blocks;
+  int threads;
+};
+
+/// A body under one schedule: launches that run in order, all with the same arguments.
+struct Launches {
+  std::vector<Launch> launches;
+  /// The size of each scratch argument.
+  std::vector<Expr> scratch_bytes = {};
+};
+
+}  // namespace fusile::cuda

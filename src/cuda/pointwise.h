@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string_view>
+
+#include "cuda/launch.h"
+#include "kernel/target.h"
+
+namespace fusile::cuda {
+
+/// The domain, flattened in memory order and cut into vectors. Each block takes `threads * unroll` vectors in a row.
+/// A vector may straddle rows: operands that are dense stay contiguous whatever the width, and others are gathered.
+struct Pointwise {
+  static constexpr std::string_view kKind = "pointwise";
+
+  int threads;
+  int lanes;   ///< a power of two, at most `threads`
+  int unroll;  ///< vectors for each thread
+
+  static Pointwise from(const Schedule& schedule);
+  Schedule schedule() const;
+};
+
+Launches lower(const Body& body, const Facts& facts, const Pointwise& how);
+
+}  // namespace fusile::cuda

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "cuda/launch.h"
+#include "kernel/target.h"
+
+namespace fusile::cuda {
+
+/// A row is all the points that share a position on the kept axes. A team of threads walks each row once for each
+/// stage, taking `team * unroll` steps at a time. If that covers the row, what later stages need stays in registers.
+///
+///     softmax of [65536, 512]       lanes 8, team 32, teams 4, unroll 2      a warp holds a row
+///     norm of [16384, 8192]         lanes 8, team 256, teams 1, unroll 4     a block holds a row
+///     sum(0) of [65536, 1024]       across, lanes 8, team 32, teams 8, split 64
+///
+/// With `split`, several blocks share a row. Each stage is then a launch of its own that leaves one partial result for
+/// each block in scratch memory, and later launches combine those in a fixed order.
+struct Reduction {
+  static constexpr std::string_view kKind = "reduction";
+
+  /// Whether lanes and neighbouring threads lie across rows, which suits a kept axis that is innermost in memory.
+  /// Otherwise they lie along the row.
+  bool across;
+  int lanes;  ///< a power of two that divides the number of rows (if `across`) or their length
+  int team;   ///< a power of two; 1 if no axis is reduced
+  int teams;  ///< in a block, a power of two; 1 if no axis is kept
+  int unroll;
+  int split;  ///< at most this many blocks for a row
+
+  static Reduction from(const Schedule& schedule);
+  Schedule schedule() const;
+};
+
+/// A body's axes as rows.
+struct Rows {
+  explicit Rows(const Body& body);
+  std::vector<int> kept;  ///< in memory order
+  std::vector<int> reduced;
+  Expr count;
+  Expr length;
+};
+
+Launches lower(const Body& body, const Facts& facts, const Reduction& how);
+
+}  // namespace fusile::cuda

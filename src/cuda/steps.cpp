@@ -1,0 +1,43 @@
+#include "cuda/steps.h"
+
+#include <algorithm>
+
+namespace fusile::cuda {
+namespace {
+
+/// More loads than this would cost more in registers than they hide in latency.
+constexpr size_t kMaxEarlyLoads = 16;
+
+std::vector<TermId> loads_behind(const Body& body, std::span<const TermId> results, std::span<const TermId> known) {
+  std::vector<bool> needed(body.terms.size());
+  for (const TermId result : results) needed[result] = true;
+  std::vector<TermId> loads;
+  for (auto id = static_cast<TermId>(body.terms.size()); id-- > 0;) {
+    const Term& term = body.terms[id];
+    if (!needed[id] || term.as<term::Reduce>() != nullptr || std::ranges::count(known, id) > 0) continue;
+    if (term.as<term::Load>() != nullptr) loads.push_back(id);
+    for (const TermId operand : term.operands) needed[operand] = true;
+  }
+  std::ranges::reverse(loads);
+  return loads;
+}
+
+}  // namespace
+
+Position position_in(CodeBuilder& code, const Expr& vector, const Expr& count, int lanes) {
+  const Reg mask = code.less(vector, count);
+  // A name tells the simplifier the bound that the mask enforces.
+  const Expr bounded = mask == kNoReg ? vector : code.name(code.index(vector), count);
+  return {bounded * lanes + CodeBuilder::lane(lanes), mask};
+}
+
+void load_early(const Body& body, std::span<Emitter> steps, std::span<const TermId> results,
+                std::span<const TermId> known) {
+  std::vector<TermId> loads = loads_behind(body, results, known);
+  loads.resize(std::min(loads.size(), kMaxEarlyLoads / steps.size()));
+  for (Emitter& step : steps) {
+    for (const TermId load : loads) step.value(load);
+  }
+}
+
+}  // namespace fusile::cuda

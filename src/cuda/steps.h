@@ -1,0 +1,22 @@
+#pragma once
+
+#include <span>
+
+#include "kernel/emitter.h"
+
+// A thread works in steps, each on one vector. These are the parts of a step that all schedules have.
+namespace fusile::cuda {
+
+struct Position {
+  Expr element;  ///< of each lane
+  Reg mask;      ///< a scalar that holds if the vector exists, or kNoReg
+};
+/// The elements of vector number `vector`, which may lie past the `count` that there are.
+Position position_in(CodeBuilder& code, const Expr& vector, const Expr& count, int lanes);
+
+/// Issues every step's loads for `results` before any arithmetic, so that they are in flight together. NVRTC does not
+/// move a load above a branch, and division alone has one. What only `known` terms need is not loaded.
+void load_early(const Body& body, std::span<Emitter> steps, std::span<const TermId> results,
+                std::span<const TermId> known = {});
+
+}  // namespace fusile::cuda
