@@ -1,0 +1,40 @@
+# Defines fusile_llvm: the parts of the distribution's LLVM that the CPU back end needs, linked statically and hidden, so
+# that they can share a process with another copy of LLVM. Set LLVM_CONFIG to choose a version.
+set(llvm_oldest 14)
+set(llvm_config_names llvm-config)
+foreach(version RANGE 30 ${llvm_oldest} -1)
+  list(APPEND llvm_config_names llvm-config-${version})
+endforeach()
+
+# llvm-config also comes without the headers and static libraries, which are in another package.
+function(is_usable_llvm result program)
+  execute_process(COMMAND ${program} --version OUTPUT_VARIABLE version OUTPUT_STRIP_TRAILING_WHITESPACE)
+  execute_process(COMMAND ${program} --link-static --libfiles orcjit RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
+  if(failed OR version VERSION_LESS llvm_oldest)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
+find_program(LLVM_CONFIG NAMES ${llvm_config_names} VALIDATOR is_usable_llvm)
+if(NOT LLVM_CONFIG)
+  message(FATAL_ERROR "Fusile needs LLVM ${llvm_oldest} or newer with its static libraries. Install llvm-dev "
+                      "(Debian, Ubuntu) or llvm-devel and llvm-static (Fedora), or set LLVM_CONFIG.")
+endif()
+
+function(ask_llvm_config result)
+  execute_process(COMMAND ${LLVM_CONFIG} --link-static ${ARGN} OUTPUT_VARIABLE answer COMMAND_ERROR_IS_FATAL ANY)
+  separate_arguments(answer UNIX_COMMAND "${answer}")
+  set(${result} ${answer} PARENT_SCOPE)
+endfunction()
+
+set(llvm_components orcjit native passes irreader)
+ask_llvm_config(llvm_headers --includedir)
+ask_llvm_config(llvm_libraries --libfiles ${llvm_components})
+ask_llvm_config(llvm_system_libraries --system-libs ${llvm_components})
+# LLVM names these, but the parts used here never call them, and llvm-dev does not always install them.
+list(FILTER llvm_system_libraries EXCLUDE REGEX "z3|xml2")
+
+add_library(fusile_llvm INTERFACE)
+target_include_directories(fusile_llvm SYSTEM INTERFACE ${llvm_headers})
+target_link_libraries(fusile_llvm INTERFACE ${llvm_libraries} ${llvm_system_libraries})
+target_link_options(fusile_llvm INTERFACE LINKER:--gc-sections,--exclude-libs,ALL,--as-needed)

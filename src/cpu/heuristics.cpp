@@ -1,0 +1,129 @@
+#include "cpu/heuristics.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kernel/traffic.h"
+
+namespace fusile::cpu {
+namespace {
+
+/// Below this much work, waking another thread costs more than it saves (Zen 5, libgomp).
+constexpr double kMinSecondsPerThread = 3e-6;
+/// Large enough to hide the cost of locating a tile, and small enough to share tiles evenly and to sum one in float32.
+constexpr int64_t kTilePoints = 4096;
+/// A kept row should stay in the second-level cache, and fit any thread's stack.
+constexpr int64_t kKeepBytes = 256 << 10;
+/// A reduction with fewer tasks than this is split, into about kSplitTasks of them.
+constexpr int64_t kFewTasks = 16;
+constexpr int64_t kSplitTasks = 64;
+/// Column sums walk this many rows at once: few enough for the hardware prefetcher to follow.
+constexpr int64_t kRowsAtOnce = 8;
+
+int64_t hinted_count(const Body& body, std::span<const int> axes) {
+  return std::max<int64_t>(element_count(extents(body, axes)).hint(), 1);
+}
+
+double bytes_moved(const Body& body) {
+  double bytes = 0;
+  for (const Access& access : accesses(body)) bytes += access.bytes;
+  return bytes;
+}
+
+double all_points(const Body& body) { return std::max(point_count(body, ~AxisSet{0}), 1.0); }
+double work_per_point(const Body& body) { return total_work(body) / all_points(body); }
+
+int64_t grain_of(const Body& body, int64_t lanes) {
+  const double seconds =
+      total_work(body) / static_cast<double>(lanes) / kInstructionsPerSecond + bytes_moved(body) / kBytesPerSecond;
+  return seconds == 0 ? 1 : static_cast<int64_t>(all_points(body) * kMinSecondsPerThread / seconds) + 1;
+}
+
+/// Lines are as long as memory allows. Very short ones waste lanes, so heavy arithmetic takes in one more axis, and
+/// pays for that with gathers.
+int inner_axes_of(const Body& body, std::span<const int> axes, int lanes) {
+  constexpr double kWorkPerGatheredLane = 8;
+  const int merged = mergeable_suffix(body, axes);
+  if (merged == std::ssize(axes)) return merged;
+  const auto length = static_cast<double>(hinted_count(body, axes.last(merged)));
+  const double gathers = static_cast<double>(accesses(body).size()) * kWorkPerGatheredLane;
+  const bool flatten = work_per_point(body) / lanes + gathers < work_per_point(body) / length;
+  return flatten ? merged + 1 : merged;
+}
+
+/// Sets the knobs that lay vectors and tiles along `axes`, and returns the length of a line.
+int64_t lay_lines(const Body& body, std::span<const int> axes, int lanes, Knobs& knobs) {
+  const int inner_axes = inner_axes_of(body, axes, lanes);
+  const int64_t length = hinted_count(body, axes.last(inner_axes));
+  const int64_t longest = std::max<int64_t>(element_count(extents(body, axes.last(inner_axes))).range().max, 1);
+  knobs.inner_axes = std::max(inner_axes, 1);
+  knobs.lanes = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::min<int64_t>(lanes, longest)));
+  knobs.columns = kTilePoints;
+  knobs.rows = std::max<int64_t>(kTilePoints / length, 1);
+  knobs.grain = grain_of(body, std::min(knobs.lanes, length));
+  return length;
+}
+
+int64_t splits_of(int64_t tasks, int64_t most) {
+  return tasks >= kFewTasks ? 1 : std::clamp<int64_t>(most, 1, kSplitTasks / tasks);
+}
+
+Knobs for_pointwise(const Body& body, const AxisOrder& order, int lanes) {
+  Knobs knobs;
+  lay_lines(body, order.kept, lanes, knobs);
+  return knobs;
+}
+
+Knobs for_rows(const Body& body, const AxisOrder& order, int lanes) {
+  Knobs knobs{.keep_bytes = kKeepBytes};
+  const int64_t length = lay_lines(body, order.reduced, lanes, knobs);
+  // Cheap passes are bound by the latency of their accumulators.
+  if (length >= 8 * knobs.lanes) knobs.unroll = work_per_point(body) < 64 ? 4 : 2;
+  knobs.splits = splits_of(hinted_count(body, order.kept), hinted_count(body, order.reduced) / (8 * kTilePoints));
+  return knobs;
+}
+
+Knobs for_columns(const Body& body, const AxisOrder& order, int lanes) {
+  constexpr int64_t kStripPoints = 1024;
+  constexpr int64_t kMinRowsPerSplit = 64;
+  Knobs knobs{.along_kept = 1};
+  const int64_t length = lay_lines(body, order.kept, lanes, knobs);
+  const int64_t strip = std::min(length, kStripPoints);
+  const int64_t rows = hinted_count(body, order.reduced);
+  knobs.columns = kStripPoints;
+  knobs.rows = strip <= 64 ? 4 * kRowsAtOnce : kRowsAtOnce;
+  knobs.splits = splits_of(hinted_count(body, order.kept) / strip,
+                           std::min(rows / kMinRowsPerSplit, rows * strip / (8 * kTilePoints)));
+  return knobs;
+}
+
+}  // namespace
+
+Knobs choose_knobs(const Body& body, int lanes) {
+  const AxisOrder order = order_axes(body);
+  if (!body.has_reduction()) return for_pointwise(body, order, lanes);
+  return order.innermost_is_kept ? for_columns(body, order, lanes) : for_rows(body, order, lanes);
+}
+
+std::vector<Knobs> spread_of_knobs(const Body& body) {
+  const auto all_axes = std::max<int64_t>(std::ssize(body.axes), 1);
+  std::vector<Knobs> spread{
+      {.lanes = 4, .rows = 2, .columns = 8, .unroll = 2, .splits = 3},
+      {.lanes = 8, .inner_axes = all_axes, .rows = 3, .columns = 16, .stream = 1, .keep_bytes = kKeepBytes},
+      {.lanes = 16,
+       .rows = 64,
+       .columns = kTilePoints,
+       .unroll = 2,
+       .grain = 64,
+       .stream = 1,
+       .keep_bytes = kKeepBytes},
+      {.lanes = 1, .rows = 1, .columns = 5}};
+  if (body.has_reduction()) {
+    spread.push_back({.lanes = 4, .inner_axes = all_axes, .rows = 2, .columns = 8, .along_kept = 1});
+    spread.push_back({.lanes = 8, .rows = 3, .columns = 8, .along_kept = 1, .splits = 2});
+    spread.push_back({.lanes = 16, .rows = kRowsAtOnce, .columns = 64, .stream = 1, .along_kept = 1});
+  }
+  return spread;
+}
+
+}  // namespace fusile::cpu

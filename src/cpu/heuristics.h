@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "cpu/knobs.h"
+
+namespace fusile::cpu {
+
+/// What one core does in a second, roughly, on data that is in the last-level cache (Zen 5).
+constexpr double kBytesPerSecond = 40e9;
+constexpr double kInstructionsPerSecond = 6e9;
+
+/// The schedule that is likely the fastest with vectors of `lanes` float32 values. It depends on the body's shape
+/// alone, never on the number of threads, so neither do the kernel's results.
+Knobs choose_knobs(const Body& body, int lanes);
+
+/// Schedules that reach every path of the lowering even when the body is small.
+std::vector<Knobs> spread_of_knobs(const Body& body);
+
+}  // namespace fusile::cpu

@@ -1,0 +1,108 @@
+#include "cpu/jit.h"
+
+#include <llvm-c/Analysis.h>
+#include <llvm-c/Error.h>
+#include <llvm-c/IRReader.h>
+#include <llvm-c/LLJIT.h>
+#include <llvm-c/Target.h>
+#include <llvm-c/TargetMachine.h>
+#include <llvm-c/Transforms/PassBuilder.h>
+
+#include <bit>
+#include <mutex>
+
+#include "cpu/llvm_handle.h"
+#include "support/error.h"
+
+namespace fusile::cpu {
+namespace {
+
+using TargetMachine = Handle<LLVMTargetMachineRef, LLVMDisposeTargetMachine>;
+using Module = Handle<LLVMModuleRef, LLVMDisposeModule>;
+using MemoryBuffer = Handle<LLVMMemoryBufferRef, LLVMDisposeMemoryBuffer>;
+
+/// The source is already vectorised and simplified. InstCombine is left out on purpose: it narrows float32 arithmetic
+/// between float16 conversions to `half`, which most processors then run one lane at a time.
+constexpr const char* kPasses = "function(mem2reg,early-cse,simplifycfg,loop-mssa(loop-rotate,licm),adce)";
+
+void check(LLVMErrorRef error) {
+  if (error == nullptr) return;
+  const Handle<char*, LLVMDisposeErrorMessage> message(LLVMGetErrorMessage(error));
+  FUSILE_FAIL("LLVM: ", message.get());
+}
+
+/// Runs a call that returns true on failure, and explains itself through its argument.
+void check_call(const auto& call, std::string_view context) {
+  char* explanation = nullptr;
+  const bool failed = call(&explanation);
+  const Message message(explanation);
+  if (failed) FUSILE_FAIL("LLVM: ", message.get(), "\n", context);
+}
+
+TargetMachine make_machine(const Processor& processor) {
+  static std::once_flag initialised;
+  std::call_once(initialised, [] {
+    LLVMInitializeNativeTarget();
+    LLVMInitializeNativeAsmPrinter();
+  });
+  const char* triple = processor.triple.c_str();
+  LLVMTargetRef target = nullptr;
+  check_call([&](char** why) { return LLVMGetTargetFromTriple(triple, &target, why); }, triple);
+  // The small code model reaches only 2 GB, and the JIT maps code and constants separately.
+  return TargetMachine(LLVMCreateTargetMachine(target, triple, processor.name.c_str(), processor.features.c_str(),
+                                               LLVMCodeGenLevelDefault, LLVMRelocDefault, LLVMCodeModelJITDefault));
+}
+
+Module parse(const std::string& source, LLVMContextRef context) {
+  LLVMMemoryBufferRef buffer = LLVMCreateMemoryBufferWithMemoryRange(source.c_str(), source.size(), "kernel", 1);
+  LLVMModuleRef parsed = nullptr;
+  check_call([&](char** why) { return LLVMParseIRInContext(context, buffer, &parsed, why); }, source);
+  Module module(parsed);
+  check_call([&](char** why) { return LLVMVerifyModule(parsed, LLVMReturnStatusAction, why); }, source);
+  return module;
+}
+
+MemoryBuffer compile_to_object(const std::string& source, const Processor& processor) {
+  const TargetMachine machine = make_machine(processor);
+  const Handle<LLVMContextRef, LLVMContextDispose> context(LLVMContextCreate());
+  const Module module = parse(source, context.get());
+  const Handle<LLVMTargetDataRef, LLVMDisposeTargetData> layout(LLVMCreateTargetDataLayout(machine.get()));
+  LLVMSetTarget(module.get(), processor.triple.c_str());
+  LLVMSetModuleDataLayout(module.get(), layout.get());
+
+  const Handle<LLVMPassBuilderOptionsRef, LLVMDisposePassBuilderOptions> options(LLVMCreatePassBuilderOptions());
+  check(LLVMRunPasses(module.get(), kPasses, machine.get(), options.get()));
+
+  LLVMMemoryBufferRef object = nullptr;
+  check_call(
+      [&](char** why) {
+        return LLVMTargetMachineEmitToMemoryBuffer(machine.get(), module.get(), LLVMObjectFile, why, &object);
+      },
+      source);
+  return MemoryBuffer(object);
+}
+
+}  // namespace
+
+MachineCode::MachineCode(const std::string& source, const Processor& processor) {
+  MemoryBuffer object = compile_to_object(source, processor);
+  LLVMOrcLLJITRef jit = nullptr;
+  check(LLVMOrcCreateLLJIT(&jit, nullptr));
+  jit_.reset(jit, [](LLVMOrcLLJITRef owned) { LLVMConsumeError(LLVMOrcDisposeLLJIT(owned)); });
+
+  // Kernels call the C library's math functions.
+  LLVMOrcDefinitionGeneratorRef process_symbols = nullptr;
+  check(LLVMOrcCreateDynamicLibrarySearchGeneratorForProcess(&process_symbols, LLVMOrcLLJITGetGlobalPrefix(jit),
+                                                             nullptr, nullptr));
+  LLVMOrcJITDylibRef library = LLVMOrcLLJITGetMainJITDylib(jit);
+  LLVMOrcJITDylibAddGenerator(library, process_symbols);
+  check(LLVMOrcLLJITAddObjectFile(jit, library, object.release()));
+}
+
+void* MachineCode::function(const std::string& name) const {
+  LLVMOrcExecutorAddress address = 0;
+  check(LLVMOrcLLJITLookup(jit_.get(), &address, name.c_str()));
+  return std::bit_cast<void*>(address);
+}
+
+}  // namespace fusile::cpu

@@ -1,0 +1,68 @@
+#include "cpu/knobs.h"
+
+#include <array>
+#include <bit>
+
+#include "kernel/traffic.h"
+#include "support/error.h"
+
+namespace fusile::cpu {
+namespace {
+
+struct Knob {
+  const char* name;
+  int64_t Knobs::*field;
+  bool only_reductions = false;
+};
+
+constexpr std::array<Knob, 10> kKnobs{{{"lanes", &Knobs::lanes},
+                                       {"inner_axes", &Knobs::inner_axes},
+                                       {"rows", &Knobs::rows},
+                                       {"columns", &Knobs::columns},
+                                       {"unroll", &Knobs::unroll},
+                                       {"grain", &Knobs::grain},
+                                       {"stream", &Knobs::stream},
+                                       {"along_kept", &Knobs::along_kept, true},
+                                       {"splits", &Knobs::splits, true},
+                                       {"keep_bytes", &Knobs::keep_bytes, true}}};
+
+bool is_legal(const Knobs& knobs) {
+  for (const int64_t count : {knobs.inner_axes, knobs.rows, knobs.columns, knobs.grain, knobs.splits}) {
+    if (count < 1) return false;
+  }
+  return std::has_single_bit<uint64_t>(knobs.lanes) && std::has_single_bit<uint64_t>(knobs.unroll) &&
+         knobs.columns % (knobs.lanes * knobs.unroll) == 0;
+}
+
+}  // namespace
+
+Schedule to_schedule(const Knobs& knobs, const Body& body) {
+  const bool reduces = body.has_reduction();
+  Schedule schedule{reduces ? "reduction" : "pointwise"};
+  for (const Knob& knob : kKnobs) {
+    if (reduces || !knob.only_reductions) schedule.knobs[knob.name] = knobs.*knob.field;
+  }
+  return schedule;
+}
+
+Knobs to_knobs(const Schedule& schedule, const Body& body) {
+  Knobs knobs;
+  for (const Knob& knob : kKnobs) {
+    if (schedule.knobs.contains(knob.name)) knobs.*knob.field = schedule.knobs.at(knob.name);
+  }
+  if (!is_legal(knobs) || to_schedule(knobs, body) != schedule) {
+    throw Error(text("'", schedule, "' is not a legal CPU schedule for this kernel"));
+  }
+  return knobs;
+}
+
+AxisOrder order_axes(const Body& body) {
+  AxisOrder order;
+  for (const int axis : memory_order(body)) {
+    order.innermost_is_kept = !body.axes[axis].reduced || !body.has_reduction();
+    (order.innermost_is_kept ? order.kept : order.reduced).push_back(axis);
+  }
+  return order;
+}
+
+}  // namespace fusile::cpu

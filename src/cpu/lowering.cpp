@@ -1,0 +1,31 @@
+#include "cpu/lowering.h"
+
+#include "cpu/tiling.h"
+#include "cpu/vector_math.h"
+#include "kernel/traffic.h"
+
+namespace fusile::cpu {
+
+Launch make_launch(Code signature, const Expr& tasks, const Expr& points,
+                   const std::function<void(CodeBuilder&, const Expr& task)>& emit_task) {
+  CodeBuilder code(std::move(signature), expand_math);
+  const Expr first = code.coordinate(ins::Coordinate::Kind::FirstTask, tasks + 1);
+  const Expr end = code.coordinate(ins::Coordinate::Kind::EndTask, tasks + 1);
+  code.loop(
+      first, end, [&](const Expr& task) { emit_task(code, task); }, 1, tasks);
+  return {std::move(code).finish(), tasks, points};
+}
+
+Lowered lower_pointwise(const Body& body, const Facts& facts, const Knobs& knobs) {
+  const std::vector<int> axes = order_axes(body).kept;
+  const Tiling tiling(body, axes, {knobs.inner_axes, knobs.rows, knobs.columns, knobs.lanes});
+  const auto emit_tile = [&](CodeBuilder& code, const Expr& tile) {
+    tiling.for_each_segment(code, Emitter(body, code), tile, [&](Segment& segment) {
+      tiling.sweep(code, segment, static_cast<int>(knobs.unroll),
+                   [&](Points& points) { points.emitter.store_all(knobs.stream != 0); });
+    });
+  };
+  return {{make_launch(signature_of(body, facts), tiling.tile_count(), element_count(extents(body, axes)), emit_tile)}};
+}
+
+}  // namespace fusile::cpu

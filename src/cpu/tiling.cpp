@@ -1,0 +1,66 @@
+#include "cpu/tiling.h"
+
+#include <algorithm>
+
+#include "kernel/traffic.h"
+
+namespace fusile::cpu {
+
+Part part_of(const Expr& total, const Expr& size, const Expr& number) {
+  const Expr first = number * size;
+  return {first, min(size, total - first)};
+}
+
+Tiling::Tiling(const Body& body, std::span<const int> axes, const Tile& tile) : tile_(tile) {
+  const auto inner = axes.end() - std::min<int64_t>(tile.inner_axes, std::ssize(axes));
+  const auto row = inner == axes.begin() ? inner : inner - 1;
+  plane_axes_.assign(axes.begin(), row);
+  row_axis_.assign(row, inner);
+  inner_axes_.assign(inner, axes.end());
+  planes_ = element_count(extents(body, plane_axes_));
+  height_ = element_count(extents(body, row_axis_));
+  width_ = element_count(extents(body, inner_axes_));
+  grid_ = {planes_, ceil_div(height_, tile.rows), ceil_div(width_, tile.columns)};
+  lanes_ = width_ == 1 ? 1 : static_cast<int>(tile.lanes);
+}
+
+void Tiling::for_each_segment(CodeBuilder& code, const Emitter& outside, const Expr& tile,
+                              const std::function<void(Segment&)>& visit) const {
+  const Shape place = unflatten_index(tile, grid_);
+  const Part rows = part_of(height_, tile_.rows, place[1]);
+  const Part columns = part_of(width_, tile_.columns, place[2]);
+  Emitter plane = outside.at(plane_axes_, place[0]);
+  plane.hoist();
+  const auto visit_row = [&](const Expr& step) {
+    const Expr row = rows.first + step;
+    Segment segment{plane.at(row_axis_, row), place[0] * height_ + row, columns.first, columns.length};
+    segment.emitter.hoist();
+    visit(segment);
+  };
+  code.loop(0, rows.length, visit_row, 1, min(height_, tile_.rows));
+}
+
+void Tiling::sweep(CodeBuilder& code, const Segment& segment, int unroll,
+                   const std::function<void(Points&)>& visit) const {
+  const Expr lane = CodeBuilder::lane(lanes_);
+  const auto visit_vector = [&](const Expr& vector, int unrolled, bool masked) {
+    const Expr step = vector * lanes_ + lane;
+    const Reg mask = masked ? code.less(step, segment.length) : kNoReg;
+    Points points{segment.emitter.at(inner_axes_, segment.first + step, mask), segment.first + step, unrolled};
+    visit(points);
+  };
+  const Expr longest = min(width_, tile_.columns);
+  const int trip_points = lanes_ * unroll;
+  const Expr trips = floor_div(segment.length, trip_points);
+  const auto visit_trip = [&](const Expr& trip) {
+    for (int unrolled = 0; unrolled < unroll; ++unrolled) visit_vector(trip * unroll + unrolled, unrolled, false);
+  };
+  code.loop(0, trips, visit_trip, 1, floor_div(longest, trip_points));
+
+  if (exact_div(width_, trip_points)) return;
+  const bool ragged = !exact_div(width_, lanes_);
+  const auto visit_rest = [&](const Expr& vector) { visit_vector(vector, 0, ragged); };
+  code.loop(trips * unroll, ceil_div(segment.length, lanes_), visit_rest, 1, ceil_div(longest, lanes_));
+}
+
+}  // namespace fusile::cpu
