@@ -148,6 +148,10 @@ struct Graph {
 /// Calls `visit` on every expression of the node that bears on its value, and lets it rewrite them.
 void for_each_expr(Node& node, const std::function<void(Expr&)>& visit);
 
+/// The element of an operand that the node's element `index` reads. Not for a Reduce. For a Cat it is in range only
+/// within that piece, and for a Gather's source it holds 0 along the gathered dimensions.
+Shape operand_index(const Graph& graph, const Node& node, int operand, const Shape& index);
+
 /// A node without its operands, such as "bf16[8, s0] reduce add [1]". Nodes that compute alike read alike.
 std::string describe(const Node& node);
 std::string to_text(const Graph& graph);

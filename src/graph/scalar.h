@@ -32,6 +32,8 @@ Scalar convert(Scalar value, DType dtype);
 /// The bits that hold `value` in memory, and their inverse. `value` is already exact in `dtype`.
 uint64_t to_bits(Scalar value, DType dtype);
 Scalar from_bits(uint64_t bits, DType dtype);
+/// The shortest digits that read back as `value`.
+std::string to_text(Scalar value, DType dtype);
 
 /// What is done to each element. Unless noted, the operands and the result have one dtype.
 ///
@@ -71,6 +73,9 @@ struct ScalarOpInfo {
 };
 const ScalarOpInfo& info(ScalarOp op);
 constexpr bool is_comparison(ScalarOp op) { return op >= ScalarOp::Eq && op <= ScalarOp::Le; }
+constexpr bool is_integer_division(ScalarOp op, DType dtype) {
+  return (op == ScalarOp::Div || op == ScalarOp::Rem) && is_integer(dtype);
+}
 
 /// The value that leaves any other unchanged under `combine`: Add, Mul, Min, Max, And or Or.
 Scalar identity_of(ScalarOp combine, DType dtype);

@@ -38,6 +38,7 @@ struct CheckedIndex {
   Expr bound;
   bool wraps;
 };
+/// A Copy may have further operands, which are computed only for their faults.
 struct Apply {
   ScalarOp op;
 };
@@ -104,6 +105,9 @@ struct Body {
   AxisSet reduced_axes() const;
   bool has_reduction() const;
 };
+
+/// The term's expression, if it has one.
+Expr* expr_of(Term& term);
 
 /// Why something is not legal, for the report.
 struct Refusal {

@@ -49,12 +49,14 @@ class CodeBuilder {
   Expr coordinate(ins::Coordinate::Kind kind, const Expr& extent);
   static Expr lane(int lanes) { return Expr::variable(Role::Lane, 0, lanes); }
   /// A vector if the expression holds a lane or names a vector, else a scalar.
-  Reg index(const Expr& value);
+  Reg index(const Expr& value) { return compute(value, index_dtype()); }
+  /// The same as int64 data, which is right even where an index would overflow.
+  Reg data(const Expr& value) { return compute(value, DType::Int64); }
   /// The mask of `left < right`: kNoReg if that is proven, and a scalar if all lanes are proven to agree.
   Reg less(const Expr& left, const Expr& right);
 
-  /// Reads with the cheapest access that the offset allows: a scalar if it is the same for all lanes (and the mask
-  /// is), consecutive elements, or a gather. Alignment is derived from the offset.
+  /// Reads with the cheapest access that the offset allows: a scalar if it is the same for all lanes, consecutive
+  /// elements, or a gather. Alignment is derived from the offset. Lanes that the mask excludes hold any value.
   Reg load(int buffer, const Expr& offset, Reg mask = kNoReg);
   /// The same for writing. A scalar value is splat if the offset varies by lane.
   void store(int buffer, const Expr& offset, Reg value, Reg mask = kNoReg, bool streaming = false);
@@ -73,17 +75,23 @@ class CodeBuilder {
  private:
   Reg share(Instruction instruction);
   Reg index_math(ScalarOp op, Reg left, Reg right);
-  Reg divide(const Expr& quotient_or_remainder);
+  int match_lanes(std::vector<Reg>& operands);
+  Reg compute(const Expr& value, DType dtype);
+  Reg fold(ScalarOp op, std::span<const Expr> operands, DType dtype);
+  Reg divide(const Expr& value, DType dtype);
   void block(const std::function<void()>& body);
   struct Address;
   Address address(int buffer, const Expr& offset, Reg mask);
 
   Code code_;
   Expander expander_;
+  struct IndexHash {
+    size_t operator()(const std::pair<Expr, DType>& key) const { return key.first.hash(); }
+  };
   /// Per open block, the pure instructions and the index expressions that it has computed.
   struct Scope {
     std::map<std::vector<int64_t>, Reg> instructions;
-    std::unordered_map<Expr, Reg> indices;
+    std::unordered_map<std::pair<Expr, DType>, Reg, IndexHash> indices;
   };
   std::vector<Scope> scopes_{1};
 };

@@ -52,7 +52,7 @@ class Emitter {
 
  private:
   Reg compute(const Term& term);
-  Reg checked_index(const Term& term, const term::CheckedIndex& how, Reg mask);
+  Reg checked_index(Reg index, const term::CheckedIndex& how, Reg mask);
   Reg integer_division(ScalarOp op, Reg dividend, Reg divisor, Reg mask);
   void check(Reg holds, Reg mask, Fault fault);
 

@@ -1,0 +1,178 @@
+#include "graph/builder.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/error.h"
+
+namespace fusile {
+namespace {
+
+bool is_empty(const Shape& sizes) { return std::ranges::find(sizes, Expr(0)) != sizes.end(); }
+
+/// Devices disagree about a float that is out of an integer's range, so such a cast is left to the kernel.
+bool casts_alike_everywhere(const Scalar& value, DType dtype) {
+  const auto* number = std::get_if<double>(&value);
+  return number == nullptr || !is_integer(dtype) ||
+         static_cast<double>(std::get<int64_t>(convert(value, dtype))) == std::trunc(*number);
+}
+
+}  // namespace
+
+ValueId GraphBuilder::append(Node node) {
+  node.origin = static_cast<int>(graph_.origins.size()) - 1;
+  graph_.nodes.push_back(std::move(node));
+  return graph_.size() - 1;
+}
+
+ValueId GraphBuilder::share(Node node) {
+  if (is_empty(node.sizes)) node = {op::Constant{convert(int64_t{0}, node.dtype)}, node.dtype, node.device, node.sizes};
+  const auto [entry, is_new] = known_.try_emplace(text(node.device, describe(node), ';', join(node.operands)));
+  if (is_new) entry->second = append(std::move(node));
+  return entry->second;
+}
+
+void GraphBuilder::begin_operator(std::string name) { graph_.origins.push_back(std::move(name)); }
+
+void GraphBuilder::prefer_strides(ValueId value, Shape strides) {
+  std::optional<Shape>& preferred = graph_.nodes[value].eager_strides;
+  if (!preferred) preferred = std::move(strides);
+}
+
+ValueId GraphBuilder::input(int position, DType dtype, Device device, Shape sizes, Shape strides) {
+  return append({op::Input{position, std::move(strides)}, dtype, device, std::move(sizes)});
+}
+
+ValueId GraphBuilder::constant(Scalar value, DType dtype, Device device, Shape sizes) {
+  return share({op::Constant{convert(value, dtype)}, dtype, device, std::move(sizes)});
+}
+
+ValueId GraphBuilder::iota(Expr value, Device device, Shape sizes) {
+  if (const auto fixed = value.constant()) return constant(*fixed, DType::Int64, device, std::move(sizes));
+  return share({op::Iota{std::move(value)}, DType::Int64, device, std::move(sizes)});
+}
+
+ValueId GraphBuilder::apply(ScalarOp op, std::vector<ValueId> operands) {
+  FUSILE_CHECK(operands.size() == info(op).arity, info(op).name);
+  const Node& last = graph_[operands.back()];
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Node& operand = graph_[operands[i]];
+    const DType expected = op == ScalarOp::Select && i == 0 ? DType::Bool : last.dtype;
+    FUSILE_CHECK(operand.dtype == expected && operand.sizes == last.sizes, info(op).name, " of ", describe(operand),
+                 " and ", describe(last));
+  }
+  FUSILE_CHECK(!is_half(last.dtype) || op <= ScalarOp::Select, info(op).name, " of ", last.dtype);
+  return share({op::Apply{op}, is_comparison(op) ? DType::Bool : last.dtype, last.device, last.sizes, operands});
+}
+
+ValueId GraphBuilder::cast(ValueId value, DType dtype) {
+  const Node& node = graph_[value];
+  if (node.dtype == dtype) return value;
+  if (const auto* fixed = node.as<op::Constant>(); fixed != nullptr && casts_alike_everywhere(fixed->value, dtype)) {
+    return constant(fixed->value, dtype, node.device, node.sizes);
+  }
+  // Widening a float loses nothing, so narrowing it back gives the original.
+  if (const auto* inner = node.as<op::Apply>(); inner != nullptr && inner->op == ScalarOp::Cast && is_float(dtype) &&
+                                                is_float(node.dtype) && byte_size(node.dtype) > byte_size(dtype) &&
+                                                graph_[node.operands[0]].dtype == dtype) {
+    return node.operands[0];
+  }
+  return share({op::Apply{ScalarOp::Cast}, dtype, node.device, node.sizes, {value}});
+}
+
+ValueId GraphBuilder::bitcast(ValueId value, DType dtype) {
+  const Node& node = graph_[value];
+  if (node.dtype == dtype) return value;
+  FUSILE_CHECK(byte_size(node.dtype) == byte_size(dtype), node.dtype, " to ", dtype);
+  return share({op::Apply{ScalarOp::Bitcast}, dtype, node.device, node.sizes, {value}});
+}
+
+ValueId GraphBuilder::view(ValueId value, Shape sizes, Shape map) {
+  const Node& node = graph_[value];
+  FUSILE_CHECK(map.size() == node.sizes.size(), "a map of rank ", map.size(), " into ", describe(node));
+  for (size_t dim = 0; dim < map.size(); ++dim) {
+    if (node.sizes[dim] == 1) map[dim] = 0;
+  }
+  if (sizes == node.sizes && map == index_variables(Role::Dim, sizes)) return value;
+  if (const auto* fixed = node.as<op::Constant>()) return constant(fixed->value, node.dtype, node.device, sizes);
+  if (const auto* ramp = node.as<op::Iota>()) return iota(substitute(ramp->value, Role::Dim, map), node.device, sizes);
+  if (node.is<op::View>()) return view(node.operands[0], std::move(sizes), operand_index(graph_, node, 0, map));
+  return share({op::View{std::move(map)}, node.dtype, node.device, std::move(sizes), {value}});
+}
+
+ValueId GraphBuilder::reshape(ValueId value, const Shape& sizes) {
+  const Shape& old_sizes = graph_[value].sizes;
+  if (sizes == old_sizes) return value;
+  if (is_empty(sizes) || is_empty(old_sizes)) return view(value, sizes, Shape(old_sizes.size()));
+  return view(value, sizes, unflatten_index(flatten_index(index_variables(Role::Dim, sizes), sizes), old_sizes));
+}
+
+ValueId GraphBuilder::permute(ValueId value, const std::vector<int>& order) {
+  Shape sizes;
+  Shape map(order.size());
+  for (const int source : order) {
+    const Expr& size = graph_[value].sizes[source];
+    map[source] = Expr::variable(Role::Dim, static_cast<int>(sizes.size()), size);
+    sizes.push_back(size);
+  }
+  return view(value, std::move(sizes), std::move(map));
+}
+
+ValueId GraphBuilder::broadcast(ValueId value, const Shape& sizes) {
+  const Shape& old_sizes = graph_[value].sizes;
+  if (sizes == old_sizes) return value;
+  FUSILE_CHECK(old_sizes.size() <= sizes.size(), describe(graph_[value]), " to [", join(sizes), ']');
+  const Shape index = index_variables(Role::Dim, sizes);
+  return view(value, sizes, Shape(index.end() - std::ssize(old_sizes), index.end()));
+}
+
+ValueId GraphBuilder::slice(ValueId value, int dim, const Expr& start, const Expr& length, const Expr& step) {
+  Shape sizes = graph_[value].sizes;
+  sizes[dim] = length;
+  Shape map = index_variables(Role::Dim, sizes);
+  map[dim] = start + step * map[dim];
+  return view(value, std::move(sizes), std::move(map));
+}
+
+ValueId GraphBuilder::gather(ValueId source, std::vector<ValueId> indices, op::Gather how) {
+  FUSILE_CHECK(!indices.empty() && indices.size() == how.dims.size());
+  const Shape& sizes = graph_[indices[0]].sizes;
+  indices.insert(indices.begin(), source);
+  return share({std::move(how), graph_[source].dtype, graph_[source].device, sizes, std::move(indices)});
+}
+
+ValueId GraphBuilder::cat(std::vector<ValueId> pieces, int dim) {
+  const ValueId first = pieces.at(0);
+  std::erase_if(pieces, [&](ValueId piece) { return graph_[piece].sizes[dim] == 0; });
+  if (pieces.size() <= 1) return pieces.empty() ? first : pieces[0];
+  Shape sizes = graph_[first].sizes;
+  sizes[dim] = 0;
+  for (const ValueId piece : pieces) sizes[dim] += graph_[piece].sizes[dim];
+  return share({op::Cat{dim}, graph_[first].dtype, graph_[first].device, std::move(sizes), std::move(pieces)});
+}
+
+ValueId GraphBuilder::reduce(ScalarOp combine, ValueId value, std::vector<int> dims) {
+  const Node& node = graph_[value];
+  FUSILE_CHECK(!is_half(node.dtype), "a reduction of ", node.dtype);
+  std::ranges::sort(dims);
+  std::erase_if(dims, [&](int dim) { return node.sizes[dim] == 1; });
+  if (dims.empty()) return value;
+  Shape sizes = node.sizes;
+  for (const int dim : dims) sizes[dim] = 1;
+  if (is_empty(node.sizes)) return constant(identity_of(combine, node.dtype), node.dtype, node.device, sizes);
+  return share({op::Reduce{combine, std::move(dims)}, node.dtype, node.device, std::move(sizes), {value}});
+}
+
+ValueId GraphBuilder::reinterpret(ValueId value, DType dtype, Shape sizes, op::Reinterpret how) {
+  return share({std::move(how), dtype, graph_[value].device, std::move(sizes), {value}});
+}
+
+ValueId GraphBuilder::call(op::Call call, std::vector<ValueId> operands) {
+  return append({std::move(call), DType::Opaque, {}, {}, std::move(operands)});
+}
+
+ValueId GraphBuilder::result(ValueId call, DType dtype, Device device, Shape sizes, op::Result which) {
+  return append({std::move(which), dtype, device, std::move(sizes), {call}});
+}
+
+}  // namespace fusile

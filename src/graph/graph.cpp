@@ -1,0 +1,97 @@
+#include "graph/graph.h"
+
+#include "support/overloaded.h"
+#include "support/text.h"
+
+namespace fusile {
+namespace {
+
+std::string list(const auto& items) { return text('[', join(items), ']'); }
+
+std::string describe_op(const Node& node) {
+  return std::visit(
+      Overloaded{
+          [](const op::Input& input) { return text("input ", input.position, " strides ", list(input.strides)); },
+          [&](const op::Constant& constant) { return text("constant ", to_text(constant.value, node.dtype)); },
+          [](const op::Iota& iota) { return text("iota ", iota.value); },
+          [](const op::Apply& apply) { return text(info(apply.op).name); },
+          [](const op::View& view) { return text("view ", list(view.map)); },
+          [](const op::Gather& gather) {
+            return text("gather ", list(gather.map), gather.wraps ? " wrapping " : " along ", list(gather.dims));
+          },
+          [](const op::Cat& cat) { return text("cat ", cat.dim); },
+          [](const op::Reduce& reduce) { return text("reduce ", info(reduce.combine).name, ' ', list(reduce.dims)); },
+          [](const op::Reinterpret& how) {
+            return text("reinterpret ", list(how.operand_strides), " as ", list(how.layout.strides), " at ",
+                        how.layout.offset);
+          },
+          [](const op::Call& call) { return text("call ", call.name); },
+          [](const op::Result& result) { return text("result ", result.position, " strides ", list(result.strides)); },
+      },
+      node.op);
+}
+
+}  // namespace
+
+void for_each_expr(Node& node, const std::function<void(Expr&)>& visit) {
+  const auto visit_all = [&](Shape& shape) {
+    for (Expr& expr : shape) visit(expr);
+  };
+  visit_all(node.sizes);
+  std::visit(Overloaded{
+                 [&](op::Input& input) { visit_all(input.strides); },
+                 [&](op::Iota& iota) { visit(iota.value); },
+                 [&](op::View& view) { visit_all(view.map); },
+                 [&](op::Gather& gather) { visit_all(gather.map); },
+                 [&](op::Reinterpret& how) {
+                   visit_all(how.operand_strides);
+                   visit_all(how.layout.strides);
+                   visit(how.layout.offset);
+                 },
+                 [&](op::Call& call) {
+                   for (Shape& strides : call.operand_strides) visit_all(strides);
+                   visit_all(call.sizes_read);
+                 },
+                 [&](op::Result& result) { visit_all(result.strides); },
+                 [](auto&) {},
+             },
+             node.op);
+}
+
+Shape operand_index(const Graph& graph, const Node& node, int operand, const Shape& index) {
+  Shape result = index;
+  const Shape* map = nullptr;
+  if (const auto* view = node.as<op::View>()) map = &view->map;
+  if (const auto* gather = node.as<op::Gather>(); gather != nullptr && operand == 0) map = &gather->map;
+  if (map != nullptr) {
+    result = *map;
+    for (Expr& entry : result) entry = substitute(entry, Role::Dim, index);
+  } else if (const auto* cat = node.as<op::Cat>()) {
+    Expr& position = result[cat->dim];
+    for (int piece = 0; piece < operand; ++piece) position = position - graph[node.operands[piece]].sizes[cat->dim];
+    if (graph[node.operands[operand]].sizes[cat->dim] == 1) position = 0;
+  }
+  return result;
+}
+
+std::string describe(const Node& node) { return text(node.dtype, list(node.sizes), ' ', describe_op(node)); }
+
+std::string to_text(const Graph& graph) {
+  std::string result;
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    result += text('%', value, " = ", graph[value].device, ' ', describe(graph[value]));
+    for (const ValueId operand : graph[value].operands) result += text(" %", operand);
+    result += '\n';
+  }
+  for (const Contract::Output& output : graph.contract.outputs) {
+    const std::string storage = output.input ? text('%', *output.input) : text("storage ", output.storage);
+    result += text("output %", output.value, " in ", storage, " strides ", list(output.layout.strides), " at ",
+                   output.layout.offset, '\n');
+  }
+  for (const Contract::Mutation& mutation : graph.contract.mutations) {
+    result += text("update %", mutation.input, " with %", mutation.value, '\n');
+  }
+  return result;
+}
+
+}  // namespace fusile

@@ -1,0 +1,65 @@
+#include "kernel/body.h"
+
+#include <algorithm>
+
+#include "support/overloaded.h"
+#include "support/text.h"
+
+namespace fusile {
+namespace {
+
+std::string describe(const Term& term) {
+  return std::visit(
+      Overloaded{
+          [&](const term::Constant& constant) { return to_text(constant.value, term.dtype); },
+          [](const term::Index& index) { return text("index ", index.value); },
+          [](const term::NonNegative& test) { return text(test.value, " >= 0"); },
+          [](const term::Load& load) { return text('b', load.buffer, '[', load.offset, ']'); },
+          [](const term::CheckedIndex& how) { return text(how.wraps ? "wrap" : "check", " below ", how.bound); },
+          [](const term::Apply& apply) { return text(info(apply.op).name); },
+          [](const term::Reduce& reduce) { return text("reduce ", info(reduce.combine).name); },
+      },
+      term.op);
+}
+
+}  // namespace
+
+AxisSet Body::reduced_axes() const {
+  AxisSet result = 0;
+  for (size_t axis = 0; axis < axes.size(); ++axis) result |= AxisSet{axes[axis].reduced} << axis;
+  return result;
+}
+
+bool Body::has_reduction() const {
+  return std::ranges::any_of(terms, [](const Term& term) { return term.as<term::Reduce>() != nullptr; });
+}
+
+Expr* expr_of(Term& term) {
+  return std::visit(Overloaded{
+                        [](term::Index& index) { return &index.value; },
+                        [](term::NonNegative& test) { return &test.value; },
+                        [](term::Load& load) { return &load.offset; },
+                        [](term::CheckedIndex& how) { return &how.bound; },
+                        [](auto&) -> Expr* { return nullptr; },
+                    },
+                    term.op);
+}
+
+std::string to_text(const Body& body) {
+  std::string result;
+  for (size_t axis = 0; axis < body.axes.size(); ++axis) {
+    result += text('a', axis, " < ", body.axes[axis].extent, body.axes[axis].reduced ? " reduced\n" : "\n");
+  }
+  for (size_t id = 0; id < body.terms.size(); ++id) {
+    const Term& term = body.terms[id];
+    result += text('x', id, " = ", term.dtype, ' ', describe(term));
+    for (const TermId operand : term.operands) result += text(" x", operand);
+    result += term.guard == kNoTerm ? "\n" : text(" if x", term.guard, '\n');
+  }
+  for (const Body::Store& store : body.stores) {
+    result += text('b', store.buffer, '[', store.offset, "] = x", store.value, '\n');
+  }
+  return result;
+}
+
+}  // namespace fusile

@@ -1,0 +1,155 @@
+#include "kernel/emitter.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "kernel/traffic.h"
+#include "support/error.h"
+#include "support/overloaded.h"
+
+namespace fusile {
+
+Code signature_of(const Body& body, const Facts& facts, std::span<const DType> scratch) {
+  Code code{.size_count = static_cast<int>(body.sizes.size()),
+            .index_dtype = facts.narrow_indices ? DType::Int32 : DType::Int64};
+  for (size_t i = 0; i < body.buffers.size(); ++i) {
+    const Body::Buffer& buffer = body.buffers[i];
+    code.buffers.push_back({.space = Code::Buffer::Space::Argument,
+                            .dtype = buffer.dtype,
+                            .alignment = facts.alignments[i],
+                            .written = buffer.written,
+                            .shares_memory = buffer.shares_memory});
+  }
+  for (const DType dtype : scratch) code.buffers.push_back({Code::Buffer::Space::Argument, dtype, 64});
+  return code;
+}
+
+Emitter::Emitter(const Body& body, CodeBuilder& code)
+    : body_(&body), code_(&code), position_(body.axes.size()), values_(body.terms.size(), kNoReg) {}
+
+Emitter Emitter::at(std::span<const int> axes, const Expr& position, Reg mask) const {
+  Emitter inner = *this;
+  const Shape index = unflatten_index(position, extents(*body_, axes));
+  AxisSet moved = 0;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    inner.position_[axes[i]] = index[i];
+    moved |= AxisSet{1} << axes[i];
+  }
+  for (size_t term = 0; term < values_.size(); ++term) {
+    if ((body_->terms[term].axes & moved) != 0) inner.values_[term] = kNoReg;
+  }
+  inner.placed_ |= moved;
+  if (mask != kNoReg) inner.masks_.push_back({moved, mask});
+  return inner;
+}
+
+void Emitter::hoist() {
+  std::vector<bool> ready(values_.size());
+  for (TermId id = 0; id < values_.size(); ++id) {
+    const Term& term = body_->terms[id];
+    ready[id] = values_[id] != kNoReg || ((term.axes & ~placed_) == 0 && term.as<term::Reduce>() == nullptr &&
+                                          (term.guard == kNoTerm || ready[term.guard]) &&
+                                          std::ranges::all_of(term.operands, [&](TermId used) { return ready[used]; }));
+    if (ready[id]) value(id);
+  }
+}
+
+Reg Emitter::value(TermId term) {
+  if (values_[term] == kNoReg) values_[term] = compute(body_->terms[term]);
+  return values_[term];
+}
+
+void Emitter::bind(TermId term, Reg value) { values_[term] = value; }
+
+Expr Emitter::locate(const Expr& expr) {
+  return substitute(expr, [&](const Expr& variable) -> std::optional<Expr> {
+    if (variable.role() == Role::Data) return code_->name(value(variable.id()), variable.extent());
+    if (variable.role() != Role::Axis) return {};
+    FUSILE_CHECK((placed_ >> variable.id() & 1) != 0, "no loop stands for ", variable);
+    return position_[variable.id()];
+  });
+}
+
+Reg Emitter::mask(AxisSet axes) const {
+  Reg result = kNoReg;
+  for (const Mask& mask : masks_) {
+    if (mask.axes == 0 || (mask.axes & axes) != 0) result = code_->both(result, mask.reg);
+  }
+  return result;
+}
+
+Reg Emitter::compute(const Term& term) {
+  std::vector<Reg> operands;
+  for (const TermId operand : term.operands) operands.push_back(value(operand));
+  const auto active = [&] { return code_->both(mask(term.axes), term.guard == kNoTerm ? kNoReg : value(term.guard)); };
+  return std::visit(Overloaded{
+                        [&](const term::Constant& constant) { return code_->constant(constant.value, {term.dtype}); },
+                        [&](const term::Index& index) { return code_->data(locate(index.value)); },
+                        [&](const term::NonNegative& test) {
+                          const Reg holds = code_->less(-1, locate(test.value));
+                          return holds == kNoReg ? code_->constant(int64_t{1}, {DType::Bool}) : holds;
+                        },
+                        [&](const term::Load& load) { return code_->load(load.buffer, locate(load.offset), active()); },
+                        [&](const term::CheckedIndex& how) { return checked_index(operands[0], how, active()); },
+                        [&](const term::Apply& apply) {
+                          if (apply.op == ScalarOp::Cast) return code_->cast(operands[0], term.dtype);
+                          if (apply.op == ScalarOp::Bitcast) return code_->bitcast(operands[0], term.dtype);
+                          if (is_integer_division(apply.op, term.dtype)) {
+                            return integer_division(apply.op, operands[0], operands[1], active());
+                          }
+                          return code_->apply(apply.op, operands);
+                        },
+                        [](const term::Reduce&) -> Reg { FUSILE_FAIL("a reduction is read before it has finished"); },
+                    },
+                    term.op);
+}
+
+void Emitter::check(Reg holds, Reg mask, Fault fault) {
+  if (mask != kNoReg) holds = code_->apply(ScalarOp::Or, {holds, code_->apply(ScalarOp::Not, {mask})});
+  code_->append({ins::Check{fault}, {}, {holds}});
+}
+
+Reg Emitter::checked_index(Reg index, const term::CheckedIndex& how, Reg mask) {
+  CodeBuilder& code = *code_;
+  const Reg zero = code.data(0);
+  const Reg bound = code.data(how.bound);
+  if (how.wraps) {
+    const Reg from_end = code.apply(ScalarOp::Add, {index, bound});
+    index = code.apply(ScalarOp::Select, {code.apply(ScalarOp::Lt, {index, zero}), from_end, index});
+  }
+  const Reg valid = code.both(code.apply(ScalarOp::Le, {zero, index}), code.apply(ScalarOp::Lt, {index, bound}));
+  check(valid, mask, Fault::IndexOutOfRange);
+  // Index arithmetic must not overflow in the lanes that are masked off either.
+  return code.apply(ScalarOp::Select, {valid, index, zero});
+}
+
+Reg Emitter::integer_division(ScalarOp op, Reg dividend, Reg divisor, Reg mask) {
+  CodeBuilder& code = *code_;
+  const DType dtype = code.type(divisor).dtype;
+  const auto number = [&](int64_t value) { return code.constant(value, {dtype}); };
+  Reg safe = code.apply(ScalarOp::Ne, {divisor, number(0)});
+  if (body_->device.kind == Device::Kind::Cpu) check(safe, mask, Fault::DivisionByZero);
+  if (dtype != DType::UInt8) {
+    // The minimum over -1 traps in hardware. Wrapped, its quotient and remainder are those of the minimum over 1.
+    const Reg lowest = code.constant(identity_of(ScalarOp::Max, dtype), {dtype});
+    safe = code.both(safe, code.apply(ScalarOp::Or, {code.apply(ScalarOp::Ne, {divisor, number(-1)}),
+                                                     code.apply(ScalarOp::Ne, {dividend, lowest})}));
+  }
+  return code.apply(op, {dividend, code.apply(ScalarOp::Select, {safe, divisor, number(1)})});
+}
+
+void Emitter::store(std::span<const int> stores, bool streaming) {
+  for (const int id : stores) value(body_->stores[id].value);
+  for (const int id : stores) {
+    const Body::Store& store = body_->stores[id];
+    code_->store(store.buffer, locate(store.offset), value(store.value), mask(), streaming);
+  }
+}
+
+void Emitter::store_all(bool streaming) {
+  std::vector<int> stores(body_->stores.size());
+  std::iota(stores.begin(), stores.end(), 0);
+  store(stores, streaming);
+}
+
+}  // namespace fusile
