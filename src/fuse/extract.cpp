@@ -1,0 +1,105 @@
+#include "fuse/extract.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "fuse/canonical.h"
+
+namespace fusile {
+namespace {
+
+/// Notes which inputs each output overwrites.
+std::optional<Refusal> find_overlaps(Extract& extract, const Layouts& layouts) {
+  const size_t inputs = extract.buffers.size() - extract.group.outputs.size();
+  for (size_t output = 0; output < extract.group.outputs.size(); ++output) {
+    const Place& written = extract.buffers[inputs + output];
+    const bool is_update = layouts.storages[written.storage].kind == Storage::Kind::Input;
+    for (int input = 0; input < inputs; ++input) {
+      const Place& read = extract.buffers[input];
+      if (read.storage == written.storage && is_update && byte_size(read.dtype) == byte_size(written.dtype)) {
+        extract.group.outputs[output].overlaps.push_back({input, read.layout.offset - written.layout.offset});
+      } else if (read.storage == written.storage ||
+                 std::ranges::binary_search(layouts.viewed[read.storage], written.storage)) {
+        return Refusal{"one reads the memory that the other writes"};
+      }
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Extractor::Extractor(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots)
+    : graph_(graph), layouts_(layouts), roots_(roots) {}
+
+Cone Extractor::cone_of(std::span<const ValueId> members) const {
+  std::set<ValueId> seen(members.begin(), members.end());
+  std::vector<ValueId> pending(members.begin(), members.end());
+  Cone cone;
+  while (!pending.empty()) {
+    const ValueId value = pending.back();
+    pending.pop_back();
+    const bool is_loaded =
+        layouts_.residence[value] == Residence::Given || (roots_[value] && !std::ranges::binary_search(members, value));
+    (is_loaded ? cone.loaded : cone.computed).push_back(value);
+    if (is_loaded) continue;
+    for (const ValueId operand : graph_[value].operands) {
+      if (seen.insert(operand).second) pending.push_back(operand);
+    }
+  }
+  std::ranges::sort(cone.computed);
+  std::ranges::sort(cone.loaded);
+  return cone;
+}
+
+std::variant<Extract, Refusal> Extractor::extract(std::span<const ValueId> members,
+                                                  std::span<const ValueId> stored) const {
+  const Cone cone = cone_of(members);
+  std::map<ValueId, int> uses;
+  for (const ValueId value : cone.computed) {
+    for (const ValueId operand : graph_[value].operands) ++uses[operand];
+  }
+
+  Extract extract;
+  Graph& graph = extract.group.graph;
+  std::map<ValueId, ValueId> renamed;
+  const auto load = [&](ValueId value, const Place& place) {
+    renamed[value] = graph.size();
+    Shape strides = place.layout.strides;
+    for (size_t dim = 0; dim < strides.size(); ++dim) strides[dim] = place.sizes[dim] == 1 ? 0 : strides[dim];
+    graph.nodes.push_back({op::Input{graph.size(), strides}, place.dtype, graph_[value].device, place.sizes});
+    extract.buffers.push_back(place);
+  };
+  // A tensor that is only seen through one strided view is loaded as that view. Its offset is then part of the
+  // pointer, and kernels that differ in nothing else are one kernel.
+  std::map<ValueId, std::pair<ValueId, Place>> sole_views;
+  for (const ValueId value : cone.computed) {
+    const Node& node = graph_[value];
+    if (!node.is<op::View>() || uses[node.operands[0]] > 1 ||
+        !std::ranges::binary_search(cone.loaded, node.operands[0]))
+      continue;
+    if (auto place = view_of(layouts_.places[node.operands[0]], node)) sole_views[node.operands[0]] = {value, *place};
+  }
+  for (const ValueId value : cone.loaded) {
+    const auto view = sole_views.find(value);
+    view != sole_views.end() ? load(view->second.first, view->second.second) : load(value, layouts_.places[value]);
+  }
+  for (const ValueId value : cone.computed) {
+    if (!renamed.try_emplace(value, graph.size()).second) continue;
+    const Node& node = graph_[value];
+    graph.nodes.push_back({node.op, node.dtype, node.device, node.sizes, node.operands});
+    for (ValueId& operand : graph.nodes.back().operands) operand = renamed.at(operand);
+  }
+  for (const ValueId value : stored) {
+    extract.group.outputs.push_back({renamed.at(value), layouts_.places[value].layout.strides});
+    extract.buffers.push_back(layouts_.places[value]);
+  }
+
+  order_canonically(extract);
+  if (auto refusal = find_overlaps(extract, layouts_)) return std::move(*refusal);
+  renumber_sizes(extract);
+  return extract;
+}
+
+}  // namespace fusile

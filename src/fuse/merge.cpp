@@ -1,0 +1,186 @@
+#include "fuse/merge.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <set>
+#include <unordered_map>
+
+#include "fuse/cost.h"
+#include "fuse/roots.h"
+#include "kernel/traffic.h"
+#include "support/error.h"
+
+namespace fusile {
+namespace {
+
+/// How many of the earlier readers of one tensor are tried as siblings.
+constexpr int kSiblingWindow = 4;
+
+/// What is known about a group, wherever in the graph it occurs.
+struct Verdict {
+  std::shared_ptr<const Plan::Source> source;
+  double seconds = 0;
+  /// The points of the whole domain, and of its kept axes.
+  Expr points = 1;
+  Expr rows = 1;
+};
+
+struct Candidate {
+  FusedStep step;
+  Verdict verdict;
+};
+
+class Merger {
+ public:
+  Merger(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets)
+      : graph_(graph),
+        layouts_(layouts),
+        targets_(targets),
+        extractor_(graph, layouts, roots),
+        steps_(find_steps(graph, layouts, roots)),
+        step_of_(graph.size(), -1),
+        readers_(graph.size()) {
+    for (int step = 0; step < steps_.values.size(); ++step) {
+      step_of_[steps_.values[step]] = step;
+      for (const ValueId loaded : steps_.loads[step]) readers_[loaded].push_back(steps_.values[step]);
+    }
+    for (const ValueId value : steps_.values) {
+      auto alone = graph[value].is<op::Call>() ? Candidate{{{value}}} : consider({value});
+      if (const auto* refusal = std::get_if<Refusal>(&alone))
+        FUSILE_FAIL(describe(graph[value]), ": ", refusal->reason);
+      current_.push_back(std::get<Candidate>(std::move(alone)));
+    }
+  }
+
+  Fusion run() && {
+    // Each step in turn absorbs what it can. A merge can make a refused one legal, so it starts over after each.
+    for (const int step : steps_.dependencies.sort()) {
+      if (!is_kernel(step)) continue;
+      std::vector<std::string> reasons;
+      const auto absorb = [&](int other) {
+        const std::optional<Refusal> refusal = try_merge(step, other);
+        if (refusal) reasons.push_back(text(name_of(other), " and ", name_of(step), ": ", refusal->reason));
+        return !refusal;
+      };
+      while (std::ranges::any_of(partners(step), absorb)) reasons.clear();
+      refusals_.insert(reasons.begin(), reasons.end());
+    }
+    Fusion fusion{{}, {refusals_.begin(), refusals_.end()}};
+    for (const int step : steps_.dependencies.sort()) fusion.steps.push_back(std::move(current_[step].step));
+    return fusion;
+  }
+
+ private:
+  bool is_kernel(int step) const { return current_[step].step.source != nullptr; }
+
+  std::string name_of(int step) const {
+    ValueId value = current_[step].step.values.back();
+    while (value >= layouts_.first_appended) value = graph_[value].operands[0];
+    return graph_[value].origin >= 0 ? graph_.origins[graph_[value].origin] : "a copy";
+  }
+
+  /// The kernels that `step` shares a tensor with, those that share the most bytes first.
+  std::vector<int> partners(int step) const {
+    std::map<int, int64_t> shared;
+    for (const ValueId member : current_[step].step.values) {
+      const auto own = std::ranges::lower_bound(steps_.values, member) - steps_.values.begin();
+      for (const ValueId loaded : steps_.loads[own]) {
+        const int64_t bytes = element_count(graph_[loaded].sizes).hint() * byte_size(graph_[loaded].dtype);
+        if (step_of_[loaded] >= 0) shared[step_of_[loaded]] += 2 * bytes;
+        const std::vector<ValueId>& readers = readers_[loaded];
+        const auto position = std::ranges::lower_bound(readers, member);
+        const auto first = position - std::min<ptrdiff_t>(position - readers.begin(), kSiblingWindow);
+        const auto last = position + std::min<ptrdiff_t>(readers.end() - position, kSiblingWindow);
+        for (const ValueId sibling : std::span(first, last)) {
+          if (steps_.dependencies.is_before(step_of_[sibling], step)) shared[step_of_[sibling]] += bytes;
+        }
+      }
+    }
+    shared.erase(step);
+    std::vector<int> result;
+    for (const auto& [other, bytes] : shared) result.push_back(other);
+    std::ranges::stable_sort(result, std::greater(), [&](int other) { return shared.at(other); });
+    return result;
+  }
+
+  /// A value is stored if the layouts require it or a root outside the group reads it. Nothing else counts.
+  std::variant<Candidate, Refusal> consider(std::vector<ValueId> members) {
+    std::vector<ValueId> stored;
+    for (const ValueId member : members) {
+      const auto is_outside = [&](ValueId reader) { return !std::ranges::binary_search(members, reader); };
+      if (layouts_.residence[member] == Residence::Required || std::ranges::any_of(readers_[member], is_outside)) {
+        stored.push_back(member);
+      }
+    }
+    auto extracted = extractor_.extract(members, stored);
+    if (auto* refusal = std::get_if<Refusal>(&extracted)) return std::move(*refusal);
+    Extract& extract = std::get<Extract>(extracted);
+    if (members.size() > 1 && extract.group.graph.size() > kMaxGroupNodes)
+      return Refusal{"the kernel would be too large"};
+
+    const auto [known, is_new] = verdicts_.try_emplace(to_text(extract.group));
+    if (is_new) known->second = judge(std::move(extract.group));
+    if (const auto* refusal = std::get_if<Refusal>(&known->second)) return *refusal;
+    Verdict verdict = std::get<Verdict>(known->second);
+    for (Expr* count : {&verdict.points, &verdict.rows}) *count = substitute(*count, Role::Size, extract.sizes);
+    return Candidate{{std::move(members), verdict.source, std::move(extract.buffers), std::move(extract.sizes)},
+                     verdict};
+  }
+
+  std::variant<Verdict, Refusal> judge(Group group) const {
+    auto analysed = analyse(group);
+    if (auto* refusal = std::get_if<Refusal>(&analysed)) return std::move(*refusal);
+    Body& body = std::get<Body>(analysed);
+    Verdict verdict{.seconds = estimate_seconds(body, targets_(body.device)->machine())};
+    for (const Body::Axis& axis : body.axes) {
+      verdict.points *= axis.extent;
+      verdict.rows *= axis.reduced ? 1 : axis.extent;
+    }
+    verdict.source = std::make_shared<Plan::Source>(Plan::Source{std::move(group), std::move(body)});
+    return verdict;
+  }
+
+  std::optional<Refusal> try_merge(int step, int other) {
+    const Verdict& ours = current_[step].verdict;
+    const Verdict& theirs = current_[other].verdict;
+    if (ours.points != theirs.points && ours.points != theirs.rows && ours.rows != theirs.points) {
+      return Refusal{"their sizes differ"};
+    }
+    const auto reordering = steps_.dependencies.plan_merge(step, other);
+    if (!reordering) return Refusal{"another step must run between them"};
+
+    std::vector<ValueId> members;
+    std::ranges::merge(current_[step].step.values, current_[other].step.values, std::back_inserter(members));
+    auto merged = consider(std::move(members));
+    if (auto* refusal = std::get_if<Refusal>(&merged)) return std::move(*refusal);
+    Candidate& candidate = std::get<Candidate>(merged);
+    if (candidate.verdict.seconds >= ours.seconds + theirs.seconds) return Refusal{"one kernel would be no faster"};
+
+    steps_.dependencies.merge(step, other, *reordering);
+    for (const ValueId member : current_[other].step.values) step_of_[member] = step;
+    current_[step] = std::move(candidate);
+    current_[other] = {};
+    return {};
+  }
+
+  const Graph& graph_;
+  const Layouts& layouts_;
+  const Targets& targets_;
+  Extractor extractor_;
+  Steps steps_;
+  std::vector<Candidate> current_;  ///< by step; empty once absorbed
+  std::vector<int> step_of_;        ///< by root
+  /// By value: the roots whose kernels load it, in graph order.
+  std::vector<std::vector<ValueId>> readers_;
+  std::unordered_map<std::string, std::variant<Verdict, Refusal>> verdicts_;
+  std::set<std::string> refusals_;
+};
+
+}  // namespace
+
+Fusion merge_roots(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets) {
+  return Merger(graph, layouts, roots, targets).run();
+}
+
+}  // namespace fusile

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "fuse/plan.h"
+#include "fuse/steps.h"
+
+namespace fusile {
+
+/// One step of the fused program: a library call, or the kernel that computes some roots.
+struct FusedStep {
+  std::vector<ValueId> values;  ///< the Call, or the sorted roots
+  /// For a kernel. Equal groups point to one source.
+  std::shared_ptr<const Plan::Source> source = {};
+  std::vector<Place> buffers = {};
+  std::vector<Expr> sizes = {};
+};
+
+struct Fusion {
+  std::vector<FusedStep> steps;  ///< in an order that is safe to run
+  std::vector<std::string> refusals;
+};
+
+/// Lets roots share a kernel with their producers, and with other readers of their inputs, wherever that is legal and
+/// the cost model expects a gain.
+Fusion merge_roots(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets);
+
+}  // namespace fusile

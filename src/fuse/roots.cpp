@@ -1,0 +1,173 @@
+#include "fuse/roots.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "support/hash.h"
+
+namespace fusile {
+namespace {
+
+/// Computing a value at more different indices than this would multiply through diamonds of views.
+constexpr size_t kMaxEvaluations = 12;
+/// A value that does not vary along the innermost loop is computed once for at most this many elements.
+constexpr double kMaxSharing = 16;
+/// Work that is repeated inside a memory-bound kernel is mostly hidden. This much of it shows.
+constexpr double kExposedWork = 0.5;
+
+/// One computation of a value: in the loops of `root`, at `index`.
+struct Evaluation {
+  ValueId root;
+  Shape index;
+  uint64_t guards = 0;  ///< tells apart the paths through the pieces of Cats
+  bool operator==(const Evaluation&) const = default;
+};
+
+/// What it takes to compute one element of a value, counting the operands that nothing else uses.
+struct Upstream {
+  double work = 0;
+  double bytes = 0;
+};
+
+double count_of(const Shape& sizes) { return static_cast<double>(element_count(sizes).hint()); }
+bool is_free(const Node& node) { return node.is<op::View>() || node.is<op::Constant>() || node.is<op::Iota>(); }
+
+class RootChooser {
+ public:
+  RootChooser(const Graph& graph, const Layouts& layouts, const Targets& targets)
+      : graph_(graph), layouts_(layouts), targets_(targets), evaluations_(graph.size()), size_(graph.size()) {}
+
+  /// From the last node to the first, so that each one knows everywhere that it would be computed.
+  std::vector<bool> run() {
+    measure_upstream();
+    std::vector<bool> roots(graph_.size());
+    for (ValueId value = graph_.size() - 1; value >= 0; --value) {
+      std::vector<Evaluation> evaluations = std::move(evaluations_[value]);
+      const Residence residence = layouts_.residence[value];
+      if (residence == Residence::Given || (evaluations.empty() && residence != Residence::Required)) continue;
+      roots[value] = residence != Residence::Optional || should_store(value, evaluations);
+      if (roots[value]) evaluations = {{value, index_variables(Role::Dim, loop_sizes(value))}};
+      for (const Evaluation& evaluation : evaluations) propagate(value, evaluation);
+    }
+    return roots;
+  }
+
+ private:
+  const Shape& loop_sizes(ValueId root) const {
+    return graph_[graph_[root].is<op::Reduce>() ? graph_[root].operands[0] : root].sizes;
+  }
+
+  void measure_upstream() {
+    std::vector<int> users(graph_.size());
+    for (const Node& node : graph_.nodes) {
+      for (auto operand = node.operands.begin(); operand != node.operands.end(); ++operand) {
+        // x * x is one use.
+        users[*operand] += operand == node.operands.begin() || *operand != operand[-1] ? 1 : 0;
+      }
+    }
+    for (const Node& node : graph_.nodes) {
+      const auto* apply = node.as<op::Apply>();
+      Upstream own{apply != nullptr ? static_cast<double>(info(apply->op).work) : 0};
+      ValueId previous = -1;
+      for (const ValueId operand : node.operands) {
+        if (std::exchange(previous, operand) == operand) continue;
+        const Node& source = graph_[operand];
+        const bool is_loaded = layouts_.residence[operand] != Residence::Optional || source.is<op::Reduce>() ||
+                               (users[operand] > 1 && !is_free(source));
+        const Upstream part =
+            is_loaded ? Upstream{1, static_cast<double>(byte_size(source.dtype))} : upstream_[operand];
+        // A broadcast operand is computed apart if that pays, and its bytes come from the cache.
+        const double share = std::min(1.0, count_of(source.sizes) / std::max(count_of(node.sizes), 1.0));
+        own.work += part.work * (node.is<op::Cat>() ? 1 : share);
+        own.bytes += part.bytes * share;
+      }
+      upstream_.push_back(own);
+    }
+  }
+
+  void propagate(ValueId value, const Evaluation& evaluation) {
+    const Node& node = graph_[value];
+    ++size_[evaluation.root];
+    for (int k = 0; k < node.operands.size(); ++k) {
+      const ValueId operand = node.operands[k];
+      if (layouts_.residence[operand] == Residence::Given) continue;
+      Evaluation next{evaluation.root, operand_index(graph_, node, k, evaluation.index), evaluation.guards};
+      if (node.is<op::Cat>()) next.guards = mix(mix(next.guards, value), k);
+      if (const auto* gather = node.as<op::Gather>(); gather != nullptr && k == 0) {
+        for (const int dim : gather->dims)
+          next.index[dim] = Expr::variable(Role::Data, value, graph_[operand].sizes[dim]);
+      }
+      std::vector<Evaluation>& known = evaluations_[operand];
+      // Past the limit a value is stored whatever else is learnt, so there is no need to look for repeats.
+      if (known.size() > kMaxEvaluations || std::ranges::find(known, next) == known.end())
+        known.push_back(std::move(next));
+    }
+  }
+
+  /// How many elements are computed, and how many of those are distinct.
+  std::pair<double, double> volume(const Evaluation& evaluation) const {
+    const Shape& sizes = loop_sizes(evaluation.root);
+    std::vector<bool> varies(sizes.size());
+    for (const Expr& entry : evaluation.index) {
+      for (const Expr& variable : variables(entry)) {
+        if (variable.role() == Role::Dim) varies[variable.id()] = true;
+        if (variable.role() == Role::Data) std::fill(varies.begin(), varies.end(), true);
+      }
+    }
+    double distinct = 1;
+    for (size_t dim = 0; dim < sizes.size(); ++dim)
+      distinct *= varies[dim] ? static_cast<double>(sizes[dim].hint()) : 1;
+    double sharing = 1;
+    const std::vector<int> order = stride_order(layouts_.places[evaluation.root].layout.strides);
+    for (auto dim = order.rbegin(); dim != order.rend() && !varies[*dim]; ++dim)
+      sharing *= static_cast<double>(sizes[*dim].hint());
+    return {std::max(distinct, count_of(sizes) / std::clamp(sharing, 1.0, kMaxSharing)), distinct};
+  }
+
+  bool should_store(ValueId value, const std::vector<Evaluation>& evaluations) const {
+    const Node& node = graph_[value];
+    if (node.is<op::Reduce>()) return true;
+    if (is_free(node)) return false;
+    if (evaluations.size() > kMaxEvaluations) return true;
+    if (std::ranges::any_of(evaluations, [&](const Evaluation& use) { return size_[use.root] >= kMaxGroupNodes; }))
+      return true;
+
+    const double elements = count_of(node.sizes);
+    double computed = 0;
+    double read = 0;
+    bool merges_back = true;
+    for (const Evaluation& evaluation : evaluations) {
+      const auto [all, distinct] = volume(evaluation);
+      computed += all;
+      read += std::min(distinct, elements);
+      merges_back = merges_back && distinct == elements && count_of(loop_sizes(evaluation.root)) == elements;
+    }
+    if (computed <= elements) return false;
+
+    const Machine machine = targets_(node.device)->machine();
+    const Upstream& upstream = upstream_[value];
+    const double recomputing = kExposedWork * (computed - elements) * upstream.work / machine.additions_per_second +
+                               (read - elements) * upstream.bytes / machine.bytes_per_second;
+    // A root that its users read element for element can share a kernel with one of them.
+    const double storing =
+        merges_back ? read * byte_size(node.dtype) / machine.bytes_per_second
+                    : machine.launch_seconds + (elements + read) * byte_size(node.dtype) / machine.bytes_per_second;
+    return storing < recomputing;
+  }
+
+  const Graph& graph_;
+  const Layouts& layouts_;
+  const Targets& targets_;
+  std::vector<Upstream> upstream_;
+  std::vector<std::vector<Evaluation>> evaluations_;
+  /// By root: how many evaluations its kernel makes.
+  std::vector<int> size_;
+};
+
+}  // namespace
+
+std::vector<bool> choose_roots(const Graph& graph, const Layouts& layouts, const Targets& targets) {
+  return RootChooser(graph, layouts, targets).run();
+}
+
+}  // namespace fusile

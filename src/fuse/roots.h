@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "graph/layouts.h"
+#include "kernel/target.h"
+
+namespace fusile {
+
+/// No kernel computes more nodes than this, which bounds the time to analyse and compile one.
+constexpr int kMaxGroupNodes = 320;
+
+/// Store or recompute: the values that are each computed in one place, by value. Every other value is computed again
+/// wherever it is used. A root is stored only if it is Required or has a user in another kernel.
+std::vector<bool> choose_roots(const Graph& graph, const Layouts& layouts, const Targets& targets);
+
+}  // namespace fusile

@@ -1,0 +1,122 @@
+#include "fuse/steps.h"
+
+#include <algorithm>
+#include <map>
+
+namespace fusile {
+namespace {
+
+/// Where a step stands in the user's program. A Copy that the layout pass appended stands with what it copies.
+int program_position(const Graph& graph, const Layouts& layouts, ValueId value) {
+  while (value >= layouts.first_appended) value = graph[value].operands[0];
+  return value;
+}
+
+void order_by_memory(Steps& steps, const Graph& graph, const Layouts& layouts) {
+  std::vector<std::vector<int>> writers(layouts.storages.size());
+  for (int step = 0; step < steps.values.size(); ++step) {
+    const ValueId value = steps.values[step];
+    if (!graph[value].is<op::Call>()) writers[layouts.places[value].storage].push_back(step);
+  }
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    if (!graph[value].is<op::Result>() || layouts.places[value].storage < 0) continue;
+    const auto call = std::ranges::lower_bound(steps.values, graph[value].operands[0]);
+    writers[layouts.places[value].storage].push_back(static_cast<int>(call - steps.values.begin()));
+  }
+
+  for (int step = 0; step < steps.values.size(); ++step) {
+    const auto read_directly = [&](StorageId storage) {
+      const bool is_input = layouts.storages[storage].kind == Storage::Kind::Input;
+      for (const int writer : writers[storage]) {
+        is_input ? steps.dependencies.add(step, writer) : steps.dependencies.add(writer, step);
+      }
+    };
+    const auto read = [&](const Place& place) {
+      read_directly(place.storage);
+      std::ranges::for_each(layouts.viewed[place.storage], read_directly);
+    };
+    for (const ValueId value : steps.loads[step]) read(layouts.places[value]);
+    if (const auto call = layouts.calls.find(steps.values[step]); call != layouts.calls.end()) {
+      std::ranges::for_each(call->second, read);
+    }
+  }
+}
+
+/// The ids of the symbolic sizes that a step needs, to allocate its results too.
+std::set<int> sizes_used(const Graph& graph, const Layouts& layouts, const std::vector<ValueId>& values,
+                         std::vector<Place> places) {
+  std::set<int> ids;
+  const auto note = [&](const Expr& expr) {
+    for (const Expr& variable : variables(expr)) {
+      if (variable.role() == Role::Size) ids.insert(variable.id());
+    }
+  };
+  for (const ValueId value : values) {
+    Node node = graph[value];
+    for_each_expr(node, note);
+    if (layouts.places[value].storage >= 0) places.push_back(layouts.places[value]);
+  }
+  for (const Place& place : places) {
+    std::ranges::for_each(place.sizes, note);
+    std::ranges::for_each(place.layout.strides, note);
+    note(place.layout.offset);
+    note(layouts.storages[place.storage].elements);
+  }
+  return ids;
+}
+
+/// Calls with effects keep their order. A step that uses a data-dependent size waits for the call that binds it, and
+/// for the assertions about it that the user's program has made by then.
+void order_by_effects(Steps& steps, const Graph& graph, const Layouts& layouts, const Extractor& extractor) {
+  std::map<int, int> binders;
+  std::map<ValueId, int> effects;
+  for (int step = 0; step < steps.values.size(); ++step) {
+    const auto* call = graph[steps.values[step]].as<op::Call>();
+    if (call == nullptr) continue;
+    for (const int id : call->sizes_bound) binders[id] = step;
+    if (!call->has_effects) continue;
+    if (!effects.empty()) steps.dependencies.add(effects.rbegin()->second, step);
+    effects[steps.values[step]] = step;
+  }
+  if (binders.empty()) return;
+
+  for (int step = 0; step < steps.values.size(); ++step) {
+    const ValueId value = steps.values[step];
+    std::set<int> ids;
+    if (graph[value].is<op::Call>()) {
+      ids = sizes_used(graph, layouts, {value}, layouts.calls.at(value));
+    } else {
+      Cone cone = extractor.cone_of({&value, 1});
+      cone.computed.insert(cone.computed.end(), cone.loaded.begin(), cone.loaded.end());
+      ids = sizes_used(graph, layouts, cone.computed, {});
+    }
+    for (const int id : ids) {
+      const auto binder = binders.find(id);
+      if (binder == binders.end()) continue;
+      steps.dependencies.add(binder->second, step);
+      const auto next_effect = effects.lower_bound(program_position(graph, layouts, value));
+      if (next_effect != effects.begin()) steps.dependencies.add(std::prev(next_effect)->second, step);
+    }
+  }
+}
+
+}  // namespace
+
+Steps find_steps(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots) {
+  const Extractor extractor(graph, layouts, roots);
+  std::vector<ValueId> values;
+  std::vector<std::vector<ValueId>> loads;
+  std::vector<int> positions;
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    if (!roots[value] && !layouts.calls.contains(value)) continue;
+    values.push_back(value);
+    loads.push_back(roots[value] ? extractor.cone_of({&value, 1}).loaded : std::vector<ValueId>());
+    positions.push_back(program_position(graph, layouts, value));
+  }
+  Steps steps{std::move(values), std::move(loads), Dependencies(positions)};
+  order_by_memory(steps, graph, layouts);
+  order_by_effects(steps, graph, layouts, extractor);
+  return steps;
+}
+
+}  // namespace fusile

@@ -1,0 +1,148 @@
+#include "kernel/tracer.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+#include "support/hash.h"
+#include "support/overloaded.h"
+
+namespace fusile {
+namespace {
+
+/// The CheckedIndex terms that an expression reads.
+std::vector<TermId> indices_in(const Expr& expr) {
+  std::vector<TermId> terms;
+  if (!expr.mentions(Role::Data)) return terms;
+  for (const Expr& variable : variables(expr)) {
+    if (variable.role() == Role::Data) terms.push_back(variable.id());
+  }
+  return terms;
+}
+
+Shape key_of(Term& term) {
+  Shape key{static_cast<int64_t>(term.op.index()), static_cast<int64_t>(term.dtype), term.guard};
+  key.insert(key.end(), term.operands.begin(), term.operands.end());
+  if (const Expr* expr = expr_of(term)) key.push_back(*expr);
+  key.emplace_back(std::visit(
+      Overloaded{
+          [&](const term::Constant& constant) { return static_cast<int64_t>(to_bits(constant.value, term.dtype)); },
+          [](const term::Load& load) { return int64_t{load.buffer}; },
+          [](const term::CheckedIndex& how) { return int64_t{how.wraps}; },
+          [](const term::Apply& apply) { return static_cast<int64_t>(apply.op); },
+          [](const term::Reduce& reduce) { return static_cast<int64_t>(reduce.combine); },
+          [](const auto&) { return int64_t{0}; },
+      },
+      term.op));
+  return key;
+}
+
+}  // namespace
+
+size_t Tracer::ShapeHash::operator()(const Shape& shape) const {
+  uint64_t hash = 0;
+  for (const Expr& entry : shape) hash = mix(hash, entry.hash());
+  return hash;
+}
+
+TermId Tracer::add(Term term) {
+  const auto [entry, is_new] = shared_.try_emplace(key_of(term), static_cast<TermId>(terms_.size()));
+  if (is_new) terms_.push_back(std::move(term));
+  return entry->second;
+}
+
+TermId Tracer::trace(ValueId value, const Shape& index, TermId guard) {
+  Shape key = index;
+  key.insert(key.end(), {value, guard});
+  if (const auto found = traced_.find(key); found != traced_.end()) return found->second;
+  const TermId term = compute(value, index, guard);
+  traced_.emplace(std::move(key), term);
+  return term;
+}
+
+TermId Tracer::reduce(ValueId value, const Shape& operand_index) {
+  const Node& node = graph_[value];
+  const TermId operand = trace(node.operands[0], operand_index);
+  return reductions_[value] = add({term::Reduce{node.as<op::Reduce>()->combine}, node.dtype, {operand}});
+}
+
+TermId Tracer::compute(ValueId value, const Shape& index, TermId guard) {
+  const Node& node = graph_[value];
+  return std::visit(
+      Overloaded{
+          [&](const op::Input& input) {
+            const Expr offset = dot(index, input.strides);
+            reads_.push_back({value, offset});
+            return add({term::Load{input.position, offset}, node.dtype, indices_in(offset), guard});
+          },
+          [&](const op::Constant& constant) {
+            return add({term::Constant{constant.value}, node.dtype});
+          },
+          [&](const op::Iota& iota) {
+            const Expr number = substitute(iota.value, Role::Dim, index);
+            return add({term::Index{number}, node.dtype, indices_in(number)});
+          },
+          [&](const op::Apply& apply) {
+            Term term{term::Apply{apply.op}, node.dtype};
+            for (const ValueId operand : node.operands) term.operands.push_back(trace(operand, index, guard));
+            if (is_integer_division(apply.op, node.dtype)) term.guard = guard;
+            return apply.op == ScalarOp::Copy ? term.operands[0] : add(std::move(term));
+          },
+          [&](const op::View&) { return trace(node.operands[0], operand_index(graph_, node, 0, index), guard); },
+          [&](const op::Gather&) { return gather(node, index, guard); },
+          [&](const op::Cat&) { return cat(node, index, guard); },
+          [&](const op::Reduce&) {
+            reads_.push_back({value, flatten_index(index, node.sizes)});
+            const auto found = reductions_.find(value);
+            if (found != reductions_.end()) return found->second;
+            return add({term::Constant{convert(int64_t{0}, node.dtype)}, node.dtype});
+          },
+          [&](const auto&) -> TermId { FUSILE_FAIL("no kernel computes ", describe(node)); },
+      },
+      node.op);
+}
+
+TermId Tracer::gather(const Node& node, const Shape& index, TermId guard) {
+  const op::Gather& how = *node.as<op::Gather>();
+  Shape source_index = operand_index(graph_, node, 0, index);
+  // The checks hang on the result, since a source that is broadcast or constant does not read the indices.
+  Term result{term::Apply{ScalarOp::Copy}, node.dtype, {kNoTerm}};
+  for (size_t k = 0; k < how.dims.size(); ++k) {
+    const Expr& bound = graph_[node.operands[0]].sizes[how.dims[k]];
+    const TermId raw = trace(node.operands[k + 1], index, guard);
+    result.operands.push_back(add({term::CheckedIndex{bound, how.wraps}, DType::Int64, {raw}, guard}));
+    source_index[how.dims[k]] = Expr::variable(Role::Data, result.operands.back(), bound);
+  }
+  result.operands[0] = trace(node.operands[0], source_index, guard);
+  return add(std::move(result));
+}
+
+TermId Tracer::non_negative(const Expr& value) {
+  return known_at_most(0, value) ? kNoTerm : add({term::NonNegative{value}, DType::Bool, indices_in(value)});
+}
+
+TermId Tracer::both(TermId left, TermId right) {
+  if (left == kNoTerm || right == kNoTerm) return std::max(left, right);
+  return add({term::Apply{ScalarOp::And}, DType::Bool, {left, right}});
+}
+
+TermId Tracer::cat(const Node& node, const Shape& index, TermId guard) {
+  const int dim = node.as<op::Cat>()->dim;
+  const Expr& position = index[dim];
+  TermId result = kNoTerm;
+  Expr end = 0;
+  for (int piece = 0; piece < node.operands.size(); ++piece) {
+    const Expr start = end;
+    end += graph_[node.operands[piece]].sizes[dim];
+    if (known_at_most(end, position) || known_at_most(position + 1, start)) continue;
+    // Under a guard, the position is within the whole, so the outer ends need no test.
+    const TermId from_start = piece == 0 ? kNoTerm : non_negative(position - start);
+    const TermId before_end = piece + 1 == node.operands.size() ? kNoTerm : non_negative(end - 1 - position);
+    const TermId inside = both(guard, both(from_start, before_end));
+    const TermId value = trace(node.operands[piece], operand_index(graph_, node, piece, index), inside);
+    const bool is_first = result == kNoTerm || from_start == kNoTerm;
+    result = is_first ? value : add({term::Apply{ScalarOp::Select}, node.dtype, {from_start, value, result}});
+  }
+  return result != kNoTerm ? result : add({term::Constant{convert(int64_t{0}, node.dtype)}, node.dtype});
+}
+
+}  // namespace fusile

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <unordered_map>
+#include <vector>
+
+#include "kernel/body.h"
+
+namespace fusile {
+
+/// Turns "this node, at this index" into scalar terms, by following operands back to the group's inputs and
+/// reductions. Views vanish into offsets, a Cat becomes a choice between guarded pieces, and equal terms are shared.
+class Tracer {
+ public:
+  /// A read of an Input, at its offset in memory, or of a Reduce, at its row-major position.
+  struct Read {
+    ValueId source;
+    Expr position;
+  };
+
+  explicit Tracer(const Graph& graph) : graph_(graph) {}
+
+  TermId trace(ValueId value, const Shape& index, TermId guard = kNoTerm);
+  /// Makes the term for a Reduce node. One that is read before this is done stands as a constant.
+  TermId reduce(ValueId value, const Shape& operand_index);
+
+  const std::vector<Read>& reads() const { return reads_; }
+  std::vector<Term> finish() && { return std::move(terms_); }
+
+ private:
+  TermId compute(ValueId value, const Shape& index, TermId guard);
+  TermId gather(const Node& node, const Shape& index, TermId guard);
+  TermId cat(const Node& node, const Shape& index, TermId guard);
+  TermId non_negative(const Expr& value);
+  TermId both(TermId left, TermId right);
+  TermId add(Term term);
+
+  struct ShapeHash {
+    size_t operator()(const Shape& shape) const;
+  };
+
+  const Graph& graph_;
+  std::vector<Term> terms_;
+  std::vector<Read> reads_;
+  std::unordered_map<ValueId, TermId> reductions_;
+  std::unordered_map<Shape, TermId, ShapeHash> traced_;
+  std::unordered_map<Shape, TermId, ShapeHash> shared_;
+};
+
+}  // namespace fusile
