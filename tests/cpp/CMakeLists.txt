@@ -13,6 +13,13 @@ endfunction()
 
 fusile_tests(index fusile_index)
 
+# The oracle, and the random graphs that are checked against it.
+file(GLOB reference_sources CONFIGURE_DEPENDS reference/*.cpp)
+add_library(fusile_reference STATIC ${reference_sources})
+target_include_directories(fusile_reference PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(fusile_reference PUBLIC fusile_graph)
+fusile_tests(oracle fusile_reference)
+
 fusile_tests(graph fusile_graph)
 
 fusile_tests(fuse fusile_fuse)

@@ -1,0 +1,179 @@
+#include "reference/evaluator.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "support/error.h"
+
+namespace fusile::reference {
+namespace {
+
+/// An index expression at `index`. It does its own arithmetic, so as to check the simplifier's.
+int64_t locate(const Expr& expr, const Numbers& index, std::span<const int64_t> symbols) {
+  if (const auto constant = expr.constant()) return *constant;
+  const Expr::Kind kind = expr.kind();
+  if (kind == Expr::Kind::Variable) return expr.role() == Role::Size ? symbols[expr.id()] : index.at(expr.id());
+  int64_t x = locate(expr.operands()[0], index, symbols);
+  for (const Expr& operand : expr.operands().subspan(1)) {
+    const int64_t y = locate(operand, index, symbols);
+    // clang-format off
+    switch (kind) {
+      case Expr::Kind::Sum: x += y; break;
+      case Expr::Kind::Product: x *= y; break;
+      case Expr::Kind::FloorDiv: x = (x - (x % y + y) % y) / y; break;
+      case Expr::Kind::Mod: x = (x % y + y) % y; break;
+      case Expr::Kind::Min: x = std::min(x, y); break;
+      default: x = std::max(x, y);
+    }
+    // clang-format on
+  }
+  return x;
+}
+
+/// The element of `dtype` at `offset` in memory that holds elements of dtype `stored`, by their offsets.
+Element read_as(DType dtype, int64_t offset, const std::map<int64_t, Element>& memory, DType stored) {
+  if (dtype == stored) return memory.contains(offset) ? memory.at(offset) : unspecified(dtype);
+  uint64_t bits = 0;
+  for (int byte = 0; byte < byte_size(dtype); ++byte) {
+    const int64_t address = offset * byte_size(dtype) + byte;
+    const auto holder = memory.find(address / byte_size(stored));
+    if (holder == memory.end() || !has_exact_bits(holder->second)) return unspecified(dtype);
+    bits |= (to_bits(holder->second.value, stored) >> (8 * (address % byte_size(stored))) & 0xff) << (8 * byte);
+  }
+  return {from_bits(bits, dtype)};
+}
+
+/// Computes one node from the values of its operands.
+struct NodeEvaluator {
+  const Node& node;
+  const std::vector<Values>& values;
+  std::span<const Tensor> inputs;
+  std::span<const int64_t> symbols;
+
+  const Values& operand(size_t position) const { return values[node.operands[position]]; }
+
+  Values tabulate(const std::function<Element(const Numbers&)>& element_at) const {
+    Values result{node.dtype, evaluate(node.sizes, symbols)};
+    for_each_index(result.sizes, [&](const Numbers& index) { result.elements.push_back(element_at(index)); });
+    return result;
+  }
+
+  Numbers mapped(const Shape& map, const Numbers& index) const {
+    Numbers result(map.size());
+    for (size_t d = 0; d < map.size(); ++d) result[d] = locate(map[d], index, symbols);
+    return result;
+  }
+
+  Values operator()(const op::Input& input) const {
+    return tabulate([&](const Numbers& index) { return Element{inputs[input.position].get(index)}; });
+  }
+
+  Values operator()(const op::Constant& constant) const {
+    return tabulate([&](const Numbers&) { return Element{constant.value}; });
+  }
+
+  Values operator()(const op::Iota& iota) const {
+    return tabulate([&](const Numbers& index) { return Element{locate(iota.value, index, symbols)}; });
+  }
+
+  Values operator()(const op::Apply& how) const {
+    std::vector<Element> elements(node.operands.size());
+    return tabulate([&](const Numbers& index) {
+      for (size_t i = 0; i < elements.size(); ++i) elements[i] = operand(i).at(index);
+      return apply(how.op, elements, values[node.operands.back()].dtype, node.dtype);
+    });
+  }
+
+  Values operator()(const op::View& view) const {
+    return tabulate([&](const Numbers& index) { return operand(0).at(mapped(view.map, index)); });
+  }
+
+  Values operator()(const op::Gather& gather) const {
+    return tabulate([&](const Numbers& index) {
+      Numbers source = mapped(gather.map, index);
+      for (size_t k = 0; k < gather.dims.size(); ++k) {
+        const Element& chosen = operand(k + 1).at(index);
+        if (chosen.is_unspecified()) return unspecified(node.dtype);
+        const int64_t size = operand(0).sizes[gather.dims[k]];
+        const int64_t position = std::get<int64_t>(chosen.value);
+        if (position >= size || position < (gather.wraps ? -size : 0)) {
+          throw IndexError(text("index ", position, " is out of range for size ", size));
+        }
+        source[gather.dims[k]] = position < 0 ? position + size : position;
+      }
+      return operand(0).at(source);
+    });
+  }
+
+  Values operator()(const op::Cat& cat) const {
+    return tabulate([&](Numbers index) {
+      size_t piece = 0;
+      while (index[cat.dim] >= operand(piece).sizes[cat.dim]) index[cat.dim] -= operand(piece++).sizes[cat.dim];
+      return operand(piece).at(index);
+    });
+  }
+
+  Values operator()(const op::Reduce& how) const {
+    Numbers reduced;
+    for (const int dim : how.dims) reduced.push_back(operand(0).sizes[dim]);
+    return tabulate([&](Numbers index) {
+      std::vector<Element> elements;
+      for_each_index(reduced, [&](const Numbers& inner) {
+        for (size_t k = 0; k < inner.size(); ++k) index[how.dims[k]] = inner[k];
+        elements.push_back(operand(0).at(index));
+      });
+      return reduce(how.combine, elements, node.dtype);
+    });
+  }
+
+  Values operator()(const op::Reinterpret& how) const {
+    const Numbers written = evaluate(how.operand_strides, symbols);
+    std::map<int64_t, Element> memory;
+    for_each_index(operand(0).sizes, [&](const Numbers& index) { memory[dot(index, written)] = operand(0).at(index); });
+    const Numbers strides = evaluate(how.layout.strides, symbols);
+    const int64_t offset = fusile::evaluate(how.layout.offset, symbols);
+    return tabulate([&](const Numbers& index) {
+      return read_as(node.dtype, offset + dot(index, strides), memory, operand(0).dtype);
+    });
+  }
+
+  Values operator()(const op::Call& call) const { FUSILE_FAIL("the reference cannot run ", call.name); }
+  Values operator()(const op::Result&) const { FUSILE_FAIL("a result without its call"); }
+};
+
+}  // namespace
+
+std::vector<Values> evaluate(const Graph& graph, std::span<const ValueId> wanted, std::span<const Tensor> inputs,
+                             std::span<const int64_t> symbols) {
+  std::vector<bool> live(graph.size());
+  for (const ValueId value : wanted) live[value] = true;
+  for (ValueId value = graph.size(); value-- > 0;) {
+    if (!live[value]) continue;
+    for (const ValueId operand : graph[value].operands) live[operand] = true;
+  }
+  std::vector<Values> values(graph.size());
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    if (live[value]) values[value] = std::visit(NodeEvaluator{graph[value], values, inputs, symbols}, graph[value].op);
+  }
+  std::vector<Values> results;
+  for (const ValueId value : wanted) results.push_back(values[value]);
+  return results;
+}
+
+Outcome run(const Graph& graph, std::span<const Tensor> inputs, std::span<const int64_t> symbols) {
+  std::vector<ValueId> wanted;
+  for (const Contract::Output& output : graph.contract.outputs) wanted.push_back(output.value);
+  for (const Contract::Mutation& mutation : graph.contract.mutations) wanted.push_back(mutation.value);
+
+  Outcome outcome{evaluate(graph, wanted, inputs, symbols)};
+  for (const Tensor& input : inputs) outcome.inputs.push_back(values_of(input));
+  size_t next = graph.contract.outputs.size();
+  for (const Contract::Mutation& mutation : graph.contract.mutations) {
+    outcome.inputs[graph[mutation.input].as<op::Input>()->position] = std::move(outcome.outputs[next++]);
+  }
+  outcome.outputs.resize(graph.contract.outputs.size());
+  return outcome;
+}
+
+}  // namespace fusile::reference

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "graph/graph.h"
+#include "reference/dice.h"
+#include "reference/tensor.h"
+
+namespace fusile::reference {
+
+struct RandomGraph {
+  Graph graph;
+  /// Its symbolic sizes, by id.
+  std::vector<Expr> symbols;
+};
+
+/// A graph of any primitives but library calls, with a contract. No input makes it fault.
+RandomGraph random_graph(uint64_t seed, Device device = {});
+
+/// The hints of `symbols`, and other values within their ranges that keep tensors about as small.
+Numbers hints_of(const std::vector<Expr>& symbols);
+Numbers random_values(const std::vector<Expr>& symbols, Dice& dice);
+
+/// Mostly modest numbers, with the dtype's extremes, zeros, infinities and NaN in some tensors.
+void fill_randomly(const Tensor& tensor, Dice& dice);
+/// One filled tensor for each Input node, by position. With `misaligned`, some start at odd addresses.
+std::vector<Tensor> random_inputs(const Graph& graph, std::span<const int64_t> symbols, Dice& dice,
+                                  bool misaligned = false);
+
+}  // namespace fusile::reference
