@@ -1,0 +1,139 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+
+#include "fuse/planning.h"
+
+namespace fusile::test {
+namespace {
+
+using enum ScalarOp;
+using testing::Contains;
+using testing::HasSubstr;
+
+TEST(Fusion, SoftmaxIsOneKernelAlongAnyDimension) {
+  for (const int dim : {0, 1, 2}) {
+    Planning g;
+    g.output(g.softmax(g.input({30, Expr::size(0, {2, 1 << 20}, 40), 500}), dim));
+    const Plan plan = g.plan();
+    EXPECT_EQ(kernels(plan).size(), 1);
+    EXPECT_EQ(allocations(plan), 1);
+  }
+}
+
+TEST(Fusion, AValueIsStoredOnlyForAUserOutsideItsGroup) {
+  for (const bool used_outside : {false, true}) {
+    Planning g;
+    const ValueId sum = g.binary(Add, g.input({512, 768}), g.input({512, 768}));
+    g.output(g.softmax(sum, 1));
+    if (used_outside) g.output(g.library(sum));
+    const Plan plan = g.plan();
+    EXPECT_EQ(kernels(plan).size(), 1);
+    EXPECT_EQ(allocations(plan), used_outside ? 2 : 1);
+  }
+}
+
+TEST(Fusion, AReductionJoinsItsEpilogueAcrossAReshape) {
+  Planning g;
+  const ValueId x = g.input({2, 32, 1000});
+  const ValueId sums = g.reduce(Add, g.reshape(x, {2, 8, 4000}), {2});
+  g.output(g.binary(Sub, x, g.reshape(g.broadcast(sums, {2, 8, 4}), {2, 32, 1})));
+  const Plan plan = g.plan();
+  ASSERT_EQ(kernels(plan).size(), 1);
+  const Body& body = plan.sources[0].body;
+  EXPECT_EQ(body.axes.size(), 4);
+  EXPECT_EQ(std::ranges::count_if(body.terms, [](const Term& term) { return term.as<term::Load>() != nullptr; }), 1);
+}
+
+TEST(Fusion, SiblingsShareTheirReads) {
+  Planning g;
+  const ValueId x = g.input({256, 1024});
+  g.output(g.apply(Sin, {x}));
+  g.output(g.reshape(g.apply(Cos, {x}), {512, 512}));
+  g.output(g.reduce(Add, x, {1}));
+  EXPECT_EQ(kernels(g.plan()).size(), 1);
+}
+
+TEST(Fusion, SlicesOfACheapValueAreComputedWhereTheyAreUsed) {
+  Planning g;
+  const ValueId gates = g.binary(Add, g.input({64, 4096}), g.input({64, 4096}));
+  g.output(g.binary(Mul, g.slice(gates, 1, 0, 2048), g.slice(gates, 1, 2048, 2048)));
+  EXPECT_EQ(kernels(g.plan()).size(), 1);
+}
+
+TEST(Fusion, ACostlyValueIsStoredBeforeItIsBroadcast) {
+  for (const ScalarOp op : {Neg, Atan}) {
+    Planning g;
+    g.output(g.binary(Add, g.input({64, 1024}), g.apply(op, {g.input({1024})})));
+    EXPECT_EQ(kernels(g.plan()).size(), op == Neg ? 1 : 2);
+  }
+}
+
+TEST(Fusion, AReductionReadForAnotherRowStaysApart) {
+  Planning g;
+  const ValueId x = g.input({64, 64});
+  const ValueId sums = g.reduce(Add, x, {1});
+  g.output(g.binary(Add, g.binary(Add, x, sums), g.permute(sums, {1, 0})));
+  const Plan plan = g.plan();
+  EXPECT_EQ(kernels(plan).size(), 2);
+  EXPECT_THAT(plan.refusals, Contains(HasSubstr("another row")));
+}
+
+TEST(Fusion, NoKernelWrapsAroundALibraryCall) {
+  Planning g;
+  const ValueId before = g.apply(Exp, {g.input({512, 512})});
+  g.output(g.binary(Add, before, g.library(before)));
+  const Plan plan = g.plan();
+  ASSERT_EQ(plan.steps.size(), 3);
+  EXPECT_TRUE(std::holds_alternative<Plan::CallStep>(plan.steps[1]));
+  EXPECT_THAT(plan.refusals, Contains(HasSubstr("between")));
+}
+
+TEST(Fusion, EqualLayersCompileOnce) {
+  Planning g;
+  ValueId x = g.input({128, 256});
+  for (int layer = 0; layer < 30; ++layer) x = g.library(g.softmax(g.binary(Mul, x, g.input({256})), 1));
+  g.output(x);
+  const Plan plan = g.plan();
+  EXPECT_EQ(kernels(plan).size(), 30);
+  EXPECT_EQ(plan.sources.size(), 1);
+}
+
+TEST(Fusion, StackedDiamondsOfViewsDoNotMultiply) {
+  Planning g;
+  ValueId x = g.input({100});
+  for (int length = 99; length > 40; --length) x = g.binary(Add, g.slice(x, 0, 0, length), g.slice(x, 0, 1, length));
+  g.output(x);
+  for (const Plan::Source& source : g.plan().sources) EXPECT_LT(source.body.terms.size(), 1000);
+}
+
+TEST(Contract, AKernelStoresStraightIntoAPermutedLayoutWithGaps) {
+  Planning g;
+  g.output(g.apply(Exp, {g.input({5, 6})}), {1, 11});
+  const Plan plan = g.plan();
+  ASSERT_EQ(kernels(plan).size(), 1);
+  EXPECT_EQ(kernels(plan)[0].buffers.back().storage, plan.outputs[0].storage);
+  EXPECT_EQ(plan.outputs[0].layout.strides, (Shape{1, 11}));
+}
+
+TEST(Contract, ALibraryResultIsCopiedOnlyIfItMisses) {
+  for (const bool misses : {false, true}) {
+    Planning g;
+    g.output(g.permute(g.library(g.input({5, 6})), {1, 0}), misses ? Shape{5, 1} : Shape{1, 6});
+    EXPECT_EQ(kernels(g.plan()).size(), misses ? 1 : 0);
+  }
+}
+
+TEST(Contract, AnInputIsUpdatedInPlaceUnlessThatRaces) {
+  for (const bool races : {false, true}) {
+    Planning g;
+    const ValueId x = g.input({64, 64});
+    g.contract().mutations.push_back({x, g.binary(Mul, x, races ? g.permute(x, {1, 0}) : x)});
+    const Plan plan = g.plan();
+    EXPECT_EQ(kernels(plan).size(), races ? 2 : 1);
+    EXPECT_EQ(allocations(plan), races ? 1 : 0);
+  }
+}
+
+}  // namespace
+}  // namespace fusile::test
