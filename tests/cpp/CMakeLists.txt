@@ -26,6 +26,7 @@ fusile_tests(fuse fusile_fuse)
 
 fusile_tests(cpu fusile_cpu)
 
-fusile_tests(cuda fusile_cuda)
+add_subdirectory(cuda/emulator)
+fusile_tests(cuda fusile_cuda_emulator fusile_reference)
 
 fusile_tests(runtime fusile_runtime)

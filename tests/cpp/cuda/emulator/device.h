@@ -1,0 +1,111 @@
+#pragma once
+
+// What NVRTC would supply, for compiling generated CUDA as host C++. It includes next to nothing, to compile quickly.
+
+#include <utility>
+
+#include "thread.h"
+
+#define __global__
+#define __device__
+#define __shared__ static
+#define __noinline__
+#define __launch_bounds__(threads)
+#define blockIdx (Coordinate{current->block})
+#define threadIdx (Coordinate{current->number})
+#define __syncthreads() \
+  co_await Barrier {}
+#define __shfl_xor_sync(members, value, mask) (co_await Shuffle<decltype(+(value))>{value, mask})
+
+#define UNARY(name)                \
+  extern "C" float name##f(float); \
+  extern "C" double name(double);
+#define BINARY(name)                      \
+  extern "C" float name##f(float, float); \
+  extern "C" double name(double, double);
+// clang-format off
+UNARY(fabs) UNARY(sqrt) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint) UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log)
+UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(erf) UNARY(erfc) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos)
+UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
+BINARY(fmod) BINARY(pow) BINARY(atan2)
+extern "C" float fmaf(float, float, float);
+extern "C" double fma(double, double, double);
+// clang-format on
+
+static float rsqrtf(float x) { return 1 / sqrtf(x); }
+static double rsqrt(double x) { return 1 / sqrt(x); }
+
+static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+static float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+static long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
+static double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
+
+// The generated source has these two only as PTX.
+static float widen_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+static unsigned round_float16(float low, float high) {
+  const auto round = [](float x) -> unsigned { return __builtin_bit_cast(unsigned short, static_cast<_Float16>(x)); };
+  return round(low) | round(high) << 16;
+}
+
+struct Coordinate {
+  unsigned x;
+};
+static EmulatedThread* current;
+
+/// Ends the thread that throws it.
+struct Stop {};
+
+[[noreturn]] static void __assertfail(const char* message, const char*, unsigned, const char*, unsigned) {
+  current->failed_assertion = message;
+  throw Stop{};
+}
+
+/// Lets a kernel, which returns void, be a coroutine.
+template <class... Parameters>
+struct std::coroutine_traits<void, Parameters...> {
+  struct promise_type {
+    void get_return_object() {}
+    std::suspend_never initial_suspend() { return {}; }
+    std::suspend_never final_suspend() noexcept { return {}; }
+    void return_void() {}
+    void unhandled_exception() {}
+  };
+};
+
+struct Barrier : std::suspend_always {
+  EmulatedThread* thread = current;
+  void await_suspend(std::coroutine_handle<> rest) {
+    thread->state = EmulatedThread::State::AtBarrier;
+    thread->rest = rest;
+  }
+  void await_resume() { current = thread; }
+};
+
+template <class T>
+struct Shuffle : std::suspend_always {
+  Shuffle(T value, unsigned mask) {
+    __builtin_memcpy(&thread->sent, &value, sizeof value);
+    thread->shuffle_mask = mask;
+  }
+  EmulatedThread* thread = current;
+  void await_suspend(std::coroutine_handle<> rest) {
+    thread->state = EmulatedThread::State::AtShuffle;
+    thread->rest = rest;
+  }
+  T await_resume() {
+    current = thread;
+    T value;
+    __builtin_memcpy(&value, &thread->received, sizeof value);
+    return value;
+  }
+};
+
+template <class... Parameters>
+void start(void (*kernel)(Parameters...), EmulatedThread* thread, void** arguments) {
+  current = thread;
+  try {
+    [&]<std::size_t... I>(std::index_sequence<I...>) { kernel(*static_cast<Parameters*>(arguments[I])...); }
+    (std::index_sequence_for<Parameters...>{});
+  } catch (Stop) {
+  }
+}

@@ -1,0 +1,101 @@
+#include "cuda/emulator/emulator.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <mutex>
+
+#include "cuda/backend.h"
+#include "cuda/emulator/scheduler.h"
+#include "support/error.h"
+
+namespace fusile::cuda {
+namespace {
+
+/// So small that the tensors of a test fill it, and get the schedules that large ones would.
+constexpr Gpu kEmulatedGpu{.architecture = 80,
+                           .multiprocessors = 2,
+                           .threads_per_multiprocessor = 64,
+                           .cycles_per_second = 1e11,
+                           .bytes_per_second = 3e12};
+
+class TemporaryDirectory {
+ public:
+  TemporaryDirectory() : path_(std::filesystem::temp_directory_path() / "fusile-XXXXXX") {
+    FUSILE_CHECK(mkdtemp(path_.data()) != nullptr, path_);
+  }
+  ~TemporaryDirectory() { std::filesystem::remove_all(path_); }
+  TemporaryDirectory(const TemporaryDirectory&) = delete;
+  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
+
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
+/// Sources wait in a batch until one of them runs, since starting the host compiler takes longer than most kernels.
+class Emulator {
+ public:
+  /// The position of the source's first entry.
+  size_t add(std::string source, const std::vector<std::string>& names) {
+    const std::lock_guard lock(mutex_);
+    const size_t first = count_;
+    // All sources use the same names, which only C++ linkage keeps apart.
+    constexpr std::string_view kLinkage = "extern \"C\"";
+    for (size_t at = 0; (at = source.find(kLinkage, at)) != std::string::npos;) {
+      source.replace(at, kLinkage.size(), "static");
+    }
+    batch_ += text("namespace source", first, " {\n", source, "}\n");
+    for (const std::string& name : names) {
+      batch_ += text("extern \"C\" void entry", count_++, "(EmulatedThread* thread, void** arguments) { start(source",
+                     first, "::", name, ", thread, arguments); }\n");
+    }
+    return first;
+  }
+
+  void launch(size_t entry, unsigned blocks, unsigned threads, void** arguments) {
+    // Shared memory is static, so one kernel runs at a time.
+    const std::lock_guard lock(mutex_);
+    if (entry >= entries_.size()) compile_batch();
+    run_grid(entries_[entry], blocks, threads, arguments);
+  }
+
+ private:
+  void compile_batch() {
+    const std::string stem = text(directory_.path(), "/batch", entries_.size());
+    std::ofstream(stem + ".cpp") << batch_;
+    const std::string command = text(FUSILE_EMULATOR_COMMAND, " '", stem, ".cpp' -o '", stem, ".so'");
+    FUSILE_CHECK(std::system(command.c_str()) == 0, command);
+    void* library = dlopen((stem + ".so").c_str(), RTLD_NOW);
+    FUSILE_CHECK(library != nullptr, dlerror());
+    libraries_.emplace_back(library, dlclose);
+    while (entries_.size() < count_) {
+      entries_.push_back(reinterpret_cast<EmulatedEntry*>(dlsym(library, text("entry", entries_.size()).c_str())));
+    }
+    batch_.clear();
+  }
+
+  std::mutex mutex_;
+  TemporaryDirectory directory_;
+  std::string batch_;
+  size_t count_ = 0;
+  std::vector<std::shared_ptr<void>> libraries_;
+  std::vector<EmulatedEntry*> entries_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Target> make_emulator() {
+  const auto emulator = std::make_shared<Emulator>();
+  return make_backend(kEmulatedGpu, [=](const std::string& source, const std::vector<std::string>& names) -> Module {
+    const size_t first = emulator->add(source, names);
+    return [=](int entry, unsigned blocks, unsigned threads, void** arguments, void* /*stream*/) {
+      emulator->launch(first + entry, blocks, threads, arguments);
+    };
+  });
+}
+
+}  // namespace fusile::cuda

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <coroutine>
+
+/// One thread of an emulated block, as the kernel and the scheduler both see it. A kernel that waits for other threads
+/// is a coroutine, so a block runs on one host thread in an order that is the same every time.
+struct EmulatedThread {
+  enum class State { Finished, AtBarrier, AtShuffle };
+
+  unsigned block = 0;
+  unsigned number = 0;
+  State state = State::Finished;
+  std::coroutine_handle<> rest = {};
+  unsigned shuffle_mask = 0;
+  unsigned long long sent = 0;
+  unsigned long long received = 0;
+  const char* failed_assertion = nullptr;
+};
+
+/// Runs a thread until it finishes or first waits.
+using EmulatedEntry = void(EmulatedThread* thread, void** arguments);

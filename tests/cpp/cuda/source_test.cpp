@@ -1,0 +1,100 @@
+// What can be seen of kernels without running them.
+#include <gmock/gmock.h>
+
+#include "cuda/backend.h"
+#include "cuda/cases.h"
+#include "cuda/nvrtc.h"
+#include "support/error.h"
+
+namespace fusile::cuda {
+namespace {
+
+using testing::HasSubstr;
+using testing::Not;
+
+constexpr Gpu kH100{.architecture = 90,
+                    .multiprocessors = 132,
+                    .threads_per_multiprocessor = 2048,
+                    .cycles_per_second = 1.98e9,
+                    .bytes_per_second = 3.35e12};
+
+struct Choice {
+  Schedule schedule;
+  std::string source;
+};
+
+Choice choose(const Case& test) {
+  const auto target = make_backend(kH100, [](const auto&...) { return Module(); });
+  const Body body = test.body();
+  const Facts facts = test.facts(body);
+  const Schedule schedule = target->choose(body, facts);
+  return {schedule, target->compile(body, facts, schedule)->source()};
+}
+
+TEST(Source, MovesDenseOperandsSixteenBytesAtATimeAtOddWidths) {
+  const std::string source = choose(scale_and_shift(DType::BFloat16, 65536, 1001)).source;
+  EXPECT_THAT(source, HasSubstr("*(const Pack<unsigned, 4>*)&b"));
+  EXPECT_THAT(source, HasSubstr("*(Pack<unsigned, 4>*)&b3["));
+  EXPECT_THAT(source, Not(HasSubstr("long long")));
+}
+
+TEST(Source, AssumesNeitherAlignmentNorNarrowIndices) {
+  Case test = scale_and_shift(DType::Float32, 1 << 20, 1 << 12);
+  test.favourable = false;
+  const std::string source = choose(test).source;
+  EXPECT_THAT(source, Not(HasSubstr("Pack")));
+  EXPECT_THAT(source, Not(HasSubstr("const int ")));
+}
+
+TEST(Source, HoldsOnlyTheHelpersThatItUses) {
+  EXPECT_THAT(choose(scale_and_shift(DType::Float32, 4, 4)).source, Not(HasSubstr("__device__")));
+}
+
+TEST(Choice, KeepsARowInRegistersWhenItFits) {
+  EXPECT_THAT(choose(softmax(DType::BFloat16, {16384, 8192}, {1})).source, Not(HasSubstr("for (")));
+  EXPECT_THAT(choose(softmax(DType::BFloat16, {2048, 1 << 20}, {1})).source, HasSubstr("for ("));
+}
+
+TEST(Choice, SplitsOnlyFewLongRows) {
+  const auto split = [](const Shape& sizes, int dim) {
+    return choose(plain_reduction(ScalarOp::Add, DType::Float32, sizes, {dim})).schedule.knobs.at("split");
+  };
+  EXPECT_GT(split({2, 1 << 24}, 1), 1);
+  EXPECT_GT(split({65536, 1024}, 0), 1);
+  EXPECT_EQ(split({2, 1024}, 1), 1);
+  EXPECT_EQ(split({65536, 16384}, 1), 1);
+}
+
+TEST(Choice, LaysLanesAlongTheInnermostAxis) {
+  const auto across = [](int dim) {
+    return choose(plain_reduction(ScalarOp::Add, DType::Float32, {64, 512, 512}, {dim})).schedule.knobs.at("across");
+  };
+  EXPECT_EQ(across(0), 1);
+  EXPECT_EQ(across(1), 1);
+  EXPECT_EQ(across(2), 0);
+}
+
+class Nvrtc : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(, Nvrtc, testing::Values(75, 80, 90), testing::PrintToStringParamName());
+
+TEST_P(Nvrtc, CompilesEveryOperationAndSchedule) {
+  std::vector cases{scale_and_shift(DType::Float16, 65536, 1001), embedding(30000, 4096, 768),
+                    softmax(DType::BFloat16, {16384, 4096}, {1}), softmax(DType::Float32, {1 << 20, 64}, {0}),
+                    plain_reduction(ScalarOp::Or, DType::Bool, {1 << 24}, {0})};
+  for (const DType dtype : {DType::Int8, DType::Int64, DType::Float32, DType::Float64}) {
+    cases.push_back(every_operation(dtype));
+  }
+  for (const DType dtype : {DType::Float16, DType::BFloat16, DType::Float64}) cases.push_back(every_conversion(dtype));
+  for (const Case& test : cases) {
+    EXPECT_THAT(compile_to_cubin(choose(test).source, GetParam()), testing::StartsWith("\177ELF")) << test.name;
+  }
+}
+
+TEST(NvrtcErrors, NameTheCause) {
+  EXPECT_THAT([] { compile_to_cubin("", 11); }, testing::ThrowsMessage<Error>(HasSubstr("sm_11")));
+  EXPECT_THAT([] { compile_to_cubin("int x = missing;", 80); },
+              testing::ThrowsMessage<InternalError>(HasSubstr("\"missing\" is undefined")));
+}
+
+}  // namespace
+}  // namespace fusile::cuda

@@ -1,0 +1,155 @@
+"""What only a real GPU can show. The generated CUDA itself is tested without one, in tests/cpp/cuda."""
+
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+
+
+def compiled(fn, **kwargs):
+    return torch.compile(fn, backend="fusile", fullgraph=True, **kwargs)
+
+
+def block(x, weight):
+    """A library call, a pointwise kernel, a row reduction, and a split reduction that needs scratch memory."""
+    hidden = F.gelu(x @ weight)
+    return hidden.softmax(-1), hidden.square().mean()
+
+
+def block_inputs():
+    return torch.randn(4096, 256, device="cuda"), torch.randn(256, 512, device="cuda") / 16
+
+
+def test_runs_on_the_current_stream():
+    run = compiled(block)
+    x, weight = block_inputs()
+    run(x, weight)
+    fresh = torch.randn_like(x)
+    expected = block(fresh, weight)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # A kernel on any other stream would overtake the copy.
+        torch.cuda._sleep(200_000_000)
+        x.copy_(fresh)
+        actual = run(x, weight)
+    torch.cuda.synchronize()
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_call_does_not_wait_for_the_device():
+    run = compiled(block)
+    inputs = block_inputs()
+    run(*inputs)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(2_000_000_000)
+    slept = torch.cuda.Event()
+    slept.record()
+    run(*inputs)
+    assert not slept.query()
+
+
+def test_a_captured_graph_replays_after_the_compiled_function_is_gone():
+    run = compiled(block)
+    x, weight = block_inputs()
+    run(x, weight)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = run(x, weight)
+    del run
+    torch._dynamo.reset()
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close(outputs, block(x, weight))
+
+
+def test_a_new_variant_compiles_during_capture():
+    run = compiled(lambda x: (x * 3).relu())
+    memory = torch.randn(2**20 + 1, device="cuda")
+    run(memory[:-1])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = run(memory[1:])
+    graph.replay()
+    assert torch.equal(output, (memory[1:] * 3).relu())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_misaligned_inputs(dtype):
+    def fn(x, y):
+        return x + y, (x * y).amax(-1)
+
+    run = compiled(fn)
+    memory = torch.randn(2, 2**21 + 8, device="cuda", dtype=dtype)
+    for offsets in [(0, 0), (1, 0), (0, 3), (4, 2), (0, 0)]:
+        x, y = (row[offset : offset + 2**21].view(-1, 1024) for row, offset in zip(memory, offsets, strict=True))
+        torch.testing.assert_close(run(x, y), fn(x, y), rtol=0, atol=0)
+
+
+def test_runs_on_a_thread_that_has_not_used_cuda():
+    run = compiled(lambda x: x * 2 + 1)
+    x = torch.randn(1000, device="cuda")
+    run(x)
+    results = []
+    thread = threading.Thread(target=lambda: results.append(run(x)))
+    thread.start()
+    thread.join()
+    assert torch.equal(results[0], x * 2 + 1)
+
+
+def test_split_reductions_repeat_bit_for_bit():
+    run = compiled(lambda x: (x.sum(), x.sum(0)))
+    x = torch.randn(2**16, 96, device="cuda")
+    first = run(x)
+    torch.testing.assert_close(first, (x.double().sum().float(), x.double().sum(0).float()), rtol=1e-5, atol=1e-3)
+    for _ in range(5):
+        torch.testing.assert_close(run(x), first, rtol=0, atol=0)
+
+
+def test_more_elements_than_32_bits_can_index():
+    if torch.cuda.mem_get_info()[0] < 2**33:
+        pytest.skip("needs 8 GiB of free GPU memory")
+    rows, columns = 2**16 + 3, 2**15 + 1
+    x = torch.zeros(rows, columns, dtype=torch.int8, device="cuda")
+    x[-1, -1], x[-2, 0] = 5, 7
+    shifted, by_row, by_column, total = compiled(lambda x: (x + 1, x.amax(1), x.amax(0), x.sum()))(x)
+    assert (shifted[-1, -1], shifted[-2, 0], shifted.amin()) == (6, 8, 1)
+    assert torch.equal(by_row, x.amax(1))
+    assert torch.equal(by_column, x.amax(0))
+    assert total == 12
+
+
+@pytest.mark.parametrize("source", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_casts_match_eager_even_out_of_range(source):
+    targets = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half, torch.bfloat16]
+
+    def fn(x):
+        return [x.to(dtype) for dtype in targets]
+
+    special = [0.0, -0.0, 1e-40, 1e-7, 0.5, -1.5, 200.7, -200.7, 7e4, -7e4, 3e9, -3e9, 1e19, -1e19, 1e39, -1e39]
+    x = torch.tensor([*special, float("nan")], dtype=torch.float64, device="cuda").to(source)
+    torch.testing.assert_close(compiled(fn)(x), fn(x), rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_index_out_of_range_is_a_device_side_assertion():
+    # The assertion ruins the context, so it gets a process of its own.
+    program = (
+        "import torch\n"
+        "run = torch.compile(lambda table, ids: table[ids] + 1, backend='fusile')\n"
+        "run(torch.ones(4, 8, device='cuda'), torch.tensor([1, 4], device='cuda')).cpu()\n"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert result.returncode != 0
+    assert "index out of range" in result.stderr
+    assert "device-side assert" in result.stderr
