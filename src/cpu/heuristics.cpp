@@ -14,6 +14,8 @@ constexpr double kMinSecondsPerThread = 3e-6;
 constexpr int64_t kTilePoints = 4096;
 /// A kept row should stay in the second-level cache, and fit any thread's stack.
 constexpr int64_t kKeepBytes = 256 << 10;
+/// A kernel that moves this much would push its own output out of the last-level cache before anything reads it.
+constexpr double kStreamingBytes = 24 << 20;
 /// A reduction with fewer tasks than this is split, into about kSplitTasks of them.
 constexpr int64_t kFewTasks = 16;
 constexpr int64_t kSplitTasks = 64;
@@ -51,6 +53,13 @@ int inner_axes_of(const Body& body, std::span<const int> axes, int lanes) {
   return flatten ? merged + 1 : merged;
 }
 
+/// A streaming store saves reading the cache line that it overwrites, unless the kernel reads that anyway.
+bool streams(const Body& body, int64_t line_length) {
+  constexpr int64_t kMinLineLength = 64;
+  return line_length >= kMinLineLength && bytes_moved(body) >= kStreamingBytes &&
+         std::ranges::none_of(body.buffers, &Body::Buffer::shares_memory);
+}
+
 /// Sets the knobs that lay vectors and tiles along `axes`, and returns the length of a line.
 int64_t lay_lines(const Body& body, std::span<const int> axes, int lanes, Knobs& knobs) {
   const int inner_axes = inner_axes_of(body, axes, lanes);
@@ -61,6 +70,7 @@ int64_t lay_lines(const Body& body, std::span<const int> axes, int lanes, Knobs&
   knobs.columns = kTilePoints;
   knobs.rows = std::max<int64_t>(kTilePoints / length, 1);
   knobs.grain = grain_of(body, std::min(knobs.lanes, length));
+  knobs.stream = streams(body, length) ? 1 : 0;
   return length;
 }
 
@@ -75,7 +85,7 @@ Knobs for_pointwise(const Body& body, const AxisOrder& order, int lanes) {
 }
 
 Knobs for_rows(const Body& body, const AxisOrder& order, int lanes) {
-  Knobs knobs{.keep_bytes = kKeepBytes};
+  Knobs knobs{.keep_bytes = kKeepBytes, .prefetch_pass = 2};
   const int64_t length = lay_lines(body, order.reduced, lanes, knobs);
   // Cheap passes are bound by the latency of their accumulators.
   if (length >= 8 * knobs.lanes) knobs.unroll = work_per_point(body) < 64 ? 4 : 2;
@@ -107,17 +117,22 @@ Knobs choose_knobs(const Body& body, int lanes) {
 
 std::vector<Knobs> spread_of_knobs(const Body& body) {
   const auto all_axes = std::max<int64_t>(std::ssize(body.axes), 1);
-  std::vector<Knobs> spread{
-      {.lanes = 4, .rows = 2, .columns = 8, .unroll = 2, .splits = 3},
-      {.lanes = 8, .inner_axes = all_axes, .rows = 3, .columns = 16, .stream = 1, .keep_bytes = kKeepBytes},
-      {.lanes = 16,
-       .rows = 64,
-       .columns = kTilePoints,
-       .unroll = 2,
-       .grain = 64,
-       .stream = 1,
-       .keep_bytes = kKeepBytes},
-      {.lanes = 1, .rows = 1, .columns = 5}};
+  std::vector<Knobs> spread{{.lanes = 4, .rows = 2, .columns = 8, .unroll = 2, .splits = 3},
+                            {.lanes = 8,
+                             .inner_axes = all_axes,
+                             .rows = 3,
+                             .columns = 16,
+                             .stream = 1,
+                             .keep_bytes = kKeepBytes,
+                             .prefetch_pass = 2},
+                            {.lanes = 16,
+                             .rows = 64,
+                             .columns = kTilePoints,
+                             .unroll = 2,
+                             .grain = 64,
+                             .stream = 1,
+                             .keep_bytes = kKeepBytes},
+                            {.lanes = 1, .rows = 1, .columns = 5}};
   if (body.has_reduction()) {
     spread.push_back({.lanes = 4, .inner_axes = all_axes, .rows = 2, .columns = 8, .along_kept = 1});
     spread.push_back({.lanes = 8, .rows = 3, .columns = 8, .along_kept = 1, .splits = 2});

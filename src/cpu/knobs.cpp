@@ -15,7 +15,7 @@ struct Knob {
   bool only_reductions = false;
 };
 
-constexpr std::array<Knob, 10> kKnobs{{{"lanes", &Knobs::lanes},
+constexpr std::array<Knob, 11> kKnobs{{{"lanes", &Knobs::lanes},
                                        {"inner_axes", &Knobs::inner_axes},
                                        {"rows", &Knobs::rows},
                                        {"columns", &Knobs::columns},
@@ -24,7 +24,8 @@ constexpr std::array<Knob, 10> kKnobs{{{"lanes", &Knobs::lanes},
                                        {"stream", &Knobs::stream},
                                        {"along_kept", &Knobs::along_kept, true},
                                        {"splits", &Knobs::splits, true},
-                                       {"keep_bytes", &Knobs::keep_bytes, true}}};
+                                       {"keep_bytes", &Knobs::keep_bytes, true},
+                                       {"prefetch_pass", &Knobs::prefetch_pass, true}}};
 
 bool is_legal(const Knobs& knobs) {
   for (const int64_t count : {knobs.inner_axes, knobs.rows, knobs.columns, knobs.grain, knobs.splits}) {

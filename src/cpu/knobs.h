@@ -29,6 +29,8 @@ struct Knobs {
   int64_t splits = 1;
   /// Reductions of rows: the most bytes of stack that may keep values from one pass for the next.
   int64_t keep_bytes = 0;
+  /// Reductions of rows: the pass, counted from 1, that fetches the next row while it works on this one. 0 for none.
+  int64_t prefetch_pass = 0;
 };
 
 Schedule to_schedule(const Knobs& knobs, const Body& body);

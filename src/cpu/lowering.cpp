@@ -19,10 +19,12 @@ Launch make_launch(Code signature, const Expr& tasks, const Expr& points,
 Lowered lower_pointwise(const Body& body, const Facts& facts, const Knobs& knobs) {
   const std::vector<int> axes = order_axes(body).kept;
   const Tiling tiling(body, axes, {knobs.inner_axes, knobs.rows, knobs.columns, knobs.lanes});
+  const auto unroll = static_cast<int>(knobs.unroll);
   const auto emit_tile = [&](CodeBuilder& code, const Expr& tile) {
     tiling.for_each_segment(code, Emitter(body, code), tile, [&](Segment& segment) {
-      tiling.sweep(code, segment, static_cast<int>(knobs.unroll),
-                   [&](Points& points) { points.emitter.store_all(knobs.stream != 0); });
+      const auto store = [&](Points& points) { points.emitter.store_all(knobs.stream != 0); };
+      if (knobs.stream == 0) return tiling.sweep(code, segment, unroll, store);
+      tiling.sweep_aligned(code, segment, body.stores[0].offset, unroll, store);
     });
   };
   return {{make_launch(signature_of(body, facts), tiling.tile_count(), element_count(extents(body, axes)), emit_tile)}};

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cpu/reduction.h"
+#include "kernel/traffic.h"
 
 namespace fusile::cpu {
 namespace {
@@ -27,15 +28,26 @@ class RowTask {
   }
 
  private:
+  bool is_consecutive(const Access& access) const {
+    return !phase_.order.reduced.empty() && stride_along(body_, access, phase_.order.reduced.back()) == 1;
+  }
+
+  /// A consecutive load is as cheap to repeat as to keep.
+  bool is_worth_keeping(const Term& term) const {
+    const auto* load = term.as<term::Load>();
+    return load == nullptr || !is_consecutive({load->buffer, load->offset});
+  }
+
   /// Later passes come first: what they keep has taken the most work.
   void allocate_keeps() {
     const int64_t points = std::max<int64_t>((tiling_.line_count() * padded_length_).range().max, 1);
     int64_t bytes_per_point = phase_.knobs.keep_bytes / points;
     for (auto pass = phase_.passes.rbegin(); pass != phase_.passes.rend(); ++pass) {
       for (const TermId term : pass->keeps) {
+        if (!is_worth_keeping(body_.terms[term])) continue;
         bytes_per_point -= byte_size(body_.terms[term].dtype);
         if (bytes_per_point < 0) return;
-        keeps_[term] = code_.allocate(Code::Buffer::Space::Local, body_.terms[term].dtype, points);
+        keeps_[term] = code_.allocate(Code::Buffer::Space::Local, body_.terms[term].dtype, points + tiling_.lanes());
       }
     }
   }
@@ -75,10 +87,16 @@ class RowTask {
         set.push_back(code_.variable(combiner.identity(code_, {combiner.dtype, tiling_.lanes()})));
       }
     }
+    const bool prefetches = &pass - phase_.passes.data() + 1 == phase_.knobs.prefetch_pass;
+    // Which lane sums a point must not depend on the row, or equal rows could have different sums.
+    const bool aligns = phase_.knobs.stream != 0 && pass.reductions.empty() && !pass.stores.empty();
     tiling_.for_each_segment(code_, emitter_, tile, [&](Segment& segment) {
-      tiling_.sweep(code_, segment, unroll, [&](Points& points) {
+      const auto visit = [&](Points& points) {
+        if (prefetches) prefetch_next_row(points.emitter);
         emit_points(pass, points.emitter, segment.line * padded_length_ + points.column, accumulators[points.unrolled]);
-      });
+      };
+      if (!aligns) return tiling_.sweep(code_, segment, unroll, visit);
+      tiling_.sweep_aligned(code_, segment, body_.stores[pass.stores[0]].offset, unroll, visit);
     });
     for (size_t i = 0; i < totals.size(); ++i) {
       const Combiner combiner(body_, pass.reductions[i]);
@@ -88,6 +106,17 @@ class RowTask {
         }
       }
       combiner.accumulate(code_, totals[i], code_.read(accumulators[0][i]));
+    }
+  }
+
+  void prefetch_next_row(const Emitter& points) {
+    Emitter next = points.at(phase_.order.kept, row_ + 1);
+    for (const Access& access : accesses(body_)) {
+      const bool differs_by_row = (access.axes & ~body_.reduced_axes()) != 0;
+      if (access.is_store || !differs_by_row || access.offset.mentions(Role::Data) || !is_consecutive(access)) continue;
+      code_.append({ins::Prefetch{access.buffer},
+                    {},
+                    {code_.index(substitute(next.locate(access.offset), Role::Lane, Shape{0}))}});
     }
   }
 

@@ -1,15 +1,26 @@
 #include "cpu/tiling.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernel/traffic.h"
 
 namespace fusile::cpu {
 
+namespace {
+
+struct Part {
+  Expr first;
+  Expr length;
+};
+
+/// Part `number` of [0, total), when each part but the last has `size` elements.
 Part part_of(const Expr& total, const Expr& size, const Expr& number) {
   const Expr first = number * size;
   return {first, min(size, total - first)};
 }
+
+}  // namespace
 
 Tiling::Tiling(const Body& body, std::span<const int> axes, const Tile& tile) : tile_(tile) {
   const auto inner = axes.end() - std::min<int64_t>(tile.inner_axes, std::ssize(axes));
@@ -33,34 +44,58 @@ void Tiling::for_each_segment(CodeBuilder& code, const Emitter& outside, const E
   plane.hoist();
   const auto visit_row = [&](const Expr& step) {
     const Expr row = rows.first + step;
-    Segment segment{plane.at(row_axis_, row), place[0] * height_ + row, columns.first, columns.length};
+    Segment segment{plane.at(row_axis_, row), place[0] * height_ + row, columns.first, columns.length,
+                    std::gcd(known_divisor(width_), tile_.columns)};
     segment.emitter.hoist();
     visit(segment);
   };
   code.loop(0, rows.length, visit_row, 1, min(height_, tile_.rows));
 }
 
+Points Tiling::points_at(CodeBuilder& code, const Segment& segment, const Expr& vector, int unrolled,
+                         bool masked) const {
+  const Expr step = vector * lanes_ + CodeBuilder::lane(lanes_);
+  const Reg mask = masked ? code.less(step, segment.length) : kNoReg;
+  return {segment.emitter.at(inner_axes_, segment.first + step, mask), segment.first + step, unrolled};
+}
+
 void Tiling::sweep(CodeBuilder& code, const Segment& segment, int unroll,
                    const std::function<void(Points&)>& visit) const {
-  const Expr lane = CodeBuilder::lane(lanes_);
-  const auto visit_vector = [&](const Expr& vector, int unrolled, bool masked) {
-    const Expr step = vector * lanes_ + lane;
-    const Reg mask = masked ? code.less(step, segment.length) : kNoReg;
-    Points points{segment.emitter.at(inner_axes_, segment.first + step, mask), segment.first + step, unrolled};
-    visit(points);
-  };
   const Expr longest = min(width_, tile_.columns);
   const int trip_points = lanes_ * unroll;
   const Expr trips = floor_div(segment.length, trip_points);
   const auto visit_trip = [&](const Expr& trip) {
-    for (int unrolled = 0; unrolled < unroll; ++unrolled) visit_vector(trip * unroll + unrolled, unrolled, false);
+    for (int unrolled = 0; unrolled < unroll; ++unrolled) {
+      Points points = points_at(code, segment, trip * unroll + unrolled, unrolled, false);
+      visit(points);
+    }
   };
   code.loop(0, trips, visit_trip, 1, floor_div(longest, trip_points));
 
-  if (exact_div(width_, trip_points)) return;
-  const bool ragged = !exact_div(width_, lanes_);
-  const auto visit_rest = [&](const Expr& vector) { visit_vector(vector, 0, ragged); };
+  if (segment.divisor % trip_points == 0) return;
+  const auto visit_rest = [&](const Expr& vector) {
+    Points points = points_at(code, segment, vector, 0, segment.divisor % lanes_ != 0);
+    visit(points);
+  };
   code.loop(trips * unroll, ceil_div(segment.length, lanes_), visit_rest, 1, ceil_div(longest, lanes_));
+}
+
+void Tiling::sweep_aligned(CodeBuilder& code, Segment segment, const Expr& offset, int unroll,
+                           const std::function<void(Points&)>& visit) const {
+  const Expr start = segment.emitter.at(inner_axes_, segment.first).locate(offset);
+  if (known_divisor(start) % lanes_ == 0) return sweep(code, segment, unroll, visit);
+  // With the quotient behind a name, `start` cancels out of the offset, which is then plainly a multiple of the lanes.
+  constexpr int64_t kAnyOffset = int64_t{1} << 48;
+  const Expr lead = code.name(code.index(ceil_div(start, lanes_)), kAnyOffset) * lanes_ - start;
+  const Expr length = segment.length;
+  segment.length = min(lead, length);
+  Points head = points_at(code, segment, 0, 0, true);
+  visit(head);
+
+  segment.first += lead;
+  segment.length = code.name(code.index(length - segment.length), min(width_, tile_.columns) + 1);
+  segment.divisor = 1;
+  sweep(code, segment, unroll, visit);
 }
 
 }  // namespace fusile::cpu

@@ -14,6 +14,7 @@ struct Segment {
   Expr line;        ///< which of all the lines it is
   Expr first;
   Expr length;
+  int64_t divisor;  ///< of the length
 };
 
 /// One vector of points in a segment.
@@ -45,8 +46,14 @@ class Tiling {
                         const std::function<void(Segment&)>& visit) const;
   /// Emits a loop over whole vectors, `unroll` at a time, and a masked one over what is left.
   void sweep(CodeBuilder& code, const Segment& segment, int unroll, const std::function<void(Points&)>& visit) const;
+  /// A sweep for streaming stores, which need alignment: a masked vector first leads up to the point where the body's
+  /// `offset` is a multiple of the lanes.
+  void sweep_aligned(CodeBuilder& code, Segment segment, const Expr& offset, int unroll,
+                     const std::function<void(Points&)>& visit) const;
 
  private:
+  Points points_at(CodeBuilder& code, const Segment& segment, const Expr& vector, int unrolled, bool masked) const;
+
   Tile tile_;
   std::vector<int> plane_axes_;
   std::vector<int> row_axis_;  ///< one or none
@@ -57,12 +64,5 @@ class Tiling {
   Shape grid_;
   int lanes_;
 };
-
-/// Part `number` of [0, total), when each part but the last has `size` elements.
-struct Part {
-  Expr first;
-  Expr length;  ///< not positive for a part past the end
-};
-Part part_of(const Expr& total, const Expr& size, const Expr& number);
 
 }  // namespace fusile::cpu
