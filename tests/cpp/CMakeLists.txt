@@ -24,7 +24,7 @@ fusile_tests(graph fusile_graph)
 
 fusile_tests(fuse fusile_fuse)
 
-fusile_tests(cpu fusile_cpu)
+fusile_tests(cpu fusile_cpu fusile_reference)
 
 add_subdirectory(cuda/emulator)
 fusile_tests(cuda fusile_cuda_emulator fusile_reference)

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "cpu/kernel_runner.h"
@@ -94,7 +95,7 @@ INSTANTIATE_TEST_SUITE_P(, VectorMath,
                                          Function{ScalarOp::Cos, std::cos},
                                          Function{ScalarOp::Sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }},
                                          Function{ScalarOp::Rsqrt, [](double x) { return 1 / std::sqrt(x); }}),
-                         [](const auto& test) { return text(info(test.param.op).name); });
+                         [](const auto& test) { return text(fusile::info(test.param.op).name); });
 
 TEST(ExactResults, PowersOfTheBase) {
   EXPECT_EQ(Compiled(ScalarOp::Log)({1}), std::vector<float>{0});
