@@ -30,3 +30,5 @@ add_subdirectory(cuda/emulator)
 fusile_tests(cuda fusile_cuda_emulator fusile_reference)
 
 fusile_tests(runtime fusile_runtime)
+
+fusile_tests(programs fusile_reference fusile_runtime fusile_cpu)

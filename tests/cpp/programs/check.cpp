@@ -1,0 +1,107 @@
+#include "programs/check.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "reference/evaluator.h"
+#include "support/text.h"
+
+namespace fusile {
+namespace {
+
+using reference::Tensor;
+
+std::vector<Node> inputs_of(const Graph& graph) {
+  std::vector<Node> inputs;
+  std::ranges::copy_if(graph.nodes, std::back_inserter(inputs), &Node::is<op::Input>);
+  return inputs;
+}
+
+Targets only(const std::shared_ptr<const Target>& target) {
+  return [target](Device) { return target; };
+}
+
+Tensor borrow(Host& host, const Handle& handle) {
+  const auto [dtype, sizes, strides] = host.geometry(handle);
+  return {dtype,
+          {sizes.begin(), sizes.end()},
+          {strides.begin(), strides.end()},
+          static_cast<std::byte*>(host.data(handle, false))};
+}
+
+/// The bytes that lie between the elements.
+std::vector<std::byte> gaps_of(Tensor tensor) {
+  const std::span all = tensor.bytes();
+  std::vector<std::byte> bytes(all.begin(), all.end());
+  tensor.data = bytes.data();
+  reference::for_each_index(tensor.sizes, [&](const reference::Numbers& index) { tensor.set(index, int64_t{0}); });
+  return bytes;
+}
+
+void expect_layouts(const Graph& graph, const std::vector<Tensor>& outputs, const std::vector<Tensor>& arguments,
+                    const reference::Numbers& symbols) {
+  std::map<int, const std::byte*> starts;
+  std::map<const std::byte*, int> storages;
+  for (const Tensor& argument : arguments) storages[argument.data] = -1;
+  for (size_t position = 0; position < outputs.size(); ++position) {
+    SCOPED_TRACE(text("output ", position));
+    const Contract::Output& promise = graph.contract.outputs[position];
+    const Tensor& output = outputs[position];
+    EXPECT_EQ(output.strides, reference::evaluate(promise.layout.strides, symbols));
+    if (output.bytes().empty()) continue;
+    const std::byte* start = output.data - evaluate(promise.layout.offset, symbols) * byte_size(output.dtype);
+    if (promise.input) {
+      EXPECT_EQ(start, arguments[graph[*promise.input].as<op::Input>()->position].data);
+    } else {
+      EXPECT_EQ(starts.try_emplace(promise.storage, start).first->second, start) << "its storage is not shared";
+      EXPECT_EQ(storages.try_emplace(start, promise.storage).first->second, promise.storage) << "its storage is shared";
+    }
+  }
+}
+
+}  // namespace
+
+CheckedProgram::CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target)
+    : graph_(std::move(graph)),
+      plan_(make_plan(graph_, only(target))),
+      program_(plan_, inputs_of(graph_), only(target)) {}
+
+void CheckedProgram::check(FencedHost& host, std::span<const Tensor> inputs, reference::Numbers symbols) const {
+  std::vector<Handle> handles;
+  std::vector<Tensor> arguments;
+  for (const Tensor& input : inputs) {
+    handles.push_back(host.allocate({}, {input.dtype, input.sizes, input.strides}));
+    arguments.push_back(borrow(host, handles.back()));
+    std::ranges::copy(input.bytes(), arguments.back().data);
+  }
+  const std::vector<Handle> results = program_.run(host, std::move(handles), symbols);
+  std::vector<Tensor> outputs;
+  for (const Handle& result : results) outputs.push_back(borrow(host, result));
+
+  const reference::Outcome expected = reference::run(graph_, inputs, symbols);
+  ASSERT_EQ(outputs.size(), expected.outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    ASSERT_EQ(mismatch(expected.outputs[i], outputs[i]), "") << "output " << i << description();
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    ASSERT_EQ(mismatch(expected.inputs[i], arguments[i]), "") << "input " << i << description();
+    ASSERT_TRUE(gaps_of(arguments[i]) == gaps_of(inputs[i])) << "input " << i << description();
+  }
+  EXPECT_TRUE(std::ranges::all_of(host.blocks(), &FencedBlock::is_intact)) << description();
+  expect_layouts(graph_, outputs, arguments, symbols);
+}
+
+/// The kernels, with the schedules that they have for aligned inputs of the hinted sizes.
+std::string CheckedProgram::description() const {
+  std::string result;
+  for (size_t step = 0; step < plan_.steps.size(); ++step) {
+    result += text("\n", program_.report().launches[step].variant->schedule, "\n",
+                   plan_.sources[std::get<Plan::KernelStep>(plan_.steps[step]).source].body);
+  }
+  return result;
+}
+
+}  // namespace fusile

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "kernel/target.h"
+
+namespace fusile {
+
+/// Which schedules were legal, and which ran.
+class ScheduleLog {
+ public:
+  void note_offered(const Schedule& schedule) { note(schedule, offered_); }
+  void note_run(const Schedule& schedule) { note(schedule, run_); }
+
+  /// The kinds that never ran, and the knobs that had a choice of values but only ever ran with one.
+  std::vector<std::string> untried() const;
+
+ private:
+  /// By kind, or by kind and knob.
+  using Settings = std::map<std::string, std::set<int64_t>>;
+  void note(const Schedule& schedule, Settings& settings);
+
+  std::mutex mutex_;
+  Settings offered_;
+  Settings run_;
+};
+
+/// `target`, except that `seed` picks each kernel's schedule from all that are legal, and the costs that fusion weighs.
+/// Small tensors then reach the plans and schedules of large ones.
+std::shared_ptr<const Target> make_fickle(std::shared_ptr<const Target> target, uint64_t seed, ScheduleLog& log);
+
+}  // namespace fusile
