@@ -47,6 +47,15 @@ fusile_folder(cpu kernel llvm)
 fusile_folder(cuda kernel)
 fusile_folder(runtime fuse)
 
+# The whole pipeline. What links it sees every header.
+add_library(fusile_compile STATIC src/compile.cpp)
+target_include_directories(fusile_compile PUBLIC src)
+target_link_libraries(fusile_compile PUBLIC fusile_runtime fusile_cpu fusile_cuda)
+
+if(FUSILE_PYTHON)
+  include(cmake/python.cmake)
+endif()
+
 if(FUSILE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

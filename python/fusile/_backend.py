@@ -1,0 +1,53 @@
+"""The entry point that `torch.compile(backend="fusile")` finds."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from fusile import _pytorch
+from fusile._fusile import Function
+from fusile._options import check_options
+from fusile._strides import STRIDE_CORRECTIONS
+from fusile._walk import compile_graph
+
+log = logging.getLogger("fusile")
+
+
+class Backend:
+    """A backend for Dynamo. `on_compiled` is told of each compiled graph, and of the seconds that it took."""
+
+    __name__ = "fusile"
+
+    def __init__(self, on_compiled: Callable[[Function, float], None] | None = None) -> None:
+        self._on_compiled = on_compiled
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        example_inputs: Sequence[object],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, object] | None = None,
+    ) -> Callable[..., Any]:
+        check_options(mode, options)
+        return _pytorch.compile_through_aten(module, example_inputs, self._compile, STRIDE_CORRECTIONS)
+
+    def _compile(self, module: fx.GraphModule) -> Function:
+        log.debug("compiling %s", module.graph)
+        start = time.perf_counter()
+        try:
+            function = compile_graph(module)
+        except RuntimeError:
+            log.error("failed to compile this graph:\n%s", module.print_readable(False, include_stride=True))
+            raise
+        seconds = time.perf_counter() - start
+        log.info("compiled a graph of %d nodes in %.3f s", len(module.graph.nodes), seconds)
+        if self._on_compiled:
+            self._on_compiled(function, seconds)
+        return function
+
+
+backend = Backend()

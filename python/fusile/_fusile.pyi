@@ -1,0 +1,65 @@
+"""The C++ extension. src/torch/importer.h and traced.h document it."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+class TracedTensor:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        sizes: tuple[object, ...],
+        strides: tuple[object, ...],
+        offset: object,
+        storage: int,
+        /,
+    ) -> None: ...
+
+class TracedInteger:
+    def __init__(self, value: object, /) -> None: ...
+
+class Layout(enum.Enum):
+    ANY = 0
+    EXACT = 1
+    CONTIGUOUS = 2
+
+class Callee:
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., object],
+        is_aten: bool,
+        has_effects: bool,
+        operand_layout: Layout,
+        parameters: Sequence[tuple[str, object]],
+        /,
+    ) -> None: ...
+
+class Value: ...
+
+class Importer:
+    def __init__(self, describe_size: Callable[[Any], tuple[int, int, int]], inputs: list[object], /) -> None: ...
+    @property
+    def inputs(self) -> list[Value]: ...
+    def constant(self, tensor: torch.Tensor, traced: object, /) -> Value: ...
+    def call(
+        self,
+        callee: Callee,
+        arguments: tuple[object, ...],
+        keywords: dict[str, object],
+        results: list[object],
+        returns_sequence: bool,
+        bindings: list[tuple[object, Callable[[object], object]]],
+        /,
+    ) -> list[Value | None]: ...
+    def compile(self, outputs: list[object], /) -> Function: ...
+
+class Function:
+    def __call__(self, arguments: list[object], /) -> tuple[object, ...]: ...
+    @property
+    def kernels(self) -> list[tuple[str, list[str], str]]: ...
+    @property
+    def library_calls(self) -> list[str]: ...

@@ -1,0 +1,46 @@
+"""One walk over an FX graph of ATen operators, which hands each node to the compiler."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusile import _pytorch
+from fusile._fusile import Function, Importer
+
+
+def compile_graph(module: fx.GraphModule) -> Function:
+    placeholders = module.graph.find_nodes(op="placeholder")
+    sizes = _pytorch.SymbolicSizes()
+    importer = Importer(sizes.describe, [sizes.traced(node.meta.get("val", ...)) for node in placeholders])
+    values: dict[fx.Node, Any] = dict(zip(placeholders, importer.inputs, strict=True))
+
+    def resolve(argument: Any) -> Any:
+        return fx.map_arg(argument, values.__getitem__)
+
+    def call(node: fx.Node) -> Any:
+        arguments = resolve(node.args)
+        if node.target is operator.getitem and isinstance(arguments[0], list):
+            return arguments[0][arguments[1]]
+        example = node.meta.get("val", ...)
+        is_sequence = isinstance(example, list | tuple)
+        results = importer.call(
+            _pytorch.callee(node.target),
+            arguments,
+            resolve(node.kwargs),
+            [sizes.traced(item) for item in (example if is_sequence else [example])],
+            is_sequence,
+            sizes.bound_by(node),
+        )
+        return results if is_sequence else results[0]
+
+    for node in module.graph.nodes:
+        if node.op == "call_function":
+            values[node] = call(node)
+        elif node.op == "get_attr":
+            held = operator.attrgetter(node.target)(module)
+            values[node] = importer.constant(held, sizes.traced(held)) if isinstance(held, torch.Tensor) else held
+        elif node.op not in ("placeholder", "output"):
+            raise NotImplementedError(f"Fusile cannot compile a graph with a {node.op} node: {node.format_node()}")
+    return importer.compile(list(resolve(module.graph.output_node().args[0])))

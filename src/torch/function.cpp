@@ -1,0 +1,55 @@
+#include "torch/function.h"
+
+#include "support/error.h"
+#include "torch/host.h"
+
+namespace fusile::torch {
+
+nb::object Function::call(nb::list arguments) const {
+  const size_t expected = signature_.inputs.size() - signature_.constants.size();
+  if (arguments.size() != expected) {
+    throw Error(text("the graph takes ", expected, " arguments, but was given ", arguments.size()));
+  }
+  std::vector<nb::object> objects;
+  objects.reserve(signature_.inputs.size());
+  for (const nb::handle argument : arguments) objects.push_back(nb::borrow(argument));
+  objects.insert(objects.end(), signature_.constants.begin(), signature_.constants.end());
+
+  std::vector<Handle> inputs = from_python(objects, signature_.inputs);
+  std::vector<int64_t> sizes = read_sizes(objects, inputs);
+  std::vector<nb::object> late_targets;
+  for (const Signature::LateCopy& copy : signature_.late_copies) late_targets.push_back(objects[copy.input]);
+  objects.clear();
+  arguments.clear();
+
+  std::vector<Handle> outputs;
+  {
+    const nb::gil_scoped_release without_gil;
+    TorchHost host;
+    outputs = program_->run(host, std::move(inputs), sizes);
+  }
+
+  objects = to_python(outputs, signature_.outputs);
+  for (size_t i = 0; i < late_targets.size(); ++i) {
+    late_targets[i].attr("copy_")(objects[signature_.late_copies[i].output]);
+  }
+  return signature_.results.fill(objects, sizes);
+}
+
+std::vector<int64_t> Function::read_sizes(std::span<const nb::object> objects, std::span<const Handle> inputs) const {
+  using Source = Signature::Binding::Source;
+  std::vector<int64_t> sizes(signature_.size_count);
+  for (const auto& [size, input, source, dim] : signature_.bindings) {
+    RawTensor tensor = inputs[input].get();
+    if (source == Source::Value) {
+      sizes[size] = nb::cast<int64_t>(objects[input]);
+    } else if (source == Source::Offset) {
+      sizes[size] = query<int64_t>(abi().storage_offset, tensor);
+    } else {
+      sizes[size] = query<int64_t*>(source == Source::Size ? abi().sizes : abi().strides, tensor)[dim];
+    }
+  }
+  return sizes;
+}
+
+}  // namespace fusile::torch

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/program.h"
+#include "torch/python_call.h"
+
+namespace fusile::torch {
+
+/// How Python's arguments become a program's inputs and sizes, and its outputs Python's results.
+struct Signature {
+  /// Where a symbolic size is read from.
+  struct Binding {
+    enum class Source : uint8_t { Value, Size, Stride, Offset };
+    int size;
+    size_t input;
+    Source source;
+    size_t dim;
+  };
+  /// A mutation that no kernel can make, such as that of a complex tensor. PyTorch makes it after the program has run.
+  struct LateCopy {
+    size_t input;
+    size_t output;
+  };
+
+  std::vector<Kind> inputs;  ///< the arguments, then the constants
+  std::vector<nb::object> constants;
+  int size_count = 0;
+  std::vector<Binding> bindings;
+  std::vector<Kind> outputs;
+  std::vector<LateCopy> late_copies;
+  Template results;  ///< its operands are the outputs
+};
+
+/// A program as Python calls it.
+class Function {
+ public:
+  Function(Signature signature, std::unique_ptr<const Program> program)
+      : signature_(std::move(signature)), program_(std::move(program)) {}
+
+  /// Empties `arguments`, so that each can be freed after its last use.
+  nb::object call(nb::list arguments) const;
+  const Program& program() const { return *program_; }
+
+ private:
+  std::vector<int64_t> read_sizes(std::span<const nb::object> objects, std::span<const Handle> inputs) const;
+
+  Signature signature_;
+  std::unique_ptr<const Program> program_;
+};
+
+}  // namespace fusile::torch

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+
+#include "runtime/host.h"
+#include "torch/abi.h"
+#include "torch/cuda_scope.h"
+
+namespace fusile::torch {
+
+/// Takes over a reference to one of PyTorch's tensors.
+Handle own_tensor(RawTensor tensor);
+
+/// PyTorch as a host. A handle holds a RawTensor or, for an opaque value, a PyObject. No method needs the GIL.
+class TorchHost final : public Host {
+ public:
+  Handle allocate(Device device, const Geometry& geometry) override;
+  Handle wrap(void* data, const Geometry& geometry) override;
+  Handle view(const Handle& tensor, const Geometry& geometry, int64_t byte_offset) override;
+  Handle share(const Handle& value, DType dtype) override;
+  /// An undefined tensor is Opaque.
+  Geometry geometry(const Handle& tensor) override;
+  void* data(const Handle& tensor, bool for_writing) override;
+  void copy(const Handle& to, const Handle& from) override;
+
+  int thread_count() override;
+  void parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& work) override;
+  void* stream(Device device) override;
+
+ private:
+  const Abi& abi_ = abi();
+  std::optional<CudaScope> cuda_;
+};
+
+}  // namespace fusile::torch

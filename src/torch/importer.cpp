@@ -1,0 +1,319 @@
+#include "torch/importer.h"
+
+#include <algorithm>
+
+#include "compile.h"
+#include "support/error.h"
+#include "torch/shim_call.h"
+
+namespace fusile::torch {
+namespace {
+
+template <class Traced>
+const Traced* as(nb::handle traced) {
+  return nb::isinstance<Traced>(traced) ? nb::inst_ptr<Traced>(traced) : nullptr;
+}
+
+/// The traced tensor, if it has a dtype and a device that kernels know.
+const TracedTensor* as_plain_tensor(nb::handle traced) {
+  const auto* tensor = as<TracedTensor>(traced);
+  const bool plain = tensor && dtype_from_python(tensor->dtype) != DType::Opaque && device_from_python(tensor->device);
+  return plain ? tensor : nullptr;
+}
+
+const Value::Tensor* tensor_in(const Value* value) {
+  return value ? std::get_if<Value::Tensor>(&value->value) : nullptr;
+}
+
+ValueId node_of(const Value& value) {
+  return tensor_in(&value) ? tensor_in(&value)->value : std::get<Value::Object>(value.value).value;
+}
+
+nb::object wrap(Value value) { return nb::cast(std::move(value)); }
+
+bool can_store(const Value::Tensor* to, const Value::Tensor* from) {
+  return to && from && to->meta.dtype == from->meta.dtype && to->meta.device == from->meta.device &&
+         to->meta.sizes == from->meta.sizes;
+}
+
+/// What `arguments[0].copy_(arguments[1])` returns: the input, with its new contents.
+nb::object mutated(const nb::tuple& arguments) {
+  const Value::Tensor* target = tensor_in(as_value(arguments[0]));
+  const Value::Tensor* source = tensor_in(as_value(arguments[1]));
+  if (!can_store(target, source)) return arguments[0];
+  Value::Tensor result = *target;
+  result.value = source->value;
+  return wrap({std::move(result)});
+}
+
+nb::object to_int() { return nb::borrow(reinterpret_cast<PyObject*>(&PyLong_Type)); }
+
+}  // namespace
+
+Importer::Importer(nb::object describe_size, const nb::list& inputs) : symbols_(std::move(describe_size)) {
+  bind_input_sizes(inputs, true);
+  // A backward graph may be given a product of sizes without its factors.
+  bind_input_sizes(inputs, false);
+  for (const nb::handle traced : inputs) inputs_.append(add_input(traced));
+}
+
+void Importer::bind_input_sizes(const nb::list& inputs, bool only_symbols) {
+  using Source = Signature::Binding::Source;
+  for (size_t input = 0; input < inputs.size(); ++input) {
+    const auto bind = [&](nb::handle integer, Source source, size_t dim) {
+      if (symbols_.translate(integer) || (only_symbols && !Symbols::is_symbol(integer))) return;
+      const Expr size = symbols_.declare(integer);
+      if (!size.constant()) signature_.bindings.push_back({size.id(), input, source, dim});
+    };
+    if (const auto* integer = as<TracedInteger>(inputs[input])) bind(integer->value, Source::Value, 0);
+    if (const TracedTensor* tensor = as_plain_tensor(inputs[input])) {
+      for (size_t d = 0; d < tensor->sizes.size(); ++d) bind(tensor->sizes[d], Source::Size, d);
+      for (size_t d = 0; d < tensor->strides.size(); ++d) bind(tensor->strides[d], Source::Stride, d);
+      bind(tensor->offset, Source::Offset, 0);
+    }
+  }
+}
+
+nb::object Importer::add_input(nb::handle traced) {
+  const size_t position = signature_.inputs.size();
+  if (const auto* traced_integer = as<TracedInteger>(traced)) {
+    signature_.inputs.push_back(Kind::Unused);
+    return wrap({integer(traced_integer->value)});
+  }
+  const std::optional<aten::TensorMeta> meta = meta_of(traced);
+  signature_.inputs.push_back(meta ? Kind::Tensor : Kind::Object);
+  if (!meta) return wrap({Value::Object{graph_.input(position, DType::Opaque, {}, {}, {})}, position});
+  const ValueId value = graph_.input(position, meta->dtype, meta->device, meta->sizes, meta->layout.strides);
+  Value::Tensor tensor = make_tensor(value, *meta, traced, {});
+  tensor.views_input = true;
+  return wrap({std::move(tensor), position});
+}
+
+nb::object Importer::constant(nb::object tensor, nb::handle traced) {
+  signature_.constants.push_back(std::move(tensor));
+  return add_input(traced);
+}
+
+Expr Importer::integer(nb::handle traced) {
+  if (const std::optional<Expr> known = symbols_.translate(traced)) return *known;
+  if (Symbols::is_symbol(traced)) throw Error(text("nothing in the graph defines the size ", nb::str(traced).c_str()));
+
+  // Python computes it, from its symbols.
+  const nb::object evaluator = pytorch_helper("evaluator")(traced);
+  nb::list symbols;
+  for (const nb::handle symbol : nb::object(evaluator[1])) symbols.append(wrap({integer(symbol)}));
+  nb::list result;
+  result.append(TracedInteger{nb::borrow(traced)});
+  const Callee callee{"size arithmetic", evaluator[0], false, false, Callee::Layout::Any, {}};
+  return std::get<Expr>(as_value(call(callee, nb::tuple(nb::handle(symbols)), {}, result, false, {})[0])->value);
+}
+
+std::optional<aten::TensorMeta> Importer::meta_of(nb::handle traced) {
+  const TracedTensor* tensor = as_plain_tensor(traced);
+  if (tensor == nullptr) return std::nullopt;
+  const auto shape = [&](const nb::tuple& integers) {
+    Shape result;
+    for (const nb::handle item : integers) result.push_back(integer(item));
+    return result;
+  };
+  return aten::TensorMeta{*dtype_from_python(tensor->dtype),
+                          *device_from_python(tensor->device),
+                          shape(tensor->sizes),
+                          {shape(tensor->strides), integer(tensor->offset)}};
+}
+
+Value::Tensor Importer::make_tensor(ValueId value, aten::TensorMeta meta, nb::handle traced, const Holes& arguments) {
+  const int64_t traced_storage = as<TracedTensor>(traced)->storage;
+  for (const Value* operand : arguments.operands) {
+    if (const Value::Tensor* viewed = tensor_in(operand); viewed && viewed->traced_storage == traced_storage) {
+      Value::Tensor view = *viewed;
+      view.value = value;
+      view.meta = std::move(meta);
+      return view;
+    }
+  }
+  return {{value, meta, value, meta.layout}, traced_storage, storage_count_++};
+}
+
+Template Importer::make_template(nb::handle object, Holes& holes) {
+  if (const Value* value = as_value(object)) {
+    if (const auto* integer = std::get_if<Expr>(&value->value)) return {holes.integers.emplace_back(*integer)};
+    holes.operands.push_back(value);
+    return {Template::Operand{holes.operands.size() - 1}};
+  }
+  using Type = Template::Container::Type;
+  Template::Container container;
+  const auto add = [&](nb::handle item) { container.items.push_back(make_template(item, holes)); };
+  if (nb::isinstance<nb::dict>(object)) {
+    container.type = Type::Dict;
+    for (const auto [key, item] : nb::borrow<nb::dict>(object)) {
+      add(key);
+      add(item);
+    }
+  } else if (nb::isinstance<nb::slice>(object)) {
+    container.type = Type::Slice;
+    for (const char* part : {"start", "stop", "step"}) add(object.attr(part));
+  } else if (nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object)) {
+    container.type = nb::isinstance<nb::list>(object) ? Type::List : Type::Tuple;
+    for (const nb::handle item : object) add(item);
+  }
+  const auto is_constant = [](const Template& item) { return std::holds_alternative<nb::object>(item.value); };
+  if (std::ranges::all_of(container.items, is_constant)) return {nb::borrow(object)};
+  return {std::move(container)};
+}
+
+nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const nb::dict& keywords,
+                        const nb::list& results, bool returns_sequence, const nb::list& bindings) {
+  nb::list values;
+  const auto* traced_integer = results.size() == 1 ? as<TracedInteger>(results[0]) : nullptr;
+  if (traced_integer != nullptr && !callee.has_effects && bindings.size() == 0) {
+    if (const std::optional<Expr> known = symbols_.translate(traced_integer->value)) {
+      values.append(wrap({*known}));
+      return values;
+    }
+  }
+  if (callee.name == "aten.copy_.default" && mutate_input(arguments)) {
+    values.append(mutated(arguments));
+    return values;
+  }
+
+  Holes holes;
+  const auto python = std::make_shared<PythonCall>();
+  python->name = callee.name;
+  python->function = callee.function;
+  python->arguments = make_template(arguments, holes);
+  python->keywords = make_template(keywords, holes);
+  python->returns_sequence = returns_sequence;
+  python->keeps_operands = !callee.is_aten;
+  for (const nb::handle binding : bindings) bind_size(*python, binding[0], binding[1]);
+  if (traced_integer != nullptr && !returns_sequence) bind_size(*python, traced_integer->value, to_int());
+
+  std::shared_ptr<const LibraryCall> runner = python;
+  if (callee.is_aten && python->bindings.empty()) {
+    if (auto bound = bind_arguments(callee, arguments, keywords)) {
+      aten::Operator op{callee.name.substr(callee.name.find('.') + 1), std::move(*bound), {}};
+      for (const nb::handle traced : results) {
+        if (std::optional<aten::TensorMeta> meta = meta_of(traced)) op.results.push_back(std::move(*meta));
+      }
+      if (std::optional<nb::list> lowered = lower(op, results, holes)) return *lowered;
+      if (!op.results.empty()) runner = fastest_call(op, python);
+    }
+  }
+  return add_results(add_call(callee, *python, std::move(runner), holes), *python, results, holes);
+}
+
+std::optional<nb::list> Importer::lower(const aten::Operator& op, const nb::list& results, const Holes& arguments) {
+  if (op.results.size() != results.size() || !aten::has_lowering(op.name)) return std::nullopt;
+  graph_.begin_operator("aten." + op.name);
+  const std::optional<std::vector<ValueId>> lowered = aten::lower(graph_, op);
+  if (!lowered) return std::nullopt;
+  FUSILE_CHECK(lowered->size() == results.size(), op.name);
+  nb::list values;
+  for (size_t i = 0; i < results.size(); ++i) {
+    graph_.prefer_strides((*lowered)[i], op.results[i].layout.strides);
+    values.append(wrap({make_tensor((*lowered)[i], op.results[i], results[i], arguments)}));
+  }
+  return values;
+}
+
+/// Records `arguments[0].copy_(arguments[1])`, if it is the last thing that happens to an input.
+bool Importer::mutate_input(const nb::tuple& arguments) {
+  const Value* target = as_value(arguments[0]);
+  const Value* source = as_value(arguments[1]);
+  if (target == nullptr || !target->input || source == nullptr) return false;
+  if (can_store(tensor_in(target), tensor_in(source))) {
+    graph_.contract().mutations.push_back({node_of(*target), node_of(*source)});
+  } else {
+    late_copies_.emplace_back(*target->input, *source);
+  }
+  return true;
+}
+
+void Importer::bind_size(PythonCall& call, nb::handle expression, nb::object read) {
+  if (!symbols_.translate(expression)) call.bindings.push_back({symbols_.declare(expression), std::move(read)});
+}
+
+ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::shared_ptr<const LibraryCall> runner,
+                           const Holes& arguments) {
+  op::Call call{.name = callee.name,
+                .callee = callees_.emplace_back(std::move(runner)),
+                .needs_exact_strides = callee.operand_layout != Callee::Layout::Any,
+                .has_effects = callee.has_effects || !python.bindings.empty(),
+                .sizes_read = arguments.integers};
+  for (const PythonCall::Binding& binding : python.bindings) {
+    if (!binding.size.constant()) call.sizes_bound.push_back(binding.size.id());
+  }
+  std::vector<ValueId> operands;
+  for (const Value* operand : arguments.operands) {
+    operands.push_back(node_of(*operand));
+    Shape& strides = call.operand_strides.emplace_back();
+    if (const Value::Tensor* tensor = tensor_in(operand)) {
+      const bool contiguous = callee.operand_layout == Callee::Layout::Contiguous;
+      strides = contiguous ? contiguous_strides(tensor->meta.sizes) : tensor->meta.layout.strides;
+    }
+  }
+  graph_.begin_operator(callee.name);
+  return graph_.call(std::move(call), std::move(operands));
+}
+
+nb::list Importer::add_results(ValueId call, PythonCall& python, const nb::list& results, const Holes& arguments) {
+  const bool has_opaque_operand = !std::ranges::all_of(arguments.operands, tensor_in);
+  for (const Value* operand : arguments.operands) {
+    python.operand_kinds.push_back(tensor_in(operand) ? Kind::Tensor : Kind::Object);
+  }
+  nb::list values;
+  for (int position = 0; position < results.size(); ++position) {
+    const nb::object traced = results[position];
+    const auto* traced_integer = as<TracedInteger>(traced);
+    if (traced.is_none() || traced_integer != nullptr) {
+      python.result_kinds.push_back(Kind::Unused);
+      values.append(traced.is_none() ? traced : wrap({integer(traced_integer->value)}));
+    } else if (const std::optional<aten::TensorMeta> meta = meta_of(traced)) {
+      python.result_kinds.push_back(Kind::Tensor);
+      const int fresh_storage = storage_count_;
+      Value::Tensor tensor = make_tensor(-1, *meta, traced, arguments);
+      const bool is_view = tensor.storage != fresh_storage;
+      const bool may_alias = is_view || has_opaque_operand || python.keeps_operands;
+      tensor.value =
+          graph_.result(call, meta->dtype, meta->device, meta->sizes, {position, meta->layout.strides, may_alias});
+      if (!is_view) tensor.base = tensor.value;
+      values.append(wrap({std::move(tensor)}));
+    } else {
+      python.result_kinds.push_back(Kind::Object);
+      values.append(wrap({Value::Object{graph_.result(call, DType::Opaque, {}, {}, {position, {}, true})}}));
+    }
+  }
+  return values;
+}
+
+void Importer::add_output(const Value& value) {
+  const Value::Tensor* tensor = tensor_in(&value);
+  signature_.outputs.push_back(tensor ? Kind::Tensor : Kind::Object);
+  if (tensor == nullptr) return graph_.contract().outputs.push_back({node_of(value), storage_count_++, {}});
+  Contract::Output output{tensor->value, tensor->storage, tensor->meta.layout};
+  if (tensor->views_input) {
+    output.input = tensor->base;
+    output.layout.offset = output.layout.offset - tensor->base_layout.offset;
+  }
+  graph_.contract().outputs.push_back(std::move(output));
+}
+
+Function Importer::compile(const nb::list& outputs) {
+  Holes holes;
+  signature_.results = make_template(nb::tuple(nb::handle(outputs)), holes);
+  for (const Value* output : holes.operands) add_output(*output);
+  for (const auto& [input, source] : late_copies_) {
+    signature_.late_copies.push_back({input, signature_.outputs.size()});
+    add_output(source);
+  }
+  signature_.size_count = symbols_.count();
+
+  std::unique_ptr<const Program> program;
+  {
+    const nb::gil_scoped_release without_gil;
+    program = std::make_unique<const Program>(fusile::compile(std::move(graph_).finish()));
+  }
+  return {std::move(signature_), std::move(program)};
+}
+
+}  // namespace fusile::torch

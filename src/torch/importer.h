@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "torch/function.h"
+#include "torch/symbols.h"
+#include "torch/traced.h"
+
+namespace fusile::torch {
+
+/// Builds a Graph and its Contract from the nodes of an FX graph, which it is handed in order.
+///
+/// A `traced` value is a TracedTensor, a TracedInteger, None if there is nothing to keep, or anything else for an
+/// opaque object. Arguments are Values and Python constants, in any containers.
+class Importer {
+ public:
+  /// `describe_size` is as for Symbols. `inputs` are the traced arguments of the graph.
+  Importer(nb::object describe_size, const nb::list& inputs);
+
+  const nb::list& inputs() const { return inputs_; }
+  /// A tensor that the graph holds. It becomes one more input.
+  nb::object constant(nb::object tensor, nb::handle traced);
+  /// Returns a Value or None for each of the traced `results`. `bindings` pairs each data-dependent size that the
+  /// call reveals with a function that reads it from what was returned.
+  nb::list call(const Callee& callee, const nb::tuple& arguments, const nb::dict& keywords, const nb::list& results,
+                bool returns_sequence, const nb::list& bindings);
+  /// Fixes the contract and compiles. The importer is of no use afterwards.
+  Function compile(const nb::list& outputs);
+
+ private:
+  /// The Values that were taken out of a Template.
+  struct Holes {
+    std::vector<const Value*> operands;
+    std::vector<Expr> integers;
+  };
+  static Template make_template(nb::handle object, Holes& holes);
+
+  void bind_input_sizes(const nb::list& inputs, bool only_symbols);
+  nb::object add_input(nb::handle traced);
+
+  Expr integer(nb::handle traced);
+  /// Nothing unless kernels can hold the tensor.
+  std::optional<aten::TensorMeta> meta_of(nb::handle traced);
+  Value::Tensor make_tensor(ValueId value, aten::TensorMeta meta, nb::handle traced, const Holes& arguments);
+
+  std::optional<nb::list> lower(const aten::Operator& op, const nb::list& results, const Holes& arguments);
+  bool mutate_input(const nb::tuple& arguments);
+  void bind_size(PythonCall& call, nb::handle expression, nb::object read);
+  ValueId add_call(const Callee& callee, const PythonCall& call, std::shared_ptr<const LibraryCall> runner,
+                   const Holes& arguments);
+  nb::list add_results(ValueId call, PythonCall& python, const nb::list& results, const Holes& arguments);
+  void add_output(const Value& value);
+
+  GraphBuilder graph_;
+  Symbols symbols_;
+  Signature signature_;
+  nb::list inputs_;
+  int storage_count_ = 0;
+  std::vector<std::pair<size_t, Value>> late_copies_;
+  /// They hold Python objects, so the compiler, which runs without the GIL, must not drop the last reference.
+  std::vector<std::shared_ptr<const LibraryCall>> callees_;
+};
+
+}  // namespace fusile::torch

@@ -1,0 +1,64 @@
+#include "torch/traced.h"
+
+#include <nanobind/stl/string.h>
+
+namespace fusile::torch {
+namespace {
+
+using aten::Argument;
+
+std::optional<Argument> to_argument(nb::handle object);
+
+std::optional<Argument> to_argument(const Value& value) {
+  if (const auto* tensor = std::get_if<Value::Tensor>(&value.value)) return Argument{aten::Tensor(*tensor)};
+  if (const auto* integer = std::get_if<Expr>(&value.value)) return Argument{*integer};
+  return std::nullopt;
+}
+
+std::optional<Argument> to_list(nb::handle items) {
+  Argument::List list;
+  for (const nb::handle item : items) {
+    std::optional<Argument> argument = to_argument(item);
+    if (!argument) return std::nullopt;
+    list.push_back(std::move(*argument));
+  }
+  return Argument{std::move(list)};
+}
+
+std::optional<Argument> to_argument(nb::handle object) {
+  if (const Value* value = as_value(object)) return to_argument(*value);
+  if (object.is_none()) return Argument{};
+  if (nb::isinstance<nb::bool_>(object)) return Argument{nb::cast<bool>(object)};
+  if (int64_t integer = 0; nb::isinstance<nb::int_>(object) && nb::try_cast(object, integer)) {
+    return Argument{Expr(integer)};
+  }
+  if (nb::isinstance<nb::float_>(object)) return Argument{nb::cast<double>(object)};
+  if (nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object)) return to_list(object);
+  if (nb::isinstance<nb::str>(object)) return Argument{nb::cast<std::string>(object)};
+  if (const auto dtype = dtype_from_python(object); dtype && dtype != DType::Opaque) return Argument{*dtype};
+  if (const auto device = device_from_python(object)) return Argument{*device};
+  const auto type = nb::cast<std::string>(nb::type_name(object.type()));
+  if (type == "torch.layout" || type == "torch.memory_format") return Argument{nb::cast<std::string>(nb::str(object))};
+  return std::nullopt;
+}
+
+}  // namespace
+
+const Value* as_value(nb::handle object) {
+  return nb::isinstance<Value>(object) ? nb::inst_ptr<Value>(object) : nullptr;
+}
+
+std::optional<std::vector<Argument>> bind_arguments(const Callee& callee, const nb::tuple& arguments,
+                                                    const nb::dict& keywords) {
+  std::vector<Argument> bound;
+  for (const auto& [name, default_value] : callee.parameters) {
+    const size_t position = bound.size();
+    std::optional<Argument> argument = to_argument(
+        position < arguments.size() ? nb::object(arguments[position]) : keywords.get(name.c_str(), default_value));
+    if (!argument) return std::nullopt;
+    bound.push_back(std::move(*argument));
+  }
+  return bound;
+}
+
+}  // namespace fusile::torch

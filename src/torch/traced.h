@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "aten/lowering.h"
+#include "torch/python.h"
+
+// What Python's walk over an FX graph hands to the importer, and what it gets back.
+namespace fusile::torch {
+
+/// A strided tensor with no hidden state, as tracing saw it. Its integers are ints or sympy expressions.
+struct TracedTensor {
+  nb::object dtype;
+  nb::object device;
+  nb::tuple sizes;
+  nb::tuple strides;
+  nb::object offset;
+  int64_t storage;  ///< equal for tensors that share memory
+};
+
+struct TracedInteger {
+  nb::object value;
+};
+
+/// What a graph may call.
+struct Callee {
+  enum class Layout : uint8_t { Any, Exact, Contiguous };
+  struct Parameter {
+    std::string name;
+    nb::object default_value;
+  };
+
+  std::string name;
+  nb::object function;
+  bool is_aten;
+  bool has_effects;
+  Layout operand_layout;
+  std::vector<Parameter> parameters;  ///< of an ATen operator
+};
+
+/// What a node of the FX graph stands for.
+struct Value {
+  struct Tensor : aten::Tensor {
+    int64_t traced_storage;
+    /// Equal for a tensor and its views. Unlike `base`, it tells a copy from its source.
+    int storage;
+    bool views_input = false;
+  };
+  struct Object {
+    ValueId value;
+  };
+  std::variant<Tensor, Expr, Object> value;
+  /// Its position, if it is one of the graph's inputs.
+  std::optional<size_t> input = {};
+};
+
+/// The Value that `object` wraps, or null if it is a constant or a container.
+const Value* as_value(nb::handle object);
+
+/// The arguments of an ATen operator in its schema's order, or nothing if one of them is opaque.
+std::optional<std::vector<aten::Argument>> bind_arguments(const Callee& callee, const nb::tuple& arguments,
+                                                          const nb::dict& keywords);
+
+}  // namespace fusile::torch
