@@ -130,6 +130,9 @@ def callee(target: Any) -> Callee:
     is_pure = target.namespace in ("aten", "prims") and bool(schema.returns) and not schema.is_mutable
     has_effects = not is_pure or torch.Tag.nondeterministic_seeded in target.tags
     layout = _LAYOUTS.get(get_layout_constraint_tag(target), Layout.EXACT)
+    # Views depend on their operand's strides, and attention wants the padded rows that it was traced with.
+    if target.is_view or any(word in schema.name for word in ("view", "as_strided", "attention")):
+        layout = Layout.EXACT
     parameters = [(argument.name, _default(argument)) for argument in schema.arguments]
     return Callee(str(target), target._op if is_aten else target, is_aten, has_effects, layout, parameters)
 
