@@ -3,7 +3,6 @@
 #include <array>
 #include <bit>
 
-#include "kernel/traffic.h"
 #include "support/error.h"
 
 namespace fusile::cpu {
@@ -55,15 +54,6 @@ Knobs to_knobs(const Schedule& schedule, const Body& body) {
     throw Error(text("'", schedule, "' is not a legal CPU schedule for this kernel"));
   }
   return knobs;
-}
-
-AxisOrder order_axes(const Body& body) {
-  AxisOrder order;
-  for (const int axis : memory_order(body)) {
-    order.innermost_is_kept = !body.axes[axis].reduced || !body.has_reduction();
-    (order.innermost_is_kept ? order.kept : order.reduced).push_back(axis);
-  }
-  return order;
 }
 
 }  // namespace fusile::cpu

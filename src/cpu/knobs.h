@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernel/axis_order.h"
 #include "kernel/target.h"
 
 namespace fusile::cpu {
@@ -36,13 +37,5 @@ struct Knobs {
 Schedule to_schedule(const Knobs& knobs, const Body& body);
 /// Throws Error if the schedule is not legal for the body.
 Knobs to_knobs(const Schedule& schedule, const Body& body);
-
-/// A body's axes in memory order, outermost first.
-struct AxisOrder {
-  std::vector<int> kept;
-  std::vector<int> reduced;
-  bool innermost_is_kept = true;
-};
-AxisOrder order_axes(const Body& body);
 
 }  // namespace fusile::cpu

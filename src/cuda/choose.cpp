@@ -5,6 +5,7 @@
 
 #include "cuda/pointwise.h"
 #include "cuda/reduction.h"
+#include "kernel/axis_order.h"
 #include "kernel/code_builder.h"
 #include "kernel/stages.h"
 #include "kernel/traffic.h"
@@ -113,11 +114,11 @@ int holdable_steps(const Body& body, int lanes) {
 }
 
 Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu) {
-  const Rows rows(body);
-  const bool across = !rows.kept.empty() && memory_order(body).back() == rows.kept.back();
-  const int lanes = choose_lanes(body, facts, gpu, across ? rows.kept : rows.reduced);
-  const int64_t teams = std::max<int64_t>(1, rows.count.hint() / (across ? lanes : 1));
-  const Expr all_steps = floor_div(rows.length, across ? 1 : lanes);
+  const AxisOrder order = order_axes(body);
+  const bool across = order.innermost_is_kept;
+  const int lanes = choose_lanes(body, facts, gpu, across ? order.kept : order.reduced);
+  const int64_t teams = std::max<int64_t>(1, order.row_count.hint() / (across ? lanes : 1));
+  const Expr all_steps = floor_div(order.row_length, across ? 1 : lanes);
   // A bound on a symbolic length lets the row stay in registers, if it is near the hint.
   const int64_t hinted = std::max<int64_t>(1, all_steps.hint());
   const int64_t steps = all_steps.range().max / 4 <= hinted ? std::max(hinted, all_steps.range().max) : hinted;
@@ -147,10 +148,10 @@ Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu)
 }
 
 /// `how`, cut down to what the body allows.
-Reduction made_legal(Reduction how, const Rows& rows) {
-  while (!exact_div(how.across ? rows.count : rows.length, how.lanes)) how.lanes /= 2;
-  if (rows.kept.empty()) how.teams = 1;
-  if (rows.reduced.empty()) how.team = how.unroll = how.split = 1;
+Reduction made_legal(Reduction how, const AxisOrder& order) {
+  while (!exact_div(how.across ? order.row_count : order.row_length, how.lanes)) how.lanes /= 2;
+  if (order.kept.empty()) how.teams = 1;
+  if (order.reduced.empty()) how.team = how.unroll = how.split = 1;
   return how;
 }
 
@@ -167,7 +168,7 @@ std::vector<Schedule> alternative_schedules(const Body& body) {
             Pointwise{.threads = 4, .lanes = 4, .unroll = 2}.schedule(),
             Pointwise{.threads = 64, .lanes = 8, .unroll = 1}.schedule()};
   }
-  const Rows rows(body);
+  const AxisOrder order = order_axes(body);
   std::vector<Schedule> schedules;
   for (const Reduction& how : {
            Reduction{.across = false, .lanes = 8, .team = 4, .teams = 16, .unroll = 2, .split = 1},
@@ -178,7 +179,7 @@ std::vector<Schedule> alternative_schedules(const Body& body) {
            Reduction{.across = true, .lanes = 2, .team = 32, .teams = 8, .unroll = 1, .split = 2},
            Reduction{.across = true, .lanes = 4, .team = 2, .teams = 32, .unroll = 1, .split = 5},
        }) {
-    const Schedule schedule = made_legal(how, rows).schedule();
+    const Schedule schedule = made_legal(how, order).schedule();
     if (std::ranges::find(schedules, schedule) == schedules.end()) schedules.push_back(schedule);
   }
   return schedules;

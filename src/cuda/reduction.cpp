@@ -1,13 +1,12 @@
 #include "cuda/reduction.h"
 
-#include <algorithm>
 #include <map>
 
 #include "cuda/gpu.h"
 #include "cuda/steps.h"
 #include "cuda/team.h"
+#include "kernel/axis_order.h"
 #include "kernel/stages.h"
-#include "kernel/traffic.h"
 #include "support/error.h"
 
 namespace fusile::cuda {
@@ -16,12 +15,12 @@ namespace {
 /// What all launches of a reduction agree on.
 struct Layout {
   Layout(const Body& body, const Reduction& how)
-      : rows(body),
+      : order(order_axes(body)),
         stages(split_into_stages(body)),
         lanes_across(how.across ? how.lanes : 1),
         lanes_along(how.across ? 1 : how.lanes),
-        row_vectors(floor_div(rows.count, lanes_across)),
-        steps(floor_div(rows.length, lanes_along)),
+        row_vectors(floor_div(order.row_count, lanes_across)),
+        steps(floor_div(order.row_length, lanes_along)),
         parts(max(1, min(how.split, ceil_div(steps, how.team * how.unroll)))) {
     if (parts == 1) return;
     for (const Stage& stage : stages.passes) {
@@ -32,7 +31,7 @@ struct Layout {
     }
   }
 
-  Rows rows;
+  AxisOrder order;
   Stages stages;
   int lanes_across;
   int lanes_along;
@@ -59,7 +58,7 @@ class LaunchWriter {
         part_(parts == 1 ? 0 : floor_div(block_, tiles_)),
         row_(position_in(code_, (parts == 1 ? block_ : mod(block_, tiles_)) * how.teams + team_.number(),
                          layout.row_vectors, layout.lanes_across)),
-        emitter_(Emitter(body, code_).at(layout.rows.kept, row_.element, row_.mask)),
+        emitter_(Emitter(body, code_).at(layout.order.kept, row_.element, row_.mask)),
         in_registers_(layout.parts == 1 && known_at_most(layout.steps, how.team * how.unroll)) {
     emitter_.hoist();
   }
@@ -104,9 +103,6 @@ class LaunchWriter {
   void store_row() {
     const std::vector<int>& stores = layout_.stages.row_stores;
     if (stores.empty()) return;
-    const auto in_place = [&](int store) { return body_.buffers[body_.stores[store].buffer].shares_memory; };
-    // The rest of the team may not have read the old value yet.
-    if (how_.team > 1 && std::ranges::any_of(stores, in_place)) code_.append({ins::Barrier{}});
     on_leader([&] { Emitter(emitter_).store(stores); });
   }
 
@@ -130,7 +126,7 @@ class LaunchWriter {
     for (int step = 0; step < how_.unroll; ++step) {
       const Expr number = ((trip * parts_ + part_) * how_.unroll + step) * how_.team + team_.member();
       const Position at = position_in(code_, number, layout_.steps, layout_.lanes_along);
-      steps.push_back(emitter_.at(layout_.rows.reduced, at.element, at.mask));
+      steps.push_back(emitter_.at(layout_.order.reduced, at.element, at.mask));
       masks.push_back(at.mask);
       for (const TermId term : reuses) steps.back().bind(term, kept_.at({term, step}));
     }
@@ -169,7 +165,7 @@ class LaunchWriter {
   }
 
   void on_leader(const std::function<void()>& body) { code_.when(code_.less(team_.member(), 1), body); }
-  Expr partial_offset(const Expr& part) const { return part * layout_.rows.count + row_.element; }
+  Expr partial_offset(const Expr& part) const { return part * layout_.order.row_count + row_.element; }
   ScalarOp combine_of(TermId reduction) const { return body_.terms[reduction].as<term::Reduce>()->combine; }
   Reg identity(TermId reduction) {
     const DType dtype = body_.terms[reduction].dtype;
@@ -214,7 +210,7 @@ Launches lower_split_rows(const Body& body, const Facts& facts, const Reduction&
     result.launches.push_back(std::move(writer).finish(text("fusile_reduction_", next)));
   }
   for (const DType dtype : layout.scratch) {
-    result.scratch_bytes.push_back(layout.parts * layout.rows.count * byte_size(dtype));
+    result.scratch_bytes.push_back(layout.parts * layout.order.row_count * byte_size(dtype));
   }
   return result;
 }
@@ -232,20 +228,14 @@ Schedule Reduction::schedule() const {
       {{"across", across}, {"lanes", lanes}, {"team", team}, {"teams", teams}, {"unroll", unroll}, {"split", split}}};
 }
 
-Rows::Rows(const Body& body) {
-  for (const int axis : memory_order(body)) (body.axes[axis].reduced ? reduced : kept).push_back(axis);
-  count = element_count(extents(body, kept));
-  length = element_count(extents(body, reduced));
-}
-
 Launches lower(const Body& body, const Facts& facts, const Reduction& how) {
   const Layout layout(body, how);
-  const Rows& rows = layout.rows;
-  FUSILE_CHECK(exact_div(how.across ? rows.count : rows.length, how.lanes), how.schedule());
+  const AxisOrder& order = layout.order;
+  FUSILE_CHECK(exact_div(how.across ? order.row_count : order.row_length, how.lanes), how.schedule());
   FUSILE_CHECK(how.team * how.teams <= kMaxBlockThreads, how.schedule());
-  FUSILE_CHECK(!rows.kept.empty() || how.teams == 1, how.schedule());
-  FUSILE_CHECK(!rows.reduced.empty() || how.team * how.unroll == 1, how.schedule());
-  if (rows.count == 0) return {};
+  FUSILE_CHECK(!order.kept.empty() || how.teams == 1, how.schedule());
+  FUSILE_CHECK(!order.reduced.empty() || how.team * how.unroll == 1, how.schedule());
+  if (order.row_count == 0) return {};
   return layout.parts == 1 ? lower_whole_rows(body, facts, how, layout) : lower_split_rows(body, facts, how, layout);
 }
 

@@ -1,15 +1,14 @@
 #pragma once
 
 #include <string_view>
-#include <vector>
 
 #include "cuda/launch.h"
 #include "kernel/target.h"
 
 namespace fusile::cuda {
 
-/// A row is all the points that share a position on the kept axes. A team of threads walks each row once for each
-/// stage, taking `team * unroll` steps at a time. If that covers the row, what later stages need stays in registers.
+/// A team of threads walks each row once for each stage, taking `team * unroll` steps at a time. If that covers the
+/// row, what later stages need stays in registers.
 ///
 ///     softmax of [65536, 512]       lanes 8, team 32, teams 4, unroll 2      a warp holds a row
 ///     norm of [16384, 8192]         lanes 8, team 256, teams 1, unroll 4     a block holds a row
@@ -31,15 +30,6 @@ struct Reduction {
 
   static Reduction from(const Schedule& schedule);
   Schedule schedule() const;
-};
-
-/// A body's axes as rows.
-struct Rows {
-  explicit Rows(const Body& body);
-  std::vector<int> kept;  ///< in memory order
-  std::vector<int> reduced;
-  Expr count;
-  Expr length;
 };
 
 Launches lower(const Body& body, const Facts& facts, const Reduction& how);

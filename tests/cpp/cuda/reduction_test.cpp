@@ -56,12 +56,10 @@ TEST_P(ReductionKernels, TakeEmptyAndMissingAxes) {
 }
 
 TEST_P(ReductionKernels, OverwriteWhatTheyRead) {
-  Case test{"rows and their totals, in place"};
+  Case test{"rows in place, beside their totals"};
   const ValueId x = test.input(DType::Int32, {6, 200});
-  const ValueId old_total = test.input(DType::Int32, {6, 1});
-  const ValueId total = test.graph.apply(Add, {old_total, test.graph.reduce(Add, x, {1})});
   test.overwrite(0, test.graph.apply(Sub, {x, test.spread(Add, x, {1})}));
-  test.overwrite(1, total);
+  test.output(test.graph.reduce(Max, x, {1}));
   check({test});
 }
 

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+#include "kernel/body.h"
+
+namespace fusile {
+
+/// A body's axes in memory order, outermost first. A row is all the points that share a position on the kept axes.
+struct AxisOrder {
+  std::vector<int> kept;
+  std::vector<int> reduced;
+  bool innermost_is_kept = true;
+  Expr row_count;
+  Expr row_length;
+};
+AxisOrder order_axes(const Body& body);
+
+}  // namespace fusile
