@@ -40,7 +40,8 @@ class Merger {
         extractor_(graph, layouts, roots),
         steps_(find_steps(graph, layouts, roots)),
         step_of_(graph.size(), -1),
-        readers_(graph.size()) {
+        readers_(graph.size()),
+        had_turn_(steps_.values.size()) {
     for (int step = 0; step < steps_.values.size(); ++step) {
       step_of_[steps_.values[step]] = step;
       for (const ValueId loaded : steps_.loads[step]) readers_[loaded].push_back(steps_.values[step]);
@@ -65,6 +66,7 @@ class Merger {
       };
       while (std::ranges::any_of(partners(step), absorb)) reasons.clear();
       refusals_.insert(reasons.begin(), reasons.end());
+      had_turn_[step] = true;
     }
     Fusion fusion{{}, {refusals_.begin(), refusals_.end()}};
     for (const int step : steps_.dependencies.sort()) fusion.steps.push_back(std::move(current_[step].step));
@@ -93,7 +95,7 @@ class Merger {
         const auto first = position - std::min<ptrdiff_t>(position - readers.begin(), kSiblingWindow);
         const auto last = position + std::min<ptrdiff_t>(readers.end() - position, kSiblingWindow);
         for (const ValueId sibling : std::span(first, last)) {
-          if (steps_.dependencies.is_before(step_of_[sibling], step)) shared[step_of_[sibling]] += bytes;
+          if (had_turn_[step_of_[sibling]]) shared[step_of_[sibling]] += bytes;
         }
       }
     }
@@ -173,6 +175,7 @@ class Merger {
   std::vector<int> step_of_;        ///< by root
   /// By value: the roots whose kernels load it, in graph order.
   std::vector<std::vector<ValueId>> readers_;
+  std::vector<bool> had_turn_;
   std::unordered_map<std::string, std::variant<Verdict, Refusal>> verdicts_;
   std::set<std::string> refusals_;
 };

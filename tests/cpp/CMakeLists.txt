@@ -23,6 +23,7 @@ fusile_tests(oracle fusile_reference)
 fusile_tests(graph fusile_graph)
 
 fusile_tests(fuse fusile_fuse)
+fusile_tests(canonical fusile_fuse fusile_cpu fusile_cuda fusile_reference)
 
 fusile_tests(cpu fusile_cpu fusile_reference)
 

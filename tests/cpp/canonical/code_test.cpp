@@ -1,0 +1,113 @@
+// A kernel is a function of its group: its code depends neither on the order of the graph's nodes, nor on when during
+// fusion it is asked for.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+#include "cpu/target.h"
+#include "cuda/backend.h"
+#include "fuse/extract.h"
+#include "fuse/planning.h"
+#include "fuse/roots.h"
+#include "reference/random_graph.h"
+#include "support/text.h"
+
+namespace fusile::test {
+namespace {
+
+std::shared_ptr<const Target> cpu_target(Device /*device*/) {
+  static const auto target = cpu::make_target();
+  return target;
+}
+
+/// The LLVM IR and the CUDA for a group.
+std::string generated_code(const Group& group) {
+  static const auto gpu = cuda::make_backend({90, 132, 2048, 1.7e9, 3e12}, [](auto&&...) { return cuda::Module(); });
+  const Body general = std::get<Body>(analyse(group));
+  Facts facts{.alignments = std::vector(general.buffers.size(), 16)};
+  std::vector<int64_t> hints;
+  for (const Expr& size : group.sizes) {
+    facts.sizes.push_back({1, size.range()});
+    hints.push_back(size.hint());
+  }
+  const Body body = specialise(general, facts, hints);
+  std::string code;
+  for (const auto& target : {cpu_target({}), gpu})
+    code += target->compile(body, facts, target->choose(body, facts))->source();
+  return code;
+}
+
+/// The same graph, with its nodes in another order that still has operands first.
+Graph shuffled(const Graph& graph, uint64_t seed) {
+  std::mt19937_64 random(seed);
+  Graph result{{}, graph.contract, graph.origins};
+  std::vector<ValueId> renamed(graph.size(), -1);
+  while (result.size() < graph.size()) {
+    const auto value = static_cast<ValueId>(random() % graph.size());
+    Node node = graph[value];
+    for (ValueId& operand : node.operands) operand = renamed[operand];
+    if (renamed[value] >= 0 || std::ranges::count(node.operands, -1) > 0) continue;
+    renamed[value] = result.size();
+    result.nodes.push_back(node);
+  }
+  for (Contract::Output& output : result.contract.outputs) {
+    output.value = renamed[output.value];
+    if (output.input) output.input = renamed[*output.input];
+  }
+  for (auto& [input, value] : result.contract.mutations)
+    std::tie(input, value) = std::pair(renamed[input], renamed[value]);
+  return result;
+}
+
+TEST(GeneratedCode, IsTheSameForAnyOrderOfLookAlikeOutputs) {
+  Planning g;
+  const ValueId x = g.input({64, 300});
+  const ValueId y = g.input({64, 300});
+  for (const ValueId operand : {x, y}) g.output(g.apply(ScalarOp::Sin, {operand}));
+  g.output(g.softmax(g.binary(ScalarOp::Sub, x, y), 1));
+  const Graph graph = std::move(g).finish();
+  const Plan original = make_plan(graph, cpu_target);
+  ASSERT_EQ(original.sources.size(), 1) << join(original.refusals);
+  const std::string expected = generated_code(original.sources[0].group);
+  for (uint64_t seed = 0; seed < 10; ++seed) {
+    const Plan plan = make_plan(shuffled(graph, seed), cpu_target);
+    ASSERT_EQ(plan.sources.size(), 1);
+    EXPECT_EQ(generated_code(plan.sources[0].group), expected);
+  }
+}
+
+TEST(GeneratedCode, IsTheSameForRandomGraphsInAnyOrder) {
+  int compared = 0;
+  for (uint64_t seed = 0; seed < 150; ++seed) {
+    const Graph graph = reference::random_graph(seed).graph;
+    const Plan original = make_plan(graph, cpu_target);
+    const Plan reordered = make_plan(shuffled(graph, seed), cpu_target);
+    // Greedy merging may cut a graph differently in another order. With one kernel, the group is the same one.
+    if (original.steps.size() != 1 || reordered.steps.size() != 1) continue;
+    EXPECT_EQ(generated_code(original.sources[0].group), generated_code(reordered.sources[0].group)) << "seed " << seed;
+    ++compared;
+  }
+  EXPECT_GE(compared, 20);
+}
+
+TEST(GeneratedCode, IsTheSameForACandidateAsAfterFusion) {
+  Planning g;
+  const ValueId probabilities = g.softmax(g.library(g.input({64, 300})), 1);
+  g.output(g.apply(ScalarOp::Tanh, {g.library(probabilities)}));
+  Graph graph = std::move(g).finish();
+  const Plan plan = make_plan(graph, cpu_target);
+
+  const Layouts layouts = assign_layouts(graph);
+  const std::vector<bool> roots = choose_roots(graph, layouts, cpu_target);
+  std::vector<ValueId> members;
+  for (ValueId value = 0; value <= probabilities; ++value) {
+    if (roots[value]) members.push_back(value);
+  }
+  ASSERT_GE(members.size(), 3);
+  const auto candidate = Extractor(graph, layouts, roots).extract(members, {&probabilities, 1});
+  EXPECT_EQ(generated_code(std::get<Extract>(candidate).group), generated_code(plan.sources.at(0).group));
+}
+
+}  // namespace
+}  // namespace fusile::test
