@@ -79,7 +79,7 @@ def run_compiled(cases, *args):
     results = []
     torch.compiler.reset()
     report = fusile.explain(lambda *args: results.extend(evaluate(cases, *args)), *args, fullgraph=True, dynamic=False)
-    assert not report.fallbacks
+    assert not report.fallbacks, report.fallbacks
     return results
 
 
@@ -105,7 +105,8 @@ def check_dynamic(cases, calls, assertion=assert_identical):
         return evaluate(cases, *args)
 
     torch.compiler.reset()
-    assert not fusile.explain(function, *calls[0], fullgraph=True, dynamic=True).fallbacks
+    report = fusile.explain(function, *calls[0], fullgraph=True, dynamic=True)
+    assert not report.fallbacks, report.fallbacks
     torch.compiler.reset()
     compiled = torch.compile(function, backend="fusile", fullgraph=True, dynamic=True)
     compiled(*calls[0])
