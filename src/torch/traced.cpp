@@ -37,8 +37,10 @@ std::optional<Argument> to_argument(nb::handle object) {
   if (nb::isinstance<nb::str>(object)) return Argument{nb::cast<std::string>(object)};
   if (const auto dtype = dtype_from_python(object); dtype && dtype != DType::Opaque) return Argument{*dtype};
   if (const auto device = device_from_python(object)) return Argument{*device};
-  const auto type = nb::cast<std::string>(nb::type_name(object.type()));
-  if (type == "torch.layout" || type == "torch.memory_format") return Argument{nb::cast<std::string>(nb::str(object))};
+  const nb::module_ torch = nb::module_::import_("torch");
+  if (object.type().is(torch.attr("layout")) || object.type().is(torch.attr("memory_format"))) {
+    return Argument{nb::cast<std::string>(nb::str(object))};
+  }
   return std::nullopt;
 }
 
