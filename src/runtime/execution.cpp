@@ -71,12 +71,16 @@ class Execution {
 
   void allocate(StorageId storage) {
     const Script::Memory& memory = script_.storages[storage];
-    if (memory.source == Script::Memory::Source::Host) {
-      return hold(storage, host_.allocate(memory.device, locate(memory.holder).geometry));
-    }
     Live& live = storages_[storage];
-    live.block = PooledBlock(evaluate(memory.bytes, sizes_));
-    live.data = static_cast<std::byte*>(live.block.data());
+    if (memory.source == Script::Memory::Source::Pooled) {
+      live.block = PooledBlock(evaluate(memory.bytes, sizes_));
+      live.data = static_cast<std::byte*>(live.block.data());
+      return;
+    }
+    hold(storage, host_.allocate(memory.device, locate(memory.holder).geometry));
+    if (memory.device.kind == Device::Kind::Cpu) {
+      prefer_huge_pages(host_.data(live.holder, true), evaluate(memory.bytes, sizes_));
+    }
   }
 
   Handle make_tensor(const Script::Tensor& tensor) {

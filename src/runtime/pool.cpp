@@ -1,5 +1,7 @@
 #include "runtime/pool.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <bit>
 #include <mutex>
@@ -34,7 +36,9 @@ class Pool {
     });
     if (found == idle_.rend()) {
       lock.unlock();
-      return {::operator new(bytes, kAlignment), bytes};
+      void* memory = ::operator new(bytes, kAlignment);
+      prefer_huge_pages(memory, bytes);
+      return {memory, bytes};
     }
     const Block block = *found;
     idle_.erase(std::next(found).base());
@@ -67,6 +71,13 @@ Pool& pool() {
 }
 
 }  // namespace
+
+void prefer_huge_pages(void* memory, int64_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  size_t room = bytes;
+  if (room < 2 * kHugePage || std::align(kHugePage, kHugePage, memory, room) == nullptr) return;
+  madvise(memory, room / kHugePage * kHugePage, MADV_HUGEPAGE);  // only a hint, so a refusal does not matter
+}
 
 PooledBlock::PooledBlock(int64_t bytes) {
   const Block block = pool().take(capacity_for(bytes));

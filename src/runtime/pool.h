@@ -5,6 +5,9 @@
 
 namespace fusile {
 
+/// Asks the system for huge pages under a large block that is about to be written, so that it faults less often.
+void prefer_huge_pages(void* memory, int64_t bytes);
+
 /// Uninitialised CPU memory, aligned to 64 bytes, on loan from a pool that the whole process shares.
 ///
 /// Fresh pages are written several times slower than used ones, so a block that is dropped is kept for the next

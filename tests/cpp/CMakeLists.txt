@@ -30,6 +30,6 @@ fusile_tests(cpu fusile_cpu fusile_reference)
 add_subdirectory(cuda/emulator)
 fusile_tests(cuda fusile_cuda_emulator fusile_reference)
 
-fusile_tests(runtime fusile_runtime)
+fusile_tests(runtime fusile_compile)
 
 fusile_tests(programs fusile_reference fusile_runtime fusile_cpu)

@@ -1,0 +1,116 @@
+#include "runtime/variants.h"
+
+#include <gmock/gmock.h>
+
+#include <thread>
+
+#include "cpu/target.h"
+#include "fuse/plan.h"
+#include "graph/builder.h"
+
+namespace fusile {
+namespace {
+
+using testing::ElementsAre;
+
+/// The CPU target, with a GPU's liking for 32-bit indices.
+class NarrowingTarget final : public Target {
+ public:
+  Machine machine() const override {
+    Machine machine = cpu_->machine();
+    machine.wide_alignment = 16;
+    machine.narrows_indices = true;
+    return machine;
+  }
+  Schedule choose(const Body& body, const Facts& facts) const override { return cpu_->choose(body, facts); }
+  std::vector<Schedule> alternatives(const Body& /*body*/, const Facts& /*facts*/) const override { return {}; }
+  std::unique_ptr<Kernel> compile(const Body& /*body*/, const Facts& /*facts*/,
+                                  const Schedule& /*schedule*/) const override {
+    ++compilations;
+    return nullptr;
+  }
+
+  mutable std::atomic<int> compilations = 0;
+
+ private:
+  std::shared_ptr<const Target> cpu_ = cpu::make_target();
+};
+
+/// The variants of a kernel that sums each row of a float32 matrix.
+class RowSumVariants : public testing::Test {
+ protected:
+  RowSumVariants() : variants_(make_body(), target_) {}
+
+  std::vector<int64_t> sizes(int64_t rows, int64_t columns) const {
+    return rows_id_ == 0 ? std::vector{rows, columns} : std::vector{columns, rows};
+  }
+  Facts observe(int64_t rows, int64_t columns, int input_offset = 0) {
+    Facts facts;
+    variants_.observe(std::array<void*, 2>{&memory_[input_offset], memory_.data()}, sizes(rows, columns), facts);
+    return facts;
+  }
+  const Variant& select(int64_t rows, int64_t columns) {
+    return variants_.select(observe(rows, columns), sizes(rows, columns));
+  }
+
+  std::shared_ptr<NarrowingTarget> target_ = std::make_shared<NarrowingTarget>();
+  int rows_id_ = 0;
+
+ private:
+  Body make_body() {
+    const Shape shape{Expr::size(0, {.min = 2}, 8), Expr::size(1, {.min = 2}, 100)};
+    GraphBuilder graph;
+    const ValueId input = graph.input(0, DType::Float32, {}, shape, contiguous_strides(shape));
+    graph.contract().outputs.push_back({graph.reduce(ScalarOp::Add, input, {1}), 0, {{1, 1}, 0}});
+    const Plan plan = make_plan(std::move(graph).finish(), [&](Device) { return target_; });
+    rows_id_ = std::get<Plan::KernelStep>(plan.steps.at(0)).sizes[0] == shape[0] ? 0 : 1;
+    return plan.sources.at(0).body;
+  }
+
+  alignas(16) std::array<float, 8> memory_{};
+  Variants variants_;
+};
+
+TEST_F(RowSumVariants, AlignmentIsWideOrThatOfAnElement) {
+  EXPECT_THAT(observe(8, 100, 4).alignments, ElementsAre(16, 16));
+  EXPECT_THAT(observe(8, 100, 2).alignments, ElementsAre(4, 16));
+}
+
+TEST_F(RowSumVariants, IndicesAreNarrowOnlyWellBelowTheLimit) {
+  EXPECT_TRUE(observe(1 << 15, 1 << 15).narrow_indices);
+  EXPECT_FALSE(observe(1 << 16, (1 << 15) - 1).narrow_indices);
+}
+
+TEST_F(RowSumVariants, OnlyAReducedSizeHasAClass) {
+  const Facts facts = observe(64, 100);
+  EXPECT_EQ(facts.sizes[rows_id_], (Facts::Size{16, {.min = 2}}));
+  EXPECT_EQ(facts.sizes[1 - rows_id_], (Facts::Size{4, {65, 128}}));
+}
+
+TEST_F(RowSumVariants, CallsWithEqualFactsShareAVariant) {
+  EXPECT_EQ(&select(8, 100), &select(24, 108));
+  EXPECT_EQ(target_->compilations, 1);
+}
+
+TEST_F(RowSumVariants, TheLastVariantAssumesNothing) {
+  const Variant& first = select(8, 3);
+  for (int64_t columns = 3; columns < 1 << 20; columns *= 2) select(8, columns);
+  EXPECT_EQ(target_->compilations, Variants::kMaxSpecialised + 1);
+  EXPECT_EQ(select(5, 77).facts, (Facts{{4, 4}, false, {{1, {.min = 2}}, {1, {.min = 2}}}}));
+  EXPECT_EQ(&select(8, 3), &first);
+}
+
+TEST_F(RowSumVariants, RacingThreadsCompileEachOnce) {
+  {
+    std::vector<std::jthread> threads(8);
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&] {
+        for (const int64_t columns : {3, 30, 300}) select(8, columns);
+      });
+    }
+  }
+  EXPECT_EQ(target_->compilations, 3);
+}
+
+}  // namespace
+}  // namespace fusile

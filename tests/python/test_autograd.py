@@ -1,0 +1,72 @@
+"""Forward and backward graphs go through the same compiler."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from eager import compile_whole
+
+
+def overwrite_an_input(x, y):
+    x.mul_(y)
+    return x.cos()
+
+
+FUNCTIONS = {
+    "layer": lambda x, y: F.layer_norm(F.gelu(x @ y.T), [6]).softmax(0),
+    "view of a result": lambda x, y: (x * y).tanh().T[1:],
+    "dropout": lambda x, y: F.dropout(x) * y + torch.randn_like(x) - torch.randn_like(x),
+    "convolution": lambda x, y: F.conv1d(x[None], y[None, :, :3]).relu(),
+    "attention": lambda x, y: F.scaled_dot_product_attention(x[None, None], y[None, None], y[None, None]),
+    "overwritten input": overwrite_an_input,
+    "unused input": lambda x, y: x.sin() + y.detach(),
+}
+
+
+def result_and_gradients(fn, device, upstream=torch.clone):
+    torch.manual_seed(0)
+    leaves = [torch.randn(6, 8, device=device, requires_grad=True) for _ in range(2)]
+    result = fn(*(leaf * 1 for leaf in leaves))
+    return result, torch.autograd.grad(result, leaves, upstream(result.detach().cos()), materialize_grads=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_gradients_match_eager(name, dynamic, device):
+    fn = FUNCTIONS[name]
+    actual = result_and_gradients(compile_whole(fn, dynamic=dynamic), device)
+    torch.testing.assert_close(actual, result_and_gradients(fn, device))
+
+
+def test_lazily_negated_gradient(device):
+    def fn(x, y):
+        return x * y
+
+    actual = result_and_gradients(compile_whole(fn), device, torch._neg_view)
+    torch.testing.assert_close(actual, result_and_gradients(fn, device, torch._neg_view))
+
+
+def test_graph_can_be_retained_after_one_that_was_not(device):
+    compiled = compile_whole(lambda x: (x @ x).exp().sum())
+    x = torch.eye(3, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad(compiled(x), x)
+    loss = compiled(x)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True)[0], expected)
+
+
+def test_overwriting_a_saved_input_is_noticed(device):
+    x = torch.randn(4, device=device, requires_grad=True) * 1
+    loss = compile_whole(lambda x: x.sin().sum())(x)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_batch_norm_updates_its_statistics(device):
+    eager, compiled = (torch.nn.BatchNorm1d(5, device=device) for _ in range(2))
+    x = torch.randn(16, 5, device=device)
+    for model in (eager, compile_whole(compiled)):
+        model(x).square().sum().backward()
+    torch.testing.assert_close(compiled.state_dict(), eager.state_dict())
+    torch.testing.assert_close(compiled.weight.grad, eager.weight.grad)

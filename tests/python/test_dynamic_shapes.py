@@ -1,0 +1,92 @@
+"""One compiled graph serves every size."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from eager import assert_like_eager, compile_whole
+
+FUNCTIONS = {
+    "softmax": lambda x: (x.softmax(0), x.softmax(1)),
+    "reshape": lambda x: x.T.reshape(-1)[1::2] * 2,
+    "sizes as values": lambda x: (x * x.shape[0] + torch.arange(x.shape[1], device=x.device), x.numel() // 3),
+    "float of a size": lambda x: x * x.shape[1] ** -0.5,
+    "size that only Python can compute": lambda x: x.new_ones(int(math.sqrt(x.numel())), 2) + x.sum(),
+    "interpolation": lambda x: F.interpolate(x[None, None], scale_factor=1.5) + 1,
+    "library call": lambda x: ((x + 1) @ x.T.sign()).topk(x.shape[0] - 1).values + 1,
+    "cat": lambda x: torch.cat([x, x[:, 1:].exp()], 1),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_compiles_once(name, device):
+    fn = FUNCTIONS[name]
+    compiled = compile_whole(fn, dynamic=True)
+    for count, shape in enumerate([(7, 12), (5, 64), (32, 9), (6, 1031)]):
+        with torch.compiler.set_stance("fail_on_recompile" if count else "default"):
+            assert_like_eager(fn, torch.randint(-3, 4, shape, device=device).float(), compiled=compiled)
+
+
+def test_more_classes_of_size_than_variants(device):
+    def fn(x):
+        return x.log_softmax(1)
+
+    compiled = compile_whole(fn, dynamic=True)
+    for width in [3, 4, 6, 8, 9, 12, 16, 17, 48, 100, 256, 1000, 5000]:
+        assert_like_eager(fn, torch.randn(7, width, device=device), compiled=compiled)
+
+
+def test_symbolic_strides_and_offset(device):
+    def fn(x):
+        return x + 1, x[1:]
+
+    compiled = compile_whole(fn, dynamic=True)
+    for start, step in [(2, 2), (3, 5), (7, 3)]:
+        assert_like_eager(fn, torch.randn(9, 50, device=device)[2:, start::step], compiled=compiled)
+
+
+def test_integer_argument(device):
+    def fn(x, shift):
+        return x + shift, shift % 5
+
+    compiled = compile_whole(fn, dynamic=True)
+    for shift in [7, -3, 0, 2**40]:
+        assert_like_eager(fn, torch.arange(6, device=device), shift, compiled=compiled)
+
+
+def count_up(x):
+    count = (x > 0).sum().item()
+    torch._check(count >= 0)
+    return torch.arange(count, device=x.device) * 2, count + 1
+
+
+DATA_DEPENDENT = {
+    "nonzero": lambda x: (x > 0).nonzero() * 2,
+    "mask": lambda x: (x[x > 0].exp().sum(), x[x > 0] + 1),
+    "integer item": count_up,
+    "float item": lambda x: x * x.max().item(),
+}
+
+
+@pytest.mark.parametrize("name", DATA_DEPENDENT)
+def test_sizes_that_depend_on_data(name, device):
+    fn = DATA_DEPENDENT[name]
+    compiled = compile_whole(fn)
+    for positives in [5, 0, 1, 40]:
+        assert_like_eager(fn, (positives - torch.arange(40.0, device=device)) / 40, compiled=compiled)
+
+
+def test_broken_promise_about_a_size_raises(device):
+    def fn(x, count):
+        length = count.item()
+        torch._check(length >= 0)
+        torch._check(length <= x.shape[0])
+        return x[:length] + 1
+
+    compiled = compile_whole(fn)
+    x = torch.zeros(4, device=device)
+    assert compiled(x, torch.tensor(2, device=device)).tolist() == [1, 1]
+    with pytest.raises(RuntimeError):
+        compiled(x, torch.tensor(5000, device=device))
