@@ -108,7 +108,9 @@ class LayoutPass {
   Shape natural_strides(const Node& node) const {
     if (node.eager_strides && is_dense(node.sizes, *node.eager_strides)) return *node.eager_strides;
     for (const ValueId operand : node.operands) {
-      const std::optional<Place> place = node.is<op::Gather>() || node.is<op::View>() ? std::nullopt : locate(operand);
+      const bool moves =
+          node.is<op::Gather>() || node.is<op::View>() || graph_[operand].sizes.size() != node.sizes.size();
+      const std::optional<Place> place = moves ? std::nullopt : locate(operand);
       if (place && span_of(place->sizes, place->layout.strides).hint() >= element_count(place->sizes).hint()) {
         return dense_strides(node.sizes, stride_order(place->layout.strides));
       }
