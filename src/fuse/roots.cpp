@@ -14,6 +14,8 @@ constexpr size_t kMaxEvaluations = 12;
 constexpr double kMaxSharing = 16;
 /// Work that is repeated inside a memory-bound kernel is mostly hidden. This much of it shows.
 constexpr double kExposedWork = 0.5;
+/// A stored value must still be loaded at every use. That costs as much as loading a narrower one and widening it.
+constexpr double kReloadWork = 2;
 
 /// One computation of a value: in the loops of `root`, at `index`.
 struct Evaluation {
@@ -146,7 +148,8 @@ class RootChooser {
 
     const Machine machine = targets_(node.device)->machine();
     const Upstream& upstream = upstream_[value];
-    const double recomputing = kExposedWork * (computed - elements) * upstream.work / machine.additions_per_second +
+    const double spared_work = std::max(0.0, upstream.work - kReloadWork);
+    const double recomputing = kExposedWork * (computed - elements) * spared_work / machine.additions_per_second +
                                (read - elements) * upstream.bytes / machine.bytes_per_second;
     // A root that its users read element for element can share a kernel with one of them.
     const double storing =
