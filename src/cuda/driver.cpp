@@ -24,7 +24,6 @@ struct Driver {
   int (*get_attribute)(int* value, Attribute attribute, int device) = library["cuDeviceGetAttribute"];
   int (*retain_context)(void** context, int device) = library["cuDevicePrimaryCtxRetain"];
   int (*release_context)(int device) = library["cuDevicePrimaryCtxRelease_v2"];
-  int (*current_context)(void** context) = library["cuCtxGetCurrent"];
   int (*push_context)(void* context) = library["cuCtxPushCurrent_v2"];
   int (*pop_context)(void** context) = library["cuCtxPopCurrent_v2"];
   int (*load_module)(void** module, const void* image) = library["cuModuleLoadData"];
@@ -46,24 +45,16 @@ void check(int status, const char* action) {
   throw Error(text("CUDA error ", status, " while ", action, ": ", message != nullptr ? message : "unknown error"));
 }
 
-/// Makes a context current for a scope. A thread that PyTorch has not launched from may have none.
+/// Makes a context current for a scope. The threads that compile have none.
 class CurrentContext {
  public:
-  explicit CurrentContext(void* context) {
-    void* current = nullptr;
-    check(driver().current_context(&current), "reading the current context");
-    pushed_ = current != context;
-    if (pushed_) check(driver().push_context(context), "entering the device's context");
-  }
+  explicit CurrentContext(void* context) { check(driver().push_context(context), "entering the device's context"); }
   ~CurrentContext() {
     void* popped = nullptr;
-    if (pushed_) driver().pop_context(&popped);
+    driver().pop_context(&popped);
   }
   CurrentContext(const CurrentContext&) = delete;
   CurrentContext& operator=(const CurrentContext&) = delete;
-
- private:
-  bool pushed_;
 };
 
 }  // namespace
@@ -101,8 +92,7 @@ std::vector<void*> Context::load(const std::string& cubin, const std::vector<std
   return functions;
 }
 
-void Context::launch(void* function, unsigned blocks, unsigned threads, void** arguments, void* stream) const {
-  const CurrentContext current(handle_);
+void launch(void* function, unsigned blocks, unsigned threads, void** arguments, void* stream) {
   check(driver().launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, nullptr), "launching a kernel");
 }
 

@@ -22,12 +22,12 @@ class Context {
   /// after its kernel is gone.
   std::vector<void*> load(const std::string& cubin, const std::vector<std::string>& names) const;
 
-  /// Queues a launch and returns. The arguments are copied.
-  void launch(void* function, unsigned blocks, unsigned threads, void** arguments, void* stream) const;
-
  private:
   int device_ = 0;
   void* handle_ = nullptr;
 };
+
+/// Queues a launch and returns. The arguments are copied. The function's context must be current.
+void launch(void* function, unsigned blocks, unsigned threads, void** arguments, void* stream);
 
 }  // namespace fusile::cuda

@@ -12,7 +12,7 @@ std::shared_ptr<const Target> make_target(int device_index) {
   return make_backend(gpu, [=](const std::string& source, const std::vector<std::string>& entries) -> Module {
     const std::vector<void*> functions = context->load(compile_to_cubin(source, gpu.architecture), entries);
     return [=](int entry, unsigned blocks, unsigned threads, void** arguments, void* stream) {
-      context->launch(functions[entry], blocks, threads, arguments, stream);
+      launch(functions[entry], blocks, threads, arguments, stream);
     };
   });
 }

@@ -11,12 +11,6 @@ import torch.nn.functional as F
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-
-
 def compiled(fn, **kwargs):
     return torch.compile(fn, backend="fusile", fullgraph=True, **kwargs)
 
