@@ -32,4 +32,4 @@ fusile_tests(cuda fusile_cuda_emulator fusile_reference)
 
 fusile_tests(runtime fusile_compile)
 
-fusile_tests(programs fusile_reference fusile_runtime fusile_cpu)
+fusile_tests(programs fusile_reference fusile_runtime fusile_cpu fusile_cuda_emulator)

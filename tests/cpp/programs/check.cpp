@@ -69,7 +69,8 @@ CheckedProgram::CheckedProgram(Graph graph, const std::shared_ptr<const Target>&
       plan_(make_plan(graph_, only(target))),
       program_(plan_, inputs_of(graph_), only(target)) {}
 
-void CheckedProgram::check(FencedHost& host, std::span<const Tensor> inputs, reference::Numbers symbols) const {
+CheckedProgram::Run CheckedProgram::run(FencedHost& host, std::span<const Tensor> inputs,
+                                        reference::Numbers symbols) const {
   std::vector<Handle> handles;
   std::vector<Tensor> arguments;
   for (const Tensor& input : inputs) {
@@ -80,7 +81,11 @@ void CheckedProgram::check(FencedHost& host, std::span<const Tensor> inputs, ref
   const std::vector<Handle> results = program_.run(host, std::move(handles), symbols);
   std::vector<Tensor> outputs;
   for (const Handle& result : results) outputs.push_back(borrow(host, result));
+  return {arguments, outputs};
+}
 
+void CheckedProgram::check(FencedHost& host, std::span<const Tensor> inputs, const reference::Numbers& symbols) const {
+  const auto [arguments, outputs] = run(host, inputs, symbols);
   const reference::Outcome expected = reference::run(graph_, inputs, symbols);
   ASSERT_EQ(outputs.size(), expected.outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -97,9 +102,11 @@ void CheckedProgram::check(FencedHost& host, std::span<const Tensor> inputs, ref
 /// The kernels, with the schedules that they have for aligned inputs of the hinted sizes.
 std::string CheckedProgram::description() const {
   std::string result;
-  for (size_t step = 0; step < plan_.steps.size(); ++step) {
-    result += text("\n", program_.report().launches[step].variant->schedule, "\n",
-                   plan_.sources[std::get<Plan::KernelStep>(plan_.steps[step]).source].body);
+  auto launch = program_.report().launches.begin();
+  for (const Plan::Step& step : plan_.steps) {
+    if (const auto* kernel = std::get_if<Plan::KernelStep>(&step)) {
+      result += text("\n", launch++->variant->schedule, "\n", plan_.sources[kernel->source].body);
+    }
   }
   return result;
 }

@@ -13,11 +13,15 @@ class CheckedProgram {
  public:
   CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target);
 
-  /// Runs the program on copies of `inputs` in the host's memory, and expects all that the caller can see to be as the
-  /// reference evaluator and the contract say.
-  void check(FencedHost& host, std::span<const reference::Tensor> inputs, reference::Numbers symbols = {}) const;
-
-  const Plan& plan() const { return plan_; }
+  /// Tensors in the host's memory.
+  struct Run {
+    std::vector<reference::Tensor> arguments;
+    std::vector<reference::Tensor> outputs;
+  };
+  /// Runs the program on copies of `inputs`.
+  Run run(FencedHost& host, std::span<const reference::Tensor> inputs, reference::Numbers symbols = {}) const;
+  /// The same, and expects all that the caller can see to be as the reference evaluator and the contract say.
+  void check(FencedHost& host, std::span<const reference::Tensor> inputs, const reference::Numbers& symbols = {}) const;
 
  private:
   std::string description() const;

@@ -16,6 +16,7 @@ class LoggedKernel final : public Kernel {
       : kernel_(std::move(kernel)), schedule_(std::move(schedule)), log_(log) {}
 
   void run(std::span<void* const> buffers, std::span<const int64_t> sizes, Launcher& launcher) const override {
+    if (log_.is_rehearsal) return;
     kernel_->run(buffers, sizes, launcher);
     log_.note_run(schedule_);
   }

@@ -20,6 +20,9 @@ class ScheduleLog {
   /// The kinds that never ran, and the knobs that had a choice of values but only ever ran with one.
   std::vector<std::string> untried() const;
 
+  /// While this is set, kernels are compiled as they are needed but do nothing.
+  bool is_rehearsal = false;
+
  private:
   /// By kind, or by kind and knob.
   using Settings = std::map<std::string, std::set<int64_t>>;

@@ -4,12 +4,17 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdlib>
+#include <deque>
 #include <iostream>
+#include <optional>
 
 #include "cpu/target.h"
+#include "cuda/emulator/emulator.h"
 #include "programs/check.h"
 #include "programs/fickle_target.h"
+#include "programs/library_calls.h"
 #include "reference/random_graph.h"
 #include "support/text.h"
 
@@ -21,28 +26,59 @@ int setting(const char* name, int otherwise) {
   return value != nullptr ? std::stoi(value) : otherwise;
 }
 
-/// Once as the program was compiled for, and once at other addresses and sizes.
-void check_graph(const reference::RandomGraph& sample, const std::shared_ptr<const Target>& target, int seed) {
-  const CheckedProgram program(sample.graph, target);
-  reference::Dice dice(seed);
-  for (const auto side : {FencedBlock::Side::Front, FencedBlock::Side::Back}) {
-    const bool is_example = side == FencedBlock::Side::Front;
-    const auto symbols = is_example ? reference::hints_of(sample.symbols) : random_values(sample.symbols, dice);
-    SCOPED_TRACE(text(is_example ? "aligned" : "misaligned", ", sizes [", join(symbols), "]"));
-    FencedHost host(dice.between(1, 3), side);
-    ASSERT_NO_FATAL_FAILURE(program.check(host, random_inputs(sample.graph, symbols, dice), symbols));
-  }
-}
+/// One graph, run once as it was compiled for, and once at other addresses and sizes.
+class Trial {
+ public:
+  Trial(int seed, Device device) : seed_(seed), sample_(reference::random_graph(seed, device, identity_calls())) {}
 
+  void rehearse(const std::shared_ptr<const Target>& target, ScheduleLog& log) {
+    attempt([&] { program_.emplace(sample_.graph, make_fickle(target, seed_, log)); });
+    for_each_run(
+        [&](FencedHost& host, const auto& inputs, const auto& symbols) { program_->run(host, inputs, symbols); });
+  }
+
+  void check() const {
+    for_each_run(
+        [&](FencedHost& host, const auto& inputs, const auto& symbols) { program_->check(host, inputs, symbols); });
+  }
+
+ private:
+  void attempt(const auto& work) const {
+    std::clog << "seed " << seed_ << '\r';  // a stray access stops the process
+    SCOPED_TRACE(text("seed ", seed_, "\n", sample_.graph));
+    EXPECT_NO_THROW(work());
+  }
+
+  void for_each_run(const auto& run) const {
+    if (!program_) return;
+    reference::Dice dice(seed_);
+    for (const auto side : {FencedBlock::Side::Front, FencedBlock::Side::Back}) {
+      const bool is_example = side == FencedBlock::Side::Front;
+      const auto symbols = is_example ? reference::hints_of(sample_.symbols) : random_values(sample_.symbols, dice);
+      SCOPED_TRACE(text(is_example ? "aligned" : "misaligned", ", sizes [", join(symbols), "]"));
+      FencedHost host(dice.between(1, 3), side);
+      attempt([&] { run(host, random_inputs(sample_.graph, symbols, dice), symbols); });
+    }
+  }
+
+  int seed_;
+  reference::RandomGraph sample_;
+  std::optional<CheckedProgram> program_;
+};
+
+/// Graphs are rehearsed in batches, since the CUDA emulator compiles many kernels at once much faster than one by one.
 void check_random_graphs(const std::shared_ptr<const Target>& target, Device device, int usual_count) {
+  constexpr int kBatch = 20;
   const int first = setting("FUSILE_TEST_SEED", 0);
   const int count = setting("FUSILE_TEST_GRAPHS", usual_count);
   ScheduleLog log;
-  for (int seed = first; seed < first + count; ++seed) {
-    std::clog << "seed " << seed << '\r';  // a stray access stops the process
-    const reference::RandomGraph sample = reference::random_graph(seed, device);
-    SCOPED_TRACE(text("seed ", seed, "\n", sample.graph));
-    EXPECT_NO_THROW(check_graph(sample, make_fickle(target, seed, log), seed));
+  for (int done = 0; done < count; done += kBatch) {
+    std::deque<Trial> trials;
+    log.is_rehearsal = true;
+    for (int i = done; i < std::min(done + kBatch, count); ++i)
+      trials.emplace_back(first + i, device).rehearse(target, log);
+    log.is_rehearsal = false;
+    for (const Trial& trial : trials) trial.check();
   }
   if (count >= usual_count) {
     EXPECT_THAT(log.untried(), testing::IsEmpty());
@@ -50,6 +86,10 @@ void check_random_graphs(const std::shared_ptr<const Target>& target, Device dev
 }
 
 TEST(RandomPrograms, MatchTheReferenceOnTheCpu) { check_random_graphs(cpu::make_target(), {}, 60); }
+
+TEST(RandomPrograms, MatchTheReferenceOnEmulatedCuda) {
+  check_random_graphs(cuda::make_emulator(), {Device::Kind::Cuda}, 20);
+}
 
 }  // namespace
 }  // namespace fusile

@@ -138,8 +138,11 @@ struct NodeEvaluator {
     });
   }
 
-  Values operator()(const op::Call& call) const { FUSILE_FAIL("the reference cannot run ", call.name); }
-  Values operator()(const op::Result&) const { FUSILE_FAIL("a result without its call"); }
+  Values operator()(const op::Call& call) const {
+    FUSILE_CHECK(call.name == kIdentityCall, call.name);
+    return operand(0);
+  }
+  Values operator()(const op::Result&) const { return operand(0); }
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "graph/graph.h"
@@ -9,8 +10,11 @@
 // The meaning of a graph, computed one node and one element at a time. It is the oracle of the C++ tests.
 namespace fusile::reference {
 
+/// The name of the one library call that the evaluator knows. It returns the values of its operand.
+constexpr std::string_view kIdentityCall = "identity";
+
 /// The values of the `wanted` nodes, given the inputs by position and the symbolic sizes by id. Throws IndexError for
-/// an index out of range, and Error for an integer divided by zero. Library calls are not supported.
+/// an index out of range, and Error for an integer divided by zero.
 std::vector<Values> evaluate(const Graph& graph, std::span<const ValueId> wanted, std::span<const Tensor> inputs,
                              std::span<const int64_t> symbols = {});
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "graph/builder.h"
@@ -10,7 +12,8 @@ namespace fusile::reference {
 /// Grows one random graph. Each step takes a value and returns one that is computed from it.
 class Generator {
  public:
-  Generator(uint64_t seed, Device device) : dice_(seed), device_(device) {}
+  Generator(uint64_t seed, Device device, std::vector<IdentityCall> calls)
+      : dice_(seed), device_(device), calls_(std::move(calls)) {}
   RandomGraph generate() &&;
 
  private:
@@ -49,6 +52,7 @@ class Generator {
   ValueId concatenated(ValueId value);
   ValueId gathered(ValueId value);
   ValueId reinterpreted(ValueId value);
+  ValueId called(ValueId value);
 
   // The contract: random_contract.cpp.
   void add_mutation();
@@ -61,6 +65,7 @@ class Generator {
 
   Dice dice_;
   Device device_;
+  std::vector<IdentityCall> calls_;
   GraphBuilder builder_;
   bool is_symbolic_ = false;
   std::vector<Expr> symbols_;

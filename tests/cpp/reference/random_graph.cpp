@@ -18,14 +18,16 @@ bool broadcasts_to(const Shape& from, const Shape& to) {
 
 }  // namespace
 
-RandomGraph random_graph(uint64_t seed, Device device) { return Generator(seed, device).generate(); }
+RandomGraph random_graph(uint64_t seed, Device device, std::vector<IdentityCall> calls) {
+  return Generator(seed, device, std::move(calls)).generate();
+}
 
 RandomGraph Generator::generate() && {
   is_symbolic_ = dice_.one_in(3);
   const Shape first = any_sizes();
   new_input(first, any_dtype());
   ValueId last = inputs_[0];
-  for (int steps = dice_.between(1, 12); steps > 0; --steps) {
+  for (int steps = dice_.between(1, dice_.one_in(5) ? 30 : 12); steps > 0; --steps) {
     const bool branches = dice_.one_in(5);
     if (branches && dice_.one_in(2)) add_output(last);
     last = step(branches ? dice_.pick(values_) : last);
@@ -45,6 +47,7 @@ RandomGraph Generator::generate() && {
 }
 
 ValueId Generator::step(ValueId value) {
+  if (!calls_.empty() && dice_.one_in(16)) return called(value);
   const int roll = dice_.below(100);
   if (roll < 30) return widened(value, &Generator::arithmetic);
   if (roll < 35) return widened(value, &Generator::selection);

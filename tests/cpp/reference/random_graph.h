@@ -14,8 +14,15 @@ struct RandomGraph {
   std::vector<Expr> symbols;
 };
 
-/// A graph of any primitives but library calls, with a contract. No input makes it fault.
-RandomGraph random_graph(uint64_t seed, Device device = {});
+/// A library call whose one result equals its one operand.
+struct IdentityCall {
+  std::shared_ptr<const LibraryCall> callee;
+  bool aliases = false;
+  bool has_effects = false;
+};
+
+/// A graph of any primitives, with a contract. It makes no library calls but `calls`, and no input makes it fault.
+RandomGraph random_graph(uint64_t seed, Device device = {}, std::vector<IdentityCall> calls = {});
 
 /// The hints of `symbols`, and other values within their ranges that keep tensors about as small.
 Numbers hints_of(const std::vector<Expr>& symbols);

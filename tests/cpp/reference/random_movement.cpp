@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "reference/evaluator.h"
 #include "reference/generator.h"
 
 namespace fusile::reference {
@@ -129,6 +130,19 @@ ValueId Generator::reinterpreted(ValueId value) {
   const Shape strides = dense_strides(sizes(value), dice_.permutation(sizes(value).size()));
   if (dice_.one_in(2)) return builder_.reinterpret(value, to, {count}, {strides, {{1}, 0}});
   return builder_.reinterpret(value, to, {2, floor_div(count, 3)}, {strides, {{1, 3}, 1}});
+}
+
+ValueId Generator::called(ValueId value) {
+  const auto [callee, aliases, has_effects] = dice_.pick(calls_);
+  const Shape strides = any_strides(sizes(value));
+  const op::Call call{.name = std::string(kIdentityCall),
+                      .callee = callee,
+                      .operand_strides = {strides},
+                      .needs_exact_strides = aliases || dice_.one_in(2),
+                      .has_effects = has_effects};
+  const Shape result_strides = aliases || dice_.one_in(2) ? strides : contiguous_strides(sizes(value));
+  return builder_.result(builder_.call(call, {value}), dtype(value), device_, sizes(value),
+                         {0, result_strides, aliases});
 }
 
 }  // namespace fusile::reference
