@@ -192,6 +192,7 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
   if (callee.is_aten && python->bindings.empty()) {
     if (auto bound = bind_arguments(callee, arguments, keywords)) {
       aten::Operator op{callee.name.substr(callee.name.find('.') + 1), std::move(*bound), {}};
+      op.default_float = default_float_;
       for (const nb::handle traced : results) {
         if (std::optional<aten::TensorMeta> meta = meta_of(traced)) op.results.push_back(std::move(*meta));
       }

@@ -57,6 +57,7 @@ class Importer {
   Symbols symbols_;
   Signature signature_;
   nb::list inputs_;
+  DType default_float_ = dtype_from_python(nb::module_::import_("torch").attr("get_default_dtype")()).value();
   int storage_count_ = 0;
   std::vector<std::pair<size_t, Value>> late_copies_;
   /// They hold Python objects, so the compiler, which runs without the GIL, must not drop the last reference.
