@@ -44,8 +44,7 @@ Value subtract(const Call& call, int first, int second) {
   const Value left = addend(call, first);
   const Value right = addend(call, second);
   const Value alpha = addend(call, 2);
-  if (alpha.literal() == 1) return left - right;
-  return fma(call.is_real(2) ? -alpha : 0 - alpha, right, left);  // an integer alpha has no negative zero
+  return alpha.literal() == 1 ? left - right : fma(-alpha, right, left);
 }
 
 Value true_divide(const Call& call) {

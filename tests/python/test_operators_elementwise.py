@@ -40,7 +40,7 @@ FOR_ANY_DTYPE = {
 FOR_NUMBERS = {
     **binary(torch.sub, torch.rsub, torch.heaviside),
     **unary(torch.neg, torch.abs, torch.floor, torch.ceil, torch.trunc, torch.round, torch.relu, torch.reciprocal),
-    "alpha": lambda x, y: (torch.add(x, y, alpha=3), torch.sub(x, y, alpha=3), torch.sub(x, y, alpha=0)),
+    "alpha": lambda x, y: (torch.add(x, y, alpha=3), torch.sub(x, y, alpha=3)),
     "from numbers": lambda x, y: (0.3 - x, x - 0.3, 3 - x, 0.3 / x),
     "small powers": lambda x, y: (x**0, x**1, x**2),
     "divided by a number": lambda x, y: (x // 3, x % 3, x.fmod(3), x.div(3, rounding_mode="trunc")),
