@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+
 from against_eager import (
     DTYPES,
     FLOATS,
@@ -118,7 +119,9 @@ def test_float_division_rounds_as_eager_does(device, dtype):
     x, y = awkward_pairs(dtype, device)
     # Eager's vectorised fmod gives NaN when the quotient overflows.
     x = x.masked_fill(x.isfinite() & (y != 0) & (x / y).isinf(), 0)
-    by_numbers = {"by numbers": lambda x, y: (x // 1.1, x // -1.1, x // 0.0, x % 1.1, x.div(1.1, rounding_mode="trunc"))}
+    by_numbers = {
+        "by numbers": lambda x, y: (x // 1.1, x // -1.1, x // 0.0, x % 1.1, x.div(1.1, rounding_mode="trunc"))
+    }
     check({name: case for name, case in DIVISIONS.items() if "number" not in name} | by_numbers, x, y)
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+
 from against_eager import assert_close, check, check_dynamic, random
 
 # Each of these takes a tensor of sizes (a, 4, b, c), with b and c at least 4.

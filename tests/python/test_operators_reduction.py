@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+
 from against_eager import (
     FLOATS,
     assert_close,
