@@ -70,7 +70,7 @@ def compile_through_aten(
     def backward(graph: fx.GraphModule, _: object) -> Callable[..., Any]:
         function = compile_graph(graph)
         placeholders = graph.graph.find_nodes(op="placeholder")
-        tangents = [position for position, node in enumerate(placeholders) if node.name.startswith("tangents")]
+        tangents = [position for position, node in enumerate(placeholders) if _is_tangent(node)]
 
         def run(arguments: list[Any]) -> object:
             # Nothing guards a gradient against being a lazily negated view.
@@ -96,10 +96,14 @@ def compile_through_aten(
     return untraced
 
 
+def _is_tangent(placeholder: fx.Node) -> bool:
+    return placeholder.name.startswith("tangents")
+
+
 def _partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     # Left alone, the partitioner saves an input in place of its clone, even if the input is then overwritten.
     for clone in joint.graph.find_nodes(op="call_function", target=aten.clone.default):
-        if clone.args[0].op == "placeholder":
+        if clone.args[0].op == "placeholder" and not _is_tangent(clone.args[0]):
             clone.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     # Its search for common subexpressions imports all of Inductor, and has merged random draws. Fusile does its own.
     with autograd_config.patch(cse=False):
@@ -109,8 +113,8 @@ def _partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> tuple
 # What the nodes of those graphs hold.
 
 _LAYOUTS = {torch.Tag.flexible_layout: Layout.ANY, torch.Tag.needs_contiguous_strides: Layout.CONTIGUOUS}
-# A schema gives the defaults of these types as numbers.
-_ENUM_DEFAULTS = {
+# A schema gives the defaults of these types as numbers. One that is not listed becomes an opaque argument.
+_ENUM_DEFAULTS: dict[str, dict[object, object]] = {
     "ScalarType": {4: torch.int64},
     "MemoryFormat": {0: torch.contiguous_format},
     "Layout": {0: torch.strided},
@@ -139,7 +143,8 @@ def callee(target: Any) -> Callee:
 
 def _default(argument: Any) -> object:
     names = _ENUM_DEFAULTS.get(str(argument.real_type).removeprefix("Optional[").removesuffix("]"))
-    return argument.default_value if names is None or argument.default_value is None else names[argument.default_value]
+    value = argument.default_value
+    return value if names is None or value is None else names.get(value, ...)
 
 
 class SymbolicSizes:

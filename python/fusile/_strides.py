@@ -1,7 +1,7 @@
 """The operators whose traced strides are not those of their real kernels.
 
-Each is followed, while it is traced, by a copy into the layout that eager gives it. So the operators after it are traced
-with eager's strides too. The copy fuses away.
+Each is followed, while it is traced, by a copy into the layout that eager gives it. So the operators after it are
+traced with eager's strides too. The copy fuses away.
 """
 
 import contextvars
