@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernel/traffic.h"
-
 namespace fusile::cpu {
 namespace {
 
@@ -60,6 +58,16 @@ bool streams(const Body& body, int64_t line_length) {
          std::ranges::none_of(body.buffers, &Body::Buffer::shares_memory);
 }
 
+/// The hardware prefetcher stops at each page, and arithmetic keeps the core from running ahead to the next one. Many
+/// streams would evict one another, and past a short line may lie data that the kernel never reads.
+int64_t prefetch_distance(const Body& body, int64_t line_length) {
+  constexpr int64_t kDistance = 1024;
+  constexpr int kMostStreams = 4;
+  const bool pays = bytes_moved(body) >= kStreamingBytes / 2 && line_length >= kDistance / 2 &&
+                    std::ranges::count_if(accesses(body), is_large_load) <= kMostStreams;
+  return pays ? kDistance : 0;
+}
+
 /// Sets the knobs that lay vectors and tiles along `axes`, and returns the length of a line.
 int64_t lay_lines(const Body& body, std::span<const int> axes, int lanes, Knobs& knobs) {
   const int inner_axes = inner_axes_of(body, axes, lanes);
@@ -71,6 +79,7 @@ int64_t lay_lines(const Body& body, std::span<const int> axes, int lanes, Knobs&
   knobs.rows = std::max<int64_t>(kTilePoints / length, 1);
   knobs.grain = grain_of(body, std::min(knobs.lanes, length));
   knobs.stream = streams(body, length) ? 1 : 0;
+  knobs.prefetch = prefetch_distance(body, length);
   return length;
 }
 
@@ -108,6 +117,8 @@ Knobs for_columns(const Body& body, const AxisOrder& order, int lanes) {
 }
 
 }  // namespace
+
+bool is_large_load(const Access& access) { return !access.is_store && access.bytes > (512 << 10); }
 
 Knobs choose_knobs(const Body& body, int lanes) {
   const AxisOrder order = order_axes(body);

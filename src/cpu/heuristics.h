@@ -3,12 +3,16 @@
 #include <vector>
 
 #include "cpu/knobs.h"
+#include "kernel/traffic.h"
 
 namespace fusile::cpu {
 
 /// What one core does in a second, roughly, on data that is in the last-level cache (Zen 5).
 constexpr double kBytesPerSecond = 40e9;
 constexpr double kInstructionsPerSecond = 6e9;
+
+/// Whether the access reads more than stays in a core's own caches.
+bool is_large_load(const Access& access);
 
 /// The schedule that is likely the fastest with vectors of `lanes` float32 values. It depends on the body's shape
 /// alone, never on the number of threads, so neither do the kernel's results.

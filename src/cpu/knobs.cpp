@@ -14,13 +14,14 @@ struct Knob {
   bool only_reductions = false;
 };
 
-constexpr std::array<Knob, 11> kKnobs{{{"lanes", &Knobs::lanes},
+constexpr std::array<Knob, 12> kKnobs{{{"lanes", &Knobs::lanes},
                                        {"inner_axes", &Knobs::inner_axes},
                                        {"rows", &Knobs::rows},
                                        {"columns", &Knobs::columns},
                                        {"unroll", &Knobs::unroll},
                                        {"grain", &Knobs::grain},
                                        {"stream", &Knobs::stream},
+                                       {"prefetch", &Knobs::prefetch},
                                        {"along_kept", &Knobs::along_kept, true},
                                        {"splits", &Knobs::splits, true},
                                        {"keep_bytes", &Knobs::keep_bytes, true},

@@ -23,6 +23,8 @@ struct Knobs {
   int64_t grain = 1;
   /// 1 if stores bypass the caches where they can.
   int64_t stream = 0;
+  /// How many points ahead along a line large inputs are prefetched. 0 for none. Column sums ignore it.
+  int64_t prefetch = 0;
 
   /// Reductions: 1 if vectors run along kept axes (column sums), 0 if along reduced axes (rows).
   int64_t along_kept = 0;

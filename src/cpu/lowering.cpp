@@ -22,7 +22,10 @@ Lowered lower_pointwise(const Body& body, const Facts& facts, const Knobs& knobs
   const auto unroll = static_cast<int>(knobs.unroll);
   const auto emit_tile = [&](CodeBuilder& code, const Expr& tile) {
     tiling.for_each_segment(code, Emitter(body, code), tile, [&](Segment& segment) {
-      const auto store = [&](Points& points) { points.emitter.store_all(knobs.stream != 0); };
+      const auto store = [&](Points& points) {
+        if (knobs.prefetch > 0) tiling.prefetch(code, points.emitter, knobs.prefetch);
+        points.emitter.store_all(knobs.stream != 0);
+      };
       if (knobs.stream == 0) return tiling.sweep(code, segment, unroll, store);
       tiling.sweep_aligned(code, segment, body.stores[0].offset, unroll, store);
     });

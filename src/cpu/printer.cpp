@@ -214,7 +214,8 @@ class Printer {
                       {value, at.pointer, at.alignment, *at.mask});
     }
     // LLVM would cut a misaligned streaming store into scalars.
-    const bool streams = store.streaming && store.alignment >= value.type.lanes * byte_size(operand_type(0).dtype);
+    const bool streams =
+        store.streaming && store.alignment >= std::min(value.type.lanes * byte_size(operand_type(0).dtype), 64);
     ir_.statement(text("store ", value, ", ", pointer_or_spare(at), ", align ", at.alignment.name,
                        streams ? ", !nontemporal !{i32 1}" : ""));
     return {};
@@ -222,10 +223,10 @@ class Printer {
 
   IrValue write(const ins::Prefetch& prefetch) {
     const IrValue pointer = ir_.cast("bitcast", element_pointer(prefetch.buffer, operand(0)), "i8*");
-    const IrValue for_writing = i32(code_.buffers[prefetch.buffer].written ? 1 : 0);
+    const IrValue for_reading = i32(0);
     const IrValue every_level = i32(3);
     const IrValue data_cache = i32(1);
-    return ir_.call({"void"}, "llvm.prefetch.p0i8", {pointer, for_writing, every_level, data_cache});
+    return ir_.call({"void"}, "llvm.prefetch.p0i8", {pointer, for_reading, every_level, data_cache});
   }
 
   IrValue write(const ins::Variable& /*variable*/) {

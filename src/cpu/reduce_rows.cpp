@@ -28,14 +28,10 @@ class RowTask {
   }
 
  private:
-  bool is_consecutive(const Access& access) const {
-    return !phase_.order.reduced.empty() && stride_along(body_, access, phase_.order.reduced.back()) == 1;
-  }
-
   /// A consecutive load is as cheap to repeat as to keep.
   bool is_worth_keeping(const Term& term) const {
     const auto* load = term.as<term::Load>();
-    return load == nullptr || !is_consecutive({load->buffer, load->offset});
+    return load == nullptr || !tiling_.is_consecutive({load->buffer, load->offset});
   }
 
   /// Later passes come first: what they keep has taken the most work.
@@ -87,12 +83,11 @@ class RowTask {
         set.push_back(code_.variable(combiner.identity(code_, {combiner.dtype, tiling_.lanes()})));
       }
     }
-    const bool prefetches = &pass - phase_.passes.data() + 1 == phase_.knobs.prefetch_pass;
     // Which lane sums a point must not depend on the row, or equal rows could have different sums.
     const bool aligns = phase_.knobs.stream != 0 && pass.reductions.empty() && !pass.stores.empty();
     tiling_.for_each_segment(code_, emitter_, tile, [&](Segment& segment) {
       const auto visit = [&](Points& points) {
-        if (prefetches) prefetch_next_row(points.emitter);
+        prefetch(pass, points.emitter);
         emit_points(pass, points.emitter, segment.line * padded_length_ + points.column, accumulators[points.unrolled]);
       };
       if (!aligns) return tiling_.sweep(code_, segment, unroll, visit);
@@ -109,15 +104,11 @@ class RowTask {
     }
   }
 
-  void prefetch_next_row(const Emitter& points) {
-    Emitter next = points.at(phase_.order.kept, row_ + 1);
-    for (const Access& access : accesses(body_)) {
-      const bool differs_by_row = (access.axes & ~body_.reduced_axes()) != 0;
-      if (access.is_store || !differs_by_row || access.offset.mentions(Role::Data) || !is_consecutive(access)) continue;
-      code_.append({ins::Prefetch{access.buffer},
-                    {},
-                    {code_.index(substitute(next.locate(access.offset), Role::Lane, Shape{0}))}});
-    }
+  /// The first pass reads the row from memory. A later one would leave memory idle, so it fetches the next row.
+  void prefetch(const Stage& pass, const Emitter& points) {
+    const int64_t number = &pass - phase_.passes.data() + 1;
+    if (number == 1 && phase_.knobs.prefetch > 0) tiling_.prefetch(code_, points, phase_.knobs.prefetch);
+    if (number == phase_.knobs.prefetch_pass) tiling_.prefetch(code_, points.at(phase_.order.kept, row_ + 1), 0);
   }
 
   /// `kept_at` is the place of these points in a buffer of kept values. Its lines are padded, so it needs no mask.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernel/traffic.h"
+#include "cpu/heuristics.h"
 
 namespace fusile::cpu {
 
@@ -22,7 +22,7 @@ Part part_of(const Expr& total, const Expr& size, const Expr& number) {
 
 }  // namespace
 
-Tiling::Tiling(const Body& body, std::span<const int> axes, const Tile& tile) : tile_(tile) {
+Tiling::Tiling(const Body& body, std::span<const int> axes, const Tile& tile) : body_(body), tile_(tile) {
   const auto inner = axes.end() - std::min<int64_t>(tile.inner_axes, std::ssize(axes));
   const auto row = inner == axes.begin() ? inner : inner - 1;
   plane_axes_.assign(axes.begin(), row);
@@ -96,6 +96,22 @@ void Tiling::sweep_aligned(CodeBuilder& code, Segment segment, const Expr& offse
   segment.length = code.name(code.index(length - segment.length), min(width_, tile_.columns) + 1);
   segment.divisor = 1;
   sweep(code, segment, unroll, visit);
+}
+
+bool Tiling::is_consecutive(const Access& access) const {
+  return !inner_axes_.empty() && stride_along(body_, access, inner_axes_.back()) == 1;
+}
+
+void Tiling::prefetch(CodeBuilder& code, Emitter points, int64_t ahead) const {
+  constexpr int kCacheLineBytes = 64;
+  for (const Access& access : accesses(body_)) {
+    if (!is_large_load(access) || access.offset.mentions(Role::Data) || !is_consecutive(access)) continue;
+    const int per_cache_line = kCacheLineBytes / byte_size(body_.buffers[access.buffer].dtype);
+    for (int lane = 0; lane < lanes_; lane += per_cache_line) {
+      const Expr offset = substitute(points.locate(access.offset), Role::Lane, Shape{lane}) + ahead;
+      code.append({ins::Prefetch{access.buffer}, {}, {code.index(offset)}});
+    }
+  }
 }
 
 }  // namespace fusile::cpu

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernel/emitter.h"
+#include "kernel/traffic.h"
 
 namespace fusile::cpu {
 
@@ -51,9 +52,15 @@ class Tiling {
   void sweep_aligned(CodeBuilder& code, Segment segment, const Expr& offset, int unroll,
                      const std::function<void(Points&)>& visit) const;
 
+  /// Whether the access moves by one element for each step along a line.
+  bool is_consecutive(const Access& access) const;
+  /// Prefetches what the body's large, consecutive loads read `ahead` elements past a vector of points.
+  void prefetch(CodeBuilder& code, Emitter points, int64_t ahead) const;
+
  private:
   Points points_at(CodeBuilder& code, const Segment& segment, const Expr& vector, int unrolled, bool masked) const;
 
+  const Body& body_;
   Tile tile_;
   std::vector<int> plane_axes_;
   std::vector<int> row_axis_;  ///< one or none

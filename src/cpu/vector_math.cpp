@@ -43,18 +43,19 @@ Reduced reduce_by_ln2(Number x, int offset) {
 }
 
 /// `value * 2^n`, from kRounder + 2 * kBias + n. Two factors reach the subnormals and infinity, which one cannot.
+/// Callers clamp n to where the factors are zero, so that a masked score of -infinity causes no slow underflow.
 Number scale(Number value, Number rounded) {
   const Number half = rounded.bits() >> 1;
   return value * power_of_two(half) * power_of_two(rounded.bits() - half);
 }
 
 Number exp(Number x) {
-  const auto [rounded, r] = reduce_by_ln2(at_most(at_least(x, -105), 89), 2 * kBias);
+  const auto [rounded, r] = reduce_by_ln2(at_most(at_least(x, -176), 89), 2 * kBias);
   return scale(polynomial(r, {1, 0.999999702, 0.499991447, 0.166676402, 0.0418983884, 0.00829022937}), rounded);
 }
 
 Number exp2(Number x) {
-  const Number clamped = at_most(at_least(x, -151), 129);
+  const Number clamped = at_most(at_least(x, -254), 129);
   const Number rounded = clamped + (kRounder + 2 * kBias);
   const Number r = clamped - (rounded - (kRounder + 2 * kBias));
   return scale(polynomial(r, {1, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273}), rounded);
@@ -83,7 +84,7 @@ Number tanh(Number x) {
 /// With e = exp(-|x|), either 1 / (1 + e) or e / (1 + e). Both are scaled by 2^32, so that one power of two is enough
 /// for e, and only the division can round to a subnormal.
 Number sigmoid(Number x) {
-  const auto [rounded, r] = reduce_by_ln2(at_least(-abs(x), -105), kBias + 32);
+  const auto [rounded, r] = reduce_by_ln2(at_least(-abs(x), -110), kBias + 32);
   const Number power = power_of_two(rounded);
   const Number fraction = fma(fma(exp_tail(r), r, 1), r, 1);
   return select(x > 0, 0x1p32, fraction * power) / fma(fraction, power, 0x1p32);
@@ -149,7 +150,8 @@ Number log1p(Number x) {
 Number sin_of_difference(Number a, Number n) {
   const Number r = fma(n, 0x1.ee59dap-49, fma(n, 0x1.777a5cp-24, fma(n, -0x1.921fb6p+1, a)));
   const Number square = r * r;
-  return fma(r * square, polynomial(square, {-0.166666582, 0.00833303202, -0.000198069683, 2.59974172e-06}), r);
+  const Number tail = polynomial(square, {-0.166666582, 0.00833303202, -0.000198069683, 2.59974172e-06});
+  return at_most(at_least(fma(r * square, tail, r), -1), 1);
 }
 
 /// `result`, except in the rare lanes that are too large for `sin_of_difference`. Those get the C library's answer.

@@ -75,6 +75,19 @@ TEST(Pointwise, StreamsLargeOutputsWhoseRowsAreMisaligned) {
   EXPECT_THAT(group.compile(group.chosen())->source(), HasSubstr("nontemporal"));
 }
 
+TEST(Prefetching, LeavesResultsAlone) {
+  for (const bool reduces : {false, true}) {
+    TestGroup group;
+    const ValueId x = group.argument(Float64, {70, 1001});
+    group.store({reduces ? softmax(group, x, {1}) : group.apply(Neg, {x})});
+    Schedule schedule = group.chosen();
+    schedule.knobs["prefetch"] = 1024;
+    const auto kernel = group.compile(schedule);
+    EXPECT_THAT(kernel->source(), HasSubstr("llvm.prefetch"));
+    group.expect_right(*kernel, group.random_inputs());
+  }
+}
+
 class EveryChoiceOfDims : public testing::TestWithParam<std::vector<int>> {};
 
 TEST_P(EveryChoiceOfDims, SoftmaxAtStaticSizes) {

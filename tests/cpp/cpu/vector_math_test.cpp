@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <limits>
+#include <numbers>
 #include <utility>
 #include <vector>
 
@@ -107,7 +108,11 @@ TEST(ExactResults, PowersOfTheBase) {
 /// Users feed these to acos, atanh and logarithms, where one unit too many gives NaN.
 TEST(ExactResults, BoundedFunctionsStayWithinOne) {
   std::vector<float> inputs(kBatch);
-  for (int64_t i = 0; i < kBatch; ++i) inputs[i] = static_cast<float>(i - kBatch / 2) / 2048;
+  for (int i = 0; i < kBatch / 2; ++i) {
+    const auto step = static_cast<float>(i - kBatch / 4);
+    inputs[i] = step / 1024;
+    inputs[i + kBatch / 2] = std::numbers::pi_v<float> / 2 + step * 0x1p-23F;
+  }
   for (const ScalarOp op : {ScalarOp::Sin, ScalarOp::Cos, ScalarOp::Tanh, ScalarOp::Erf, ScalarOp::Sigmoid}) {
     for (const float output : Compiled(op)(inputs)) ASSERT_LE(std::abs(output), 1) << info(op).name;
   }
