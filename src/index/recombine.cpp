@@ -1,7 +1,5 @@
 // Joins the quotients and remainders in a sum: what a reshape takes apart, an address puts together again.
 #include <algorithm>
-#include <optional>
-#include <utility>
 
 #include "index/node.h"
 #include "index/polynomial.h"
@@ -31,51 +29,45 @@ bool has_summand(const Expr& value, const Expr& summand) {
 
 const Expr& quotient_of(const Expr& remainder) { return ExprNode::of(remainder)->companion; }
 
-// d * (x // d + z) + x % d  ==  x + d * z
-//
-// The identity holds whatever `high`, the expression in brackets, is.
-Expr joined(const Expr& high, const Expr& low) {
-  return low.operands()[0] + low.operands()[1] * (high - quotient_of(low));
-}
+/// For a remainder `low == x % d`, a simpler form of `d * high + low`.
+struct Rule {
+  bool (*applies)(const Expr& high, const Expr& low);
+  Expr (*joined)(const Expr& high, const Expr& low);
+};
 
-std::optional<Expr> join_quotient(const Expr& high, const Expr& low) {
-  if (!has_summand(quotient_of(low), high)) return std::nullopt;
-  return joined(high, low);
-}
+// d * (x // d + z) + x % d  ==  x + d * z
+constexpr Rule kQuotientRule{
+    [](const Expr& high, const Expr& low) { return has_summand(quotient_of(low), high); },
+    [](const Expr& high, const Expr& low) { return low.operands()[0] + low.operands()[1] * (high - quotient_of(low)); },
+};
 
 // d * ((x // d + z) % b) + x % d  ==  (x + d * z) % (d * b)
-std::optional<Expr> join_remainder(const Expr& high, const Expr& low) {
-  if (high.kind() != Kind::Mod || !has_summand(high.operands()[0], quotient_of(low))) return std::nullopt;
-  return mod(joined(high.operands()[0], low), low.operands()[1] * high.operands()[1]);
-}
-
-/// A rule gives the value of `d * high + low`, where `low` is a remainder by d.
-using Rule = std::optional<Expr> (*)(const Expr& high, const Expr& low);
+constexpr Rule kRemainderRule{
+    [](const Expr& high, const Expr& low) {
+      return high.kind() == Kind::Mod && has_summand(high.operands()[0], quotient_of(low));
+    },
+    [](const Expr& high, const Expr& low) {
+      return mod(kQuotientRule.joined(high.operands()[0], low), low.operands()[1] * high.operands()[1]);
+    },
+};
 
 /// Applies the rule if the sum holds `scale * (d * high + low)`, for any scale.
-bool join_pair(Polynomial& sum, Rule rule, const Expr& high, const Expr& low) {
+bool join_pair(Polynomial& sum, const Rule& rule, const Expr& high, const Expr& low) {
+  if (low.kind() != Kind::Mod || !rule.applies(high, low)) return false;
   const auto [scale, others] = split(sum, expand(low));
   const auto [high_scale, rest] = split(others, expand(high));
   if (high_scale != multiply(scale, expand(low.operands()[1]))) return false;
-  const std::optional<Expr> whole = rule(high, low);
-  if (whole) sum = add(rest, multiply(scale, expand(*whole)));
-  return whole.has_value();
-}
-
-/// A quick test that spares most pairs the polynomial arithmetic.
-bool are_related(const Expr& high, const Expr& low) {
-  if (low.kind() != Kind::Mod) return false;
-  return has_summand(quotient_of(low), high) ||
-         (high.kind() == Kind::Mod && has_summand(high.operands()[0], quotient_of(low)));
+  sum = add(rest, multiply(scale, expand(rule.joined(high, low))));
+  return true;
 }
 
 bool join_any(Polynomial& sum) {
   const std::vector<Expr> divisions = divisions_in(sum);
   // Leading digits go first, since they join without a new division.
-  for (const Rule rule : {join_quotient, join_remainder}) {
+  for (const Rule& rule : {kQuotientRule, kRemainderRule}) {
     for (const Expr& low : divisions) {
       for (const Expr& high : divisions) {
-        if (are_related(high, low) && join_pair(sum, rule, high, low)) return true;
+        if (join_pair(sum, rule, high, low)) return true;
       }
     }
   }
