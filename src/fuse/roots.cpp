@@ -59,6 +59,13 @@ class RootChooser {
     return graph_[graph_[root].is<op::Reduce>() ? graph_[root].operands[0] : root].sizes;
   }
 
+  /// Its operand is the better one to store.
+  bool widens(const Node& node) const {
+    const auto* apply = node.as<op::Apply>();
+    return apply != nullptr && apply->op == ScalarOp::Cast &&
+           byte_size(graph_[node.operands[0]].dtype) < byte_size(node.dtype);
+  }
+
   void measure_upstream() {
     std::vector<int> users(graph_.size());
     for (const Node& node : graph_.nodes) {
@@ -129,7 +136,7 @@ class RootChooser {
   bool should_store(ValueId value, const std::vector<Evaluation>& evaluations) const {
     const Node& node = graph_[value];
     if (node.is<op::Reduce>()) return true;
-    if (is_free(node)) return false;
+    if (is_free(node) || widens(node)) return false;
     if (evaluations.size() > kMaxEvaluations) return true;
     if (std::ranges::any_of(evaluations, [&](const Evaluation& use) { return size_[use.root] >= kMaxGroupNodes; }))
       return true;
