@@ -89,7 +89,9 @@ Value Value::to(DType target) const {
   if (target == dtype()) return *this;
   // Eager wraps a float that a narrow integer cannot hold.
   const bool wraps = is_float(dtype()) && is_integer(target) && byte_size(target) < byte_size(DType::Int32);
-  return with(graph_->cast(wraps ? graph_->cast(id_, DType::Int32) : id_, target));
+  // A GPU saturates on the way, so it shows that eager takes uint8 through 64 bits.
+  const bool through_int64 = target == DType::UInt8 && node().device.kind == Device::Kind::Cuda;
+  return with(graph_->cast(wraps ? graph_->cast(id_, through_int64 ? DType::Int64 : DType::Int32) : id_, target));
 }
 
 Value Value::broadcast(const Shape& target) const {

@@ -186,8 +186,6 @@ std::string Speller::cast(const std::string& value, DType from, DType to) {
   }
   if (is_half(to)) return round_pair(value, "0", from, to);
   if (to == DType::Bool) return text(value, " != 0");
-  // As c10::convert does it, so that negative values wrap.
-  if (to == DType::UInt8 && is_float(from)) return text("(long long)", value);
   return text("(", register_type(to), ")", value);
 }
 
