@@ -24,7 +24,7 @@ constexpr int kMaxHeldBytes = 128;
 constexpr int kMaxHeldSteps = 8;
 /// Splitting a row adds launches, so it must spare each thread at least this many steps.
 constexpr int kStepsWorthSplitting = 32;
-constexpr int kMaxSplit = 512;
+constexpr int64_t kMaxSplit = 512;
 /// Neighbouring threads should cover this many elements, so that a warp reads whole cache lines.
 constexpr int kCoalescedElements = 64;
 
@@ -113,38 +113,44 @@ int holdable_steps(const Body& body, int lanes) {
   return bytes == 0 ? 0 : std::clamp(kMaxHeldBytes / (lanes * bytes), 1, kMaxHeldSteps);
 }
 
+/// The steps in a row. A bound on a symbolic length counts if it is near the hint, as it lets the row stay in
+/// registers.
+int64_t planned_steps(const Expr& steps) {
+  const int64_t hinted = std::max<int64_t>(1, steps.hint());
+  return steps.range().max / 4 <= hinted ? std::max(hinted, steps.range().max) : hinted;
+}
+
 Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu) {
   const AxisOrder order = order_axes(body);
   const bool across = order.innermost_is_kept;
   const int lanes = choose_lanes(body, facts, gpu, across ? order.kept : order.reduced);
   const int64_t teams = std::max<int64_t>(1, order.row_count.hint() / (across ? lanes : 1));
-  const Expr all_steps = floor_div(order.row_length, across ? 1 : lanes);
-  // A bound on a symbolic length lets the row stay in registers, if it is near the hint.
-  const int64_t hinted = std::max<int64_t>(1, all_steps.hint());
-  const int64_t steps = all_steps.range().max / 4 <= hinted ? std::max(hinted, all_steps.range().max) : hinted;
-
+  const int64_t steps = planned_steps(floor_div(order.row_length, across ? 1 : lanes));
   const int neighbours = std::min(kWarpThreads, kCoalescedElements / lanes);
   const int max_team = across ? 2 * kBlockThreads / power_of_two(teams, neighbours) : kMaxBlockThreads;
-  const int in_flight = steps_in_flight(body, lanes);
+  const int in_flight = std::max(2, steps_in_flight(body, lanes));
   const int holdable = holdable_steps(body, lanes);
   const bool held = steps <= int64_t{max_team} * holdable;
 
-  // The smallest team that coalesces, fills the device, and holds the row if it can.
-  int64_t wanted = std::max<int64_t>(across ? 1 : neighbours, gpu.resident_threads() / 2 / teams);
-  if (held || !across) wanted = std::max(wanted, divide_up(steps, held ? std::min(holdable, in_flight) : 16));
-  const int team =
-      power_of_two(std::min(wanted, steps), held || teams < gpu.multiprocessors ? max_team : std::min(max_team, 512));
+  // Small teams have the least to combine, so take the smallest that does all of these.
+  const int64_t to_fill_device = gpu.resident_threads() / 2 / teams;
+  const int64_t to_coalesce = across ? 1 : neighbours;
+  const int64_t to_hold_row = held ? std::max(divide_up(steps, holdable), steps / (2 * in_flight) + 1) : 1;
+  const int64_t to_reread_from_cache = held || across ? 1 : steps / (2 * kMaxUnroll);
+  const int64_t wanted = std::max({to_fill_device, to_coalesce, to_hold_row, to_reread_from_cache});
+  const int team = power_of_two(std::min(wanted, steps), max_team);
   const int64_t steps_each = divide_up(steps, team);
 
-  const int64_t spare = std::min<int64_t>(kMaxSplit, gpu.resident_threads() / (teams * team));
   const bool splits = !held && steps_each > kStepsWorthSplitting;
-  const int threads = across && team >= 16 ? 2 * kBlockThreads : kBlockThreads;
+  const int64_t split = splits ? std::min({to_fill_device / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
+  const int threads = across && team >= 2 * neighbours ? 2 * kBlockThreads : kBlockThreads;
   return {.across = across,
           .lanes = lanes,
           .team = team,
           .teams = power_of_two(teams, std::max(1, threads / team)),
-          .unroll = static_cast<int>(held ? steps_each : std::min<int64_t>(steps_each, kMaxUnroll)),
-          .split = static_cast<int>(splits ? std::clamp<int64_t>(spare, 1, steps_each / kMaxUnroll) : 1)};
+          .unroll = static_cast<int>(held ? steps_each
+                                          : std::min<int64_t>(steps_each, lanes == 1 ? 2 * kMaxUnroll : kMaxUnroll)),
+          .split = static_cast<int>(std::max<int64_t>(split, 1))};
 }
 
 /// `how`, cut down to what the body allows.
