@@ -10,6 +10,15 @@ from fusile import _pytorch
 from fusile._fusile import Function, Importer
 
 
+def _is_literal(node: fx.Node, held: torch.Tensor) -> bool:
+    """Whether tracing made the tensor from a Python number, as it does for `x[0] = 1` on any device."""
+    return (
+        held.is_cpu
+        and held.dim() == 0
+        and all(use.target is torch.ops.aten.lift_fresh_copy.default for use in node.users)
+    )
+
+
 def compile_graph(module: fx.GraphModule) -> Function:
     placeholders = module.graph.find_nodes(op="placeholder")
     sizes = _pytorch.SymbolicSizes()
@@ -35,12 +44,21 @@ def compile_graph(module: fx.GraphModule) -> Function:
         )
         return results if is_sequence else results[0]
 
+    def attribute(node: fx.Node) -> Any:
+        held = operator.attrgetter(str(node.target))(module)
+        if not isinstance(held, torch.Tensor):
+            return held
+        if not _is_literal(node, held):
+            return importer.constant(held, sizes.traced(held))
+        make = _pytorch.callee(torch.ops.aten.scalar_tensor.default)
+        options = {"dtype": held.dtype, "device": held.device}
+        return importer.call(make, (held.tolist(),), options, [sizes.traced(held)], False, [])[0]
+
     for node in module.graph.nodes:
         if node.op == "call_function":
             values[node] = call(node)
         elif node.op == "get_attr":
-            held = operator.attrgetter(node.target)(module)
-            values[node] = importer.constant(held, sizes.traced(held)) if isinstance(held, torch.Tensor) else held
+            values[node] = attribute(node)
         elif node.op not in ("placeholder", "output"):
             raise NotImplementedError(f"Fusile cannot compile a graph with a {node.op} node: {node.format_node()}")
     return importer.compile(list(resolve(module.graph.output_node().args[0])))

@@ -6,7 +6,7 @@
 namespace fusile::aten {
 namespace {
 
-/// A Python number, or a tensor that stands for one. A CUDA kernel receives it as a parameter.
+/// Whether a CUDA kernel receives the operand as a parameter: it is a number, or a 0-d tensor on the CPU.
 bool is_host_scalar(const Call& call, int position) {
   return !call.is_tensor(position) || call.traced(position).meta.device.kind == Device::Kind::Cpu;
 }

@@ -118,8 +118,10 @@ Dims Call::dims(int position, int rank) const {
 
 Value Call::value_of(ValueId id) const {
   const Value value(*graph_, id);
-  decline_unless(value.device() == device());
-  return value;
+  if (value.device() == device()) return value;
+  const auto* constant = (*graph_)[id].as<op::Constant>();
+  if (constant == nullptr) throw Declined();
+  return full(constant->value, value.dtype(), value.sizes());
 }
 
 Value Call::full(Scalar number, DType dtype, const Shape& sizes) const {

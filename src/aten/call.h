@@ -59,6 +59,7 @@ class Call {
   int dim(int position, int rank) const;
   Dims dims(int position, int rank) const;
 
+  /// On the result's device. Only a constant can come from another.
   Value value_of(ValueId id) const;
   Value full(Scalar number, DType dtype, const Shape& sizes = {}) const;
   Value iota(const Expr& value, const Shape& sizes) const;

@@ -70,7 +70,7 @@ FOR_FLOATS = {
 # Which of -0.0 and 0.0 is the larger is open.
 EXTREMES = {
     **binary(torch.minimum, torch.maximum, torch.fmin, torch.fmax),
-    "clamp": lambda x, y: (x.clamp(1, 5), x.clamp(5, 1), x.clamp(min=0.3), x.clamp(max=4), x.clamp(max=math.nan)),
+    "clamp": lambda x, y: (x.clamp(1, 5), x.clamp(5, 1), x.clamp(min=0.3), x.clamp(max=4), x.clamp(0, math.nan)),
     "clamp to tensors": lambda x, y: (x.clamp(y, y.roll(1)), x.clamp_min(y), x.clamp_max(y)),
 }
 DIVISIONS = {

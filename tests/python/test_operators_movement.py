@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from against_eager import assert_close, check, check_dynamic, random
+from against_eager import assert_close, check, check_dynamic, random, tensors_in
 
 # Each of these takes a tensor of sizes (a, 4, b, c), with b and c at least 4.
 VIEWS = {
@@ -66,13 +66,19 @@ def test_elements_are_moved_exactly(device, dtype):
     check(VIEWS | ASSEMBLY | FACTORIES, random(*SHAPES[0], dtype=dtype, device=device))
 
 
+def test_numbers_held_in_cpu_tensors(device):
+    def assign(x):
+        y = x.clone()
+        y[:, 1], y[0, 2, ::2], y[1, 0, 0, 0] = 0.3, -2, True
+        return y
+
+    cases = {"assigned": assign, "as operands": lambda x: (x * torch.tensor(0.3), x + torch.tensor(257))}
+    check(cases, random(*SHAPES[0], dtype=torch.bfloat16, device=device))
+
+
 def test_views_of_a_computed_value(device):
-    cases = {name: lambda x, view=view: [y + 1 for y in listed(view(x * 2))] for name, view in VIEWS.items()}
+    cases = {name: lambda x, view=view: [y + 1 for y in tensors_in(view(x * 2))] for name, view in VIEWS.items()}
     check(cases, random(*SHAPES[0], device=device))
-
-
-def listed(result):
-    return result if isinstance(result, tuple) else [result]
 
 
 def test_elements_are_moved_with_symbolic_sizes(device):
