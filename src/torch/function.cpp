@@ -30,6 +30,7 @@ nb::object Function::call(nb::list arguments) const {
   }
 
   objects = to_python(outputs, signature_.outputs);
+  for (const size_t twin : signature_.twins) objects[twin] = objects[twin].attr("detach")();
   for (size_t i = 0; i < late_targets.size(); ++i) {
     late_targets[i].attr("copy_")(objects[signature_.late_copies[i].output]);
   }

@@ -29,6 +29,8 @@ struct Signature {
   int size_count = 0;
   std::vector<Binding> bindings;
   std::vector<Kind> outputs;
+  /// Outputs that may come out as the very tensor that an earlier one is, though autograd must tell them apart.
+  std::vector<size_t> twins;
   std::vector<LateCopy> late_copies;
   Template results;  ///< its operands are the outputs
 };

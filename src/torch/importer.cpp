@@ -1,6 +1,7 @@
 #include "torch/importer.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "compile.h"
 #include "support/error.h"
@@ -302,7 +303,15 @@ void Importer::add_output(const Value& value) {
 Function Importer::compile(const nb::list& outputs) {
   Holes holes;
   signature_.results = make_template(nb::tuple(nb::handle(outputs)), holes);
-  for (const Value* output : holes.operands) add_output(*output);
+  std::unordered_map<int, const Value*> first_in_storage;
+  for (const Value* output : holes.operands) {
+    const Value::Tensor* tensor = tensor_in(output);
+    if (tensor && !tensor->views_input &&
+        first_in_storage.try_emplace(tensor->storage, output).first->second != output) {
+      signature_.twins.push_back(signature_.outputs.size());
+    }
+    add_output(*output);
+  }
   for (const auto& [input, source] : late_copies_) {
     signature_.late_copies.push_back({input, signature_.outputs.size()});
     add_output(source);

@@ -70,3 +70,16 @@ def test_batch_norm_updates_its_statistics(device):
         model(x).square().sum().backward()
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict())
     torch.testing.assert_close(compiled.weight.grad, eager.weight.grad)
+
+
+def test_a_result_and_its_detached_twin_stay_apart(device):
+    def fn(x):
+        y = x.exp()
+        return y.detach(), y
+
+    twin, result = compile_whole(fn)(torch.randn(4, device=device, requires_grad=True))
+    assert (twin.requires_grad, result.requires_grad) == (False, True)
+    assert twin.data_ptr() == result.data_ptr()
+    twin.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()

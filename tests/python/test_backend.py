@@ -65,9 +65,11 @@ def test_many_threads_call_one_function(device):
     def fn(x):
         return ((x @ x.T).softmax(-1) @ x).sort().values * 2
 
-    compiled = compile_whole(fn, dynamic=True)
+    # In PyTorch 2.11, `fullgraph` and `dynamic` set and restore global state on each call, which threads corrupt.
+    compiled = torch.compile(fn, backend="fusile")
     arguments = [torch.randn(rows, 24, device=device) for rows in range(2, 22)] * 10
-    compiled(arguments[1])
+    for argument in arguments[1:3]:  # the second size makes the rows symbolic
+        compiled(argument)
     with ThreadPoolExecutor(8) as pool:
         torch.testing.assert_close(list(pool.map(compiled, arguments)), list(map(fn, arguments)))
 

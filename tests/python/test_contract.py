@@ -31,6 +31,7 @@ FUNCTIONS = {
     "channel shuffle": lambda x: F.channel_shuffle(x, 2) + 1,
     "log sigmoid": lambda x: F.logsigmoid(x) + 1,
     "power of a number": lambda x: 2**x + 1,
+    "scatter": lambda x: (x.diagonal_scatter(x[0, :2].permute(1, 2, 0) + 9), x.select_scatter(x[0] + 9, 0, 1)),
 }
 
 

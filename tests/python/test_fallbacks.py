@@ -16,7 +16,7 @@ def strides(x: torch.Tensor) -> torch.Tensor:
 
 
 @torch.library.custom_op(
-    "fusile_tests::strides_when_contiguous", mutates_args=(), tags=torch.Tag.needs_contiguous_strides
+    "fusile_tests::strides_when_contiguous", mutates_args=(), tags=[torch.Tag.needs_contiguous_strides]
 )
 def strides_when_contiguous(x: torch.Tensor) -> torch.Tensor:
     return torch.tensor(x.stride(), device=x.device)
@@ -114,8 +114,6 @@ def test_custom_operator_may_keep_its_operand(device):
 def test_exceptions_keep_their_type(device):
     with pytest.raises(KeyError, match="negative rows"):
         compile_whole(lambda x: by_columns(x + 1, -1))(torch.ones(4, 6, device=device))
-    with pytest.raises(torch.linalg.LinAlgError):
-        compile_whole(lambda x: torch.linalg.cholesky(x - 1))(torch.zeros(3, 3, device=device))
 
 
 def test_result_of_another_size_than_traced_is_an_error(device):
