@@ -56,6 +56,13 @@ Value bound(const Call& call, Value x, ScalarOp op, int position) {
 
 Value clamp(const Call& call) { return bound(call, bound(call, call.operand(0), ScalarOp::Max, 1), ScalarOp::Min, 2); }
 
+/// On a GPU, `clamp` ignores a NaN that is its only bound. `clamp_min` and `clamp_max` do not.
+Value clamp_to_numbers(const Call& call) {
+  if (call.on_cpu() || call.has(1) == call.has(2)) return clamp(call);
+  const std::optional<double> limit = call.checked_operand(call.has(1) ? 1 : 2).literal();
+  return limit && std::isnan(*limit) ? call.operand(0) : clamp(call);
+}
+
 Value relu(const Call& call) {
   const Value x = call.operand(0);
   return call.on_cpu() ? where(x < 0, 0, x) : maximum(x, 0);
@@ -129,7 +136,8 @@ Rules logic_rules() {
       {"maximum", binary(Max)},
       {"fmin", ignoring_nan(Min)},
       {"fmax", ignoring_nan(Max)},
-      {"clamp clamp.Tensor clamp_min clamp_min.Tensor hardtanh", clamp},
+      {"clamp", clamp_to_numbers},
+      {"clamp.Tensor clamp_min clamp_min.Tensor hardtanh", clamp},
       {"clamp_max clamp_max.Tensor", [](const Call& call) { return bound(call, call.operand(0), Min, 1); }},
       {"relu", relu},
       {"where.self",

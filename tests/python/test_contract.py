@@ -38,6 +38,8 @@ FUNCTIONS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_outputs(name, layout, device):
+    if (name, layout, device) == ("channel shuffle", "transposed", "cuda"):
+        pytest.skip("eager itself raises")
     assert_like_eager(FUNCTIONS[name], LAYOUTS[layout](torch.randint(-3, 4, (2, 4, 5, 6), device=device).float()))
 
 

@@ -71,6 +71,7 @@ FOR_FLOATS = {
 EXTREMES = {
     **binary(torch.minimum, torch.maximum, torch.fmin, torch.fmax),
     "clamp": lambda x, y: (x.clamp(1, 5), x.clamp(5, 1), x.clamp(min=0.3), x.clamp(max=4), x.clamp(0, math.nan)),
+    "clamp to NaN": lambda x, y: (x.clamp(min=math.nan), x.clamp(1.0, math.nan), x.clamp_max(math.nan)),
     "clamp to tensors": lambda x, y: (x.clamp(y, y.roll(1)), x.clamp_min(y), x.clamp_max(y)),
 }
 DIVISIONS = {
@@ -83,7 +84,9 @@ FUNCTIONS = {
     **unary(torch.log1p, torch.sigmoid, torch.logit, torch.erf, torch.erfc, torch.sin, torch.cos, torch.tan),
     **unary(torch.asin, torch.acos, torch.atan, torch.sinh, torch.cosh, torch.tanh, torch.asinh, torch.acosh),
     **unary(torch.atanh, torch.deg2rad, torch.rad2deg),
-    **binary(torch.pow, torch.atan2, torch.hypot, torch.logaddexp, torch.logaddexp2, torch.xlogy),
+    **binary(torch.pow, torch.atan2, torch.logaddexp, torch.logaddexp2, torch.xlogy),
+    # On a GPU, eager rounds the largest float64 up to infinity. The square of half of it still overflows.
+    "hypot": lambda x, y: torch.hypot(x / 2, y / 2),
     "powers": lambda x, y: (x**3, x**-1, x**-2, x**0.5, x**-0.5, x**2.5, 0.5**x),
 }
 ACTIVATIONS = {
