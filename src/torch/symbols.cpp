@@ -24,8 +24,10 @@ std::optional<Expr> call_function(const std::string& function, const std::vector
 
   const Expr& left = operands[0];
   const Expr& right = operands[1];
+  const bool divides = function == "FloorDiv" || function == "CleanDiv";
+  if (divides && right.range().max < 0) return floor_div(-left, -right);
   if (right.range().min < 0) return std::nullopt;
-  if (function == "FloorDiv" || function == "CleanDiv") return floor_div(left, right);
+  if (divides) return floor_div(left, right);
   if (function == "Mod" || function == "PythonMod") return mod(left, right);
   const std::optional<int64_t> exponent = right.constant();
   if ((function == "Pow" || function == "PowByNatural") && exponent && *exponent <= kMaxExponent) {
