@@ -10,6 +10,7 @@ namespace {
 constexpr double kMinSecondsPerThread = 3e-6;
 /// Large enough to hide the cost of locating a tile, and small enough to share tiles evenly and to sum one in float32.
 constexpr int64_t kTilePoints = 4096;
+constexpr int64_t kSquareTileSide = 64;
 /// A kept row should stay in the second-level cache, and fit any thread's stack.
 constexpr int64_t kKeepBytes = 256 << 10;
 /// A kernel that moves this much would push its own output out of the last-level cache before anything reads it.
@@ -87,9 +88,24 @@ int64_t splits_of(int64_t tasks, int64_t most) {
   return tasks >= kFewTasks ? 1 : std::clamp<int64_t>(most, 1, kSplitTasks / tasks);
 }
 
+/// Whether a large input is consecutive from one line to the next, rather than along a line.
+bool reads_across_lines(const Body& body, std::span<const int> axes, int64_t inner_axes) {
+  if (inner_axes >= std::ssize(axes)) return false;
+  const int row_axis = axes[axes.size() - inner_axes - 1];
+  return std::ranges::any_of(accesses(body), [&](const Access& access) {
+    return is_large_load(access) && stride_along(body, access, row_axis) == 1 &&
+           stride_along(body, access, axes.back()) != 0;
+  });
+}
+
 Knobs for_pointwise(const Body& body, const AxisOrder& order, int lanes) {
   Knobs knobs;
-  lay_lines(body, order.kept, lanes, knobs);
+  const int64_t length = lay_lines(body, order.kept, lanes, knobs);
+  if (reads_across_lines(body, order.kept, knobs.inner_axes) && length > kSquareTileSide) {
+    // A square tile uses all of each cache line that it gathers from, before that is evicted.
+    knobs.rows = knobs.columns = kSquareTileSide;
+    knobs.prefetch = 0;
+  }
   return knobs;
 }
 
