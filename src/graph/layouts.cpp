@@ -233,6 +233,14 @@ class LayoutPass {
            std::ranges::any_of(result_.viewed[storage], [&](StorageId id) { return is_input(id); });
   }
 
+  /// The storage, and all that it may be a view of, however indirectly.
+  std::set<StorageId> aliases_of(StorageId storage) const {
+    // A result is numbered after what it views, so each is visited after all that lead to it.
+    std::set<StorageId, std::greater<>> found{storage};
+    for (const StorageId id : found) found.insert(result_.viewed[id].begin(), result_.viewed[id].end());
+    return {found.begin(), found.end()};
+  }
+
   /// The storage that already holds all these outputs as the contract wants them, if the caller may have it.
   std::optional<StorageId> adoptable(const std::vector<const Contract::Output*>& outputs) const {
     std::optional<StorageId> storage;
@@ -246,7 +254,8 @@ class LayoutPass {
       reach = std::max(reach, end.hint() * byte_size(place->dtype));
     }
     const Storage& found = result_.storages[*storage];
-    if (reaches_input(*storage) || adopted_.contains(*storage)) return {};
+    const auto is_taken = [&](StorageId id) { return is_input(id) || adopted_.contains(id); };
+    if (std::ranges::any_of(aliases_of(*storage), is_taken)) return {};
     // A kernel had better compute just the part that is returned.
     if (found.kind == Storage::Kind::Allocated && reach < found.elements.hint() * byte_size(found.dtype)) return {};
     return storage;
@@ -255,7 +264,7 @@ class LayoutPass {
   StorageId storage_for(const std::vector<const Contract::Output*>& outputs) {
     if (const auto storage = adoptable(outputs)) {
       for (const Contract::Output* output : outputs) require(output->value);
-      adopted_.insert(*storage);
+      adopted_.merge(aliases_of(*storage));
       return *storage;
     }
     Expr bytes = 0;
