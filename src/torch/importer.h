@@ -47,7 +47,7 @@ class Importer {
   std::optional<nb::list> lower(const aten::Operator& op, const nb::list& results, const Holes& arguments);
   bool mutate_input(const nb::tuple& arguments);
   void bind_size(PythonCall& call, nb::handle expression, nb::object read);
-  ValueId add_call(const Callee& callee, const PythonCall& call, std::shared_ptr<const LibraryCall> runner,
+  ValueId add_call(const Callee& callee, const PythonCall& python, std::shared_ptr<const LibraryCall> runner,
                    const Holes& arguments);
   nb::list add_results(ValueId call, PythonCall& python, const nb::list& results, const Holes& arguments);
   void add_output(const Value& value);
