@@ -13,7 +13,7 @@ VIEWS = {
     "expand": lambda x: x[:, :1, None].expand(2, -1, 3, 5, -1, -1),
     "squeeze": lambda x: (x[:1, :, :1].squeeze(), x[:1, :, :1].squeeze(2), x[:1, :1].squeeze((1, 3)), x.unsqueeze(-2)),
     "slice": lambda x: (x[:, 1:], x[..., -3:-1], x[..., 1::2], x[:, -9:9], x[:, 3:1], x[..., -(x.shape[3] - 2) :]),
-    "select": lambda x: (x[:, -1], x[..., 2], x[..., x.shape[3] - 2], x.narrow_copy(2, -3, 2)),
+    "select": lambda x: (x[:, -1], x[..., 2], x.select(3, x.shape[3] - 2), x.narrow_copy(2, -3, 2)),
     "split": lambda x: (*x.split(3, 1), *x.split([1, x.shape[3] - 1], -1), *x.chunk(2, 1), *x.unbind(1)),
     "diagonal": lambda x: (x[..., :4].diagonal(1, 1, 3), x[..., :3].diagonal(-2, -1, 1)),
     "unfold": lambda x: (x.unfold(3, 2, 1), x.unfold(1, 2, 2)),
