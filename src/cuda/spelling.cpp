@@ -230,7 +230,7 @@ std::string Speller::float_operation(ScalarOp op, std::span<const std::string> o
 
 std::string Speller::out_of_line(const std::string& function, int arity, DType dtype) {
   const std::string type = register_type(dtype);
-  const std::string name = "call_" + function;
+  std::string name = "call_" + function;
   need(text("__device__ __noinline__ ", type, " ", name, "(", type, " a", arity == 2 ? text(", ", type, " b") : "",
             ") { return ", function, arity == 2 ? "(a, b)" : "(a)", "; }\n"));
   return name;
