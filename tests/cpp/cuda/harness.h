@@ -56,9 +56,9 @@ class KernelTest : public testing::TestWithParam<Backend> {
   std::shared_ptr<const Target> target_;
 };
 
-#define FUSILE_KERNEL_SUITE(Suite)                                                        \
-  using Suite = KernelTest;                                                               \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Backend::Emulator, Backend::RealGpu), \
-                           [](const auto& test) { return test.index == 0 ? "Emulator" : "RealGpu"; })
+inline const auto kBackends = testing::Values(Backend::Emulator, Backend::RealGpu);
+inline std::string backend_name(const testing::TestParamInfo<Backend>& test) {
+  return test.param == Backend::Emulator ? "Emulator" : "RealGpu";
+}
 
 }  // namespace fusile::cuda

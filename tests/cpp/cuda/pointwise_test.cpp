@@ -8,7 +8,8 @@ namespace {
 
 using enum ScalarOp;
 
-FUSILE_KERNEL_SUITE(PointwiseKernels);
+using PointwiseKernels = KernelTest;
+INSTANTIATE_TEST_SUITE_P(, PointwiseKernels, kBackends, backend_name);
 
 TEST_P(PointwiseKernels, ComputeEveryOperationOnEveryDtype) {
   std::vector<Case> cases;

@@ -5,7 +5,8 @@ namespace {
 
 using enum ScalarOp;
 
-FUSILE_KERNEL_SUITE(ReductionKernels);
+using ReductionKernels = KernelTest;
+INSTANTIATE_TEST_SUITE_P(, ReductionKernels, kBackends, backend_name);
 
 TEST_P(ReductionKernels, CombineEveryDtype) {
   // Siblings share a kernel, and so shared memory.
