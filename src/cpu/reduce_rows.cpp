@@ -38,8 +38,8 @@ class RowTask {
   void allocate_keeps() {
     const int64_t points = std::max<int64_t>((tiling_.line_count() * padded_length_).range().max, 1);
     int64_t bytes_per_point = phase_.knobs.keep_bytes / points;
-    for (auto pass = phase_.passes.rbegin(); pass != phase_.passes.rend(); ++pass) {
-      for (const TermId term : pass->keeps) {
+    for (size_t number = phase_.passes.size(); number > 0; --number) {
+      for (const TermId term : phase_.passes[number - 1].keeps) {
         if (!is_worth_keeping(body_.terms[term])) continue;
         bytes_per_point -= byte_size(body_.terms[term].dtype);
         if (bytes_per_point < 0) return;

@@ -109,7 +109,7 @@ TEST(ExactResults, PowersOfTheBase) {
 TEST(ExactResults, BoundedFunctionsStayWithinOne) {
   std::vector<float> inputs(kBatch);
   for (int i = 0; i < kBatch / 2; ++i) {
-    const auto step = static_cast<float>(i - kBatch / 4);
+    const auto step = static_cast<float>(i) - kBatch * 0.25F;
     inputs[i] = step / 1024;
     inputs[i + kBatch / 2] = std::numbers::pi_v<float> / 2 + step * 0x1p-23F;
   }
