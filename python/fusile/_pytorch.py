@@ -31,6 +31,8 @@ from fusile._fusile import Callee, Function, Layout, TracedInteger, TracedTensor
 
 aten = torch.ops.aten
 
+FLOAT8_SATURATES = bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
+
 # Tensors as handles of the C ABI.
 
 capsules_of = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors

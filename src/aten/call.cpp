@@ -80,8 +80,8 @@ Value Call::checked_operand(int position) const {
 }
 
 DType Call::common_dtype(int left, int right) const {
-  const auto [left_dtype, left_priority] = promotion_of(at(left), traced_->default_float);
-  const auto [right_dtype, right_priority] = promotion_of(at(right), traced_->default_float);
+  const auto [left_dtype, left_priority] = promotion_of(at(left), settings().default_float);
+  const auto [right_dtype, right_priority] = promotion_of(at(right), settings().default_float);
   if (left_priority == right_priority || category(left_dtype) != category(right_dtype)) {
     return promote(left_dtype, right_dtype);
   }
@@ -125,6 +125,7 @@ Value Call::value_of(ValueId id) const {
 }
 
 Value Call::full(Scalar number, DType dtype, const Shape& sizes) const {
+  decline_unless(!is_float8(dtype));
   return {*graph_, graph_->constant(number, dtype, device(), sizes)};
 }
 

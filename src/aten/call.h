@@ -30,6 +30,8 @@ class Call {
   int rank() const { return static_cast<int>(sizes().size()); }
   bool on_cpu() const { return device().kind == Device::Kind::Cpu; }
 
+  const Settings& settings() const { return traced_->settings; }
+
   /// False for None, and past the last argument, so that overloads with fewer arguments can share a rule.
   bool has(int position) const;
   bool is_tensor(int position) const { return has(position) && std::holds_alternative<Tensor>(at(position).value); }

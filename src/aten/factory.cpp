@@ -1,5 +1,6 @@
 // Operators that make a tensor, or give one new contents. The traced result says which dtype, device and sizes.
 
+#include "aten/float8.h"
 #include "aten/rules.h"
 
 namespace fusile::aten {
@@ -63,6 +64,12 @@ Value copy(const Call& call) {
   return source.squeeze(dim_range(0, source.rank() - call.rank()));
 }
 
+Value converted(const Call& call) {
+  const Value x = call.tensor(0);
+  if (!is_float8(call.dtype()) || x.dtype() == call.dtype()) return call.operand(0);
+  return to_float8(x, call.dtype(), call.settings().float8_saturates);
+}
+
 }  // namespace
 
 Rules factory_rules() {
@@ -72,7 +79,7 @@ Rules factory_rules() {
       {"new_empty_strided", factory(3, filled_with(0))},
       {"ones ones_like", factory(1, filled_with(1))},
       {"new_ones", factory(2, filled_with(1))},
-      {"scalar_tensor", factory(1, argument(0))},
+      {"scalar_tensor", factory(1, converted)},
       {"full full_like", factory(2, argument(1))},
       {"new_full", factory(3, argument(2))},
       {"arange", factory(1, positions)},

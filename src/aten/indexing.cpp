@@ -9,17 +9,37 @@
 namespace fusile::aten {
 namespace {
 
-/// The indices have the result's sizes.
-Value gather(Value source, const Values& indices, op::Gather how) {
-  std::vector<ValueId> ids;
-  for (const Value index : indices) ids.push_back(index.id());
-  decline_unless(!is_empty(source.sizes()) || is_empty(indices[0].sizes()));  // every index is out of range
-  return source.with(source.graph().gather(source.id(), std::move(ids), std::move(how)));
+Value gather(Value source, const Selection& selection) {
+  return source.with(source.graph().gather(source.id(), selection.index_ids(), selection.where));
 }
 
-/// Indexes the sorted `dims` of `source` at once. The result has the other dimensions, and from dimension `first` on,
-/// those of the indices broadcast together.
-Value advanced_index(Value source, const Dims& dims, Values indices, int first, bool wraps) {
+Value index(const Call& call) { return gather(call.tensor(0), select_by_indices(call.tensor(0), call.tensors(1))); }
+
+Value index_select(const Call& call) {
+  const Value source = at_least_1d(call.tensor(0));
+  return look_up(source, call.dim(1, source.rank()), at_least_1d(call.tensor(2))).reshape(call.sizes());
+}
+
+Value gather_elements(const Call& call) {
+  const Value source = at_least_1d(call.tensor(0));
+  return gather_along(source, call.dim(1, source.rank()), at_least_1d(call.tensor(2))).reshape(call.sizes());
+}
+
+Value take(const Call& call) {
+  const Value flat = call.tensor(0).reshape({element_count(call.tensor(0).sizes())});
+  return gather(flat, select_slices(flat, {0}, {call.tensor(1)}, 0, /*wraps=*/true));
+}
+
+}  // namespace
+
+std::vector<ValueId> Selection::index_ids() const {
+  std::vector<ValueId> ids;
+  for (const Value index : indices) ids.push_back(index.id());
+  return ids;
+}
+
+Selection select_slices(Value source, const Dims& dims, Values indices, int first, bool wraps) {
+  decline_unless(!is_empty(source.sizes()));  // every index is out of range
   Shape block;
   for (const Value index : indices) block = broadcast_sizes(block, index.sizes());
   Dims others = dim_range(0, source.rank());
@@ -33,13 +53,10 @@ Value advanced_index(Value source, const Dims& dims, Values indices, int first, 
   for (Value& index : indices) index = index.to(DType::Int64).view(sizes, broadcast_index(in_block, index.sizes()));
   Shape map(source.rank());
   for (int k = 0; k < std::ssize(others); ++k) map[others[k]] = position[k < first ? k : k + block.size()];
-  return gather(source, indices, {map, dims, wraps});
+  return {indices, {map, dims, wraps}};
 }
 
-Value at_least_1d(Value x) { return x.rank() == 0 ? x.unsqueeze(0) : x; }
-
-Value index(const Call& call) {
-  const std::vector<std::optional<Value>> given = call.tensors(1);
+Selection select_by_indices(Value source, const std::vector<std::optional<Value>>& given) {
   Dims dims;
   Values indices;
   for (int dim = 0; dim < std::ssize(given); ++dim) {
@@ -52,34 +69,22 @@ Value index(const Call& call) {
   decline_unless(!dims.empty());
   // As in NumPy, the indexed dimensions move to the front if a slice lies between them.
   const bool adjacent = dims.back() - dims.front() + 1 == std::ssize(dims);
-  return advanced_index(call.tensor(0), dims, indices, adjacent ? dims.front() : 0, /*wraps=*/true);
+  return select_slices(source, dims, indices, adjacent ? dims.front() : 0, /*wraps=*/true);
 }
 
-Value index_select(const Call& call) {
-  const Value source = at_least_1d(call.tensor(0));
-  return look_up(source, call.dim(1, source.rank()), at_least_1d(call.tensor(2))).reshape(call.sizes());
-}
-
-Value gather_elements(const Call& call) {
-  const Value source = at_least_1d(call.tensor(0));
-  return gather_along(source, call.dim(1, source.rank()), at_least_1d(call.tensor(2))).reshape(call.sizes());
-}
-
-Value take(const Call& call) {
-  const Value source = call.tensor(0);
-  return advanced_index(source.reshape({element_count(source.sizes())}), {0}, {call.tensor(1)}, 0, /*wraps=*/true);
-}
-
-}  // namespace
-
-Value gather_along(Value source, int dim, Value indices) {
+Selection select_elements(Value source, int dim, Value indices) {
+  decline_unless(!is_empty(source.sizes()));
   Shape map = index_of(indices.sizes());
   map[dim] = 0;
-  return gather(source, {indices.to(DType::Int64)}, {map, {dim}, /*wraps=*/false});
+  return {{indices.to(DType::Int64)}, {map, {dim}, /*wraps=*/false}};
+}
+
+Value gather_along(Value source, int dim, Value indices) {
+  return gather(source, select_elements(source, dim, indices));
 }
 
 Value look_up(Value source, int dim, Value indices) {
-  return advanced_index(source, {dim}, {indices}, dim, /*wraps=*/false);
+  return gather(source, select_slices(source, {dim}, {indices}, dim, /*wraps=*/false));
 }
 
 Rules indexing_rules() {

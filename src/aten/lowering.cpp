@@ -24,8 +24,9 @@ void add_rule(Table& table, const Rule& rule) {
 const Table& rules() {
   static const Table table = [] {
     Table all;
-    for (const auto family : {activation_rules, arithmetic_rules, assembly_rules, factory_rules, indexing_rules,
-                              logic_rules, loss_rules, math_rules, normalization_rules, reduction_rules, view_rules}) {
+    for (const auto family :
+         {activation_rules, arithmetic_rules, assembly_rules, factory_rules, indexing_rules, logic_rules, loss_rules,
+          math_rules, normalization_rules, reduction_rules, scan_rules, scatter_rules, view_rules}) {
       for (const Rule& rule : family()) add_rule(all, rule);
     }
     return all;

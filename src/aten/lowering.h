@@ -33,12 +33,19 @@ struct Argument {
   std::variant<std::monostate, bool, Expr, double, std::string, DType, Device, Tensor, List> value;
 };
 
+/// What eager's behaviour depends on, besides an operator's arguments.
+struct Settings {
+  bool deterministic = false;            ///< under `torch.use_deterministic_algorithms`
+  DType default_float = DType::Float32;  ///< what a Python float promotes an integer tensor to
+  bool float8_saturates = false;         ///< this differs between releases of PyTorch
+};
+
 /// One call of an ATen operator. No tensor in it is Opaque.
 struct Operator {
-  std::string name;                      ///< with its overload, as in "add.Tensor" or "relu.default"
-  std::vector<Argument> arguments;       ///< all of them, in the schema's order, defaults filled in
-  std::vector<TensorMeta> results;       ///< flattened, if it returns a tuple or a list
-  DType default_float = DType::Float32;  ///< what a Python float promotes an integer tensor to
+  std::string name;                 ///< with its overload, as in "add.Tensor" or "relu.default"
+  std::vector<Argument> arguments;  ///< all of them, in the schema's order, defaults filled in
+  std::vector<TensorMeta> results;  ///< flattened, if it returns a tuple or a list
+  Settings settings = {};
 };
 
 /// Whether `lower` knows the operator, for some arguments at least.

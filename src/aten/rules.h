@@ -30,6 +30,8 @@ Rules loss_rules();
 Rules math_rules();
 Rules normalization_rules();
 Rules reduction_rules();
+Rules scan_rules();
+Rules scatter_rules();
 Rules view_rules();
 
 }  // namespace fusile::aten

@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "aten/call.h"
+#include "aten/float8.h"
 #include "support/error.h"
 
 namespace fusile::aten {
@@ -38,6 +40,7 @@ Value as_tensor(const Term& term, Value peer) {
 }
 
 Value apply_broadcast(ScalarOp op, const std::vector<Value>& operands) {
+  decline_unless(!is_float8(operands.back().dtype()));
   Shape sizes;
   for (const Value operand : operands) sizes = broadcast_sizes(sizes, operand.sizes());
   std::vector<ValueId> ids;
@@ -52,8 +55,6 @@ Value as_bits(Value x) {
 }
 
 }  // namespace
-
-bool is_empty(const Shape& sizes) { return std::ranges::count(sizes, Expr(0)) > 0; }
 
 Dims dim_range(int first, int end) {
   Dims dims(std::max(end - first, 0));
@@ -87,6 +88,8 @@ std::optional<double> Value::literal() const {
 
 Value Value::to(DType target) const {
   if (target == dtype()) return *this;
+  if (is_float8(dtype())) return from_float8(*this).to(target);
+  decline_unless(!is_float8(target));  // `_to_copy` alone rounds to these
   // Eager wraps a float that a narrow integer cannot hold.
   const bool wraps = is_float(dtype()) && is_integer(target) && byte_size(target) < byte_size(DType::Int32);
   // A GPU saturates on the way, so it shows that eager takes uint8 through 64 bits.
@@ -119,6 +122,7 @@ Value Value::squeeze(const Dims& dims) const {
 }
 
 Value Value::reduce(ScalarOp combine, const Dims& dims) const {
+  decline_unless(!is_float8(dtype()));
   return with(graph_->reduce(for_dtype(combine, dtype()), widened().id(), dims));
 }
 

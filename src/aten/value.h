@@ -14,7 +14,7 @@ using Dims = std::vector<int>;
 
 /// The dtype in which eager does arithmetic on `dtype`.
 constexpr DType math_dtype(DType dtype) { return is_half(dtype) ? DType::Float32 : dtype; }
-bool is_empty(const Shape& sizes);
+
 /// The dimensions from `first` up to, but not including, `end`.
 Dims dim_range(int first, int end);
 /// The variables in which the index map of a node of these sizes is written.

@@ -109,6 +109,22 @@ Knobs for_pointwise(const Body& body, const AxisOrder& order, int lanes) {
   return knobs;
 }
 
+Knobs for_ordered(const Body& body, const AxisOrder& order, int lanes) {
+  constexpr int64_t kCacheLinePoints = 16;
+  Knobs knobs;
+  if (order.innermost_is_kept) {
+    // Threads can only share the free axes, so few lines are cut into strips.
+    const int64_t length = lay_lines(body, order.kept, lanes, knobs);
+    const bool few_lines = hinted_count(body, order.kept) / length < kFewTasks;
+    const auto strip = static_cast<int64_t>(std::bit_ceil<uint64_t>(few_lines ? length / 4 : length));
+    knobs.columns = std::clamp(strip, 4 * std::max(kCacheLinePoints, knobs.lanes), kTilePoints / 4);
+  }
+  knobs.rows = 1;
+  knobs.stream = 0;
+  knobs.grain = grain_of(body, knobs.lanes);
+  return knobs;
+}
+
 Knobs for_rows(const Body& body, const AxisOrder& order, int lanes) {
   Knobs knobs{.keep_bytes = kKeepBytes, .prefetch_pass = 2};
   const int64_t length = lay_lines(body, order.reduced, lanes, knobs);
@@ -138,6 +154,7 @@ bool is_large_load(const Access& access) { return !access.is_store && access.byt
 
 Knobs choose_knobs(const Body& body, int lanes) {
   const AxisOrder order = order_axes(body);
+  if (is_ordered(body)) return for_ordered(body, order, lanes);
   if (!body.has_reduction()) return for_pointwise(body, order, lanes);
   return order.innermost_is_kept ? for_columns(body, order, lanes) : for_rows(body, order, lanes);
 }

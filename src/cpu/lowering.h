@@ -30,6 +30,7 @@ Launch make_launch(Code signature, const Expr& tasks, const Expr& points,
                    const std::function<void(CodeBuilder&, const Expr& task)>& emit_task);
 
 Lowered lower_pointwise(const Body& body, const Facts& facts, const Knobs& knobs);
+Lowered lower_ordered(const Body& body, const Facts& facts, const Knobs& knobs);
 Lowered lower_reduction(const Body& body, const Facts& facts, const Knobs& knobs);
 
 }  // namespace fusile::cpu

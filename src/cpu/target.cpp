@@ -103,7 +103,7 @@ class CpuTarget final : public Target {
 
   std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const override {
     const Knobs knobs = to_knobs(schedule, body);
-    const auto lower = body.has_reduction() ? lower_reduction : lower_pointwise;
+    const auto lower = body.has_reduction() ? lower_reduction : is_ordered(body) ? lower_ordered : lower_pointwise;
     return std::make_unique<CpuKernel>(lower(body, facts, knobs), knobs.grain, processor_);
   }
 

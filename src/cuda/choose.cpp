@@ -5,6 +5,7 @@
 
 #include "cuda/pointwise.h"
 #include "cuda/reduction.h"
+#include "cuda/scan.h"
 #include "kernel/axis_order.h"
 #include "kernel/code_builder.h"
 #include "kernel/stages.h"
@@ -153,6 +154,20 @@ Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu)
           .split = static_cast<int>(std::max<int64_t>(split, 1))};
 }
 
+Scan choose_scan(const Body& body) {
+  const int64_t length = element_count(extents(body, body.ordered_axes())).hint();
+  const int team = order_axes(body).innermost_is_kept ? 1 : power_of_two(length, kWarpThreads);
+  return {.team = team, .teams = kBlockThreads / team, .unroll = power_of_two(length / team, kMaxUnroll)};
+}
+
+/// The lanes of a scatter's vector must not meet in one element.
+Pointwise made_legal(Pointwise how, const Body& body) {
+  if (!body.scatters() || body.axes.empty()) return how;
+  const Body::Axis& innermost = body.axes[memory_order(body).back()];
+  while (how.lanes > 1 && (innermost.ordered || !exact_div(innermost.extent, how.lanes))) how.lanes /= 2;
+  return how;
+}
+
 /// `how`, cut down to what the body allows.
 Reduction made_legal(Reduction how, const AxisOrder& order) {
   while (!exact_div(how.across ? order.row_count : order.row_length, how.lanes)) how.lanes /= 2;
@@ -164,15 +179,20 @@ Reduction made_legal(Reduction how, const AxisOrder& order) {
 }  // namespace
 
 Schedule choose_schedule(const Body& body, const Facts& facts, const Gpu& gpu) {
+  if (body.scan() != kNoTerm) return choose_scan(body).schedule();
   return body.has_reduction() ? choose_reduction(body, facts, gpu).schedule()
-                              : choose_pointwise(body, facts, gpu).schedule();
+                              : made_legal(choose_pointwise(body, facts, gpu), body).schedule();
 }
 
 std::vector<Schedule> alternative_schedules(const Body& body) {
+  if (body.scan() != kNoTerm) {
+    return {Scan{.team = 1, .teams = 32, .unroll = 2}.schedule(), Scan{.team = 4, .teams = 16, .unroll = 1}.schedule(),
+            Scan{.team = 32, .teams = 2, .unroll = 3}.schedule()};
+  }
   if (!body.has_reduction()) {
-    return {Pointwise{.threads = 32, .lanes = 1, .unroll = 3}.schedule(),
-            Pointwise{.threads = 4, .lanes = 4, .unroll = 2}.schedule(),
-            Pointwise{.threads = 64, .lanes = 8, .unroll = 1}.schedule()};
+    return {made_legal(Pointwise{.threads = 32, .lanes = 1, .unroll = 3}, body).schedule(),
+            made_legal(Pointwise{.threads = 4, .lanes = 4, .unroll = 2}, body).schedule(),
+            made_legal(Pointwise{.threads = 64, .lanes = 8, .unroll = 1}, body).schedule()};
   }
   const AxisOrder order = order_axes(body);
   std::vector<Schedule> schedules;

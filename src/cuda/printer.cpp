@@ -135,7 +135,11 @@ class FunctionPrinter {
   }
 
   void emit(const ins::Store& op) {
-    const auto one = [&](int lane, const std::string& element) { return text(element, " = ", operand(0, lane), ";"); };
+    const Type type = type_of(instruction().operands[0]);
+    const auto one = [&](int lane, const std::string& element) {
+      return op.combine ? speller_.combine_atomically(*op.combine, element, operand(0, lane), type.dtype)
+                        : text(element, " = ", operand(0, lane), ";");
+    };
     const auto many = [&](int first, const std::string& pack, const std::string& address, const Packing& packing) {
       Lanes words;
       for (int lane = first; lane < first + packing.lanes; lane += packing.lanes_per_word) {
@@ -143,7 +147,7 @@ class FunctionPrinter {
       }
       line("*(", pack, "*)", address, " = {{", join(words), "}};");
     };
-    access(op.buffer, op.alignment, type_of(instruction().operands[0]), /*offset_operand=*/1, one, many);
+    access(op.buffer, op.combine ? byte_size(type.dtype) : op.alignment, type, /*offset_operand=*/1, one, many);
   }
 
   std::string word_from(int first, const Packing& packing) const {

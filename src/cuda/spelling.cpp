@@ -144,6 +144,8 @@ std::string register_type(DType dtype) {
   // clang-format off
   switch (dtype) {
     case DType::Bool: return "bool";
+    case DType::Float8E4M3:
+    case DType::Float8E5M2:
     case DType::UInt8: return "unsigned char";
     case DType::Int8: return "signed char";
     case DType::Int16: return "short";
@@ -239,6 +241,24 @@ std::string Speller::out_of_line(const std::string& function, int arity, DType d
 std::string Speller::pack_type(const std::string& element, int count) {
   need(kPack);
   return text("Pack<", element, ", ", count, ">");
+}
+
+std::string Speller::combine_atomically(ScalarOp op, const std::string& element, const std::string& value,
+                                        DType dtype) {
+  const bool is_long = byte_size(dtype) == 8;
+  const std::string word = is_long ? "unsigned long long" : "unsigned";
+  const std::string address = text("(", word, "*)&", element);
+  if (op == ScalarOp::Add && is_float(dtype)) return text("atomicAdd(&", element, ", ", value, ");");
+  if (op == ScalarOp::Add) return text("atomicAdd(", address, ", (", word, ")", value, ");");
+
+  const DType bits = is_long ? DType::Int64 : DType::Int32;
+  const auto as = [&](const std::string& operand, DType from, DType to) {
+    const std::array cast{text("((", register_type(from), ")(", operand, "))")};
+    return from == to ? cast[0] : text("(", apply(ScalarOp::Bitcast, cast, from, to), ")");
+  };
+  const std::string combined = as(apply(op, std::array{as("seen", bits, dtype), value}, dtype, dtype), dtype, bits);
+  return text("for (", word, " seen = *", address, ", found; (found = atomicCAS(", address, ", seen, (", word, ")",
+              combined, ")) != seen;) seen = found;");
 }
 
 std::string Speller::fail(const std::string& message) {

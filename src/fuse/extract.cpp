@@ -14,14 +14,18 @@ std::optional<Refusal> find_overlaps(Extract& extract, const Layouts& layouts) {
   const size_t inputs = extract.buffers.size() - extract.group.outputs.size();
   for (size_t output = 0; output < extract.group.outputs.size(); ++output) {
     const Place& written = extract.buffers[inputs + output];
-    const bool is_update = layouts.storages[written.storage].kind == Storage::Kind::Input;
-    for (int input = 0; input < inputs; ++input) {
-      const Place& read = extract.buffers[input];
-      if (read.storage == written.storage && is_update && byte_size(read.dtype) == byte_size(written.dtype)) {
-        extract.group.outputs[output].overlaps.push_back({input, read.layout.offset - written.layout.offset});
-      } else if (read.storage == written.storage ||
-                 std::ranges::binary_search(layouts.viewed[read.storage], written.storage)) {
-        return Refusal{"one reads the memory that the other writes"};
+    const auto is_overwritten = [&](StorageId id) {
+      return layouts.storages[id].memory == layouts.storages[written.storage].memory;
+    };
+    for (int other = 0; other < extract.buffers.size(); ++other) {
+      const Place& place = extract.buffers[other];
+      if (other >= inputs && place.storage == written.storage) continue;
+      if (other < inputs && layouts.storages[place.storage].next == written.storage &&
+          byte_size(place.dtype) == byte_size(written.dtype)) {
+        extract.group.outputs[output].overlaps.push_back({other, place.layout.offset - written.layout.offset});
+      } else if (is_overwritten(place.storage) ||
+                 std::ranges::any_of(layouts.storages[place.storage].viewed, is_overwritten)) {
+        return Refusal{"one needs the memory that the other writes"};
       }
     }
   }

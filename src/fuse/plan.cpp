@@ -21,11 +21,11 @@ std::vector<std::string> operator_names(const Graph& graph, const std::vector<Va
   return names;
 }
 
-/// Keeps the storages that the plan touches, and drops those of the values that are never stored.
+/// Keeps one storage for each block of memory that the plan touches. Values that are never stored have none.
 void collect_storages(Plan& plan, const Layouts& layouts) {
   std::vector<StorageId> renamed(layouts.storages.size(), -1);
   const auto keep = [&](Place& place) {
-    StorageId& id = renamed[place.storage];
+    StorageId& id = renamed[layouts.storages[place.storage].memory];
     if (id < 0) {
       id = static_cast<StorageId>(plan.storages.size());
       plan.storages.push_back(layouts.storages[place.storage]);

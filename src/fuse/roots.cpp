@@ -81,7 +81,7 @@ class RootChooser {
       for (const ValueId operand : node.operands) {
         if (std::exchange(previous, operand) == operand) continue;
         const Node& source = graph_[operand];
-        const bool is_loaded = layouts_.residence[operand] != Residence::Optional || source.is<op::Reduce>() ||
+        const bool is_loaded = layouts_.residence[operand] != Residence::Optional || accumulates(source) ||
                                (users[operand] > 1 && !is_free(source));
         const Upstream part =
             is_loaded ? Upstream{1, static_cast<double>(byte_size(source.dtype))} : upstream_[operand];
@@ -127,7 +127,9 @@ class RootChooser {
     for (size_t dim = 0; dim < sizes.size(); ++dim)
       distinct *= varies[dim] ? static_cast<double>(sizes[dim].hint()) : 1;
     double sharing = 1;
-    const std::vector<int> order = stride_order(layouts_.places[evaluation.root].layout.strides);
+    const Shape& strides = layouts_.places[evaluation.root].layout.strides;
+    const std::vector<int> order =
+        stride_order(graph_[evaluation.root].is<op::Updates>() ? contiguous_strides(sizes) : strides);
     for (auto dim = order.rbegin(); dim != order.rend() && !varies[*dim]; ++dim)
       sharing *= static_cast<double>(sizes[*dim].hint());
     return {std::max(distinct, count_of(sizes) / std::clamp(sharing, 1.0, kMaxSharing)), distinct};
@@ -135,7 +137,7 @@ class RootChooser {
 
   bool should_store(ValueId value, const std::vector<Evaluation>& evaluations) const {
     const Node& node = graph_[value];
-    if (node.is<op::Reduce>()) return true;
+    if (accumulates(node)) return true;
     if (is_free(node) || widens(node)) return false;
     if (evaluations.size() > kMaxEvaluations) return true;
     if (std::ranges::any_of(evaluations, [&](const Evaluation& use) { return size_[use.root] >= kMaxGroupNodes; }))

@@ -24,16 +24,21 @@ void order_by_memory(Steps& steps, const Graph& graph, const Layouts& layouts) {
     writers[layouts.places[value].storage].push_back(static_cast<int>(call - steps.values.begin()));
   }
 
+  const auto precede_next_version = [&](int step, StorageId storage) {
+    if (layouts.storages[storage].next < 0) return;
+    for (const int writer : writers[layouts.storages[storage].next]) steps.dependencies.add(step, writer);
+  };
+  for (StorageId storage = 0; storage < writers.size(); ++storage) {
+    for (const int writer : writers[storage]) precede_next_version(writer, storage);
+  }
   for (int step = 0; step < steps.values.size(); ++step) {
     const auto read_directly = [&](StorageId storage) {
-      const bool is_input = layouts.storages[storage].kind == Storage::Kind::Input;
-      for (const int writer : writers[storage]) {
-        is_input ? steps.dependencies.add(step, writer) : steps.dependencies.add(writer, step);
-      }
+      for (const int writer : writers[storage]) steps.dependencies.add(writer, step);
+      precede_next_version(step, storage);
     };
     const auto read = [&](const Place& place) {
       read_directly(place.storage);
-      std::ranges::for_each(layouts.viewed[place.storage], read_directly);
+      std::ranges::for_each(layouts.storages[place.storage].viewed, read_directly);
     };
     for (const ValueId value : steps.loads[step]) read(layouts.places[value]);
     if (const auto call = layouts.calls.find(steps.values[step]); call != layouts.calls.end()) {

@@ -8,8 +8,6 @@
 namespace fusile {
 namespace {
 
-bool is_empty(const Shape& sizes) { return std::ranges::find(sizes, Expr(0)) != sizes.end(); }
-
 /// Devices disagree about a float that is out of an integer's range, so such a cast is left to the kernel.
 bool casts_alike_everywhere(const Scalar& value, DType dtype) {
   const auto* number = std::get_if<double>(&value);
@@ -161,6 +159,26 @@ ValueId GraphBuilder::reduce(ScalarOp combine, ValueId value, std::vector<int> d
   for (const int dim : dims) sizes[dim] = 1;
   if (is_empty(node.sizes)) return constant(identity_of(combine, node.dtype), node.dtype, node.device, sizes);
   return share({op::Reduce{combine, std::move(dims)}, node.dtype, node.device, std::move(sizes), {value}});
+}
+
+ValueId GraphBuilder::scan(ScalarOp combine, ValueId value, int dim) {
+  const Node& node = graph_[value];
+  FUSILE_CHECK(!is_half(node.dtype), "a scan of ", node.dtype);
+  return node.sizes[dim] == 1 ? value : share({op::Scan{combine, dim}, node.dtype, node.device, node.sizes, {value}});
+}
+
+ValueId GraphBuilder::scatter(ValueId base, ValueId values, const std::vector<ValueId>& indices, op::Gather where,
+                              std::optional<ScalarOp> combine) {
+  const Node target = graph_[base];
+  const Shape sizes = graph_[values].sizes;
+  FUSILE_CHECK(graph_[values].dtype == target.dtype && indices.size() == where.dims.size());
+  if (is_empty(sizes)) return base;
+  // An operand may view the very memory that is overwritten. The copies give the layout pass something to stage.
+  std::vector<ValueId> operands{apply(ScalarOp::Copy, {values})};
+  for (const ValueId index : indices) operands.push_back(apply(ScalarOp::Copy, {index}));
+  const ValueId updates =
+      append({op::Updates{std::move(where), target.sizes, combine}, target.dtype, target.device, sizes, operands});
+  return append({op::Scatter{}, target.dtype, target.device, target.sizes, {base, updates}});
 }
 
 ValueId GraphBuilder::reinterpret(ValueId value, DType dtype, Shape sizes, op::Reinterpret how) {

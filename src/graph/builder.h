@@ -43,6 +43,10 @@ class GraphBuilder {
   /// The pieces have one dtype and rank.
   ValueId cat(std::vector<ValueId> pieces, int dim);
   ValueId reduce(ScalarOp combine, ValueId value, std::vector<int> dims);
+  ValueId scan(ScalarOp combine, ValueId value, int dim);
+  /// `values` and `indices` have equal sizes, in whose variables `where` is written.
+  ValueId scatter(ValueId base, ValueId values, const std::vector<ValueId>& indices, op::Gather where,
+                  std::optional<ScalarOp> combine = {});
   ValueId reinterpret(ValueId value, DType dtype, Shape sizes, op::Reinterpret how);
 
   ValueId call(op::Call call, std::vector<ValueId> operands);

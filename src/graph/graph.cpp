@@ -8,6 +8,10 @@ namespace {
 
 std::string list(const auto& items) { return text('[', join(items), ']'); }
 
+std::string describe_indexing(const op::Gather& how) {
+  return text(list(how.map), how.wraps ? " wrapping " : " along ", list(how.dims));
+}
+
 std::string describe_op(const Node& node) {
   return std::visit(
       Overloaded{
@@ -16,8 +20,12 @@ std::string describe_op(const Node& node) {
           [](const op::Iota& iota) { return text("iota ", iota.value); },
           [](const op::Apply& apply) { return text(info(apply.op).name); },
           [](const op::View& view) { return text("view ", list(view.map)); },
-          [](const op::Gather& gather) {
-            return text("gather ", list(gather.map), gather.wraps ? " wrapping " : " along ", list(gather.dims));
+          [](const op::Gather& gather) { return text("gather ", describe_indexing(gather)); },
+          [](const op::Scan& scan) { return text("scan ", info(scan.combine).name, ' ', scan.dim); },
+          [](const op::Scatter&) { return text("scatter"); },
+          [](const op::Updates& updates) {
+            return text("updates ", info(updates.combine.value_or(ScalarOp::Copy)).name, ' ',
+                        list(updates.target_sizes), " at ", describe_indexing(updates.where));
           },
           [](const op::Cat& cat) { return text("cat ", cat.dim); },
           [](const op::Reduce& reduce) { return text("reduce ", info(reduce.combine).name, ' ', list(reduce.dims)); },
@@ -43,6 +51,10 @@ void for_each_expr(Node& node, const std::function<void(Expr&)>& visit) {
                  [&](op::Iota& iota) { visit(iota.value); },
                  [&](op::View& view) { visit_all(view.map); },
                  [&](op::Gather& gather) { visit_all(gather.map); },
+                 [&](op::Updates& updates) {
+                   visit_all(updates.where.map);
+                   visit_all(updates.target_sizes);
+                 },
                  [&](op::Reinterpret& how) {
                    visit_all(how.operand_strides);
                    visit_all(how.layout.strides);

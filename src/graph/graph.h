@@ -64,6 +64,24 @@ struct Reduce {
   std::vector<int> dims;
 };
 
+/// Running totals along `dim`, each including its own element. Never on a 16-bit float.
+struct Scan {
+  ScalarOp combine;
+  int dim;
+};
+
+/// Operand 0 with the Updates that are operand 1 written into it.
+struct Scatter {};
+
+/// The elements of operand 0, each bound for the element of a tensor of `target_sizes` that `where` would gather it
+/// from. Only a Scatter uses this node. Elements that meet are taken in row-major order on the CPU, and in any order on
+/// a GPU, where `combine` needs elements of 4 or 8 bytes.
+struct Updates {
+  Gather where;
+  Shape target_sizes;
+  std::optional<ScalarOp> combine;  ///< with the old element; without it, that is replaced
+};
+
 /// Lays the operand out with `operand_strides`, and reads that memory as `layout`, in elements of the node's dtype.
 struct Reinterpret {
   Shape operand_strides;
@@ -91,7 +109,7 @@ struct Result {
 }  // namespace op
 
 using Op = std::variant<op::Input, op::Constant, op::Iota, op::Apply, op::View, op::Gather, op::Cat, op::Reduce,
-                        op::Reinterpret, op::Call, op::Result>;
+                        op::Scan, op::Scatter, op::Updates, op::Reinterpret, op::Call, op::Result>;
 
 struct Node {
   Op op;
@@ -113,6 +131,9 @@ struct Node {
     return std::holds_alternative<T>(op);
   }
 };
+
+/// Whether each element depends on a whole row of the operand. Such a node is computed once, never at each use.
+inline bool accumulates(const Node& node) { return node.is<op::Reduce>() || node.is<op::Scan>(); }
 
 /// What the caller sees, fixed before any pass runs.
 struct Contract {
@@ -148,8 +169,8 @@ struct Graph {
 /// Calls `visit` on every expression of the node that bears on its value, and lets it rewrite them.
 void for_each_expr(Node& node, const std::function<void(Expr&)>& visit);
 
-/// The element of an operand that the node's element `index` reads. Not for a Reduce. For a Cat it is in range only
-/// within that piece, and for a Gather's source it holds 0 along the gathered dimensions.
+/// The element of an operand that the node's element `index` reads. Not for a Reduce, Scan or Scatter. For a Cat it is
+/// in range only within that piece, and for a Gather's source it holds 0 along the gathered dimensions.
 Shape operand_index(const Graph& graph, const Node& node, int operand, const Shape& index);
 
 /// A node without its operands, such as "bf16[8, s0] reduce add [1]". Nodes that compute alike read alike.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -13,19 +14,24 @@ enum class Residence : uint8_t {
   Optional,  ///< fusion decides
   Staged,    ///< computed in one place, and stored unless all its users share that kernel
   Required,  ///< a kernel must store it
-  Given,     ///< no kernel computes it: an input, a library result, a Cat whose pieces are written one by one
+  Given,     ///< no kernel computes it: an input, a library result, what is put together in memory
+};
+
+/// A storage as it is from one overwriting to the next.
+struct Version : Storage {
+  StorageId memory = -1;  ///< the first version of the same memory
+  StorageId next = -1;
+  /// The versions that a library result may be a view of.
+  std::set<StorageId> viewed = {};
 };
 
 /// Where everything lives, if it is stored.
 ///
-/// Steps depend on each other through storages alone. Whoever reads a storage runs after all that write it, except
-/// that whoever reads an input runs before them. Where several values are written into one storage, each is a Copy
-/// that no node uses.
+/// Steps depend on each other through storages alone. Whoever reads a version runs after all that write it, and before
+/// all that write the next. Where several values are written into one version, each is a Copy that no node uses.
 struct Layouts {
-  std::vector<Storage> storages;
-  /// By storage: the storages that a library result may be a view of.
-  std::vector<std::vector<StorageId>> viewed;
-  /// By value. A View or a Call has no place.
+  std::vector<Version> storages;
+  /// By value. A View or a Call has no place, and Updates have that of their Scatter.
   std::vector<Place> places;
   std::vector<Residence> residence;
   /// The calls that must run, with their operands.

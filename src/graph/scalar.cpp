@@ -17,20 +17,13 @@ struct DTypeInfo {
   int bytes;
 };
 
-constexpr std::array<DTypeInfo, 11> kDTypes{{{"bool", 1},
-                                             {"u8", 1},
-                                             {"i8", 1},
-                                             {"i16", 2},
-                                             {"i32", 4},
-                                             {"i64", 8},
-                                             {"f16", 2},
-                                             {"bf16", 2},
-                                             {"f32", 4},
-                                             {"f64", 8},
-                                             {"opaque", 0}}};
+// clang-format off
+constexpr auto kDTypes = std::to_array<DTypeInfo>({
+    {"bool", 1}, {"u8", 1}, {"i8", 1}, {"i16", 2}, {"i32", 4}, {"i64", 8},
+    {"f16", 2}, {"bf16", 2}, {"f32", 4}, {"f64", 8}, {"e4m3", 1}, {"e5m2", 1}, {"opaque", 0},
+});
 
 // In the order of ScalarOp.
-// clang-format off
 constexpr auto kScalarOps = std::to_array<ScalarOpInfo>({
     {"copy", 1, 0},   {"cast", 1, 1},    {"bitcast", 1, 0}, {"select", 3, 1},
     {"neg", 1, 1},    {"abs", 1, 1},     {"add", 2, 1},     {"sub", 2, 1},      {"mul", 2, 1},

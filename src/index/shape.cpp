@@ -16,9 +16,9 @@ std::vector<int> all_dims(size_t rank) {
   return dims;
 }
 
-bool is_empty(const Shape& sizes) { return std::ranges::find(sizes, Expr(0)) != sizes.end(); }
-
 }  // namespace
+
+bool is_empty(const Shape& sizes) { return std::ranges::find(sizes, Expr(0)) != sizes.end(); }
 
 Expr element_count(const Shape& sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), Expr(1), std::multiplies());

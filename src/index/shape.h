@@ -11,6 +11,8 @@ namespace fusile {
 /// One expression per dimension: sizes, strides or an index.
 using Shape = std::vector<Expr>;
 
+/// Whether a size is the constant 0.
+bool is_empty(const Shape& sizes);
 Expr element_count(const Shape& sizes);
 /// The index that is variable `first_id + d` of `role` along each dimension d.
 Shape index_variables(Role role, const Shape& sizes, int first_id = 0);

@@ -31,6 +31,7 @@ void find_depths(Body& body) {
       term.axes = all & ~body.reduced_axes();
       ++term.stage;
     }
+    if (term.as<term::Scan>() != nullptr) term.axes = all;
   }
 }
 
@@ -44,7 +45,8 @@ void describe_buffers(const Group& group, Body& body) {
   }
   for (const Group::Output& output : group.outputs) {
     const Node& node = group.graph[output.value];
-    body.buffers.push_back({node.dtype, span_of(node.sizes, output.strides), true, !output.overlaps.empty()});
+    const Shape& sizes = node.is<op::Updates>() ? node.as<op::Updates>()->target_sizes : node.sizes;
+    body.buffers.push_back({node.dtype, span_of(sizes, output.strides), true, !output.overlaps.empty()});
     for (const auto& overlap : output.overlaps) body.buffers[overlap.input].shares_memory = true;
   }
   for (const Body::Buffer& buffer : body.buffers) body.index_bounds.push_back(buffer.span);
@@ -61,14 +63,49 @@ bool races(const Body& body, const Body::Store& store, const Group::Output::Over
     if (load == nullptr || load->buffer != overlap.input) return false;
     const Expr read = load->offset + overlap.distance;
     if (read.range().max < store.offset.range().min || store.offset.range().max < read.range().min) return false;
-    return read != store.offset || !written_by_one_worker;
+    return read != store.offset || !written_by_one_worker || store.scatters;
   });
+}
+
+/// A scan or a scatter brings a loop order of its own, so it shares a kernel with no other, and with no reduction.
+bool has_rival_orders(const Group& group) {
+  const std::vector<Node>& nodes = group.graph.nodes;
+  const auto scans = std::ranges::count_if(nodes, &Node::is<op::Scan>);
+  const auto accumulations = std::ranges::count_if(nodes, accumulates);
+  if (std::ranges::any_of(nodes, &Node::is<op::Updates>)) return group.outputs.size() > 1 || accumulations > 0;
+  return scans > 0 && accumulations > 1;
+}
+
+Body::Store trace_store(const Group& group, const Domain::Anchor& anchor, int buffer, Tracer& tracer) {
+  const Node& node = group.graph[anchor.value];
+  const auto* updates = node.as<op::Updates>();
+  const auto [index, value] = updates != nullptr ? tracer.update(node, anchor.index)
+                                                 : std::pair(anchor.index, tracer.trace(anchor.value, anchor.index));
+  Body::Store store{buffer, dot(index, group.outputs[anchor.output].strides), value, 0, updates != nullptr};
+  if (updates != nullptr) store.combine = updates->combine;
+  for (const Expr& entry : anchor.index) store.axes |= axes_in(entry);
+  return store;
+}
+
+/// A scan runs along what the domain took for reduced axes. A scatter's points can meet along the axes that its
+/// address does not name.
+std::optional<Refusal> find_ordered_axes(Body& body) {
+  const AxisSet scanned = body.scan() != kNoTerm ? body.reduced_axes() : 0;
+  if (std::ranges::any_of(body.stores, [&](const Body::Store& store) { return (store.axes & scanned) != scanned; })) {
+    return Refusal{"their sizes do not line up"};
+  }
+  const AxisSet ordered = body.scatters() ? ~axes_in(body.stores[0].offset) : scanned;
+  for (size_t axis = 0; axis < body.axes.size(); ++axis) {
+    if ((ordered >> axis & 1) != 0) body.axes[axis] = {.extent = body.axes[axis].extent, .ordered = true};
+  }
+  return {};
 }
 
 }  // namespace
 
 std::variant<Body, Refusal> analyse(const Group& group) {
   const Graph& graph = group.graph;
+  if (has_rival_orders(group)) return Refusal{"a scan or a scatter needs loops of its own"};
   auto found = find_domain(group);
   if (auto* refusal = std::get_if<Refusal>(&found)) return std::move(*refusal);
   const Domain& domain = std::get<Domain>(found);
@@ -80,24 +117,20 @@ std::variant<Body, Refusal> analyse(const Group& group) {
   Tracer tracer(graph);
   std::map<ValueId, Expr> own_positions;
   for (const Domain::Anchor& anchor : domain.anchors) {
-    if (anchor.output < 0) {
-      tracer.reduce(anchor.value, anchor.index);
-      Shape own = anchor.index;
-      for (const int dim : graph[anchor.value].as<op::Reduce>()->dims) own[dim] = 0;
-      own_positions[anchor.value] = flatten_index(own, graph[anchor.value].sizes);
-      continue;
+    if (anchor.output >= 0) {
+      body.stores.push_back(trace_store(group, anchor, first_output + anchor.output, tracer));
+    } else {
+      tracer.accumulate(anchor.value, anchor.index);
+      own_positions[anchor.value] = own_position(graph[anchor.value], anchor.index);
     }
-    Body::Store store{first_output + anchor.output, dot(anchor.index, group.outputs[anchor.output].strides),
-                      tracer.trace(anchor.value, anchor.index), 0};
-    for (const Expr& entry : anchor.index) store.axes |= axes_in(entry);
-    body.stores.push_back(store);
   }
   for (const auto& [source, position] : tracer.reads()) {
-    if (graph[source].is<op::Reduce>() && position != own_positions.at(source)) {
+    if (accumulates(graph[source]) && position != own_positions.at(source)) {
       return Refusal{"one reads a reduction's result for another row"};
     }
   }
   body.terms = std::move(tracer).finish();
+  if (auto refusal = find_ordered_axes(body)) return std::move(*refusal);
   find_depths(body);
 
   for (size_t output = 0; output < group.outputs.size(); ++output) {

@@ -7,6 +7,7 @@
 namespace fusile {
 
 /// A body's axes in memory order, outermost first. A row is all the points that share a position on the kept axes.
+/// Ordered axes are in neither list.
 struct AxisOrder {
   std::vector<int> kept;
   std::vector<int> reduced;

@@ -17,6 +17,7 @@ std::string describe(const Term& term) {
           [](const term::Load& load) { return text('b', load.buffer, '[', load.offset, ']'); },
           [](const term::CheckedIndex& how) { return text(how.wraps ? "wrap" : "check", " below ", how.bound); },
           [](const term::Apply& apply) { return text(info(apply.op).name); },
+          [](const term::Scan& scan) { return text("scan ", info(scan.combine).name); },
           [](const term::Reduce& reduce) { return text("reduce ", info(reduce.combine).name); },
       },
       term.op);
@@ -34,6 +35,19 @@ bool Body::has_reduction() const {
   return std::ranges::any_of(terms, [](const Term& term) { return term.as<term::Reduce>() != nullptr; });
 }
 
+std::vector<int> Body::ordered_axes() const {
+  std::vector<int> result;
+  for (int axis = 0; axis < axes.size(); ++axis) {
+    if (axes[axis].ordered) result.push_back(axis);
+  }
+  return result;
+}
+
+TermId Body::scan() const {
+  const auto found = std::ranges::find_if(terms, [](const Term& term) { return term.as<term::Scan>() != nullptr; });
+  return found == terms.end() ? kNoTerm : static_cast<TermId>(found - terms.begin());
+}
+
 Expr* expr_of(Term& term) {
   return std::visit(Overloaded{
                         [](term::Index& index) { return &index.value; },
@@ -48,7 +62,8 @@ Expr* expr_of(Term& term) {
 std::string to_text(const Body& body) {
   std::string result;
   for (size_t axis = 0; axis < body.axes.size(); ++axis) {
-    result += text('a', axis, " < ", body.axes[axis].extent, body.axes[axis].reduced ? " reduced\n" : "\n");
+    result += text('a', axis, " < ", body.axes[axis].extent, body.axes[axis].reduced ? " reduced" : "",
+                   body.axes[axis].ordered ? " ordered\n" : "\n");
   }
   for (size_t id = 0; id < body.terms.size(); ++id) {
     const Term& term = body.terms[id];
@@ -57,7 +72,8 @@ std::string to_text(const Body& body) {
     result += term.guard == kNoTerm ? "\n" : text(" if x", term.guard, '\n');
   }
   for (const Body::Store& store : body.stores) {
-    result += text('b', store.buffer, '[', store.offset, "] = x", store.value, '\n');
+    result += text('b', store.buffer, '[', store.offset, "] = ", info(store.combine.value_or(ScalarOp::Copy)).name,
+                   " x", store.value, '\n');
   }
   return result;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -46,12 +47,16 @@ struct Apply {
 struct Reduce {
   ScalarOp combine;
 };
+/// Its operand, combined over the points of the ordered axes up to and including this one.
+struct Scan {
+  ScalarOp combine;
+};
 }  // namespace term
 
 /// One scalar, at each point of the domain.
 struct Term {
   std::variant<term::Constant, term::Index, term::NonNegative, term::Load, term::CheckedIndex, term::Apply,
-               term::Reduce>
+               term::Reduce, term::Scan>
       op;
   DType dtype;
   std::vector<TermId> operands = {};
@@ -73,10 +78,13 @@ struct Term {
 /// Every reduction runs over all the reduced axes. A store covers either the whole domain or just the kept axes, and
 /// writes each of its elements once. Points of the kept axes are independent, so any order and any threading of them
 /// is legal, provided that each point's loads come before its stores.
+///
+/// A body with a scan or a scatter has no reduction, but may have ordered axes, which are walked as they are listed.
 struct Body {
   struct Axis {
     Expr extent;  ///< never the constant 1; a symbolic extent may be 0
     bool reduced = false;
+    bool ordered = false;
   };
   struct Buffer {
     DType dtype;
@@ -89,6 +97,9 @@ struct Body {
     Expr offset;
     TermId value;
     AxisSet axes;
+    /// It writes where an index tensor says, so points that differ along the ordered axes alone may meet.
+    bool scatters = false;
+    std::optional<ScalarOp> combine = {};  ///< with the element that is there
   };
 
   Device device;
@@ -104,6 +115,10 @@ struct Body {
   Expr variable(int axis) const { return Expr::variable(Role::Axis, axis, axes[axis].extent); }
   AxisSet reduced_axes() const;
   bool has_reduction() const;
+  std::vector<int> ordered_axes() const;
+  /// The Scan term, of which there is at most one.
+  TermId scan() const;
+  bool scatters() const { return stores[0].scatters; }
 };
 
 /// The term's expression, if it has one.
@@ -115,7 +130,7 @@ struct Refusal {
 };
 
 /// Finds one domain for all of a group's outputs, or says why there is none. A group with one output, and no reduction
-/// but that output, always has one.
+/// or scan but that output, always has one.
 std::variant<Body, Refusal> analyse(const Group& group);
 
 std::string to_text(const Body& body);

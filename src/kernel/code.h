@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -71,6 +72,8 @@ struct Store {
   int buffer;
   int alignment;
   bool streaming = false;  ///< a hint to bypass the caches; the printer fences before the kernel returns
+  /// GPU: each lane is combined with the element that is there, atomically. Elements have 4 or 8 bytes.
+  std::optional<ScalarOp> combine = {};
 };
 /// (scalar offset): a hint, harmless at any address.
 struct Prefetch {

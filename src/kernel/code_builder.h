@@ -61,6 +61,8 @@ class CodeBuilder {
   /// The same for writing. A scalar value is splat if the offset varies by lane.
   void store(int buffer, const Expr& offset, Reg value, Reg mask = kNoReg, bool streaming = false);
 
+  void combine_atomically(int buffer, const Expr& offset, Reg value, Reg mask, ScalarOp combine);
+
   Reg variable(Reg initial);
   Reg read(Reg variable);
   void write(Reg variable, Reg value);

@@ -140,4 +140,9 @@ void CodeBuilder::store(int buffer, const Expr& offset, Reg value, Reg mask, boo
   append({ins::Store{buffer, to.alignment, streaming}, {}, to.operands});
 }
 
+void CodeBuilder::combine_atomically(int buffer, const Expr& offset, Reg value, Reg mask, ScalarOp combine) {
+  store(buffer, offset, value, mask);
+  std::get<ins::Store>(code_.instructions.back().op).combine = combine;
+}
+
 }  // namespace fusile

@@ -71,7 +71,7 @@ class Unifier {
  public:
   explicit Unifier(const Group& group) : graph_(group.graph) {
     for (ValueId value = 0; value < graph_.size(); ++value) {
-      if (graph_[value].is<op::Reduce>()) add_anchor(value, -1);
+      if (accumulates(graph_[value])) add_anchor(value, -1);
     }
     for (int output = 0; output < group.outputs.size(); ++output) add_anchor(group.outputs[output].value, output);
   }
@@ -105,21 +105,20 @@ class Unifier {
     const Node& node = graph_[value];
     const ValueId traced = output < 0 ? node.operands[0] : value;
     Anchor anchor{{value, output}};
-    Shape own_index;
-    for (size_t dim = 0; dim < node.sizes.size(); ++dim) {
+    for (int dim = 0; dim < node.sizes.size(); ++dim) {
       const Expr variable = fresh(graph_[traced].sizes[dim]);
-      const bool reduced = output < 0 && std::ranges::binary_search(node.as<op::Reduce>()->dims, dim);
+      const bool combined =
+          output < 0 && (node.is<op::Scan>() ? node.as<op::Scan>()->dim == dim : node.sizes[dim] == 1);
       anchor.index.push_back(variable);
-      own_index.push_back(reduced ? 0 : variable);
-      if (variable != 0) anchor.variables.push_back({variable, reduced ? Kind::Reduced : Kind::Kept});
+      if (variable != 0) anchor.variables.push_back({variable, combined ? Kind::Reduced : Kind::Kept});
     }
     Tracer tracer(graph_);
     tracer.trace(traced, anchor.index);
     anchor.reads = tracer.reads();
-    if (output < 0) anchor.reads.push_back({value, flatten_index(own_index, node.sizes)});
+    if (output < 0) anchor.reads.push_back({value, own_position(node, anchor.index)});
     // A reduction can only be read at its own point, so those reads are matched first; then the large inputs.
     std::ranges::stable_sort(anchor.reads, std::greater(), [&](const Tracer::Read& read) {
-      return std::pair(graph_[read.source].is<op::Reduce>(), element_count(graph_[read.source].sizes).hint());
+      return std::pair(accumulates(graph_[read.source]), element_count(graph_[read.source].sizes).hint());
     });
     anchors_.push_back(std::move(anchor));
   }
@@ -244,6 +243,11 @@ class Unifier {
 };
 
 }  // namespace
+
+Expr own_position(const Node& node, Shape index) {
+  for (size_t dim = 0; dim < index.size(); ++dim) index[dim] = node.sizes[dim] == 1 ? 0 : index[dim];
+  return flatten_index(index, node.sizes);
+}
 
 std::variant<Domain, Refusal> find_domain(const Group& group) { return Unifier(group).run(); }
 

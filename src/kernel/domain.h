@@ -7,7 +7,8 @@
 
 namespace fusile {
 
-/// The loops of a group, and where each of its outputs and reductions stands in them.
+/// The loops of a group, and where each of its outputs and reductions stands in them. A scan counts as a
+/// reduction here, and the axes that it runs along as reduced.
 struct Domain {
   std::vector<Body::Axis> axes;
   /// The reductions in graph order, then the outputs. Each index visits every element once, of the reduction's operand
@@ -19,6 +20,9 @@ struct Domain {
   };
   std::vector<Anchor> anchors;
 };
+
+/// The row-major position of the result that a Reduce or Scan yields where its operand is at `index`.
+Expr own_position(const Node& node, Shape index);
 
 /// The anchors are lined up so that they read the same elements at the same points, wherever that can be arranged.
 /// The caller has yet to check that every reduction is read at its own point.

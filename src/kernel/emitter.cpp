@@ -47,9 +47,10 @@ void Emitter::hoist() {
   std::vector<bool> ready(values_.size());
   for (TermId id = 0; id < values_.size(); ++id) {
     const Term& term = body_->terms[id];
-    ready[id] = values_[id] != kNoReg || ((term.axes & ~placed_) == 0 && term.as<term::Reduce>() == nullptr &&
-                                          (term.guard == kNoTerm || ready[term.guard]) &&
-                                          std::ranges::all_of(term.operands, [&](TermId used) { return ready[used]; }));
+    ready[id] =
+        values_[id] != kNoReg || ((term.axes & ~placed_) == 0 && term.as<term::Reduce>() == nullptr &&
+                                  term.as<term::Scan>() == nullptr && (term.guard == kNoTerm || ready[term.guard]) &&
+                                  std::ranges::all_of(term.operands, [&](TermId used) { return ready[used]; }));
     if (ready[id]) value(id);
   }
 }
@@ -99,7 +100,7 @@ Reg Emitter::compute(const Term& term) {
                           }
                           return code_->apply(apply.op, operands);
                         },
-                        [](const term::Reduce&) -> Reg { FUSILE_FAIL("a reduction is read before it has finished"); },
+                        [](const auto&) -> Reg { FUSILE_FAIL("a reduction or a scan is read before it is bound"); },
                     },
                     term.op);
 }
@@ -142,8 +143,24 @@ void Emitter::store(std::span<const int> stores, bool streaming) {
   for (const int id : stores) value(body_->stores[id].value);
   for (const int id : stores) {
     const Body::Store& store = body_->stores[id];
-    code_->store(store.buffer, locate(store.offset), value(store.value), mask(), streaming);
+    if (store.combine) {
+      combine_in_memory(store, *store.combine);
+    } else {
+      code_->store(store.buffer, locate(store.offset), value(store.value), mask(), streaming && !store.scatters);
+    }
   }
+}
+
+void Emitter::combine_in_memory(const Body::Store& store, ScalarOp combine) {
+  CodeBuilder& code = *code_;
+  const Expr offset = locate(store.offset);
+  if (body_->device.kind == Device::Kind::Cuda)
+    return code.combine_atomically(store.buffer, offset, value(store.value), mask(), combine);
+  const DType dtype = body_->buffers[store.buffer].dtype;
+  const DType wide = is_half(dtype) ? DType::Float32 : dtype;
+  const Reg old = code.cast(code.load(store.buffer, offset, mask()), wide);
+  code.store(store.buffer, offset, code.cast(code.apply(combine, {old, code.cast(value(store.value), wide)}), dtype),
+             mask());
 }
 
 void Emitter::store_all(bool streaming) {

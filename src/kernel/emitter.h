@@ -36,7 +36,7 @@ class Emitter {
   /// Computes every term that needs no further axis and no unbound reduction, so that inner loops need not.
   void hoist();
 
-  /// Computes a term and whatever it needs. A Reduce must have been bound.
+  /// Computes a term and whatever it needs. A Reduce or a Scan must have been bound.
   Reg value(TermId term);
   /// Supplies a term: a finished reduction, or a value that was kept from an earlier pass.
   void bind(TermId term, Reg value);
@@ -54,6 +54,7 @@ class Emitter {
   Reg compute(const Term& term);
   Reg checked_index(Reg index, const term::CheckedIndex& how, Reg mask);
   Reg integer_division(ScalarOp op, Reg dividend, Reg divisor, Reg mask);
+  void combine_in_memory(const Body::Store& store, ScalarOp combine);
   void check(Reg holds, Reg mask, Fault fault);
 
   const Body* body_;

@@ -29,6 +29,7 @@ Shape key_of(Term& term) {
           [](const term::Load& load) { return int64_t{load.buffer}; },
           [](const term::CheckedIndex& how) { return int64_t{how.wraps}; },
           [](const term::Apply& apply) { return static_cast<int64_t>(apply.op); },
+          [](const term::Scan& scan) { return static_cast<int64_t>(scan.combine); },
           [](const term::Reduce& reduce) { return static_cast<int64_t>(reduce.combine); },
           [](const auto&) { return int64_t{0}; },
       },
@@ -59,10 +60,21 @@ TermId Tracer::trace(ValueId value, const Shape& index, TermId guard) {
   return term;
 }
 
-TermId Tracer::reduce(ValueId value, const Shape& operand_index) {
+TermId Tracer::accumulate(ValueId value, const Shape& operand_index) {
   const Node& node = graph_[value];
   const TermId operand = trace(node.operands[0], operand_index);
-  return reductions_[value] = add({term::Reduce{node.as<op::Reduce>()->combine}, node.dtype, {operand}});
+  if (const auto* scan = node.as<op::Scan>())
+    return accumulated_[value] = add({term::Scan{scan->combine}, node.dtype, {operand}});
+  return accumulated_[value] = add({term::Reduce{node.as<op::Reduce>()->combine}, node.dtype, {operand}});
+}
+
+std::pair<Shape, TermId> Tracer::update(const Node& updates, const Shape& index) {
+  const op::Updates& how = *updates.as<op::Updates>();
+  Shape target = how.where.map;
+  for (Expr& entry : target) entry = substitute(entry, Role::Dim, index);
+  Term checked = check_indices(updates, how.where, how.target_sizes, index, kNoTerm, target);
+  checked.operands[0] = trace(updates.operands[0], index);
+  return {target, add(std::move(checked))};
 }
 
 TermId Tracer::compute(ValueId value, const Shape& index, TermId guard) {
@@ -90,30 +102,36 @@ TermId Tracer::compute(ValueId value, const Shape& index, TermId guard) {
           [&](const op::View&) { return trace(node.operands[0], operand_index(graph_, node, 0, index), guard); },
           [&](const op::Gather&) { return gather(node, index, guard); },
           [&](const op::Cat&) { return cat(node, index, guard); },
-          [&](const op::Reduce&) {
+          [&](const op::Updates&) { return update(node, index).second; },
+          [&](const auto&) {
+            FUSILE_CHECK(accumulates(node), "no kernel computes ", describe(node));
             reads_.push_back({value, flatten_index(index, node.sizes)});
-            const auto found = reductions_.find(value);
-            if (found != reductions_.end()) return found->second;
+            const auto found = accumulated_.find(value);
+            if (found != accumulated_.end()) return found->second;
             return add({term::Constant{convert(int64_t{0}, node.dtype)}, node.dtype});
           },
-          [&](const auto&) -> TermId { FUSILE_FAIL("no kernel computes ", describe(node)); },
       },
       node.op);
 }
 
-TermId Tracer::gather(const Node& node, const Shape& index, TermId guard) {
-  const op::Gather& how = *node.as<op::Gather>();
-  Shape source_index = operand_index(graph_, node, 0, index);
-  // The checks hang on the result, since a source that is broadcast or constant does not read the indices.
-  Term result{term::Apply{ScalarOp::Copy}, node.dtype, {kNoTerm}};
+Term Tracer::check_indices(const Node& node, const op::Gather& how, const Shape& bounds, const Shape& index,
+                           TermId guard, Shape& target) {
+  Term checked{term::Apply{ScalarOp::Copy}, node.dtype, {kNoTerm}};
   for (size_t k = 0; k < how.dims.size(); ++k) {
-    const Expr& bound = graph_[node.operands[0]].sizes[how.dims[k]];
+    const Expr& bound = bounds[how.dims[k]];
     const TermId raw = trace(node.operands[k + 1], index, guard);
-    result.operands.push_back(add({term::CheckedIndex{bound, how.wraps}, DType::Int64, {raw}, guard}));
-    source_index[how.dims[k]] = Expr::variable(Role::Data, result.operands.back(), bound);
+    checked.operands.push_back(add({term::CheckedIndex{bound, how.wraps}, DType::Int64, {raw}, guard}));
+    target[how.dims[k]] = Expr::variable(Role::Data, checked.operands.back(), bound);
   }
-  result.operands[0] = trace(node.operands[0], source_index, guard);
-  return add(std::move(result));
+  return checked;
+}
+
+TermId Tracer::gather(const Node& node, const Shape& index, TermId guard) {
+  const ValueId source = node.operands[0];
+  Shape source_index = operand_index(graph_, node, 0, index);
+  Term checked = check_indices(node, *node.as<op::Gather>(), graph_[source].sizes, index, guard, source_index);
+  checked.operands[0] = trace(source, source_index, guard);
+  return add(std::move(checked));
 }
 
 TermId Tracer::non_negative(const Expr& value) {

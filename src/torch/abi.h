@@ -29,8 +29,8 @@ class Symbol {
 };
 
 /// PyTorch's name for each DType but Opaque.
-constexpr std::array kDTypeNames{"bool",  "uint8",   "int8",     "int16",   "int32",
-                                 "int64", "float16", "bfloat16", "float32", "float64"};
+constexpr std::array kDTypeNames{"bool",    "uint8",    "int8",    "int16",   "int32",         "int64",
+                                 "float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"};
 
 struct Abi {
   Abi();

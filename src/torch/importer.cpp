@@ -47,11 +47,19 @@ nb::object mutated(const nb::tuple& arguments) {
   return wrap({std::move(result)});
 }
 
+aten::Settings current_settings() {
+  const nb::module_ torch = nb::module_::import_("torch");
+  return {.deterministic = nb::cast<bool>(torch.attr("are_deterministic_algorithms_enabled")()),
+          .default_float = dtype_from_python(torch.attr("get_default_dtype")()).value(),
+          .float8_saturates = nb::cast<bool>(pytorch_helper("FLOAT8_SATURATES"))};
+}
+
 nb::object to_int() { return nb::borrow(reinterpret_cast<PyObject*>(&PyLong_Type)); }
 
 }  // namespace
 
-Importer::Importer(nb::object describe_size, const nb::list& inputs) : symbols_(std::move(describe_size)) {
+Importer::Importer(nb::object describe_size, const nb::list& inputs)
+    : settings_(current_settings()), symbols_(std::move(describe_size)) {
   bind_input_sizes(inputs, true);
   // A backward graph may be given a product of sizes without its factors.
   bind_input_sizes(inputs, false);
@@ -193,7 +201,7 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
   if (callee.is_aten && python->bindings.empty()) {
     if (auto bound = bind_arguments(callee, arguments, keywords)) {
       aten::Operator op{callee.name.substr(callee.name.find('.') + 1), std::move(*bound), {}};
-      op.default_float = default_float_;
+      op.settings = settings_;
       for (const nb::handle traced : results) {
         if (std::optional<aten::TensorMeta> meta = meta_of(traced)) op.results.push_back(std::move(*meta));
       }

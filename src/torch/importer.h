@@ -53,10 +53,10 @@ class Importer {
   void add_output(const Value& value);
 
   GraphBuilder graph_;
+  aten::Settings settings_;
   Symbols symbols_;
   Signature signature_;
   nb::list inputs_;
-  DType default_float_ = dtype_from_python(nb::module_::import_("torch").attr("get_default_dtype")()).value();
   int storage_count_ = 0;
   std::vector<std::pair<size_t, Value>> late_copies_;
   /// They hold Python objects, so the compiler, which runs without the GIL, must not drop the last reference.

@@ -32,7 +32,7 @@ void fill_modestly(std::span<const reference::Tensor> inputs) {
 
 std::vector<DType> all_dtypes() {
   std::vector<DType> dtypes;
-  for (int i = 0; i < static_cast<int>(DType::Opaque); ++i) dtypes.push_back(static_cast<DType>(i));
+  for (int i = 0; i <= static_cast<int>(DType::Float64); ++i) dtypes.push_back(static_cast<DType>(i));
   return dtypes;
 }
 

@@ -135,5 +135,30 @@ TEST(Contract, AnInputIsUpdatedInPlaceUnlessThatRaces) {
   }
 }
 
+TEST(Contract, AnUpdateOfPartOfAnInputCostsThatPart) {
+  Planning g;
+  const ValueId cache = g.input({4, 1000, 64});
+  const ValueId layer = g.slice(cache, 0, 2, 1);
+  const ValueId key = g.apply(Exp, {g.input({1, 1, 64})});
+  const ValueId updated = g.cat({g.slice(layer, 1, 0, 500), key, g.slice(layer, 1, 501, 499)}, 1);
+  g.contract().mutations.push_back({cache, g.cat({g.slice(cache, 0, 0, 2), updated, g.slice(cache, 0, 3, 1)}, 0)});
+  g.output(g.library(updated));
+  const Plan plan = g.plan();
+  ASSERT_EQ(kernels(plan).size(), 1);
+  EXPECT_EQ(kernels(plan)[0].buffers.back().layout.offset, 2500 * 64);
+  EXPECT_EQ(element_count(kernels(plan)[0].buffers.back().sizes), 64);
+  EXPECT_EQ(allocations(plan), 0);
+}
+
+TEST(Contract, AnInputIsNotEditedWhileItsOldContentsAreNeeded) {
+  Planning g;
+  const ValueId x = g.input({1000});
+  const ValueId updated = g.cat({g.input({10}), g.slice(x, 0, 10, 990)}, 0);
+  g.contract().mutations.push_back({x, updated});
+  g.output(g.binary(Add, g.library(updated), x));
+  const Plan plan = g.plan();
+  EXPECT_EQ(plan.storages[kernels(plan).back().buffers.back().storage].kind, Storage::Kind::Input);
+}
+
 }  // namespace
 }  // namespace fusile::test

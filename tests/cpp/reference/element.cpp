@@ -94,7 +94,7 @@ double own_error(ScalarOp op, std::span<const Element> operands, DType from, DTy
   return kUnitsInTheLastPlace * format_of(to).epsilon * std::abs(std::get<double>(result)) + format_of(to).least;
 }
 
-Element sum(std::span<const Element> elements, DType dtype) {
+Element sum(std::span<const Element> elements, DType dtype, bool chained) {
   long double total = 0;
   double magnitude = 0;
   double error = kInexact;
@@ -106,7 +106,7 @@ Element sum(std::span<const Element> elements, DType dtype) {
   if (magnitude + error > format_of(dtype).most / 2) return unspecified(dtype);
   // A sum in chunks stays well within this many roundings; a single long chain need not.
   const auto count = static_cast<double>(elements.size());
-  const double roundings = std::min(count, 16 + std::sqrt(count));
+  const double roundings = chained ? count : std::min(count, 16 + std::sqrt(count));
   return {convert(static_cast<double>(total), dtype), error + roundings * format_of(dtype).epsilon * magnitude};
 }
 
@@ -152,8 +152,8 @@ Element apply(ScalarOp op, std::span<const Element> operands, DType from, DType 
   return {result, error + inherited_error(op, operands, from, to, result)};
 }
 
-Element reduce(ScalarOp combine, std::span<const Element> elements, DType dtype) {
-  if (is_float(dtype) && combine == Add) return sum(elements, dtype);
+Element reduce(ScalarOp combine, std::span<const Element> elements, DType dtype, bool chained) {
+ if (is_float(dtype) && combine == Add) return sum(elements, dtype, chained);
   if (is_float(dtype) && combine == Mul) return product(elements, dtype);
   Element total{identity_of(combine, dtype)};
   for (const Element& element : elements) total = apply(combine, std::array{total, element}, dtype, dtype);

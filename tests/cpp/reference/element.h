@@ -23,7 +23,8 @@ Element unspecified(DType dtype);
 
 /// `from` is the dtype of the last operand. Throws Error if an integer is divided by zero.
 Element apply(ScalarOp op, std::span<const Element> operands, DType from, DType to);
-Element reduce(ScalarOp combine, std::span<const Element> elements, DType dtype);
+/// `chained` allows for the rounding of one running total, as scans and scatters have.
+Element reduce(ScalarOp combine, std::span<const Element> elements, DType dtype, bool chained = false);
 
 /// Whether every correct kernel holds these very bits in memory.
 bool has_exact_bits(const Element& element);

@@ -46,6 +46,7 @@ Element read_as(DType dtype, int64_t offset, const std::map<int64_t, Element>& m
 
 /// Computes one node from the values of its operands.
 struct NodeEvaluator {
+  const Graph& graph;
   const Node& node;
   const std::vector<Values>& values;
   std::span<const Tensor> inputs;
@@ -89,20 +90,52 @@ struct NodeEvaluator {
     return tabulate([&](const Numbers& index) { return operand(0).at(mapped(view.map, index)); });
   }
 
+  /// The element of a tensor of `sizes` that the index operands of `indexer` choose. Nothing if that is unspecified.
+  std::optional<Numbers> chosen(const Node& indexer, const op::Gather& how, const Numbers& sizes,
+                                const Numbers& index) const {
+    Numbers result = mapped(how.map, index);
+    for (size_t k = 0; k < how.dims.size(); ++k) {
+      const Element& choice = values[indexer.operands[k + 1]].at(index);
+      if (choice.is_unspecified()) return {};
+      const int64_t size = sizes[how.dims[k]];
+      const int64_t position = std::get<int64_t>(choice.value);
+      if (position >= size || position < (how.wraps ? -size : 0)) {
+        throw IndexError(text("index ", position, " is out of range for size ", size));
+      }
+      result[how.dims[k]] = position < 0 ? position + size : position;
+    }
+    return result;
+  }
+
   Values operator()(const op::Gather& gather) const {
     return tabulate([&](const Numbers& index) {
-      Numbers source = mapped(gather.map, index);
-      for (size_t k = 0; k < gather.dims.size(); ++k) {
-        const Element& chosen = operand(k + 1).at(index);
-        if (chosen.is_unspecified()) return unspecified(node.dtype);
-        const int64_t size = operand(0).sizes[gather.dims[k]];
-        const int64_t position = std::get<int64_t>(chosen.value);
-        if (position >= size || position < (gather.wraps ? -size : 0)) {
-          throw IndexError(text("index ", position, " is out of range for size ", size));
-        }
-        source[gather.dims[k]] = position < 0 ? position + size : position;
-      }
-      return operand(0).at(source);
+      const std::optional<Numbers> source = chosen(node, gather, operand(0).sizes, index);
+      return source ? operand(0).at(*source) : unspecified(node.dtype);
+    });
+  }
+
+  Values operator()(const op::Updates&) const { return operand(0); }
+
+  Values operator()(const op::Scatter&) const {
+    const Node& updates = graph[node.operands[1]];
+    const op::Updates& how = *updates.as<op::Updates>();
+    std::map<std::optional<Numbers>, std::vector<Element>> arrivals;
+    for_each_index(operand(1).sizes, [&](const Numbers& index) {
+      arrivals[chosen(updates, how.where, operand(0).sizes, index)].push_back(operand(1).at(index));
+    });
+    return tabulate([&](const Numbers& index) {
+      if (arrivals.contains(std::nullopt)) return unspecified(node.dtype);
+      std::vector<Element>& elements = arrivals[index];
+      elements.insert(elements.begin(), operand(0).at(index));
+      return how.combine && elements.size() > 1 ? reduce(*how.combine, elements, node.dtype, /*chained=*/true) : elements.back();
+    });
+  }
+
+  Values operator()(const op::Scan& how) const {
+    return tabulate([&](Numbers index) {
+      std::vector<Element> elements;
+      for (; index[how.dim] >= 0; --index[how.dim]) elements.push_back(operand(0).at(index));
+return reduce(how.combine, elements, node.dtype, /*chained=*/true);
     });
   }
 
@@ -157,7 +190,8 @@ std::vector<Values> evaluate(const Graph& graph, std::span<const ValueId> wanted
   }
   std::vector<Values> values(graph.size());
   for (ValueId value = 0; value < graph.size(); ++value) {
-    if (live[value]) values[value] = std::visit(NodeEvaluator{graph[value], values, inputs, symbols}, graph[value].op);
+    if (live[value])
+      values[value] = std::visit(NodeEvaluator{graph, graph[value], values, inputs, symbols}, graph[value].op);
   }
   std::vector<Values> results;
   for (const ValueId value : wanted) results.push_back(values[value]);

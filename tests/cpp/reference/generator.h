@@ -50,15 +50,26 @@ class Generator {
   ValueId remapped(ValueId value);
   ValueId reshaped(ValueId value);
   ValueId concatenated(ValueId value);
+  struct Selection {
+    std::vector<ValueId> indices;
+    op::Gather where;
+  };
+  std::optional<Selection> any_selection(ValueId value);
   ValueId gathered(ValueId value);
   ValueId reinterpreted(ValueId value);
   ValueId called(ValueId value);
 
   // The contract: random_contract.cpp.
-  void add_mutation();
+
   void add_output(ValueId value);
   void add_views(ValueId base, const Shape& strides, std::optional<ValueId> input);
-  ValueId updated(ValueId input);
+
+  // Scans, scatters and mutations: random_writes.cpp.
+  ValueId scanned(ValueId value);
+  ValueId scattered(ValueId value);
+  /// New contents for a tensor: any value, or the old ones with parts replaced or moved.
+  ValueId edited(ValueId value);
+  void add_mutation();
 
   Shape sizes(ValueId value) const { return builder_[value].sizes; }
   DType dtype(ValueId value) const { return builder_[value].dtype; }

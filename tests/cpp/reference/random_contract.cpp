@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "reference/generator.h"
 
 namespace fusile::reference {
@@ -30,28 +28,6 @@ void Generator::add_views(ValueId base, const Shape& strides, std::optional<Valu
     const ValueId view = builder_.view(base, part, map);
     builder_.contract().outputs.push_back({view, storage, layout, input});
   }
-}
-
-void Generator::add_mutation() {
-  const ValueId input = dice_.pick(inputs_);
-  if (std::ranges::count(builder_.contract().mutations, input, &Contract::Mutation::input) > 0) return;
-  const ValueId value = updated(input);
-  builder_.contract().mutations.push_back({input, value});
-  if (dice_.one_in(4)) add_output(value);
-}
-
-/// New contents for an input: any value, one computed from the old contents, or those with a slice replaced or moved.
-ValueId Generator::updated(ValueId input) {
-  const Shape whole = sizes(input);
-  const int kind = dice_.below(whole.empty() ? 2 : 4);
-  if (kind == 0) return partner(input);
-  if (kind == 1) return widened(input, &Generator::arithmetic);
-  const int dim = dice_.below(whole.size());
-  const Expr half = floor_div(whole[dim], 2);
-  const ValueId front = builder_.slice(input, dim, 0, half);
-  const ValueId back = builder_.slice(input, dim, half, whole[dim] - half);
-  const ValueId changed = widened(back, &Generator::arithmetic);
-  return builder_.cat(kind == 2 ? std::vector{front, changed} : std::vector{changed, front}, dim);
 }
 
 }  // namespace fusile::reference

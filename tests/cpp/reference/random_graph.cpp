@@ -48,7 +48,7 @@ RandomGraph Generator::generate() && {
 
 ValueId Generator::step(ValueId value) {
   if (!calls_.empty() && dice_.one_in(16)) return called(value);
-  const int roll = dice_.below(100);
+  const int roll = dice_.below(108);
   if (roll < 30) return widened(value, &Generator::arithmetic);
   if (roll < 35) return widened(value, &Generator::selection);
   if (roll < 40) return conversion(value);
@@ -58,11 +58,13 @@ ValueId Generator::step(ValueId value) {
   if (roll < 76) return remapped(value);
   if (roll < 85) return reshaped(value);
   if (roll < 93) return concatenated(value);
-  return roll < 98 ? gathered(value) : reinterpreted(value);
+  if (roll < 98) return gathered(value);
+  if (roll < 100) return reinterpreted(value);
+  return roll < 104 ? widened(value, &Generator::scanned) : scattered(value);
 }
 
 DType Generator::any_dtype() {
-  return dice_.one_in(2) ? DType::Float32 : static_cast<DType>(dice_.below(static_cast<int>(DType::Opaque)));
+  return dice_.one_in(2) ? DType::Float32 : static_cast<DType>(dice_.below(static_cast<int>(DType::Float64) + 1));
 }
 
 Expr Generator::any_size(int64_t room) {

@@ -97,12 +97,12 @@ ValueId Generator::concatenated(ValueId value) {
   return builder_.cat(pieces, dim);
 }
 
-ValueId Generator::gathered(ValueId value) {
+std::optional<Generator::Selection> Generator::any_selection(ValueId value) {
   const Shape source = sizes(value);
   op::Gather how{.dims = dice_.permutation(source.size()), .wraps = dice_.one_in(2)};
   how.dims.resize(source.size() > 1 && dice_.one_in(4) ? 2 : 1);
   std::ranges::sort(how.dims);
-  if (!std::ranges::all_of(how.dims, [&](int dim) { return known_less(0, source[dim]); })) return value;
+  if (!std::ranges::all_of(how.dims, [&](int dim) { return known_less(0, source[dim]); })) return {};
 
   Shape result = source;
   result[how.dims[0]] = any_size(room(value) * source[how.dims[0]].hint());
@@ -118,7 +118,12 @@ ValueId Generator::gathered(ValueId value) {
     index = builder_.apply(ScalarOp::Rem, {index, builder_.iota(source[dim], device_, varying)});
     indices.push_back(builder_.broadcast(index, result));
   }
-  return builder_.gather(value, indices, how);
+  return Selection{indices, how};
+}
+
+ValueId Generator::gathered(ValueId value) {
+  const std::optional<Selection> selection = any_selection(value);
+  return selection ? builder_.gather(value, selection->indices, selection->where) : value;
 }
 
 /// Reads the memory of a value as a matrix or a vector, perhaps of another dtype.

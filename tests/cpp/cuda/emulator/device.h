@@ -17,6 +17,20 @@
   co_await Barrier {}
 #define __shfl_xor_sync(members, value, mask) (co_await Shuffle<decltype(+(value))>{value, mask})
 
+// Threads take turns, and only at barriers and shuffles, so any update is atomic.
+template <class T>
+T atomicAdd(T* element, T value) {
+  const T old = *element;
+  *element = old + value;
+  return old;
+}
+template <class T>
+T atomicCAS(T* element, T expected, T value) {
+  const T old = *element;
+  if (old == expected) *element = value;
+  return old;
+}
+
 #define UNARY(name)                \
   extern "C" float name##f(float); \
   extern "C" double name(double);

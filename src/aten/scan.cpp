@@ -1,0 +1,68 @@
+// Running totals along one dimension.
+
+#include "aten/indexing.h"
+#include "aten/rules.h"
+
+namespace fusile::aten {
+namespace {
+
+/// A GPU gives each row to one warp at most, so few long rows are scanned in chunks of this length.
+constexpr int64_t kChunk = 512;
+constexpr int64_t kRowsToFillAGpu = 4096;
+
+Value scan(const Call& call, ScalarOp combine, Value x, int dim) {
+  decline_unless(!is_float8(x.dtype()));
+  const Expr length = x.size(dim);
+  const bool is_narrow = element_count(x.sizes()).hint() < kRowsToFillAGpu * length.hint();
+  if (call.on_cpu() || length.hint() <= 8 * kChunk || !is_narrow) return x.with(x.graph().scan(combine, x.id(), dim));
+
+  const auto identities = [&](Shape sizes, const Expr& count) {
+    sizes[dim] = count;
+    return call.full(identity_of(combine, x.dtype()), x.dtype(), sizes);
+  };
+  const Expr count = ceil_div(length, kChunk);
+  const Value padded = cat({x, identities(x.sizes(), count * kChunk - length)}, dim);
+  Shape sizes = x.sizes();
+  sizes[dim] = kChunk;
+  sizes.insert(sizes.begin() + dim, count);
+  const Value chunks = padded.reshape(sizes);
+  const Value totals = scan(call, combine, chunks.reduce(combine, {dim + 1}), dim);
+  const Value before = cat({identities(totals.sizes(), 1), totals}, dim).slice(dim, 0, count);
+  return apply(combine, {before, scan(call, combine, chunks, dim + 1)}).reshape(padded.sizes()).slice(dim, 0, length);
+}
+
+auto running(ScalarOp combine) {
+  return [=](const Call& call) {
+    const DType dtype = call.dtype();
+    decline_unless(dtype != DType::Bool);
+    // On the CPU, eager accumulates float32 in float64.
+    const Value x =
+        at_least_1d(call.operand(0)).to(call.on_cpu() && dtype == DType::Float32 ? DType::Float64 : math_dtype(dtype));
+    return scan(call, combine, x, call.dim(1, x.rank())).reshape(call.sizes());
+  };
+}
+
+/// The position is the last one so far that holds the running extreme, or a NaN.
+auto running_extreme(ScalarOp combine) {
+  return [=](const Call& call) {
+    const Value given = at_least_1d(call.tensor(0));
+    const Value x = given.dtype() == DType::Bool ? given.to(DType::UInt8) : given.widened();
+    const int dim = call.dim(1, x.rank());
+    const Value extreme = scan(call, combine, x, dim);
+    const Value candidates = where((x == extreme) | is_nan(x), call.iota(index_of(x.sizes())[dim], x.sizes()), 0);
+    return Values{extreme.reshape(call.sizes()), scan(call, ScalarOp::Max, candidates, dim).reshape(call.sizes())};
+  };
+}
+
+}  // namespace
+
+Rules scan_rules() {
+  return {
+      {"cumsum", running(ScalarOp::Add)},
+      {"cumprod", running(ScalarOp::Mul)},
+      {"cummax", running_extreme(ScalarOp::Max)},
+      {"cummin", running_extreme(ScalarOp::Min)},
+  };
+}
+
+}  // namespace fusile::aten

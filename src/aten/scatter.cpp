@@ -1,0 +1,137 @@
+// Writes at positions that come from a tensor.
+
+#include <algorithm>
+
+#include "aten/indexing.h"
+#include "aten/rules.h"
+
+namespace fusile::aten {
+namespace {
+
+using Combine = std::optional<ScalarOp>;
+
+/// `values` broadcast to the selection.
+Value put(const Call& call, Value base, const Selection& selection, Value values, Combine combine = {}) {
+  const DType dtype = base.dtype();
+  values = values.to(dtype);
+  decline_unless(!combine || !is_float8(dtype));
+  if (!call.on_cpu()) {
+    // Threads race where indices repeat. ATen sorts them when asked to be deterministic.
+    decline_unless(!call.settings().deterministic || values.literal() || (combine && !is_float(dtype)));
+    if (combine && byte_size(dtype) < 4) {
+      return put(call, base.to(is_float(dtype) ? DType::Float32 : DType::Int32), selection, values, combine).to(dtype);
+    }
+  }
+  if (combine && dtype == DType::Bool)
+    combine = *combine == ScalarOp::Add || *combine == ScalarOp::Max ? ScalarOp::Or : ScalarOp::And;
+  const ValueId updates = values.broadcast(selection.sizes()).id();
+  return base.with(base.graph().scatter(base.id(), updates, selection.index_ids(), selection.where, combine));
+}
+
+/// Combines `values` into `base` as the reduction that PyTorch calls `name`.
+Value put_reduced(const Call& call, Value base, const Selection& selection, Value values, std::string_view name,
+                  bool include_self) {
+  const ScalarOp combine = name == "prod" || name == "multiply" ? ScalarOp::Mul
+                           : name == "amax"                     ? ScalarOp::Max
+                           : name == "amin"                     ? ScalarOp::Min
+                                                                : ScalarOp::Add;
+  const DType dtype = base.dtype();
+  if (!include_self) base = put(call, base, selection, call.full(identity_of(combine, dtype), dtype));
+  const Value combined = put(call, base, selection, values, combine);
+  if (name != "mean") return combined;
+  decline_unless(is_float(dtype));
+  const Value counts =
+      put(call, call.full(int64_t{include_self}, dtype, base.sizes()), selection, call.full(1.0, dtype), ScalarOp::Add);
+  return combined / maximum(counts, 1);
+}
+
+Value index_put(const Call& call) {
+  const Value base = call.tensor(0);
+  const std::vector<std::optional<Value>> indices = call.tensors(1);
+  Value values = call.tensor(2);
+  const bool accumulates = call.flag(3);
+  if (std::optional<Value> mask = indices.back(); mask && mask->dtype() == DType::Bool) {
+    // One value for all that one mask selects needs no positions.
+    decline_unless(std::ranges::count(indices, false, &std::optional<Value>::has_value) + 1 == std::ssize(indices));
+    decline_unless(element_count(values.sizes()) == 1);
+    while (mask->rank() + std::ssize(indices) - 1 < base.rank()) mask = mask->unsqueeze(mask->rank());
+    values = values.reshape({});
+    return where(*mask, accumulates ? (base + values).to(base.dtype()) : values, base);
+  }
+  const Selection selection = select_by_indices(base, indices);
+  while (values.rank() > std::ssize(selection.sizes())) values = values.squeeze({0});
+  return put(call, base, selection, values, accumulates ? Combine(ScalarOp::Add) : std::nullopt);
+}
+
+/// The arguments (self, dim, index) of the operators that write whole slices, or single elements.
+struct Target {
+  Value base;
+  Selection selection;
+};
+
+Target slices(const Call& call, bool wraps = false) {
+  const Value base = at_least_1d(call.tensor(0));
+  const int dim = call.dim(1, base.rank());
+  return {base, select_slices(base, {dim}, {at_least_1d(call.tensor(2))}, dim, wraps)};
+}
+
+Target elements(const Call& call) {
+  const Value base = at_least_1d(call.tensor(0));
+  return {base, select_elements(base, call.dim(1, base.rank()), at_least_1d(call.tensor(2)))};
+}
+
+/// Argument 3: a number, or a tensor of which only the corner that the indices cover is used.
+Value source_for(const Call& call, const Selection& selection) {
+  if (!call.is_tensor(3)) return call.checked_operand(3);
+  return at_least_1d(call.tensor(3)).view(selection.sizes(), index_of(selection.sizes()));
+}
+
+/// Makes a rule of `write`, which is not asked when there is no index.
+auto writing(const std::function<Target(const Call&)>& find_target,
+             const std::function<Value(const Call&, const Target&)>& write) {
+  return [=](const Call& call) {
+    if (is_empty(call.tensor(2).sizes())) return call.tensor(0);
+    return write(call, find_target(call)).reshape(call.sizes());
+  };
+}
+
+Value replace(const Call& call, const Target& target) {
+  return put(call, target.base, target.selection, source_for(call, target.selection));
+}
+
+Value fill(const Call& call, const Target& target) {
+  return put(call, target.base, target.selection, call.checked_operand(3));
+}
+
+Value add(const Call& call, const Target& target) {
+  Value source = source_for(call, target.selection);
+  if (call.has(4)) {
+    const Value alpha = call.operand(4);
+    if (alpha.literal() != 1) source = source * alpha;
+  }
+  return put(call, target.base, target.selection, source, ScalarOp::Add);
+}
+
+Value reduce(const Call& call, const Target& target) {
+  return put_reduced(call, target.base, target.selection, source_for(call, target.selection), call.word(4),
+                     !call.has(5) || call.flag(5));
+}
+
+}  // namespace
+
+Rules scatter_rules() {
+  const auto plain_slices = [](const Call& call) { return slices(call); };
+  return {
+      {"index_put _unsafe_index_put", index_put},
+      {"index_copy", writing(plain_slices, replace)},
+      {"index_fill.int_Scalar index_fill.int_Tensor",
+       writing([](const Call& call) { return slices(call, /*wraps=*/true); }, fill)},
+      {"index_add", writing(plain_slices, add)},
+      {"index_reduce", writing(plain_slices, reduce)},
+      {"scatter.src scatter.value", writing(elements, replace)},
+      {"scatter_add", writing(elements, add)},
+      {"scatter.reduce scatter.value_reduce scatter_reduce.two", writing(elements, reduce)},
+  };
+}
+
+}  // namespace fusile::aten

@@ -1,0 +1,49 @@
+// Scans and scatters. A task is a tile of the free axes, and walks the ordered axes from first to last, so the result
+// is that of a serial loop whatever the number of threads.
+#include "cpu/lowering.h"
+#include "cpu/tiling.h"
+#include "kernel/traffic.h"
+
+namespace fusile::cpu {
+
+Lowered lower_ordered(const Body& body, const Facts& facts, const Knobs& knobs) {
+  const AxisOrder order = order_axes(body);
+  const std::vector<int> ordered = body.ordered_axes();
+  const Expr steps = element_count(extents(body, ordered));
+  const Tiling tiling(body, order.kept,
+                      {order.innermost_is_kept ? knobs.inner_axes : 0, knobs.rows, knobs.columns, knobs.lanes});
+  const TermId scan = body.scan();
+
+  const auto emit_segment = [&](CodeBuilder& code, const Segment& segment) {
+    // The running total of each column of the segment.
+    int totals = -1;
+    const auto total_at = [&](const Points& points) { return points.column - segment.first; };
+    if (scan != kNoTerm) {
+      const Term& term = body.terms[scan];
+      totals = code.allocate(Code::Buffer::Space::Local, term.dtype, tiling.line_length() == 1 ? 1 : knobs.columns);
+      const Reg identity = code.constant(identity_of(term.as<term::Scan>()->combine, term.dtype), {term.dtype});
+      tiling.sweep(code, segment, 1, [&](Points& points) { code.store(totals, total_at(points), identity); });
+    }
+    code.loop(0, steps, [&](const Expr& step) {
+      Segment line = segment;
+      line.emitter = segment.emitter.at(ordered, step);
+      line.emitter.hoist();
+      tiling.sweep(code, line, 1, [&](Points& points) {
+        if (scan != kNoTerm) {
+          const Term& term = body.terms[scan];
+          const Reg total = code.apply(term.as<term::Scan>()->combine,
+                                       {code.load(totals, total_at(points)), points.emitter.value(term.operands[0])});
+          code.store(totals, total_at(points), total);
+          points.emitter.bind(scan, total);
+        }
+        points.emitter.store_all();
+      });
+    });
+  };
+  const auto emit_tile = [&](CodeBuilder& code, const Expr& tile) {
+    tiling.for_each_segment(code, Emitter(body, code), tile, [&](Segment& segment) { emit_segment(code, segment); });
+  };
+  return {{make_launch(signature_of(body, facts), tiling.tile_count(), order.row_count * steps, emit_tile)}};
+}
+
+}  // namespace fusile::cpu

@@ -1,0 +1,154 @@
+#include "graph/placer.h"
+
+#include <algorithm>
+
+#include "support/text.h"
+
+namespace fusile {
+namespace {
+
+/// Strides in the same order that leave no gaps. A dimension that repeats its elements still does.
+Shape without_gaps(Shape sizes, const Shape& strides) {
+  for (size_t dim = 0; dim < sizes.size(); ++dim) sizes[dim] = strides[dim] == 0 ? 1 : sizes[dim];
+  if (is_dense(sizes, strides)) return strides;
+  Shape dense = dense_strides(sizes, stride_order(strides));
+  for (size_t dim = 0; dim < sizes.size(); ++dim) dense[dim] = strides[dim] == 0 ? 0 : dense[dim];
+  return dense;
+}
+
+}  // namespace
+
+ValueId base_of(const Graph& graph, ValueId value) {
+  return graph[value].is<op::View>() ? graph[value].operands[0] : value;
+}
+
+bool same_elements(const Place& place, const Strided& layout) {
+  return place.layout.offset == layout.offset && same_strides(place.sizes, place.layout.strides, layout.strides);
+}
+
+std::vector<Place> piece_places(const Graph& graph, const Node& cat, Place place) {
+  const int dim = cat.as<op::Cat>()->dim;
+  std::vector<Place> places;
+  for (const ValueId piece : cat.operands) {
+    place.sizes[dim] = graph[piece].sizes[dim];
+    places.push_back(place);
+    place.layout.offset += place.sizes[dim] * place.layout.strides[dim];
+  }
+  return places;
+}
+
+Placer::Placer(Graph& graph) : graph_(graph) {
+  layouts_.places.resize(graph.size());
+  layouts_.residence.resize(graph.size());
+  layouts_.first_appended = graph.size();
+}
+
+StorageId Placer::add_storage(Storage storage) {
+  const auto id = static_cast<StorageId>(layouts_.storages.size());
+  layouts_.storages.push_back({std::move(storage), id});
+  return id;
+}
+
+Place Placer::new_place(const Node& node, const Shape& strides, Storage::Kind kind, int position) {
+  const StorageId storage = add_storage({kind, node.dtype, node.device, span_of(node.sizes, strides), position});
+  return {storage, node.dtype, node.sizes, {strides, 0}};
+}
+
+StorageId Placer::next_version(StorageId storage) {
+  const StorageId next = add_storage(layouts_.storages[storage]);
+  layouts_.storages[next].memory = layouts_.storages[storage].memory;
+  return layouts_.storages[storage].next = next;
+}
+
+bool Placer::reaches_input(StorageId storage) const {
+  const auto is_input = [&](StorageId id) { return layouts_.storages[id].kind == Storage::Kind::Input; };
+  return is_input(storage) || std::ranges::any_of(layouts_.storages[storage].viewed, is_input);
+}
+
+void Placer::settle(ValueId value, Place place, Residence residence) {
+  layouts_.places[value] = std::move(place);
+  layouts_.residence[value] = residence;
+}
+
+std::optional<Place> Placer::locate(ValueId value) const {
+  const Node& node = graph_[value];
+  // Their other users should compute them rather than load them.
+  if (node.is<op::Constant>() || node.is<op::Iota>()) return {};
+  return node.is<op::View>() ? view_of(place_of(node.operands[0]), node) : place_of(value);
+}
+
+Shape Placer::natural_strides(const Node& node) const {
+  if (node.eager_strides && is_dense(node.sizes, *node.eager_strides)) return *node.eager_strides;
+  if (node.is<op::Gather>() || node.is<op::View>()) return contiguous_strides(node.sizes);
+  for (const ValueId operand : node.operands) {
+    const std::optional<Place> place = locate(operand);
+    const bool repeats =
+        place && span_of(place->sizes, place->layout.strides).hint() < element_count(place->sizes).hint();
+    if (place && !repeats && place->sizes.size() == node.sizes.size()) {
+      return dense_strides(node.sizes, stride_order(place->layout.strides));
+    }
+  }
+  return contiguous_strides(node.sizes);
+}
+
+void Placer::require(ValueId value) {
+  Residence& residence = layouts_.residence[base_of(graph_, value)];
+  if (residence != Residence::Given) residence = Residence::Required;
+}
+
+Place Placer::in_memory(ValueId value, const Shape& strides, bool exact) {
+  if (graph_[value].dtype == DType::Opaque) return place_of(value);
+  const Shape wanted = exact ? strides : without_gaps(graph_[value].sizes, strides);
+  if (std::optional<Place> place = locate(value)) {
+    for (const Shape& accepted : {strides, wanted}) {
+      if (!same_strides(place->sizes, place->layout.strides, accepted)) continue;
+      require(value);
+      place->layout.strides = accepted;
+      return *place;
+    }
+  }
+  return copy_of(value, wanted);
+}
+
+Place Placer::copy_of(ValueId value, const Shape& strides) {
+  const auto [entry, is_new] = copies_.try_emplace(text(value, ':', join(strides)));
+  if (is_new) {
+    entry->second = new_place(graph_[value], strides);
+    write(value, entry->second);
+  }
+  return entry->second;
+}
+
+ValueId Placer::append(Op op, Shape sizes, ValueId operand) {
+  const Node& source = graph_[operand];
+  graph_.nodes.push_back({std::move(op), source.dtype, source.device, std::move(sizes), {operand}});
+  layouts_.places.emplace_back();
+  layouts_.residence.push_back(Residence::Optional);
+  return graph_.size() - 1;
+}
+
+void Placer::write(ValueId value, Place place) {
+  if (is_empty(place.sizes)) return;
+  // An element that the layout repeats is written once.
+  for (size_t dim = 0; dim < place.sizes.size(); ++dim) {
+    if (place.layout.strides[dim] == 0) place.sizes[dim] = min(place.sizes[dim], 1);
+  }
+  if (place.sizes != graph_[value].sizes)
+    value = append(op::View{index_variables(Role::Dim, place.sizes)}, place.sizes, value);
+  const ValueId copy = append(op::Apply{ScalarOp::Copy}, place.sizes, value);
+  settle(copy, std::move(place), Residence::Required);
+}
+
+ValueId Placer::staged(ValueId value) {
+  const Node node = graph_[value];
+  if (node.is<op::Constant>() || node.is<op::Iota>()) return value;
+  if (node.is<op::View>() || reaches_input(place_of(value).storage)) {
+    const ValueId copy = append(op::Apply{ScalarOp::Copy}, node.sizes, value);
+    settle(copy, new_place(node, natural_strides(node)), Residence::Staged);
+    return copy;
+  }
+  if (layouts_.residence[value] == Residence::Optional) layouts_.residence[value] = Residence::Staged;
+  return value;
+}
+
+}  // namespace fusile
