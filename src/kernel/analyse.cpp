@@ -52,7 +52,7 @@ void describe_buffers(const Group& group, Body& body) {
   for (const Body::Buffer& buffer : body.buffers) body.index_bounds.push_back(buffer.span);
   for (const Expr& size : group.sizes) body.index_bounds.push_back(max(size, -size));
   std::ranges::sort(body.index_bounds, {}, &Expr::hash);
-  body.index_bounds.erase(std::ranges::unique(body.index_bounds).begin(), body.index_bounds.end());
+  body.index_bounds.erase(std::unique(body.index_bounds.begin(), body.index_bounds.end()), body.index_bounds.end());
 }
 
 /// Whether some point may read an element that another point writes.
