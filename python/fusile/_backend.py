@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from fusile import _pytorch
+from fusile._attention import prefer_fused_attention
 from fusile._fusile import Function
 from fusile._options import check_options
 from fusile._strides import STRIDE_CORRECTIONS
@@ -33,6 +34,7 @@ class Backend:
         options: Mapping[str, object] | None = None,
     ) -> Callable[..., Any]:
         check_options(mode, options)
+        prefer_fused_attention(module)
         return _pytorch.compile_through_aten(module, example_inputs, self._compile, STRIDE_CORRECTIONS)
 
     def _compile(self, module: fx.GraphModule) -> Function:

@@ -21,7 +21,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._library.utils import get_layout_constraint_tag
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format as suggest_memory_format
-from torch.fx.experimental.symbolic_shapes import resolve_unbacked_bindings
+from torch.fx.experimental.symbolic_shapes import resolve_unbacked_bindings, statically_known_true
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -147,6 +147,11 @@ def _default(argument: Any) -> object:
     names = _ENUM_DEFAULTS.get(str(argument.real_type).removeprefix("Optional[").removesuffix("]"))
     value = argument.default_value
     return value if names is None or value is None else names.get(value, ...)
+
+
+def is_known(condition: bool) -> bool:
+    """Whether a condition on traced sizes holds for all of them. It adds no guard."""
+    return statically_known_true(condition)
 
 
 class SymbolicSizes:

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fusile
+
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 
@@ -147,3 +149,15 @@ def test_an_index_out_of_range_is_a_device_side_assertion():
     assert result.returncode != 0
     assert "index out of range" in result.stderr
     assert "device-side assert" in result.stderr
+
+
+def test_attention_stays_fused_under_a_mask_that_repeats_along_the_keys():
+    def attend(x, rows):
+        return F.scaled_dot_product_attention(x, x, x, rows[:, None].expand(2, 1, -1, 128), scale=0.1)
+
+    x, rows = torch.randn(2, 4, 128, 64, device="cuda").bfloat16(), torch.ones(128, dtype=torch.bool, device="cuda")
+    actual, expected = compiled(attend)(x, rows), attend(x, rows)
+    torch.testing.assert_close(actual, expected, atol=2e-2, rtol=2e-2)
+    assert actual.stride() == expected.stride()
+    (fallback,) = fusile.explain(attend, x, rows).fallbacks
+    assert "attention" in fallback

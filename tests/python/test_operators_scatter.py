@@ -97,7 +97,7 @@ def test_float8_casts_have_eagers_bits(device, dtype):
     every_half = torch.arange(2**16, dtype=torch.int32).short().view(torch.float16).float()
     x = torch.cat([every_half, every_half * 1.0001, awkward_values(torch.float32)])
     cases = {
-        "rounded": lambda x, codes: (x.to(dtype).float(), (x * 2).bfloat16().to(dtype).flip(0).half()),
+        "rounded": lambda x, codes: (x.to(dtype).float(), (x * 2).bfloat16().to(dtype)[1::2].half()),
         "bits": lambda x, codes: x.nan_to_num().to(dtype).view(torch.uint8),
         "widened": lambda x, codes: codes.view(dtype).float(),
     }

@@ -1,0 +1,51 @@
+"""Keeps attention on the GPU's fused kernels.
+
+Those refuse a mask that is not contiguous along the keys, and tracing then records attention as float32 matrix products
+with the whole score matrix between them. Libraries often make such a mask only while they are being compiled.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn.functional import scaled_dot_product_attention
+
+from fusile._pytorch import is_known
+
+
+def _contiguous_along_keys(mask: torch.Tensor) -> torch.Tensor:
+    """Dimensions that only repeat the mask still do, so the copy stays small."""
+    distinct = [slice(1) if is_known(stride == 0) else slice(None) for stride in mask.stride()[:-1]]
+    return mask[tuple(distinct)].contiguous().expand(mask.shape)
+
+
+def _attention(*arguments: Any, **keywords: Any) -> torch.Tensor:
+    named = _by_name(arguments, keywords)
+    named["attn_mask"] = _contiguous_along_keys(named["attn_mask"])
+    # The fused kernels interleave the heads, but the caller sees the layout of the matrix products.
+    return scaled_dot_product_attention(**named).contiguous()
+
+
+def _by_name(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+    return {**dict(zip(names, arguments, strict=False)), **keywords}
+
+
+def _is_held_back_by_its_mask(call: fx.Node) -> bool:
+    named = _by_name(call.args, call.kwargs)
+    # The fused kernels would draw other random numbers.
+    if named.get("attn_mask") is None or named.get("dropout_p"):
+        return False
+    mask, result = named["attn_mask"].meta["example_value"], call.meta["example_value"]
+    is_strided = mask.dim() > 0 and is_known(mask.stride(-1) != 1)
+    return bool(mask.is_cuda and is_strided and is_known(result.stride(-2) == result.size(-1)))
+
+
+def prefer_fused_attention(module: fx.GraphModule) -> None:
+    """Rewrites Dynamo's graph in place."""
+    calls = module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
+    if held_back := [call for call in calls if _is_held_back_by_its_mask(call)]:
+        for call in held_back:
+            call.target = _attention
+        module.recompile()
