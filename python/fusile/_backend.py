@@ -18,12 +18,18 @@ log = logging.getLogger("fusile")
 
 
 class Backend:
-    """A backend for Dynamo. `on_compiled` is told of each compiled graph, and of the seconds that it took."""
+    """A backend for Dynamo. `on_compiled` is told of each compiled graph, and of the seconds that it took.
+
+    Tests force random plans and schedules with `schedule_seed`.
+    """
 
     __name__ = "fusile"
 
-    def __init__(self, on_compiled: Callable[[Function, float], None] | None = None) -> None:
+    def __init__(
+        self, on_compiled: Callable[[Function, float], None] | None = None, schedule_seed: int | None = None
+    ) -> None:
         self._on_compiled = on_compiled
+        self._schedule_seed = schedule_seed
 
     def __call__(
         self,
@@ -41,7 +47,7 @@ class Backend:
         log.debug("compiling %s", module.graph)
         start = time.perf_counter()
         try:
-            function = compile_graph(module)
+            function = compile_graph(module, self._schedule_seed)
         except RuntimeError:
             log.error("failed to compile this graph:\n%s", module.print_readable(False, include_stride=True))
             raise

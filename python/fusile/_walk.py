@@ -19,7 +19,7 @@ def _is_literal(node: fx.Node, held: torch.Tensor) -> bool:
     )
 
 
-def compile_graph(module: fx.GraphModule) -> Function:
+def compile_graph(module: fx.GraphModule, schedule_seed: int | None = None) -> Function:
     placeholders = module.graph.find_nodes(op="placeholder")
     sizes = _pytorch.SymbolicSizes()
     importer = Importer(sizes.describe, [sizes.traced(node.meta.get("val", ...)) for node in placeholders])
@@ -61,4 +61,4 @@ def compile_graph(module: fx.GraphModule) -> Function:
             values[node] = attribute(node)
         elif node.op not in ("placeholder", "output"):
             raise NotImplementedError(f"Fusile cannot compile a graph with a {node.op} node: {node.format_node()}")
-    return importer.compile(list(resolve(module.graph.output_node().args[0])))
+    return importer.compile(list(resolve(module.graph.output_node().args[0])), schedule_seed)

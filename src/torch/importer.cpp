@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "compile.h"
+#include "kernel/fickle_target.h"
 #include "support/error.h"
 #include "torch/shim_call.h"
 
@@ -308,7 +309,7 @@ void Importer::add_output(const Value& value) {
   graph_.contract().outputs.push_back(std::move(output));
 }
 
-Function Importer::compile(const nb::list& outputs) {
+Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed) {
   Holes holes;
   signature_.results = make_template(nb::tuple(nb::handle(outputs)), holes);
   std::unordered_map<int, const Value*> first_in_storage;
@@ -326,10 +327,13 @@ Function Importer::compile(const nb::list& outputs) {
   }
   signature_.size_count = symbols_.count();
 
+  const Targets targets = [schedule_seed](Device device) {
+    return schedule_seed ? make_fickle(native_target(device), *schedule_seed) : native_target(device);
+  };
   std::unique_ptr<const Program> program;
   {
     const nb::gil_scoped_release without_gil;
-    program = std::make_unique<const Program>(fusile::compile(std::move(graph_).finish()));
+    program = std::make_unique<const Program>(fusile::compile(std::move(graph_).finish(), targets));
   }
   return {std::move(signature_), std::move(program)};
 }

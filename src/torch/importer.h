@@ -25,8 +25,9 @@ class Importer {
   /// call reveals with a function that reads it from what was returned.
   nb::list call(const Callee& callee, const nb::tuple& arguments, const nb::dict& keywords, const nb::list& results,
                 bool returns_sequence, const nb::list& bindings);
-  /// Fixes the contract and compiles. The importer is of no use afterwards.
-  Function compile(const nb::list& outputs);
+  /// Fixes the contract and compiles. The importer is of no use afterwards. Tests force random schedules with
+  /// `schedule_seed`.
+  Function compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed);
 
  private:
   /// The Values that were taken out of a Template.

@@ -1,4 +1,5 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -52,7 +53,7 @@ void define(nb::module_& module) {
       .def_prop_ro("inputs", &Importer::inputs)
       .def("constant", &Importer::constant)
       .def("call", &Importer::call)
-      .def("compile", &Importer::compile);
+      .def("compile", &Importer::compile, nb::arg(), nb::arg().none());
 
   nb::class_<Function>(module, "Function")
       .def("__call__", &Function::call)

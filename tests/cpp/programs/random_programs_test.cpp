@@ -12,9 +12,10 @@
 
 #include "cpu/target.h"
 #include "cuda/emulator/emulator.h"
+#include "kernel/fickle_target.h"
 #include "programs/check.h"
-#include "programs/fickle_target.h"
 #include "programs/library_calls.h"
+#include "programs/schedule_log.h"
 #include "reference/random_graph.h"
 #include "support/text.h"
 
@@ -32,7 +33,7 @@ class Trial {
   Trial(int seed, Device device) : seed_(seed), sample_(reference::random_graph(seed, device, identity_calls())) {}
 
   void rehearse(const std::shared_ptr<const Target>& target, ScheduleLog& log) {
-    attempt([&] { program_.emplace(sample_.graph, make_fickle(target, seed_, log)); });
+    attempt([&] { program_.emplace(sample_.graph, make_logged(make_fickle(target, seed_), log)); });
     for_each_run(
         [&](FencedHost& host, const auto& inputs, const auto& symbols) { program_->run(host, inputs, symbols); });
   }

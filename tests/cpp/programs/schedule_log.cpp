@@ -1,10 +1,8 @@
-#include "programs/fickle_target.h"
+#include "programs/schedule_log.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "reference/dice.h"
-#include "support/hash.h"
 #include "support/text.h"
 
 namespace fusile {
@@ -28,26 +26,15 @@ class LoggedKernel final : public Kernel {
   ScheduleLog& log_;
 };
 
-class FickleTarget final : public Target {
+class LoggedTarget final : public Target {
  public:
-  FickleTarget(std::shared_ptr<const Target> target, uint64_t seed, ScheduleLog& log)
-      : target_(std::move(target)), seed_(seed), log_(log), machine_(target_->machine()) {
-    reference::Dice dice(seed);
-    machine_.launch_seconds *= dice.pick({1.0, 1.0, 1e-6});
-    machine_.additions_per_second *= dice.pick({1.0, 1.0, 1e-3, 1e3});
-    if (dice.one_in(4)) machine_.narrows_indices = false;
-  }
+  LoggedTarget(std::shared_ptr<const Target> target, ScheduleLog& log) : target_(std::move(target)), log_(log) {}
 
-  Machine machine() const override { return machine_; }
+  Machine machine() const override { return target_->machine(); }
 
   Schedule choose(const Body& body, const Facts& facts) const override {
-    std::vector<Schedule> schedules = alternatives(body, facts);
-    for (const Schedule& schedule : schedules) log_.note_offered(schedule);
-    // Kernels compile in parallel, so the choice must not depend on their order.
-    uint64_t seed = seed_;
-    for (const char letter : text(body, join(facts.alignments))) seed = mix(seed, letter);
-    reference::Dice dice(seed);
-    return dice.one_in(4) ? target_->choose(body, facts) : dice.pick(schedules);
+    for (const Schedule& schedule : alternatives(body, facts)) log_.note_offered(schedule);
+    return target_->choose(body, facts);
   }
 
   std::vector<Schedule> alternatives(const Body& body, const Facts& facts) const override {
@@ -60,9 +47,7 @@ class FickleTarget final : public Target {
 
  private:
   std::shared_ptr<const Target> target_;
-  uint64_t seed_;
   ScheduleLog& log_;
-  Machine machine_;
 };
 
 }  // namespace
@@ -81,8 +66,8 @@ std::vector<std::string> ScheduleLog::untried() const {
   return names;
 }
 
-std::shared_ptr<const Target> make_fickle(std::shared_ptr<const Target> target, uint64_t seed, ScheduleLog& log) {
-  return std::make_shared<FickleTarget>(std::move(target), seed, log);
+std::shared_ptr<const Target> make_logged(std::shared_ptr<const Target> target, ScheduleLog& log) {
+  return std::make_shared<LoggedTarget>(std::move(target), log);
 }
 
 }  // namespace fusile

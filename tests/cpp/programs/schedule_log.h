@@ -33,8 +33,7 @@ class ScheduleLog {
   Settings run_;
 };
 
-/// `target`, except that `seed` picks each kernel's schedule from all that are legal, and the costs that fusion weighs.
-/// Small tensors then reach the plans and schedules of large ones.
-std::shared_ptr<const Target> make_fickle(std::shared_ptr<const Target> target, uint64_t seed, ScheduleLog& log);
+/// `target`, except that it keeps `log`.
+std::shared_ptr<const Target> make_logged(std::shared_ptr<const Target> target, ScheduleLog& log);
 
 }  // namespace fusile
