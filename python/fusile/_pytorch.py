@@ -20,6 +20,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._library.utils import get_layout_constraint_tag
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import resolve_unbacked_bindings, statically_known_true
 from torch.utils import _pytree as pytree
@@ -47,6 +48,11 @@ def materialise(tensor: torch.Tensor) -> torch.Tensor:
     memory = tensor.as_strided([span if tensor.numel() else 0], [1])
     values = memory.resolve_neg() if tensor.is_neg() else torch.zeros(span, dtype=tensor.dtype, device=tensor.device)
     return values.as_strided(tensor.shape, tensor.stride())
+
+
+def elementwise_order(*operands: torch.Tensor) -> list[int]:
+    """The dimensions of the result that eager would allocate for these operands, outermost first."""
+    return compute_elementwise_output_logical_to_physical_perm(*operands)[0]
 
 
 # From Dynamo's graph to graphs of ATen operators.

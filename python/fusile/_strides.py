@@ -5,12 +5,12 @@ traced with eager's strides too. The copy fuses away.
 """
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from fusile._pytorch import suggest_memory_format
+from fusile._pytorch import elementwise_order, suggest_memory_format
 
 aten = torch.ops.aten
 
@@ -70,7 +70,40 @@ def _without_repeats(op: Any) -> Callable[..., object]:
     return decomposition
 
 
+def _index_operands(source: torch.Tensor, indices: dict[int, torch.Tensor]) -> list[torch.Tensor]:
+    """The source and the indices as eager's loop sees them: with the result's sizes, and strides of zero."""
+    rest = [dim for dim in range(source.dim()) if dim not in indices]
+    are_adjacent = max(indices) - min(indices) < len(indices)
+    split = min(indices) if are_adjacent else 0
+    tensors = torch.broadcast_tensors(*indices.values())
+    if not source.is_cpu and len({str(tensor.stride()) for tensor in tensors}) > 1:
+        tensors = [tensor.contiguous() for tensor in tensors]
+
+    def spliced(kept: list[int], indexed: Sequence[int]) -> list[int]:
+        return [*kept[:split], *indexed, *kept[split:]]
+
+    sizes = spliced([source.size(dim) for dim in rest], tensors[0].shape)
+    strides = [spliced([source.stride(dim) for dim in rest], [0] * tensors[0].dim())]
+    strides += [spliced([0] * len(rest), tensor.stride()) for tensor in tensors]
+    return [source.new_empty_strided(sizes, stride) for stride in strides]
+
+
+def _index(source: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> object:
+    """Eager orders the result's dimensions by the strides of the indices too, and tracing only by the source's."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in given.values())
+    if _correcting.get() or has_mask or all(index.dim() < 2 for index in given.values()):
+        return NotImplemented
+    operands = _index_operands(source, given)
+    order = elementwise_order(*operands)
+    if order == elementwise_order(operands[0]):
+        return NotImplemented
+    result = _trace_uncorrected(aten.index.Tensor, source, indices)
+    return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
 STRIDE_CORRECTIONS = {
+    aten.index.Tensor: _index,
     **{op: _corrected(op, layout_of) for op, layout_of in _EAGER_LAYOUTS.items()},
     **{op: _without_repeats(op) for op in _SCATTERS},
 }

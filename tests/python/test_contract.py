@@ -104,3 +104,12 @@ def test_alignment_is_checked_on_every_call(device):
     memory = torch.randn(1100, device=device)
     for left, right in [(0, 0), (1, 0), (0, 3), (5, 7), (0, 0)]:
         assert_like_eager(fn, memory[left : left + 1024], memory[right : right + 1024], compiled=compiled)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_indexing_follows_the_layout_of_its_indices(device, dynamic):
+    def fn(x, index):
+        return x[index], x[:, index], x[index, :, index], x[index, index[:1]], x.permute(2, 0, 1)[:, index]
+
+    x, index = torch.randn(4, 5, 6, device=device), torch.randint(4, (3, 7), device=device).t()
+    assert_like_eager(fn, x, index, compiled=compile_whole(fn, dynamic=dynamic))
