@@ -154,7 +154,11 @@ ValueId GraphBuilder::reduce(ScalarOp combine, ValueId value, std::vector<int> d
   FUSILE_CHECK(!is_half(node.dtype), "a reduction of ", node.dtype);
   std::ranges::sort(dims);
   std::erase_if(dims, [&](int dim) { return node.sizes[dim] == 1; });
-  if (dims.empty()) return value;
+  if (dims.empty()) {
+    if (combine != ScalarOp::Add || !is_float(node.dtype)) return value;
+    // A sum starts from zero, so that of -0.0 alone is 0.0.
+    return apply(combine, {value, constant(identity_of(combine, node.dtype), node.dtype, node.device, node.sizes)});
+  }
   Shape sizes = node.sizes;
   for (const int dim : dims) sizes[dim] = 1;
   if (is_empty(node.sizes)) return constant(identity_of(combine, node.dtype), node.dtype, node.device, sizes);

@@ -121,3 +121,7 @@ def test_losses_are_close_to_float64(device, reduction):
     }
     x, y = random(2, 5, 9, device=device)
     check_against_float64(cases, x.clone(), y.clone(), torch.tensor([3, -100, 8, 0, 3], device=device))
+
+
+def test_the_sum_of_a_lone_negative_zero_is_positive(device):
+    check({"sum": lambda x: x.sum(1)}, torch.full((3, 1), -0.0, device=device))
