@@ -4,10 +4,12 @@
 #include <llvm-c/Error.h>
 #include <llvm-c/IRReader.h>
 #include <llvm-c/LLJIT.h>
+#include <llvm-c/Support.h>
 #include <llvm-c/Target.h>
 #include <llvm-c/TargetMachine.h>
 #include <llvm-c/Transforms/PassBuilder.h>
 
+#include <array>
 #include <bit>
 #include <mutex>
 
@@ -44,6 +46,10 @@ TargetMachine make_machine(const Processor& processor) {
   std::call_once(initialised, [] {
     LLVMInitializeNativeTarget();
     LLVMInitializeNativeAsmPrinter();
+    // Strength reduction takes a tenth of the compile time, to save address arithmetic that vector work hides anyway.
+    // This copy of LLVM is private, so its options affect nobody else.
+    constexpr std::array kOptions{"fusile", "-disable-lsr"};
+    LLVMParseCommandLineOptions(kOptions.size(), kOptions.data(), nullptr);
   });
   const char* triple = processor.triple.c_str();
   LLVMTargetRef target = nullptr;

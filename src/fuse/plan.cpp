@@ -9,11 +9,13 @@
 namespace fusile {
 namespace {
 
-/// The user's operators behind some values, in program order. Views do no work, so they are left out.
+/// The user's operators behind some values, in program order. Views and constants do no work, and are shared
+/// between operators, so they are left out.
 std::vector<std::string> operator_names(const Graph& graph, const std::vector<ValueId>& values) {
   std::set<int> origins;
   for (const ValueId value : values) {
-    if (graph[value].origin >= 0 && !graph[value].is<op::View>()) origins.insert(graph[value].origin);
+    const bool works = !graph[value].is<op::View>() && !graph[value].is<op::Constant>();
+    if (works && graph[value].origin >= 0) origins.insert(graph[value].origin);
   }
   std::vector<std::string> names;
   for (const int origin : origins) names.push_back(graph.origins[origin]);
