@@ -4,6 +4,7 @@ Each statement is run as it is written, once for every call that the program wil
 it. So a statement need only be likely to be valid.
 """
 
+import linecache
 import math
 import random
 import re
@@ -53,8 +54,10 @@ class Program:
     calls: int  # with more than one, the sizes differ between them
 
     def function(self):
-        scope = {"torch": torch}
-        exec(self.source, scope)
+        # PyTorch 2.11 counts all functions that have no source file as recompilations of one.
+        path, scope = "random_program_source.py", {"torch": torch}
+        linecache.cache[path] = (len(self.source), None, self.source.splitlines(keepends=True), path)
+        exec(compile(self.source, path, "exec"), scope)
         return scope["program"]
 
     def arguments(self, call, device):
