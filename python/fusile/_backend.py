@@ -9,9 +9,9 @@ from torch import fx
 
 from fusile import _pytorch
 from fusile._attention import prefer_fused_attention
+from fusile._decompositions import DECOMPOSITIONS
 from fusile._fusile import Function
 from fusile._options import check_options
-from fusile._strides import STRIDE_CORRECTIONS
 from fusile._walk import compile_graph
 
 log = logging.getLogger("fusile")
@@ -41,7 +41,7 @@ class Backend:
     ) -> Callable[..., Any]:
         check_options(mode, options)
         prefer_fused_attention(module)
-        return _pytorch.compile_through_aten(module, example_inputs, self._compile, STRIDE_CORRECTIONS)
+        return _pytorch.compile_through_aten(module, example_inputs, self._compile, DECOMPOSITIONS)
 
     def _compile(self, module: fx.GraphModule) -> Function:
         log.debug("compiling %s", module.graph)

@@ -14,6 +14,8 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch import fx
+from torch._decomp import decomposition_table
+from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import config as autograd_config
 from torch._functorch.aot_autograd import aot_module_simplified
@@ -92,16 +94,52 @@ def compile_through_aten(
         return untraced
 
     compilers: dict[str, Any] = {"fw_compiler": forward, "bw_compiler": torch._dynamo.disable(backward)}
-    compiled = aot_module_simplified(
-        module,
-        example_inputs,
-        **compilers,
-        partition_fn=_partition,
-        decompositions=dict(decompositions),
-        keep_inference_input_mutations=True,
-    )
+    with _keeping_upsampling_whole():
+        compiled = aot_module_simplified(
+            module,
+            example_inputs,
+            **compilers,
+            partition_fn=_partition,
+            decompositions=dict(decompositions),
+            keep_inference_input_mutations=True,
+        )
     untraced: Callable[..., Any] = torch._dynamo.disable(compiled)
     return untraced
+
+
+def decompositions_of(ops: Sequence[OpOverload]) -> dict[Any, Callable[..., object]]:
+    return {op: decomposition_table[op] for op in ops}
+
+
+_UPSAMPLING = [
+    *(
+        getattr(aten, f"{name}{dims}d")
+        for name in ("upsample_nearest", "_upsample_nearest_exact")
+        for dims in (1, 2, 3)
+    ),
+    *(getattr(aten, f"upsample_{name}") for name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
+]
+
+
+def _upsample_to_size(op: OpOverload, image: torch.Tensor, size: object, *options: Any) -> object:
+    """The overload that takes either a size or factors, in terms of `op`, which takes both."""
+    *flags, factors = options
+    return op(image, upsample_compute_output_size(image.shape, size, factors), *flags, *(factors or ()))
+
+
+@contextlib.contextmanager
+def _keeping_upsampling_whole() -> Iterator[None]:
+    """Tracing would replace it by indexing, with positions that are rounded otherwise than eager's."""
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    with contextlib.ExitStack() as stack:
+        for packet in _UPSAMPLING:
+            for op in (packet.default, packet.vec):
+                stack.enter_context(mock.patch.dict(op.py_kernels))
+                stack.enter_context(mock.patch.dict(op._dispatch_cache, clear=True))
+            for key in keys:
+                packet.default.py_kernels.pop(key, None)
+                packet.vec.py_kernels[key] = functools.partial(_upsample_to_size, packet.default)
+        yield
 
 
 def _is_tangent(placeholder: fx.Node) -> bool:

@@ -15,47 +15,111 @@ from fusile._pytorch import elementwise_order, suggest_memory_format
 aten = torch.ops.aten
 
 
-def _like_input_on_cpu(tensor: torch.Tensor, *_: object) -> torch.memory_format | None:
+# The dimensions from the largest stride to the smallest, or a name for that.
+_Layout = Sequence[int] | torch.memory_format
+
+
+def _like_input_on_cpu(tensor: torch.Tensor, *_: object) -> _Layout | None:
     return suggest_memory_format(tensor) if tensor.is_cpu else None
 
 
-def _contiguous_on_cpu(tensor: torch.Tensor) -> torch.memory_format | None:
+def _like_batch_on_cpu(tensor: torch.Tensor, pads: Sequence[int]) -> _Layout | None:
+    return _like_input_on_cpu(tensor) if tensor.dim() == len(pads) // 2 + 2 else torch.contiguous_format
+
+
+def _contiguous_on_cpu(tensor: torch.Tensor) -> _Layout | None:
     return torch.contiguous_format if tensor.is_cpu else None
 
 
-def _contiguous(*_: object) -> torch.memory_format:
+def _contiguous(*_: object) -> _Layout:
     return torch.contiguous_format
 
 
-# From an operator's arguments to the layout of its first result, or None if tracing has that right.
-_EAGER_LAYOUTS: dict[Any, Callable[..., torch.memory_format | None]] = {
-    aten.native_group_norm.default: _like_input_on_cpu,
-    aten.channel_shuffle.default: _like_input_on_cpu,
-    aten.log_sigmoid_forward.default: _contiguous_on_cpu,
-    aten.pow.Scalar: _contiguous,
+def _like_product(left: Any, right: Any, *_: object) -> _Layout | None:
+    """Eager lays out all elementwise results by one rule, which tracing follows for a product."""
+    if all(operand.is_contiguous() for operand in (left, right) if isinstance(operand, torch.Tensor)):
+        return None
+    return elementwise_order(left * right)
+
+
+def _dim_first(tensor: torch.Tensor, dim: int, *_: object) -> _Layout:
+    order = list(range(tensor.dim()))
+    return [order.pop(dim), *order]
+
+
+# For some operators: from their positional arguments to the layout of the first result, or None if tracing has it.
+_EAGER_LAYOUTS: dict[Callable[..., _Layout | None], list[Any]] = {
+    _like_input_on_cpu: [
+        aten._batch_norm_no_update.default,
+        aten._batch_norm_with_update_functional.default,
+        aten._native_batch_norm_legit.no_stats,
+        aten._native_batch_norm_legit_functional.default,
+        aten._native_batch_norm_legit_no_training.default,
+        aten.channel_shuffle.default,
+        aten.native_batch_norm.default,
+        aten.native_group_norm.default,
+    ],
+    _like_batch_on_cpu: [
+        aten.reflection_pad2d.default,
+        aten.reflection_pad3d.default,
+        aten.replication_pad2d.default,
+        aten.replication_pad3d.default,
+    ],
+    _contiguous_on_cpu: [aten.log_sigmoid_forward.default],
+    _contiguous: [
+        aten.nll_loss2d_forward.default,
+        aten.normal.Tensor_Tensor,
+        aten.normal.Tensor_float,
+        aten.normal.float_Tensor,
+        aten.pow.Scalar,
+    ],
+    _like_product: [
+        aten.copysign.Tensor,
+        aten.div.Tensor_mode,
+        aten.floor_divide.default,
+        aten.heaviside.default,
+        aten.logaddexp.default,
+        aten.logaddexp2.default,
+        aten.logical_and.default,
+        aten.logical_or.default,
+        aten.logical_xor.default,
+        aten.logit_backward.default,
+        aten.native_dropout_backward.default,
+        aten.polar.default,
+        aten.sigmoid_backward.default,
+        aten.special_xlog1py.default,
+        aten.tanh_backward.default,
+        aten.xlogy.Tensor,
+    ],
+    lambda gradient, x, _: _like_product(x, gradient): [aten.threshold_backward.default],
+    lambda x, power: _like_product(x, power.contiguous()) if power.is_floating_point() else None: [aten.ldexp.Tensor],
+    _dim_first: [aten.unique_dim.default],
 }
 _SCATTERS = (aten.diagonal_scatter.default, aten.select_scatter.default, aten.slice_scatter.default)
 
 _correcting = contextvars.ContextVar("correcting", default=False)
 
 
-def _trace_uncorrected(op: Any, *arguments: object) -> Any:
+def _trace_uncorrected(op: Any, *arguments: object, **keywords: object) -> Any:
     token = _correcting.set(True)
     try:
-        return op(*arguments)
+        return op(*arguments, **keywords)
     finally:
         _correcting.reset(token)
 
 
-def _corrected(op: Any, layout_of: Callable[..., torch.memory_format | None]) -> Callable[..., object]:
-    def decomposition(*arguments: object) -> object:
-        layout = layout_of(*arguments)
-        if layout is None or _correcting.get():
+def _laid_out(tensor: torch.Tensor, layout: _Layout) -> torch.Tensor:
+    if isinstance(layout, torch.memory_format):
+        return tensor.contiguous(memory_format=layout)
+    return tensor.permute(layout).contiguous().permute([layout.index(dim) for dim in range(tensor.dim())])
+
+
+def _corrected(op: Any, layout_of: Callable[..., _Layout | None]) -> Callable[..., object]:
+    def decomposition(*arguments: object, **keywords: object) -> object:
+        if _correcting.get() or (layout := layout_of(*arguments)) is None:
             return NotImplemented  # the tracer then records the operator itself
-        result = _trace_uncorrected(op, *arguments)
-        if isinstance(result, tuple):
-            return result[0].contiguous(memory_format=layout), *result[1:]
-        return result.contiguous(memory_format=layout)
+        result = _trace_uncorrected(op, *arguments, **keywords)
+        return (_laid_out(result[0], layout), *result[1:]) if isinstance(result, tuple) else _laid_out(result, layout)
 
     return decomposition
 
@@ -98,12 +162,11 @@ def _index(source: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> obje
     order = elementwise_order(*operands)
     if order == elementwise_order(operands[0]):
         return NotImplemented
-    result = _trace_uncorrected(aten.index.Tensor, source, indices)
-    return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+    return _laid_out(_trace_uncorrected(aten.index.Tensor, source, indices), order)
 
 
 STRIDE_CORRECTIONS = {
     aten.index.Tensor: _index,
-    **{op: _corrected(op, layout_of) for op, layout_of in _EAGER_LAYOUTS.items()},
+    **{op: _corrected(op, layout_of) for layout_of, ops in _EAGER_LAYOUTS.items() for op in ops},
     **{op: _without_repeats(op) for op in _SCATTERS},
 }

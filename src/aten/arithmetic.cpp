@@ -178,6 +178,7 @@ Rules arithmetic_rules() {
       {"pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", power},
       {"lerp.Tensor lerp.Scalar", lerp},
       {"addcmul", add_product},
+      {"prims.fma.default", [](const Call& call) { return fma(call.operand(0), call.operand(1), call.operand(2)); }},
       {"addcdiv", add_quotient},
   };
 }

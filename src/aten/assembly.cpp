@@ -1,5 +1,7 @@
 // Operators that put a tensor together from pieces: cat, pads, and the functional forms of writing through a view.
 
+#include <utility>
+
 #include "aten/positions.h"
 #include "aten/rules.h"
 
@@ -35,14 +37,9 @@ Value pad_with_constant(const Call& call) {
   for (int pair = 0, dim = x.rank() - 1; pair < std::ssize(pads); pair += 2, --dim) {
     const Expr before = max(pads[pair], 0);
     const Expr after = max(pads[pair + 1], 0);
-    const auto filler = [&](const Expr& length) {
-      Shape sizes = x.sizes();
-      sizes[dim] = length;
-      return fill.broadcast(sizes);
-    };
     const Expr kept = call.sizes()[dim] - before - after;
     decline_unless(kept.range().max >= 0);
-    x = cat({filler(before), x.slice(dim, before - pads[pair], kept), filler(after)}, dim);
+    x = padded(x.slice(dim, before - pads[pair], kept), dim, before, after, fill);
   }
   return x;
 }
@@ -70,9 +67,19 @@ Value spliced(Value x, Value part, int dim, const Expr& start) {
   return cat({x.slice(dim, 0, start), part, x.slice(dim, end, x.size(dim) - end)}, dim);
 }
 
-Value slice_scatter(const Call& call) {
-  const Value x = call.tensor(0);
-  const Value part = call.operand(1);
+/// Writes `part` over the view of `x` that the arguments from 2 on describe.
+using Write = Value (*)(const Call& call, Value x, Value part);
+
+auto into_operand(Write write) {
+  return [=](const Call& call) { return write(call, call.tensor(0), call.operand(1)); };
+}
+
+/// The gradient of a view.
+auto into_zeros(Write write) {
+  return [=](const Call& call) { return write(call, call.full(0.0, call.dtype(), call.sizes()), call.tensor(0)); };
+}
+
+Value slice_scatter(const Call& call, Value x, Value part) {
   if (is_empty(part.sizes())) return x;
   const int dim = call.dim(2, x.rank());
   const Expr start = min(slice_start(call, 3, x.size(dim)), x.size(dim));
@@ -86,15 +93,12 @@ Value slice_scatter(const Call& call) {
   return where(call.narrow_iota(distance - map[dim] * step, x.sizes()) == 0, part.view(x.sizes(), map), x);
 }
 
-Value select_scatter(const Call& call) {
-  const Value x = call.tensor(0);
+Value select_scatter(const Call& call, Value x, Value part) {
   const int dim = call.dim(2, x.rank());
-  return spliced(x, call.operand(1).unsqueeze(dim), dim, from_front(call.integer(3), x.size(dim)));
+  return spliced(x, part.unsqueeze(dim), dim, from_front(call.integer(3), x.size(dim)));
 }
 
-Value diagonal_scatter(const Call& call) {
-  const Value x = call.tensor(0);
-  const Value part = call.operand(1);
+Value diagonal_scatter(const Call& call, Value x, Value part) {
   if (is_empty(part.sizes())) return x;
   const Expr length = part.sizes().back();
   decline_unless(length.range().min > 0);  // an element of it is read everywhere
@@ -110,6 +114,26 @@ Value diagonal_scatter(const Call& call) {
   return where(call.narrow_iota(index[columns] - index[rows] - offset, x.sizes()) == 0, part.view(x.sizes(), map), x);
 }
 
+/// Each element looks for its own address in the view, from the largest stride down. So the view must not overlap
+/// itself, and `x` must fill its storage.
+Value as_strided_scatter(const Call& call, Value x, Value part) {
+  const Tensor& self = call.traced(0);
+  decline_unless(self.meta.layout.offset == 0 && is_dense(x.sizes(), self.meta.layout.strides) &&
+                 element_count(call.value_of(self.base).sizes()) == element_count(x.sizes()));
+  if (is_empty(part.sizes())) return x;
+  const Shape strides = call.integers(3);
+  Shape inner_sizes = part.sizes();
+  Shape map(part.rank());
+  Expr rest = dot(index_of(x.sizes()), self.meta.layout.strides) - (call.has(4) ? call.integer(4) : 0);
+  for (const int dim : stride_order(strides)) {
+    if (std::exchange(inner_sizes[dim], 1) == 1) continue;
+    decline_unless(part.size(dim).range().min > 0 && known_at_most(span_of(inner_sizes, strides), strides[dim]));
+    map[dim] = nearest_inside(floor_div(rest, strides[dim]), part.size(dim));
+    rest = rest - map[dim] * strides[dim];
+  }
+  return where(call.narrow_iota(rest, x.sizes()) == 0, part.view(x.sizes(), map), x);
+}
+
 }  // namespace
 
 Rules assembly_rules() {
@@ -119,9 +143,13 @@ Rules assembly_rules() {
       {"constant_pad_nd", pad_with_constant},
       {"reflection_pad1d reflection_pad2d reflection_pad3d", pad_with_elements(reflected_inside)},
       {"replication_pad1d replication_pad2d replication_pad3d", pad_with_elements(nearest_inside)},
-      {"slice_scatter", slice_scatter},
-      {"select_scatter", select_scatter},
-      {"diagonal_scatter", diagonal_scatter},
+      {"slice_scatter", into_operand(slice_scatter)},
+      {"select_scatter", into_operand(select_scatter)},
+      {"diagonal_scatter", into_operand(diagonal_scatter)},
+      {"as_strided_scatter", into_operand(as_strided_scatter)},
+      {"slice_backward", into_zeros(slice_scatter)},
+      {"select_backward", into_zeros(select_scatter)},
+      {"diagonal_backward", into_zeros(diagonal_scatter)},
   };
 }
 

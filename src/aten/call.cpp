@@ -94,6 +94,12 @@ Argument::List Call::as_list(int position) const {
   return list != nullptr ? *list : Argument::List{at(position)};
 }
 
+std::vector<bool> Call::flags(int position) const {
+  std::vector<bool> values;
+  for (const Argument& item : as_list(position)) values.push_back(get<bool>(item));
+  return values;
+}
+
 Shape Call::integers(int position) const {
   Shape values;
   for (const Argument& item : as_list(position)) values.push_back(get<Expr>(item));

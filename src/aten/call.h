@@ -52,6 +52,7 @@ class Call {
   DType common_dtype(int left, int right) const;
 
   bool flag(int position) const { return has(position) && get<bool>(at(position)); }
+  std::vector<bool> flags(int position) const;
   std::string_view word(int position) const { return get<std::string>(at(position)); }
   Expr integer(int position) const { return get<Expr>(at(position)); }
   Shape integers(int position) const;

@@ -37,6 +37,38 @@ Values negative_log_likelihood(const Call& call) {
   return {reduction == Reduction::Mean ? total(losses) / total_weight : total(losses), total_weight};
 }
 
+/// Every class is compared with the target, which fuses where writing into zeros would not.
+Value negative_log_likelihood_backward(const Call& call) {
+  const Value targets = call.operand(2, DType::Int64);
+  const Value counted = targets != call.operand(5, DType::Int64);
+  Value gradient = -call.operand(0);
+  if (reduction_at(call, 4) == Reduction::Mean) gradient = gradient / call.operand(6);
+  if (call.has(3)) gradient = gradient * look_up(call.tensor(3), 0, where(counted, targets, 0));
+  const int dim = call.rank() > 1 ? 1 : 0;
+  const auto by_class = [&](Value x) { return dim == 0 ? x : x.broadcast(targets.sizes()).unsqueeze(dim); };
+  const Value classes = call.iota(index_of(call.sizes())[dim], call.sizes());
+  return where(classes == by_class(targets), by_class(where(counted, gradient, 0)), 0);
+}
+
+/// The gradient of a loss that depends on the error alone, and has this `slope`.
+auto error_backward(Value (*slope)(const Call& call, Value error)) {
+  return [=](const Call& call) {
+    const Value slopes = slope(call, call.operand(1) - call.operand(2));
+    const Value gradient = call.operand(0);
+    const bool averaged = reduction_at(call, 3) == Reduction::Mean;
+    return slopes * (averaged ? gradient / count(slopes, dim_range(0, slopes.rank())) : gradient);
+  };
+}
+
+Value mse_slope(const Call& /*call*/, Value error) { return 2 * error; }
+
+Value huber_slope(const Call& call, Value error) { return minimum(maximum(error, -call.real(4)), call.real(4)); }
+
+Value smooth_l1_slope(const Call& call, Value error) {
+  decline_unless(call.real(4) > 0);
+  return huber_slope(call, error) / call.real(4);
+}
+
 Value error_of(const Call& call) { return call.operand(0) - call.operand(1); }
 
 Value huber(const Call& call) {
@@ -71,6 +103,10 @@ Rules loss_rules() {
       {"mse_loss", [](const Call& call) { return reduced(square(error_of(call)), reduction_at(call, 2)); }},
       {"huber_loss", huber},
       {"smooth_l1_loss", smooth_l1},
+      {"nll_loss_backward nll_loss2d_backward", negative_log_likelihood_backward},
+      {"mse_loss_backward", error_backward(mse_slope)},
+      {"huber_loss_backward", error_backward(huber_slope)},
+      {"smooth_l1_loss_backward", error_backward(smooth_l1_slope)},
       {"binary_cross_entropy_with_logits", binary_cross_entropy_with_logits},
   };
 }

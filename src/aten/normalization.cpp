@@ -1,6 +1,8 @@
 // Softmax and the norms. Whatever depends only on a row or a channel is computed at that size, so that an element
 // costs a multiplication or an FMA, never a division.
 
+#include "aten/normalization.h"
+
 #include <limits>
 
 #include "aten/rules.h"
@@ -8,25 +10,23 @@
 namespace fusile::aten {
 namespace {
 
-Dims softmax_dims(const Call& call) { return call.rank() == 0 ? Dims{} : Dims{call.dim(1, call.rank())}; }
-
 Value below_maximum(Value x, const Dims& dims) { return x - x.reduce(ScalarOp::Max, dims); }
 
 Value softmax(const Call& call) {
-  const Dims dims = softmax_dims(call);
+  const Dims dims = softmax_dims(call, 1);
   const Value weights = exp(below_maximum(call.operand(0), dims));
   return weights * (1 / sum(weights, dims));
 }
 
 Value log_softmax(const Call& call) {
-  const Dims dims = softmax_dims(call);
+  const Dims dims = softmax_dims(call, 1);
   const Value shifted = below_maximum(call.operand(0), dims);
   return shifted - log(sum(exp(shifted), dims));
 }
 
 /// A row that is all -inf gives zeros.
 Value safe_softmax(const Call& call) {
-  const Dims dims = softmax_dims(call);
+  const Dims dims = softmax_dims(call, 1);
   const Value x = call.operand(0);
   const Value largest = x.reduce(ScalarOp::Max, dims);
   const Value masked = largest == -std::numeric_limits<double>::infinity();
@@ -45,19 +45,9 @@ Moments moments_of(Value x, const Dims& dims) {
   return {centre, mean(square(x - centre), dims)};
 }
 
-/// A weight, bias or statistic, in the dtype of the arithmetic, or `absent` if it is None.
-Value parameter(const Call& call, int position, double absent) {
-  const DType dtype = math_dtype(call.dtype());
-  return call.has(position) ? call.operand(position, dtype) : call.full(absent, dtype);
-}
-
-Dims normalized_dims(const Call& call) {
-  return dim_range(call.rank() - static_cast<int>(call.integers(1).size()), call.rank());
-}
-
 Values layer_norm(const Call& call) {
   const Value x = call.tensor(0);
-  const auto [centre, variance] = moments_of(x, normalized_dims(call));
+  const auto [centre, variance] = moments_of(x, normalized_dims(call, x, 1));
   const Value scale = rsqrt(variance + call.real(4));
   const Value normal = (x - centre) * scale;
   const Value weight = parameter(call, 2, 1);
@@ -68,35 +58,24 @@ Values rms_norm(const Call& call) {
   const Value x = call.tensor(0);
   const double usual_epsilon =
       x.dtype() == DType::Float64 ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
-  const Value scale = rsqrt(mean(square(x), normalized_dims(call)) + parameter(call, 3, usual_epsilon));
+  const Value scale = rsqrt(mean(square(x), normalized_dims(call, x, 1)) + parameter(call, 3, usual_epsilon));
   return {x * scale * parameter(call, 2, 1), scale};
 }
 
 /// Normalizes argument 0, and applies the weight and bias in arguments 1 and 2, in one FMA per element. The channels
 /// are dimension 1 of the input, and the last dimension of `centre` and `scale`.
 Value normalize_channels(const Call& call, Value centre, Value scale) {
-  Value slope = scale * parameter(call, 1, 1);
-  Value intercept = fma(-centre, slope, parameter(call, 2, 0));
-  for (int dim = 2; dim < call.rank(); ++dim) {
-    slope = slope.unsqueeze(slope.rank());
-    intercept = intercept.unsqueeze(intercept.rank());
-  }
-  return fma(call.tensor(0), slope, intercept);
+  const Value x = call.tensor(0);
+  const Value slope = scale * parameter(call, 1, 1);
+  return fma(x, along_channels(slope, x), along_channels(fma(-centre, slope, parameter(call, 2, 0)), x));
 }
 
 Values group_norm(const Call& call) {
   const Value x = call.tensor(0);
   const Expr groups = call.integer(6);
   const Expr group_size = floor_div(x.size(1), groups);
-  Shape grouped = x.sizes();
-  grouped[1] = group_size;
-  grouped.insert(grouped.begin() + 1, groups);
-  Shape map = index_of(grouped);
-  map[2] += map[1] * group_size;
-  map.erase(map.begin() + 1);
-
   const Dims dims = dim_range(2, x.rank() + 1);
-  const Moments moments = moments_of(x.view(grouped, map), dims);
+  const Moments moments = moments_of(in_groups(x, groups), dims);
   const Value centre = moments.mean.squeeze(dims);
   const Value scale = rsqrt(moments.variance.squeeze(dims) + call.real(7));
   const Shape channels{x.size(0), x.size(1)};
@@ -107,14 +86,8 @@ Values group_norm(const Call& call) {
 
 // Every form of batch norm starts with the input, weight and bias. The running mean and variance follow, if it has any.
 
-Dims batch_dims(const Call& call) {
-  Dims dims = dim_range(0, call.rank());
-  dims.erase(dims.begin() + 1);
-  return dims;
-}
-
 Moments batch_moments(const Call& call) {
-  const Dims dims = batch_dims(call);
+  const Dims dims = batch_dims(call.tensor(0));
   const Moments moments = moments_of(call.tensor(0), dims);
   return {moments.mean.squeeze(dims), moments.variance.squeeze(dims)};
 }
@@ -134,7 +107,7 @@ Values batch_norm(const Call& call, const Moments& moments, double epsilon) {
 Values training_batch_norm(const Call& call, double momentum, double epsilon) {
   const Moments batch = batch_moments(call);
   const Moments running = running_moments(call);
-  const Value samples = count(call.tensor(0), batch_dims(call));
+  const Value samples = count(call.tensor(0), batch_dims(call.tensor(0)));
   const auto blend = [&](Value old, Value fresh) { return fma(fresh, momentum, old * (1 - momentum)); };
   Values results = batch_norm(call, batch, epsilon);
   results.push_back(blend(running.mean, batch.mean));
@@ -179,6 +152,40 @@ Values batch_norm_without_statistics(const Call& call) {
 }
 
 }  // namespace
+
+Dims softmax_dims(const Call& call, int position) {
+  return call.rank() == 0 ? Dims{} : Dims{call.dim(position, call.rank())};
+}
+
+Dims normalized_dims(const Call& call, Value x, int position) {
+  return dim_range(x.rank() - static_cast<int>(call.integers(position).size()), x.rank());
+}
+
+Dims batch_dims(Value x) {
+  Dims dims = dim_range(0, x.rank());
+  dims.erase(dims.begin() + 1);
+  return dims;
+}
+
+Value parameter(const Call& call, int position, double absent) {
+  const DType dtype = math_dtype(call.dtype());
+  return call.has(position) ? call.operand(position, dtype) : call.full(absent, dtype);
+}
+
+Value along_channels(Value values, Value x) {
+  for (int dim = 2; dim < x.rank(); ++dim) values = values.unsqueeze(values.rank());
+  return values;
+}
+
+Value in_groups(Value x, const Expr& groups) {
+  Shape sizes = x.sizes();
+  sizes[1] = floor_div(sizes[1], groups);
+  sizes.insert(sizes.begin() + 1, groups);
+  Shape map = index_of(sizes);
+  map[2] += map[1] * sizes[2];
+  map.erase(map.begin() + 1);
+  return x.view(sizes, map);
+}
 
 Rules normalization_rules() {
   return {

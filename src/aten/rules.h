@@ -21,6 +21,7 @@ using Rules = std::vector<Rule>;
 
 // One table per family, each in the file of that name.
 Rules activation_rules();
+Rules activation_backward_rules();
 Rules arithmetic_rules();
 Rules assembly_rules();
 Rules factory_rules();
@@ -29,9 +30,12 @@ Rules logic_rules();
 Rules loss_rules();
 Rules math_rules();
 Rules normalization_rules();
+Rules normalization_backward_rules();
+Rules pooling_rules();
 Rules reduction_rules();
 Rules scan_rules();
 Rules scatter_rules();
+Rules upsampling_rules();
 Rules view_rules();
 
 }  // namespace fusile::aten

@@ -16,19 +16,16 @@ Value scan(const Call& call, ScalarOp combine, Value x, int dim) {
   const bool is_narrow = element_count(x.sizes()).hint() < kRowsToFillAGpu * length.hint();
   if (call.on_cpu() || length.hint() <= 8 * kChunk || !is_narrow) return x.with(x.graph().scan(combine, x.id(), dim));
 
-  const auto identities = [&](Shape sizes, const Expr& count) {
-    sizes[dim] = count;
-    return call.full(identity_of(combine, x.dtype()), x.dtype(), sizes);
-  };
+  const Value identity = call.full(identity_of(combine, x.dtype()), x.dtype());
   const Expr count = ceil_div(length, kChunk);
-  const Value padded = cat({x, identities(x.sizes(), count * kChunk - length)}, dim);
+  const Value whole = padded(x, dim, 0, count * kChunk - length, identity);
   Shape sizes = x.sizes();
   sizes[dim] = kChunk;
   sizes.insert(sizes.begin() + dim, count);
-  const Value chunks = padded.reshape(sizes);
+  const Value chunks = whole.reshape(sizes);
   const Value totals = scan(call, combine, chunks.reduce(combine, {dim + 1}), dim);
-  const Value before = cat({identities(totals.sizes(), 1), totals}, dim).slice(dim, 0, count);
-  return apply(combine, {before, scan(call, combine, chunks, dim + 1)}).reshape(padded.sizes()).slice(dim, 0, length);
+  const Value before = padded(totals, dim, 1, 0, identity).slice(dim, 0, count);
+  return apply(combine, {before, scan(call, combine, chunks, dim + 1)}).reshape(whole.sizes()).slice(dim, 0, length);
 }
 
 auto running(ScalarOp combine) {

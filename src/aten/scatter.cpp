@@ -63,6 +63,20 @@ Value index_put(const Call& call) {
   return put(call, base, selection, values, accumulates ? Combine(ScalarOp::Add) : std::nullopt);
 }
 
+Value embedding_backward(const Call& call) {
+  const Value rows = call.operand(1, DType::Int64);
+  const Value zeros = call.full(0.0, math_dtype(call.dtype()), call.sizes());
+  if (is_empty(rows.sizes())) return zeros;
+  const Value padding = call.operand(3, DType::Int64);
+  Value gradient = call.tensor(0);
+  if (padding.literal() != -1) gradient = where(rows.unsqueeze(rows.rank()) == padding, 0, gradient);
+  const auto totals = [&](Value base, Value values) {
+    return put(call, base, select_slices(base, {0}, {rows}, 0, /*wraps=*/false), values, ScalarOp::Add);
+  };
+  const Value sums = totals(zeros, gradient);
+  return call.flag(4) ? sums / maximum(totals(zeros.slice(1, 0, 1), call.full(1.0, zeros.dtype())), 1) : sums;
+}
+
 /// The arguments (self, dim, index) of the operators that write whole slices, or single elements.
 struct Target {
   Value base;
@@ -123,6 +137,7 @@ Rules scatter_rules() {
   const auto plain_slices = [](const Call& call) { return slices(call); };
   return {
       {"index_put _unsafe_index_put", index_put},
+      {"embedding_dense_backward", embedding_backward},
       {"index_copy", writing(plain_slices, replace)},
       {"index_fill.int_Scalar index_fill.int_Tensor",
        writing([](const Call& call) { return slices(call, /*wraps=*/true); }, fill)},

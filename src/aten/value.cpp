@@ -156,6 +156,15 @@ Value cat(const std::vector<Value>& pieces, int dim) {
   return first.with(first.graph().cat(std::move(ids), dim));
 }
 
+Value padded(Value x, int dim, const Expr& before, const Expr& after, Value fill) {
+  const auto filler = [&](const Expr& length) {
+    Shape sizes = x.sizes();
+    sizes[dim] = length;
+    return fill.broadcast(sizes);
+  };
+  return cat({filler(before), x, filler(after)}, dim);
+}
+
 Value is_infinite(Value x) { return abs(x) == std::numeric_limits<double>::infinity(); }
 
 Value sign_bit(Value x) { return (is_float(x.dtype()) ? as_bits(x) : x) < 0; }

@@ -86,6 +86,8 @@ Value where(Value condition, const Term& if_true, const Term& if_false);
 Value fma(Value left, const Term& right, const Term& addend);
 /// The pieces have one dtype and rank, and at least one exists.
 Value cat(const std::vector<Value>& pieces, int dim);
+/// `x` between two runs of the 0-d `fill`, whose lengths are not negative.
+Value padded(Value x, int dim, const Expr& before, const Expr& after, Value fill);
 
 inline Value operator-(Value x) { return apply(ScalarOp::Neg, {x}); }
 inline Value operator~(Value x) { return apply(ScalarOp::Not, {x}); }

@@ -199,13 +199,15 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
   if (traced_integer != nullptr && !returns_sequence) bind_size(*python, traced_integer->value, to_int());
 
   std::shared_ptr<const LibraryCall> runner = python;
-  if (callee.is_aten && python->bindings.empty()) {
+  if ((callee.is_aten || aten::has_lowering(callee.name)) && python->bindings.empty()) {
     if (auto bound = bind_arguments(callee, arguments, keywords)) {
-      aten::Operator op{callee.name.substr(callee.name.find('.') + 1), std::move(*bound), {}};
+      aten::Operator op{
+          callee.is_aten ? callee.name.substr(callee.name.find('.') + 1) : callee.name, std::move(*bound), {}};
       op.settings = settings_;
       for (const nb::handle traced : results) {
         if (std::optional<aten::TensorMeta> meta = meta_of(traced)) op.results.push_back(std::move(*meta));
       }
+      graph_.begin_operator(callee.name);
       if (std::optional<nb::list> lowered = lower(op, results, holes)) return *lowered;
       if (!op.results.empty()) runner = fastest_call(op, python);
     }
@@ -214,15 +216,23 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
 }
 
 std::optional<nb::list> Importer::lower(const aten::Operator& op, const nb::list& results, const Holes& arguments) {
-  if (op.results.size() != results.size() || !aten::has_lowering(op.name)) return std::nullopt;
-  graph_.begin_operator("aten." + op.name);
+  // A backward operator gives None for each gradient that is not asked for.
+  size_t given = 0;
+  for (const nb::handle traced : results) given += traced.is_none() ? 0 : 1;
+  if (op.results.size() != given) return std::nullopt;
   const std::optional<std::vector<ValueId>> lowered = aten::lower(graph_, op);
   if (!lowered) return std::nullopt;
-  FUSILE_CHECK(lowered->size() == results.size(), op.name);
   nb::list values;
-  for (size_t i = 0; i < results.size(); ++i) {
-    graph_.prefer_strides((*lowered)[i], op.results[i].layout.strides);
-    values.append(wrap({make_tensor((*lowered)[i], op.results[i], results[i], arguments)}));
+  size_t next = 0;
+  for (const nb::handle traced : results) {
+    if (traced.is_none()) {
+      values.append(traced);
+      continue;
+    }
+    const aten::TensorMeta& meta = op.results[next];
+    const ValueId value = lowered->at(next++);
+    graph_.prefer_strides(value, meta.layout.strides);
+    values.append(wrap({make_tensor(value, meta, traced, arguments)}));
   }
   return values;
 }

@@ -55,6 +55,8 @@ void define(nb::module_& module) {
       .def("call", &Importer::call)
       .def("compile", &Importer::compile, nb::arg(), nb::arg().none());
 
+  module.def("lowered_operators", aten::lowered_operators);
+
   nb::class_<Function>(module, "Function")
       .def("__call__", &Function::call)
       .def_prop_ro("kernels", kernels_of)

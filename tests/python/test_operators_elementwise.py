@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor import inductor_prims
 
 from against_eager import (
     DTYPES,
@@ -18,6 +19,7 @@ from against_eager import (
     check_against_float64,
     check_dynamic,
     random,
+    run_compiled,
 )
 
 
@@ -172,3 +174,9 @@ def test_a_number_that_overflows_is_eagers_error(device):
     compiled = torch.compile(lambda x: x.masked_fill(x > 0, -1e9), backend="fusile")
     with pytest.raises(RuntimeError, match="without overflow"):
         compiled(random(4, dtype=torch.float16, device=device))
+
+
+def test_the_fma_that_dynamo_emits_rounds_once(device):
+    x = random(1024, device=device)
+    (residual,) = run_compiled({"fma": lambda x: inductor_prims.fma(x, x, -(x * x))}, x)
+    assert torch.equal(residual, (x.double() * x.double() - x * x).float())

@@ -121,3 +121,11 @@ def test_indexed_reads_with_symbolic_sizes(device):
 def test_an_index_out_of_range_raises_on_the_cpu(read):
     with pytest.raises(IndexError):
         torch.compile(read, backend="fusile")(random(4, 5, device="cpu"), positions("cpu"))
+
+
+def test_as_strided_scatter(device):
+    cases = {
+        "with gaps": lambda x: torch.as_strided_scatter(x * 2, x[:3, :2], (3, 2), (2, 11), 4),
+        "transposed": lambda x: torch.as_strided_scatter(x.t() * 2, x[:2, :4], (2, 4), (9, 2)),
+    }
+    check(cases, random(5, 7, device=device))

@@ -1,0 +1,30 @@
+"""The operators that are traced as others. Each costs Python time per node, so common ones are lowered in C++."""
+
+import torch
+
+from fusile._pytorch import decompositions_of
+from fusile._strides import STRIDE_CORRECTIONS
+
+aten = torch.ops.aten
+
+# PyTorch's own decompositions, where they keep eager's values, strides and errors, and need only generated operators.
+LONG_TAIL = [
+    aten._chunk_cat.default,
+    aten._unsafe_masked_index.default,
+    aten._unsafe_masked_index_put_accumulate.default,
+    aten.block_diag.default,
+    aten.diag_embed.default,
+    aten.dist.default,
+    aten.im2col.default,
+    aten.linalg_cross.default,
+    aten.norm.ScalarOpt_dim,
+    aten.renorm.default,
+    aten.rot90.default,
+    aten.soft_margin_loss.default,
+    aten.soft_margin_loss_backward.default,
+    aten.special_entr.default,
+    aten.trace.default,
+    aten.unfold_backward.default,
+]
+
+DECOMPOSITIONS = {**decompositions_of(LONG_TAIL), **STRIDE_CORRECTIONS}

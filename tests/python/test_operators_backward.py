@@ -1,0 +1,75 @@
+"""The operators of backward graphs, as autograd calls them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from against_eager import compare, random
+from fusile._backend import Backend
+
+# `x` has sizes (4, 6, c), `w` and `b` have 6 elements, and `at` has 4 positions below 6.
+VIEWS = {
+    "slice": lambda x, w, b, at: x[1:, -4:-1, 1::3] * w[2],
+    "diagonal": lambda x, w, b, at: x.diagonal(-1, 2, 1).exp(),
+    "unfold": lambda x, w, b, at: x.unfold(2, 3, 2).exp(),
+}
+ACTIVATIONS = {
+    function.__name__: lambda x, w, b, at, function=function: function(3 * x)
+    for function in [
+        *(torch.tanh, torch.sigmoid, F.relu, F.gelu, F.silu, F.mish, F.hardsigmoid, F.hardswish, F.logsigmoid),
+        *(F.hardtanh, F.hardshrink, F.softshrink, F.leaky_relu, F.elu, F.selu, F.softplus),
+    ]
+} | {
+    "tanh gelu": lambda x, w, b, at: F.gelu(x, approximate="tanh"),
+    "elu from its result": lambda x, w, b, at: F.elu_(x * 2, 0.5),
+    "prelu": lambda x, w, b, at: F.prelu(x, w),
+    "glu": lambda x, w, b, at: F.glu(x, 1),
+}
+NORMS = {
+    "softmax": lambda x, w, b, at: x.softmax(1) + x.log_softmax(-1),
+    "layer": lambda x, w, b, at: F.layer_norm(x.mT, [6], w, b),
+    "layer without weights": lambda x, w, b, at: F.layer_norm(x, x.shape[1:]),
+    "layer of a constant": lambda x, w, b, at: F.layer_norm(x.mT.detach(), [6], None, b),
+    "rms": lambda x, w, b, at: F.rms_norm(x.mT, [6], w),
+    "group": lambda x, w, b, at: F.group_norm(x, 2, w, b) + F.group_norm(x, 3),
+    "batch": lambda x, w, b, at: F.batch_norm(x, None, None, w, b, training=True),
+    "frozen batch": lambda x, w, b, at: F.batch_norm(x, b.detach(), w.detach().exp(), w, b),
+}
+LOSSES = {
+    "embedding": lambda x, w, b, at: F.embedding(at, x[0]) + F.embedding(at, x[1], 5, scale_grad_by_freq=True),
+    "cross entropy": lambda x, w, b, at: F.cross_entropy(x[..., 0], at, w.detach().exp(), ignore_index=0),
+    "one sample": lambda x, w, b, at: F.nll_loss(w, at[0], reduction="sum"),
+    "pixels": lambda x, w, b, at: F.nll_loss(x, at[:, None].expand(-1, x.shape[2]), reduction="none"),
+    "errors": lambda x, w, b, at: F.mse_loss(w, b) + F.huber_loss(w, b, "none", 0.5) + F.smooth_l1_loss(w, b, beta=2),
+}
+
+
+def gradients(results, leaves):
+    """Zeros stand for the gradients of the leaves that a result does not depend on."""
+    upstream = [random(*result.shape, device=result.device) for result in results]
+    return torch.autograd.grad(results, leaves, upstream, materialize_grads=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("cases", [VIEWS, ACTIVATIONS, NORMS, LOSSES], ids=["views", "activations", "norms", "losses"])
+def test_gradients_are_generated(device, cases, dynamic):
+    def function(leaves, at):
+        return [case(*own, at) for case, own in zip(cases.values(), leaves, strict=True)]
+
+    x, (w, b) = random(4, 6, 19, device=device), random(2, 6, device=device)
+    leaves = [[tensor.clone().requires_grad_() for tensor in (x, w, b)] for _ in cases]
+    at = torch.tensor([2, 0, 5, 2], device=device)
+    graphs = []
+    compiled = torch.compile(
+        function, backend=Backend(lambda graph, _: graphs.append(graph)), fullgraph=True, dynamic=dynamic
+    )
+
+    def by_case(results):
+        flat = gradients(results, [leaf for own in leaves for leaf in own])
+        return [flat[start : start + 3] for start in range(0, len(flat), 3)]
+
+    def assert_close(actual, expected):
+        torch.testing.assert_close(actual, expected, rtol=1e-5, atol=2e-5)
+
+    compare(cases, by_case(compiled(leaves, at)), by_case(function(leaves, at)), assert_close)
+    assert [graph.library_calls for graph in graphs] == [[], []]

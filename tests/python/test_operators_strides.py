@@ -1,0 +1,42 @@
+"""Operators whose traced strides are not eager's."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from against_eager import random
+from eager import assert_like_eager
+
+BINARY = [
+    *(torch.copysign, torch.floor_divide, torch.heaviside, torch.ldexp, torch.logaddexp, torch.logaddexp2),
+    *(torch.logical_and, torch.logical_or, torch.logical_xor, torch.polar, torch.xlogy, torch.special.xlog1py),
+    lambda x, y: torch.div(x, y, rounding_mode="floor"),
+    lambda x, y: torch.ops.aten.threshold_backward(x, y, 0),
+]
+
+
+def reversed_layout(*shape, device):
+    return random(*reversed(shape), device=device).permute(*reversed(range(len(shape))))
+
+
+@pytest.mark.parametrize("other", [(10, 5), (1, 10, 5), ()], ids=str)
+def test_elementwise_operators_that_broadcast_permuted_operands(device, other):
+    y = reversed_layout(*other, device=device) if other else random(device=device)
+    assert_like_eager(lambda x, y: [op(x, y) for op in BINARY], reversed_layout(10, 1, 5, device=device), y)
+
+
+def test_operators_that_choose_their_own_layout():
+    def function(x, volume, classes):
+        return (
+            F.batch_norm(x, None, None, training=True),
+            F.batch_norm(x, x[0, :, 0], x[1, :, 0].exp()),
+            torch.normal(x, x.abs()),
+            F.pad(volume, (1,) * 6, "reflect"),
+            F.pad(volume, (1,) * 6, "replicate"),
+            F.nll_loss(volume[:, :, 0], classes, reduction="none"),
+            x[0].unique(dim=1),
+        )
+
+    volume = random(2, 3, 4, 4, 4, device="cpu").contiguous(memory_format=torch.channels_last_3d)
+    classes = (reversed_layout(2, 4, 4, device="cpu") > 0).long()
+    assert_like_eager(function, reversed_layout(3, 2, 4, device="cpu"), volume, classes)
