@@ -17,7 +17,7 @@ namespace {
 /// How deep partial edits may nest within one whole one.
 constexpr int kMaxNesting = 64;
 
-bool is_edit(const Node& node) { return node.is<op::Cat>() || node.is<op::Scatter>(); }
+bool is_edit(const Node& node) { return node.is<op::Cat>() || node.is<op::Scatter>() || overwritten_operand(node); }
 bool writes(const Edit& edit) { return std::ranges::count(edit.kept, false) > 0; }
 
 /// Where the operand of a view lies if the view lies at `place`, for a view that shows every element once.
@@ -78,6 +78,7 @@ class ChainFinder {
 
   std::optional<Chain> edit_at(ValueId value, const Place& place, int nesting) const {
     const Node& node = graph_[value];
+    if (node.is<op::Result>()) return overwritten_at(value, place, nesting);
     const std::vector<Place> places = node.is<op::Cat>() ? piece_places(graph_, node, place) : std::vector{place};
     Edit edit{input_, place, std::vector<bool>(node.operands.size())};
     std::optional<Chain> result;
@@ -90,6 +91,15 @@ class ChainFinder {
     }
     if (result) result->edits.emplace_back(value, std::move(edit));
     return result;
+  }
+
+  std::optional<Chain> overwritten_at(ValueId value, const Place& place, int nesting) const {
+    const Node& node = graph_[value];
+    if (!same_strides(place.sizes, place.layout.strides, node.as<op::Result>()->strides)) return {};
+    const ValueId old_contents = graph_[node.operands[0]].operands[*overwritten_operand(node)];
+    std::optional<Chain> chain = held_at(old_contents, place, nesting);
+    if (chain) chain->edits.emplace_back(value, Edit{input_, place, {false}});
+    return chain;
   }
 
   const Graph& graph_;
@@ -140,6 +150,11 @@ std::optional<std::vector<ValueId>> timely_readers(const Graph& graph, ValueId i
 }
 
 }  // namespace
+
+std::optional<int> overwritten_operand(const Node& node) {
+  const auto* result = node.as<op::Result>();
+  return result != nullptr && result->position < 0 ? std::optional(~result->position) : std::nullopt;
+}
 
 Edits find_edits(const Graph& graph, std::span<const int> uses) {
   Edits result;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
 #include <span>
 #include <vector>
@@ -9,7 +10,10 @@
 
 namespace fusile {
 
-/// A Cat or a Scatter that is made by changing part of a mutated input, right where that lies.
+/// Which operand of its Call the node is the new contents of, if it is such a Result.
+std::optional<int> overwritten_operand(const Node& node);
+
+/// A Cat, a Scatter or a call's overwritten operand that is made by changing a mutated input, right where that lies.
 struct Edit {
   ValueId input;
   Place place;  ///< within the input; the storage is left unset

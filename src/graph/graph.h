@@ -101,7 +101,7 @@ struct Call {
 
 /// One result of the Call that is its operand. The program sees to it that the result has `strides`.
 struct Result {
-  int position;
+  int position;  ///< or `~k`: operand k, laid out with these `strides`, after the call has overwritten it
   Shape strides;
   bool may_alias = false;  ///< it may share memory with the call's operands
 };

@@ -36,6 +36,11 @@ class LayoutPass {
 
   Layouts run() && {
     for (ValueId value = 0; value < uses_.size(); ++value) {
+      if (const auto operand = overwritten_operand(graph_[value])) {
+        overwritten_[graph_[value].operands[0]][*operand] = value;
+      }
+    }
+    for (ValueId value = 0; value < uses_.size(); ++value) {
       if (uses_[value] > 0) place_value(value);
     }
     for (const ValueId reader : edits_.readers) {
@@ -55,17 +60,51 @@ class LayoutPass {
  private:
   void place_value(ValueId value) {
     const Node node = graph_[value];
-    if (node.is<op::View>() || node.is<op::Updates>()) return;
-    if (const auto* call = node.as<op::Call>()) {
-      std::vector<Place>& operands = placer_.layouts().calls[value];
-      for (size_t i = 0; i < node.operands.size(); ++i) {
-        operands.push_back(placer_.in_memory(node.operands[i], call->operand_strides[i], call->needs_exact_strides));
-      }
+    if (node.is<op::View>() || node.is<op::Updates>() || overwritten_operand(node)) return;
+    if (node.is<op::Call>()) {
+      place_operands(value, node);
     } else if (const std::optional<Place> given = given_place(value, node)) {
       placer_.settle(value, *given, Residence::Given);
     } else {
       placer_.settle(value, placer_.new_place(node, placer_.natural_strides(node)), Residence::Optional);
     }
+  }
+
+  void place_operands(ValueId value, const Node& node) {
+    const op::Call& call = *node.as<op::Call>();
+    const std::vector<Version>& storages = placer_.layouts().storages;
+    std::vector<Place> operands(node.operands.size());
+    std::set<StorageId> written;
+    for (const auto& [k, result] : overwritten_[value]) {
+      operands[k] = overwrite(node.operands[k], call.operand_strides[k], result);
+      written.insert(storages[operands[k].storage].memory);
+    }
+    const auto is_written = [&](StorageId id) { return written.contains(storages[id].memory); };
+    for (size_t k = 0; k < operands.size(); ++k) {
+      if (operands[k].storage >= 0) continue;
+      operands[k] = placer_.in_memory(node.operands[k], call.operand_strides[k], call.needs_exact_strides);
+      // The user may have passed a clone, which the call must not see change.
+      if (is_written(operands[k].storage)) operands[k] = placer_.copy_of(node.operands[k], operands[k].layout.strides);
+    }
+    placer_.layouts().calls[value] = std::move(operands);
+  }
+
+  /// Where a call finds `operand`, and leaves `result` in its stead.
+  Place overwrite(ValueId operand, const Shape& strides, ValueId result) {
+    const auto edit = edits_.by_value.find(result);
+    const bool in_input = edit != edits_.by_value.end();
+    Place before = in_input ? edit->second.place : to_overwrite(operand, strides);
+    before.layout.strides = strides;
+    if (in_input) before.storage = latest_version(edit->second.input);
+    Place after = before;
+    after.storage = placer_.next_version(before.storage);
+    if (in_input) latest_version(edit->second.input) = after.storage;
+    placer_.settle(result, after, Residence::Given);
+    return before;
+  }
+
+  StorageId& latest_version(ValueId input) {
+    return latest_versions_.try_emplace(input, placer_.place_of(input).storage).first->second;
   }
 
   /// The place of a value that no one kernel computes.
@@ -111,7 +150,7 @@ class LayoutPass {
   }
 
   Place edited(const Node& node, const Edit& edit) {
-    StorageId& latest = latest_versions_.try_emplace(edit.input, placer_.place_of(edit.input).storage).first->second;
+    StorageId& latest = latest_version(edit.input);
     Place place = edit.place;
     place.storage = latest;
     if (node.is<op::Scatter>()) {
@@ -153,6 +192,8 @@ class LayoutPass {
   Edits edits_;
   Placer placer_;
   std::map<ValueId, StorageId> latest_versions_;  ///< by input
+  /// By call and operand: the Result that the call leaves there.
+  std::map<ValueId, std::map<int, ValueId>> overwritten_;
 };
 
 }  // namespace

@@ -72,14 +72,15 @@ class Execution {
   void allocate(StorageId storage) {
     const Script::Memory& memory = script_.storages[storage];
     Live& live = storages_[storage];
+    const int element_bytes = byte_size(memory.holder.dtype);
     if (memory.source == Script::Memory::Source::Pooled) {
-      live.block = PooledBlock(evaluate(memory.bytes, sizes_));
+      live.block = PooledBlock(evaluate(memory.elements, sizes_), element_bytes);
       live.data = static_cast<std::byte*>(live.block.data());
-      return;
+      if (live.data != nullptr) return;
     }
     hold(storage, host_.allocate(memory.device, locate(memory.holder).geometry));
     if (memory.device.kind == Device::Kind::Cpu) {
-      prefer_huge_pages(host_.data(live.holder, true), evaluate(memory.bytes, sizes_));
+      prefer_huge_pages(host_.data(live.holder, true), evaluate(memory.elements, sizes_) * element_bytes);
     }
   }
 
@@ -105,15 +106,17 @@ class Execution {
     size_arguments_.resize(sizes.size());
     for (size_t i = 0; i < sizes.size(); ++i) size_arguments_[i] = sizes[i] / variant.facts.sizes[i].divisor;
 
+    const Handle event = host_.profile(launch.name);
     variant.kernel->run(buffers_, size_arguments_, host_);
     host_.release_scratch();
   }
 
   void perform(const Script::Call& call) {
+    if (call.traits.fills_result && call.results.empty()) return;  // that is all it does, and nothing wants it
     for (const Script::Tensor& operand : call.operands) operands_.push_back(make_tensor(operand));
     results_.resize(call.traits.result_count);
     if (call.traits.fills_result) {
-      results_[0] = make_tensor(call.results.at(0).second);
+      results_[0] = make_tensor(call.results[0].second);
       call.callee->run(host_, operands_, results_, sizes_);
     } else {
       call.callee->run(host_, operands_, results_, sizes_);

@@ -3,14 +3,16 @@
 namespace fusile {
 
 void* Host::scratch(Device device, int64_t bytes) {
-  if (device.kind == Device::Kind::Cpu) return cpu_scratch_.emplace_back(bytes).data();
+  if (device.kind == Device::Kind::Cpu) {
+    if (void* pooled = cpu_scratch_.emplace_back(bytes).data()) return pooled;
+  }
   const int64_t stride = 1;
-  return data(device_scratch_.emplace_back(allocate(device, {DType::UInt8, {&bytes, 1}, {&stride, 1}})), true);
+  return data(allocated_scratch_.emplace_back(allocate(device, {DType::UInt8, {&bytes, 1}, {&stride, 1}})), true);
 }
 
 void Host::release_scratch() {
   cpu_scratch_.clear();
-  device_scratch_.clear();
+  allocated_scratch_.clear();
 }
 
 }  // namespace fusile

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "kernel/target.h"
@@ -55,13 +56,16 @@ class Host : public Launcher {
   /// The tensors have equal sizes and dtypes.
   virtual void copy(const Handle& to, const Handle& from) = 0;
 
+  /// If a profiler is running, it records an event that lasts as long as the handle.
+  virtual Handle profile(const std::string& /*name*/) { return {}; }
+
   void* scratch(Device device, int64_t bytes) final;
   /// Ends the step that asked for scratch memory.
   void release_scratch();
 
  private:
   std::vector<PooledBlock> cpu_scratch_;
-  std::vector<Handle> device_scratch_;
+  std::vector<Handle> allocated_scratch_;
 };
 
 /// An operator that the host runs. It may run on many threads at once.
@@ -73,6 +77,8 @@ class LibraryCall {
     bool fills_result = false;
     /// It may hold on to an operand after it returns, so none may lie in memory that the program reuses.
     bool keeps_operands = false;
+    /// False for the program's own bookkeeping, which is no fallback.
+    bool is_reported = true;
   };
 
   virtual ~LibraryCall() = default;

@@ -12,6 +12,8 @@ namespace fusile {
 namespace {
 
 constexpr std::align_val_t kAlignment{64};
+/// More than any address space, and little enough that no arithmetic on it overflows.
+constexpr int64_t kMaxBytes = int64_t{1} << 60;
 constexpr int64_t kMaxIdleBytes = int64_t{1} << 30;
 constexpr size_t kMaxIdleBlocks = 256;
 
@@ -36,7 +38,12 @@ class Pool {
     });
     if (found == idle_.rend()) {
       lock.unlock();
-      void* memory = ::operator new(bytes, kAlignment);
+      void* memory = ::operator new(bytes, kAlignment, std::nothrow);
+      if (memory == nullptr) {
+        lock.lock();
+        shrink_to(0);
+        return {nullptr, 0};
+      }
       prefer_huge_pages(memory, bytes);
       return {memory, bytes};
     }
@@ -51,14 +58,18 @@ class Pool {
     const std::lock_guard lock(mutex_);
     idle_.push_back(block);
     idle_bytes_ += block.bytes;
-    while (idle_bytes_ > kMaxIdleBytes || idle_.size() > kMaxIdleBlocks) {
+    shrink_to(kMaxIdleBytes);
+  }
+
+ private:
+  void shrink_to(int64_t bytes) {
+    while (idle_bytes_ > bytes || idle_.size() > kMaxIdleBlocks) {
       ::operator delete(idle_.front().memory, kAlignment);
       idle_bytes_ -= idle_.front().bytes;
       idle_.erase(idle_.begin());
     }
   }
 
- private:
   std::mutex mutex_;
   std::vector<Block> idle_;
   int64_t idle_bytes_ = 0;
@@ -79,8 +90,9 @@ void prefer_huge_pages(void* memory, int64_t bytes) {
   madvise(memory, room / kHugePage * kHugePage, MADV_HUGEPAGE);  // only a hint, so a refusal does not matter
 }
 
-PooledBlock::PooledBlock(int64_t bytes) {
-  const Block block = pool().take(capacity_for(bytes));
+PooledBlock::PooledBlock(int64_t count, int element_bytes) {
+  if (count < 0 || count > kMaxBytes / element_bytes) return;
+  const Block block = pool().take(capacity_for(count * element_bytes));
   memory_ = {block.memory, GiveBack{block.bytes}};
 }
 

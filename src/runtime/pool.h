@@ -15,7 +15,8 @@ void prefer_huge_pages(void* memory, int64_t bytes);
 class PooledBlock {
  public:
   PooledBlock() = default;
-  explicit PooledBlock(int64_t bytes);
+  /// `data` is null if memory has run out. The caller then asks its host, which has its own way to fail.
+  explicit PooledBlock(int64_t count, int element_bytes = 1);
 
   void* data() const { return memory_.get(); }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "support/text.h"
+
 namespace fusile {
 namespace {
 
@@ -13,6 +15,18 @@ Expr byte_offset(const Place& place) {
 bool same_tensor(const Place& left, const Place& right) {
   return left.dtype == right.dtype && left.sizes == right.sizes && left.layout.strides == right.layout.strides &&
          left.layout.offset == right.layout.offset;
+}
+
+/// Such as "fusile::add_relu", from the first few distinct operators.
+std::string kernel_name(const std::vector<std::string>& ops) {
+  constexpr size_t kMaxWords = 6;
+  std::vector<std::string> words;
+  for (const std::string& op : ops) {
+    const size_t start = op.find('.') + 1;
+    const std::string word = op.substr(start, op.find('.', start) - start);
+    if (words.size() < kMaxWords && std::ranges::find(words, word) == words.end()) words.push_back(word);
+  }
+  return "fusile::" + join(words, "_");
 }
 
 class ScriptWriter {
@@ -87,7 +101,7 @@ class ScriptWriter {
   }
 
   Script::Launch prepare(const Plan::KernelStep& step) {
-    Script::Launch launch{.source = step.source, .sizes = Numbers(step.sizes)};
+    Script::Launch launch{.source = step.source, .sizes = Numbers(step.sizes), .name = kernel_name(step.ops)};
     Shape byte_offsets;
     for (size_t i = 0; i < step.buffers.size(); ++i) {
       const StorageId storage = step.buffers[i].storage;
@@ -112,6 +126,10 @@ class ScriptWriter {
     }
     for (const auto& [position, place, may_alias] : step.results) {
       touch(place.storage);
+      if (position < 0) {  // an operand that it overwrites
+        script_.storages[place.storage].written = true;
+        continue;
+      }
       uses_[place.storage].holder = place;
       uses_[place.storage].filled_by_call = call.traits.fills_result;
       call.results.emplace_back(position, tensor(place));
@@ -130,7 +148,7 @@ class ScriptWriter {
 
     const bool pooled = storage.device.kind == Device::Kind::Cpu && !use.is_output && !use.escapes;
     memory.source = pooled ? Script::Memory::Source::Pooled : Script::Memory::Source::Host;
-    memory.bytes = storage.elements * byte_size(storage.dtype);
+    memory.elements = storage.elements;
     memory.holder = tensor(*use.holder);
     (use.first_step < 0 ? script_.allocates_last : script_.steps[use.first_step].allocates).push_back(id);
   }

@@ -31,7 +31,7 @@ struct Script {
     };
     Source source = Source::Given;
     Device device;
-    Expr bytes;
+    Expr elements;  ///< of the dtype of `holder`
     Tensor holder;
     bool used_by_kernels = false;
     bool written = false;
@@ -43,6 +43,7 @@ struct Script {
     std::vector<StorageId> buffers;
     Numbers byte_offsets;
     Numbers sizes;
+    std::string name;  ///< for profilers
   };
 
   struct Call {
