@@ -20,14 +20,20 @@ std::shared_ptr<const Target> native_target(Device device) {
   return target;
 }
 
-Program compile(Graph graph, const Targets& targets) {
+Program compile(Graph graph, const Targets& targets, const Interruption& interruption) {
   std::vector<Node> inputs;
   std::ranges::copy_if(graph.nodes, std::back_inserter(inputs), &Node::is<op::Input>);
 
+  // Planning asks for a target at each of its decisions.
+  const auto interruptible = [&](Device device) {
+    interruption();
+    return targets(device);
+  };
+
   // Layouts and destinations, then fusion, then an order for the steps.
-  const Plan plan = make_plan(std::move(graph), targets);
+  const Plan plan = make_plan(std::move(graph), interruptible);
   // Liveness, and a schedule and machine code for each distinct kernel.
-  return {plan, inputs, targets};
+  return {plan, inputs, targets, interruption};
 }
 
 }  // namespace fusile

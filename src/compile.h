@@ -11,6 +11,7 @@ namespace fusile {
 std::shared_ptr<const Target> native_target(Device device);
 
 /// Compiles a graph, whose contract is complete, into a program.
-Program compile(Graph graph, const Targets& targets = native_target);
+Program compile(
+    Graph graph, const Targets& targets = native_target, const Interruption& interruption = [] {});
 
 }  // namespace fusile

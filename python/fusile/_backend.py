@@ -1,5 +1,6 @@
 """The entry point that `torch.compile(backend="fusile")` finds."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,8 @@ from fusile import _pytorch
 from fusile._attention import prefer_fused_attention
 from fusile._decompositions import DECOMPOSITIONS
 from fusile._fusile import Function
-from fusile._options import check_options
+from fusile._graph_pass import run_graph_pass
+from fusile._options import Options, parse_options
 from fusile._walk import compile_graph
 
 log = logging.getLogger("fusile")
@@ -39,11 +41,13 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, object] | None = None,
     ) -> Callable[..., Any]:
-        check_options(mode, options)
+        compile_aten = functools.partial(self._compile, options=parse_options(mode, options))
         prefer_fused_attention(module)
-        return _pytorch.compile_through_aten(module, example_inputs, self._compile, DECOMPOSITIONS)
+        return _pytorch.compile_through_aten(module, example_inputs, compile_aten, DECOMPOSITIONS)
 
-    def _compile(self, module: fx.GraphModule) -> Function:
+    def _compile(self, module: fx.GraphModule, options: Options) -> Function:
+        if options.graph_pass is not None:
+            module = run_graph_pass(module, options.graph_pass)
         log.debug("compiling %s", module.graph)
         start = time.perf_counter()
         try:

@@ -6,7 +6,7 @@ import torch
 from fusile import _pytorch
 from fusile._backend import Backend
 from fusile._fusile import Function
-from fusile._options import check_options
+from fusile._options import parse_options
 from fusile._report import Kernel, Report
 
 
@@ -16,7 +16,7 @@ def explain(fn: Callable[..., Any], *args: object, **compile_kwargs: Any) -> Rep
     `compile_kwargs` go to `torch.compile`. Each report comes from a fresh compilation, and leaves whatever else has
     been compiled as it was.
     """
-    check_options(compile_kwargs.get("mode"), compile_kwargs.get("options"))
+    parse_options(compile_kwargs.get("mode"), compile_kwargs.get("options"))
     graphs: list[tuple[Function, float]] = []
     backend = Backend(lambda function, seconds: graphs.append((function, seconds)))
     with _pytorch.leaving_no_trace(backend):

@@ -16,25 +16,35 @@ import torch._dynamo
 from torch import fx
 from torch._decomp import decomposition_table
 from torch._decomp.decompositions import upsample_compute_output_size
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import config as autograd_config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._higher_order_ops import auto_functionalize
+from torch._library.custom_ops import _maybe_get_opdef
 from torch._library.utils import get_layout_constraint_tag
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
 from torch._prims_common import suggest_memory_format as suggest_memory_format
-from torch.fx.experimental.symbolic_shapes import resolve_unbacked_bindings, statically_known_true
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import (
+    compute_unbacked_bindings,
+    resolve_unbacked_bindings,
+    statically_known_true,
+)
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusile._fusile import Callee, Function, Layout, TracedInteger, TracedTensor
+from fusile._fusile import Callee, Function, Layout, TracedFloat, TracedInteger, TracedTensor
 
 aten = torch.ops.aten
 
 FLOAT8_SATURATES = bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
+
+is_profiling = torch._C._autograd._profiler_enabled
 
 # Tensors as handles of the C ABI.
 
@@ -78,9 +88,9 @@ def compile_through_aten(
         return compile_graph(graph)
 
     def backward(graph: fx.GraphModule, _: object) -> Callable[..., Any]:
-        function = compile_graph(graph)
         placeholders = graph.graph.find_nodes(op="placeholder")
         tangents = [position for position, node in enumerate(placeholders) if _is_tangent(node)]
+        function = compile_graph(graph)  # a user's pass may rename them
 
         def run(arguments: list[Any]) -> object:
             # Nothing guards a gradient against being a lazily negated view.
@@ -168,23 +178,99 @@ _ENUM_DEFAULTS: dict[str, dict[object, object]] = {
 
 
 @functools.cache
-def callee(target: Any) -> Callee:
+def callee(target: Any, wrapped: OpOverload | None = None) -> Callee:
+    """`wrapped` is the custom operator that a higher-order one calls."""
     if isinstance(target, HigherOrderOperator):
-        return Callee(f"higher_order.{target.name()}", target, False, True, Layout.EXACT, [])
+        layout = Layout.CONTIGUOUS if wrapped and _layout(wrapped) == Layout.CONTIGUOUS else Layout.EXACT
+        return Callee(f"higher_order.{target.name()}", target, False, True, layout, [], True, 0)
     if not isinstance(target, OpOverload):
-        is_arithmetic = target.__module__ in ("_operator", "math", "builtins", "torch")
-        return Callee(target.__name__, target, False, not is_arithmetic, Layout.EXACT, [])
+        is_arithmetic = getattr(target, "__module__", None) in ("_operator", "math", "builtins", "torch")
+        return Callee(target.__name__, target, False, not is_arithmetic, Layout.EXACT, [], True, 0)
     schema = target._schema
     is_aten = target.namespace == "aten"
     # Another library's operator may be a collective, whose order matters.
     is_pure = target.namespace in ("aten", "prims") and bool(schema.returns) and not schema.is_mutable
     has_effects = not is_pure or torch.Tag.nondeterministic_seeded in target.tags
-    layout = _LAYOUTS.get(get_layout_constraint_tag(target), Layout.EXACT)
+    layout = _layout(target)
     # Views depend on their operand's strides, and attention wants the padded rows that it was traced with.
     if target.is_view or any(word in schema.name for word in ("view", "as_strided", "attention")):
         layout = Layout.EXACT
     parameters = [(argument.name, _default(argument)) for argument in schema.arguments]
-    return Callee(str(target), target._op if is_aten else target, is_aten, has_effects, layout, parameters)
+    # Only `torch.library.custom_op` checks that a result is no view of an operand.
+    may_alias = not is_aten and _maybe_get_opdef(target) is None
+    return Callee(
+        str(target), target._op if is_aten else target, is_aten, has_effects, layout, parameters, may_alias, 0
+    )
+
+
+def _layout(op: OpOverload) -> Layout:
+    return _LAYOUTS.get(get_layout_constraint_tag(op), Layout.EXACT)
+
+
+def _wrapped_operator(target: object, arguments: Sequence[object]) -> OpOverload | None:
+    if not isinstance(target, HigherOrderOperator):
+        return None
+    return next((argument for argument in arguments[:2] if isinstance(argument, OpOverload)), None)
+
+
+def custom_operator(node: fx.Node) -> object:
+    """What the node calls, if that is opaque code, which may depend on the strides that it is handed."""
+    if isinstance(node.target, HigherOrderOperator):
+        return _wrapped_operator(node.target, node.args) or node.target
+    is_custom = isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims")
+    return node.target if is_custom else None
+
+
+def prepare_call(target: Any, arguments: Any, keywords: Any) -> tuple[Callee, tuple[object, ...], dict[str, object]]:
+    """What to call for a node, and with what."""
+    # PyTorch adds these after decompositions have run, when it turns Python floats into tensors.
+    if target is torch.ops.prims.convert_element_type.default and len(arguments) == 2:
+        return callee(aten._to_copy.default), arguments[:1], {"dtype": arguments[1]}
+    wrapped = _wrapped_operator(target, arguments)
+    if wrapped and isinstance(target, auto_functionalize.AutoFunctionalized | auto_functionalize.AutoFunctionalizedV2):
+        rest = dict(keywords)
+        names, _ = auto_functionalize.get_mutable_args(wrapped)
+        bases = rest.pop("_all_bases") if "_all_bases" in rest else [rest.pop(name) for name in names]
+        offsets = [getattr(base, "traced_offset", None) for base in bases]
+        if bases and all(offsets):
+            return _in_place_callee(wrapped, len(bases), "_all_bases" in keywords), (bases, offsets), rest
+    return callee(target, wrapped), arguments, keywords
+
+
+@functools.cache
+def _in_place_callee(op: OpOverload, base_count: int, has_views: bool) -> Callee:
+    """Undoes the functional wrapper of a mutating operator. With `has_views`, keywords say which parts of the bases."""
+    names, types = auto_functionalize.get_mutable_args(op)
+    layout = _layout(op)
+
+    def run(bases: list[torch.Tensor], traced_offsets: list[int], /, **keywords: Any) -> tuple[object, ...]:
+        def regenerate(view: Any) -> torch.Tensor:
+            if isinstance(view, auto_functionalize.AsStridedViewInfo):
+                view.storage_offset += bases[view.base_index].storage_offset() - traced_offsets[view.base_index]
+            return view.regenerate_view(bases)  # type: ignore[no-any-return]
+
+        if has_views:
+            views = auto_functionalize.read_view_information_from_args(names, types, keywords, bases)
+            mutated = pytree.tree_map_only(auto_functionalize.ViewInfo, regenerate, views)
+        else:
+            mutated = dict(zip(names, bases, strict=True))
+        result = (_call_with_contiguous if layout == Layout.CONTIGUOUS else _call)(op, mutated, keywords)
+        return result if isinstance(result, tuple) else (result,)
+
+    return Callee(str(op), run, False, True, layout, [], False, base_count)
+
+
+def _call(op: OpOverload, mutated: dict[str, Any], keywords: dict[str, Any]) -> object:
+    return op(**mutated, **keywords)
+
+
+def _call_with_contiguous(op: OpOverload, mutated: dict[str, Any], keywords: dict[str, Any]) -> object:
+    stand_ins = pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, mutated)
+    result = _call(op, stand_ins, keywords)
+    for tensor, stand_in in zip(pytree.tree_leaves(mutated), pytree.tree_leaves(stand_ins), strict=True):
+        if tensor is not stand_in:
+            tensor.copy_(stand_in)
+    return result
 
 
 def _default(argument: Any) -> object:
@@ -219,6 +305,8 @@ class SymbolicSizes:
             )
         if isinstance(value, torch.SymInt) or type(value) is int:
             return TracedInteger(self._integer(value))
+        if isinstance(value, torch.SymFloat):
+            return TracedFloat()
         return None if value is None else ...
 
     def _integer(self, value: int | torch.SymInt) -> object:
@@ -258,6 +346,43 @@ def evaluator(expression: Any) -> tuple[Callable[..., object], list[object]]:
         return sympy_interp(PythonReferenceAnalysis, dict(zip(symbols, values, strict=True)), expression)
 
     return evaluate, symbols
+
+
+# Tracing again, after a user's pass.
+
+
+def map_arguments(node: fx.Node, convert: Callable[[object, fx.Node], object]) -> tuple[Any, Any]:
+    """The node's args and kwargs, with each node among them converted, given a key for its position."""
+    arguments, keywords = pytree.tree_map_with_path(
+        lambda path, leaf: convert(path, leaf) if isinstance(leaf, fx.Node) else leaf, (node.args, node.kwargs)
+    )
+    return arguments, keywords
+
+
+def differ_only_in_layout(value: object, tensor: torch.Tensor) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    alike = (value.dtype, value.device, value.dim()) == (tensor.dtype, tensor.device, tensor.dim())
+    return alike and all(is_known(left == right) for left, right in zip(value.shape, tensor.shape, strict=True))
+
+
+@contextlib.contextmanager
+def tracing_like(values: Sequence[object]) -> Iterator[Callable[..., None]]:
+    """Yields a function that sets a node's traced value by making a call on traced values. It adds no guard."""
+    mode = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None) or FakeTensorMode()
+
+    def retrace(node: fx.Node, function: Any, arguments: Any, keywords: Any) -> None:
+        if node.meta.get("unbacked_bindings"):
+            return  # tracing again would give its data-dependent sizes new names
+        node.meta["val"] = value = function(*arguments, **keywords)
+        if isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor):
+            node.meta["val"] = mode.from_tensor(value, static_shapes=True)
+        if bindings := compute_unbacked_bindings(mode.shape_env, value):
+            node.meta["unbacked_bindings"] = bindings
+
+    without_guards = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    with mode, without_guards, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield retrace
 
 
 # Dynamo's caches.

@@ -7,7 +7,8 @@ import torch
 from torch import fx
 
 from fusile import _pytorch
-from fusile._fusile import Function, Importer
+from fusile._fusile import Function, Importer, Value
+from fusile._graph_pass import map_promised
 
 
 def _is_literal(node: fx.Node, held: torch.Tensor) -> bool:
@@ -24,20 +25,28 @@ def compile_graph(module: fx.GraphModule, schedule_seed: int | None = None) -> F
     sizes = _pytorch.SymbolicSizes()
     importer = Importer(sizes.describe, [sizes.traced(node.meta.get("val", ...)) for node in placeholders])
     values: dict[fx.Node, Any] = dict(zip(placeholders, importer.inputs, strict=True))
+    laid_out: dict[tuple[fx.Node, int], Value | None] = {}
 
-    def resolve(argument: Any) -> Any:
-        return fx.map_arg(argument, values.__getitem__)
+    def resolve(node: fx.Node, promised: torch.Tensor | None) -> Any:
+        if promised is None or not isinstance(values[node], Value):
+            return values[node]
+        if (key := (node, id(promised))) not in laid_out:
+            laid_out[key] = importer.laid_out_as(values[node], sizes.traced(promised))
+        return laid_out[key] or values[node]
+
+    def resolve_output(node: fx.Node, promised: torch.Tensor | None) -> Any:
+        if promised is not None and not _pytorch.differ_only_in_layout(node.meta["val"], promised):
+            raise ValueError(f"graph_pass replaced the output {promised} with {node.meta['val']}.")
+        return resolve(node, promised)
 
     def call(node: fx.Node) -> Any:
-        arguments = resolve(node.args)
+        arguments, keywords = map_promised(node, resolve)
         if node.target is operator.getitem and isinstance(arguments[0], list):
             return arguments[0][arguments[1]]
         example = node.meta.get("val", ...)
         is_sequence = isinstance(example, list | tuple)
         results = importer.call(
-            _pytorch.callee(node.target),
-            arguments,
-            resolve(node.kwargs),
+            *_pytorch.prepare_call(node.target, arguments, keywords),
             [sizes.traced(item) for item in (example if is_sequence else [example])],
             is_sequence,
             sizes.bound_by(node),
@@ -61,4 +70,5 @@ def compile_graph(module: fx.GraphModule, schedule_seed: int | None = None) -> F
             values[node] = attribute(node)
         elif node.op not in ("placeholder", "output"):
             raise NotImplementedError(f"Fusile cannot compile a graph with a {node.op} node: {node.format_node()}")
-    return importer.compile(list(resolve(module.graph.output_node().args[0])), schedule_seed)
+    (outputs,), _ = map_promised(module.graph.output_node(), resolve_output)
+    return importer.compile(list(outputs), schedule_seed)

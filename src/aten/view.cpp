@@ -175,7 +175,7 @@ Value view_as_dtype(const Call& call) {
 
 Rules view_rules() {
   return {
-      {"alias alias_copy detach detach_copy clone lift_fresh lift_fresh_copy expand expand_copy",
+      {"alias alias_copy detach detach_copy clone contiguous lift_fresh lift_fresh_copy expand expand_copy",
        [](const Call& call) { return call.tensor(0); }},
       {"view view_copy _unsafe_view reshape _reshape_alias _reshape_alias_copy _reshape_copy",
        [](const Call& call) { return call.tensor(0).reshape(call.sizes()); }},

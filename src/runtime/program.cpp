@@ -31,23 +31,31 @@ Example example_of(const Plan::KernelStep& step, const Variants& kernel) {
 }
 
 /// One thread takes all the examples of a kernel, in order, so the variants do not depend on timing.
-void compile_in_parallel(const std::vector<std::vector<const Example*>>& examples_by_kernel) {
+void compile_in_parallel(const std::vector<std::vector<const Example*>>& examples_by_kernel,
+                         const Interruption& interruption) {
   std::atomic<size_t> next = 0;
-  const auto work = [&] {
+  const auto work = [&](const Interruption& before_each) {
     for (size_t kernel = next++; kernel < examples_by_kernel.size(); kernel = next++) {
+      before_each();
       for (const Example* example : examples_by_kernel[kernel]) example->variant();
     }
   };
   const size_t threads = std::min<size_t>(std::thread::hardware_concurrency(), examples_by_kernel.size());
   std::vector<std::future<void>> helpers;
-  for (size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
-  work();
+  for (size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work, [] {}));
+  try {
+    work(interruption);
+  } catch (...) {
+    next = examples_by_kernel.size();  // the helpers are waited for, so leave them nothing to start
+    throw;
+  }
   for (std::future<void>& helper : helpers) helper.get();
 }
 
 }  // namespace
 
-Program::Program(const Plan& plan, std::span<const Node> inputs, const Targets& targets)
+Program::Program(const Plan& plan, std::span<const Node> inputs, const Targets& targets,
+                 const Interruption& interruption)
     : script_(write_script(plan, inputs)) {
   for (const Plan::Source& source : plan.sources) kernels_.emplace_back(source.body, targets(source.body.device));
 
@@ -58,11 +66,11 @@ Program::Program(const Plan& plan, std::span<const Node> inputs, const Targets& 
       examples_by_kernel[launch->source].push_back(
           &examples.emplace_back(example_of(*launch, kernels_[launch->source])));
       report_.launches.push_back({nullptr, launch->ops});
-    } else {
-      report_.library_calls.push_back(std::get<Plan::CallStep>(step).call.name);
+    } else if (const op::Call& call = std::get<Plan::CallStep>(step).call; call.callee->traits().is_reported) {
+      report_.library_calls.push_back(call.name);
     }
   }
-  compile_in_parallel(examples_by_kernel);
+  compile_in_parallel(examples_by_kernel, interruption);
   for (size_t i = 0; i < examples.size(); ++i) report_.launches[i].variant = &examples[i].variant();
 }
 

@@ -10,6 +10,9 @@
 
 namespace fusile {
 
+/// Called now and then on the thread that is compiling. It may throw, to end the compilation.
+using Interruption = std::function<void()>;
+
 /// A compiled graph. It may be run from many threads at once.
 class Program {
  public:
@@ -24,7 +27,8 @@ class Program {
   };
 
   /// Compiles the kernels that the hints of the sizes call for, in parallel. `inputs` are the graph's Input nodes.
-  Program(const Plan& plan, std::span<const Node> inputs, const Targets& targets);
+  Program(
+      const Plan& plan, std::span<const Node> inputs, const Targets& targets, const Interruption& interruption = [] {});
 
   /// Returns the outputs by position. Each input has the sizes and strides that it was compiled for, and is dropped
   /// after its last use. `sizes` holds every symbolic size by id; the run fills in those that depend on data.

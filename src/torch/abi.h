@@ -68,6 +68,10 @@ struct Abi {
   Symbol<Status(int64_t begin, int64_t end, int64_t grain, void (*)(int64_t, int64_t, void*), void* context)>
       parallel_for{"torch_parallel_for"};
 
+  Symbol<Status(const char* name, void* keywords, void* inputs, uint64_t input_count, void** event)> begin_event{
+      "aoti_record_function_start"};
+  Symbol<Status(void* event)> end_event{"aoti_record_function_end"};
+
   std::array<int32_t, kDTypeNames.size()> dtype_codes;  ///< by DType
   std::array<int32_t, 2> device_codes;                  ///< by Device::Kind
 };

@@ -24,8 +24,9 @@ nb::object Function::call(nb::list arguments) const {
 
   std::vector<Handle> outputs;
   {
+    const bool is_profiled = profiler_is_running();
     const nb::gil_scoped_release without_gil;
-    TorchHost host;
+    TorchHost host(is_profiled);
     outputs = program_->run(host, std::move(inputs), sizes);
   }
 

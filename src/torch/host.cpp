@@ -90,6 +90,12 @@ void TorchHost::copy(const Handle& to, const Handle& from) {
   check(abi_.copy(to.get(), from.get(), 0), "copy a tensor");
 }
 
+Handle TorchHost::profile(const std::string& name) {
+  if (!is_profiled_) return {};
+  return {query<void*>(abi_.begin_event, name.c_str(), nullptr, nullptr, 0),
+          [](void* event) { abi().end_event(event); }};
+}
+
 int TorchHost::thread_count() { return static_cast<int>(query<uint32_t>(abi_.thread_count)); }
 
 void TorchHost::parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& work) {

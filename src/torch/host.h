@@ -14,6 +14,8 @@ Handle own_tensor(RawTensor tensor);
 /// PyTorch as a host. A handle holds a RawTensor or, for an opaque value, a PyObject. No method needs the GIL.
 class TorchHost final : public Host {
  public:
+  explicit TorchHost(bool is_profiled) : is_profiled_(is_profiled) {}
+
   Handle allocate(Device device, const Geometry& geometry) override;
   Handle wrap(void* data, const Geometry& geometry) override;
   Handle view(const Handle& tensor, const Geometry& geometry, int64_t byte_offset) override;
@@ -22,6 +24,7 @@ class TorchHost final : public Host {
   Geometry geometry(const Handle& tensor) override;
   void* data(const Handle& tensor, bool for_writing) override;
   void copy(const Handle& to, const Handle& from) override;
+  Handle profile(const std::string& name) override;
 
   int thread_count() override;
   void parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& work) override;
@@ -29,6 +32,7 @@ class TorchHost final : public Host {
 
  private:
   const Abi& abi_ = abi();
+  bool is_profiled_;
   std::optional<CudaScope> cuda_;
 };
 

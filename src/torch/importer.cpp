@@ -1,11 +1,12 @@
 #include "torch/importer.h"
 
 #include <algorithm>
-#include <unordered_map>
+#include <chrono>
 
 #include "compile.h"
 #include "kernel/fickle_target.h"
 #include "support/error.h"
+#include "torch/host_number.h"
 #include "torch/shim_call.h"
 
 namespace fusile::torch {
@@ -30,6 +31,8 @@ const Value::Tensor* tensor_in(const Value* value) {
 ValueId node_of(const Value& value) {
   return tensor_in(&value) ? tensor_in(&value)->value : std::get<Value::Object>(value.value).value;
 }
+
+Value::Object object(ValueId node, nb::handle traced) { return {node, as<TracedFloat>(traced) != nullptr}; }
 
 nb::object wrap(Value value) { return nb::cast(std::move(value)); }
 
@@ -56,6 +59,18 @@ aten::Settings current_settings() {
 }
 
 nb::object to_int() { return nb::borrow(reinterpret_cast<PyObject*>(&PyLong_Type)); }
+
+/// Lets Python's signal handlers run, so that Ctrl-C raises. Taking the GIL may mean a wait, so it does so rarely.
+Interruption python_signals() {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::milliseconds kInterval(20);
+  return [kInterval, last = Clock::now()]() mutable {
+    if (Clock::now() - last < kInterval) return;
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) nb::raise_python_error();
+    last = Clock::now();
+  };
+}
 
 }  // namespace
 
@@ -92,16 +107,29 @@ nb::object Importer::add_input(nb::handle traced) {
   }
   const std::optional<aten::TensorMeta> meta = meta_of(traced);
   signature_.inputs.push_back(meta ? Kind::Tensor : Kind::Object);
-  if (!meta) return wrap({Value::Object{graph_.input(position, DType::Opaque, {}, {}, {})}, position});
+  if (!meta) return wrap({object(graph_.input(position, DType::Opaque, {}, {}, {}), traced), position});
   const ValueId value = graph_.input(position, meta->dtype, meta->device, meta->sizes, meta->layout.strides);
   Value::Tensor tensor = make_tensor(value, *meta, traced, {});
   tensor.views_input = true;
+  storage_owners_.try_emplace(tensor.traced_storage, tensor);
   return wrap({std::move(tensor), position});
 }
 
 nb::object Importer::constant(nb::object tensor, nb::handle traced) {
   signature_.constants.push_back(std::move(tensor));
   return add_input(traced);
+}
+
+nb::object Importer::laid_out_as(const Value& value, nb::handle traced) {
+  const std::optional<aten::TensorMeta> meta = meta_of(traced);
+  if (!meta) return tensor_in(&value) ? nb::none() : wrap(value);
+  Value::Tensor wanted = make_tensor(-1, *meta, traced, {});
+  if (!can_store(&wanted, tensor_in(&value))) return nb::none();
+  wanted.base = node_of(value);
+  Value::Tensor result = storage_owners_.try_emplace(wanted.traced_storage, wanted).first->second;
+  result.value = node_of(value);
+  result.meta = *meta;
+  return wrap({std::move(result)});
 }
 
 Expr Importer::integer(nb::handle traced) {
@@ -209,17 +237,19 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
       }
       graph_.begin_operator(callee.name);
       if (std::optional<nb::list> lowered = lower(op, results, holes)) return *lowered;
-      if (!op.results.empty()) runner = fastest_call(op, python);
+      const bool has_opaque_operand = !std::ranges::all_of(holes.operands, tensor_in);
+      if (!op.results.empty() && !has_opaque_operand) runner = fastest_call(op, python);
     }
   }
-  return add_results(add_call(callee, *python, std::move(runner), holes), *python, results, holes);
+  return add_results(add_call(callee, *python, std::move(runner), holes), callee, *python, results, holes);
 }
 
-std::optional<nb::list> Importer::lower(const aten::Operator& op, const nb::list& results, const Holes& arguments) {
+std::optional<nb::list> Importer::lower(aten::Operator op, const nb::list& results, const Holes& arguments) {
   // A backward operator gives None for each gradient that is not asked for.
   size_t given = 0;
   for (const nb::handle traced : results) given += traced.is_none() ? 0 : 1;
-  if (op.results.size() != given) return std::nullopt;
+  if (op.results.size() != given || !aten::has_lowering(op.name)) return std::nullopt;
+  if (given > 0 && !bring_numbers(op.arguments, op.results[0])) return std::nullopt;
   const std::optional<std::vector<ValueId>> lowered = aten::lower(graph_, op);
   if (!lowered) return std::nullopt;
   nb::list values;
@@ -235,6 +265,26 @@ std::optional<nb::list> Importer::lower(const aten::Operator& op, const nb::list
     values.append(wrap({make_tensor(value, meta, traced, arguments)}));
   }
   return values;
+}
+
+/// Gives each Python float, and each 0-d CPU tensor that a GPU needs, a value on the result's device. False if that
+/// would change what the operator computes.
+bool Importer::bring_numbers(aten::Argument::List& arguments, const aten::TensorMeta& result) {
+  const bool on_cpu = result.device.kind == Device::Kind::Cpu;
+  for (aten::Argument& argument : arguments) {
+    auto* list = std::get_if<aten::Argument::List>(&argument.value);
+    if (list != nullptr && !bring_numbers(*list, result)) return false;
+    auto* tensor = std::get_if<aten::Tensor>(&argument.value);
+    if (tensor == nullptr || !tensor->meta.sizes.empty() || tensor->meta.device.kind != Device::Kind::Cpu) continue;
+    const bool is_python_float = graph_[tensor->value].dtype == DType::Opaque;
+    // Where the result does not say in which dtype to compute, a number and a tensor promote differently.
+    if (is_python_float && !is_float(result.dtype)) return false;
+    if (!is_python_float && (on_cpu || graph_[tensor->value].is<op::Constant>())) continue;
+    const auto [passed, is_new] = passed_numbers_.try_emplace({tensor->value, on_cpu ? -1 : result.device.index});
+    if (is_new) passed->second = pass_as_parameters(graph_, symbols_, tensor->value, result.device);
+    tensor->value = passed->second;
+  }
+  return true;
 }
 
 /// Records `arguments[0].copy_(arguments[1])`, if it is the last thing that happens to an input.
@@ -269,7 +319,8 @@ ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::
     operands.push_back(node_of(*operand));
     Shape& strides = call.operand_strides.emplace_back();
     if (const Value::Tensor* tensor = tensor_in(operand)) {
-      const bool contiguous = callee.operand_layout == Callee::Layout::Contiguous;
+      const bool is_overwritten = std::ssize(operands) <= callee.overwritten_count;
+      const bool contiguous = callee.operand_layout == Callee::Layout::Contiguous && !is_overwritten;
       strides = contiguous ? contiguous_strides(tensor->meta.sizes) : tensor->meta.layout.strides;
     }
   }
@@ -277,13 +328,15 @@ ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::
   return graph_.call(std::move(call), std::move(operands));
 }
 
-nb::list Importer::add_results(ValueId call, PythonCall& python, const nb::list& results, const Holes& arguments) {
+nb::list Importer::add_results(ValueId call, const Callee& callee, PythonCall& python, const nb::list& results,
+                               const Holes& arguments) {
   const bool has_opaque_operand = !std::ranges::all_of(arguments.operands, tensor_in);
   for (const Value* operand : arguments.operands) {
     python.operand_kinds.push_back(tensor_in(operand) ? Kind::Tensor : Kind::Object);
   }
   nb::list values;
-  for (int position = 0; position < results.size(); ++position) {
+  const int returned_count = static_cast<int>(results.size()) - callee.overwritten_count;
+  for (int position = 0; position < returned_count; ++position) {
     const nb::object traced = results[position];
     const auto* traced_integer = as<TracedInteger>(traced);
     if (traced.is_none() || traced_integer != nullptr) {
@@ -294,15 +347,20 @@ nb::list Importer::add_results(ValueId call, PythonCall& python, const nb::list&
       const int fresh_storage = storage_count_;
       Value::Tensor tensor = make_tensor(-1, *meta, traced, arguments);
       const bool is_view = tensor.storage != fresh_storage;
-      const bool may_alias = is_view || has_opaque_operand || python.keeps_operands;
+      const bool may_alias = is_view || has_opaque_operand || callee.may_alias;
       tensor.value =
           graph_.result(call, meta->dtype, meta->device, meta->sizes, {position, meta->layout.strides, may_alias});
       if (!is_view) tensor.base = tensor.value;
       values.append(wrap({std::move(tensor)}));
     } else {
       python.result_kinds.push_back(Kind::Object);
-      values.append(wrap({Value::Object{graph_.result(call, DType::Opaque, {}, {}, {position, {}, true})}}));
+      values.append(wrap({object(graph_.result(call, DType::Opaque, {}, {}, {position, {}, true}), traced)}));
     }
+  }
+  for (int k = 0; k < callee.overwritten_count; ++k) {
+    const aten::TensorMeta& meta = tensor_in(arguments.operands.at(k))->meta;
+    const ValueId contents = graph_.result(call, meta.dtype, meta.device, meta.sizes, {~k, meta.layout.strides});
+    values.append(wrap({make_tensor(contents, meta, results[returned_count + k], {})}));
   }
   return values;
 }
@@ -343,7 +401,7 @@ Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> sche
   std::unique_ptr<const Program> program;
   {
     const nb::gil_scoped_release without_gil;
-    program = std::make_unique<const Program>(fusile::compile(std::move(graph_).finish(), targets));
+    program = std::make_unique<const Program>(fusile::compile(std::move(graph_).finish(), targets, python_signals()));
   }
   return {std::move(signature_), std::move(program)};
 }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "torch/function.h"
@@ -25,6 +27,9 @@ class Importer {
   /// call reveals with a function that reads it from what was returned.
   nb::list call(const Callee& callee, const nb::tuple& arguments, const nb::dict& keywords, const nb::list& results,
                 bool returns_sequence, const nb::list& bindings);
+  /// The same elements, which an output or a call is to have with the layout and the storage of `traced`. None if the
+  /// two differ in dtype, device or sizes.
+  nb::object laid_out_as(const Value& value, nb::handle traced);
   /// Fixes the contract and compiles. The importer is of no use afterwards. Tests force random schedules with
   /// `schedule_seed`.
   Function compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed);
@@ -45,12 +50,14 @@ class Importer {
   std::optional<aten::TensorMeta> meta_of(nb::handle traced);
   Value::Tensor make_tensor(ValueId value, aten::TensorMeta meta, nb::handle traced, const Holes& arguments);
 
-  std::optional<nb::list> lower(const aten::Operator& op, const nb::list& results, const Holes& arguments);
+  std::optional<nb::list> lower(aten::Operator op, const nb::list& results, const Holes& arguments);
+  bool bring_numbers(aten::Argument::List& arguments, const aten::TensorMeta& result);
   bool mutate_input(const nb::tuple& arguments);
   void bind_size(PythonCall& call, nb::handle expression, nb::object read);
   ValueId add_call(const Callee& callee, const PythonCall& python, std::shared_ptr<const LibraryCall> runner,
                    const Holes& arguments);
-  nb::list add_results(ValueId call, PythonCall& python, const nb::list& results, const Holes& arguments);
+  nb::list add_results(ValueId call, const Callee& callee, PythonCall& python, const nb::list& results,
+                       const Holes& arguments);
   void add_output(const Value& value);
 
   GraphBuilder graph_;
@@ -59,6 +66,10 @@ class Importer {
   Signature signature_;
   nb::list inputs_;
   int storage_count_ = 0;
+  /// By traced storage: an input that lies in it, or else the first tensor that `laid_out_as` put there.
+  std::unordered_map<int64_t, Value::Tensor> storage_owners_;
+  /// By host number and GPU, or -1 for the CPU: what `pass_as_parameters` gave.
+  std::map<std::pair<ValueId, int>, ValueId> passed_numbers_;
   std::vector<std::pair<size_t, Value>> late_copies_;
   /// They hold Python objects, so the compiler, which runs without the GIL, must not drop the last reference.
   std::vector<std::shared_ptr<const LibraryCall>> callees_;

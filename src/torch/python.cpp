@@ -10,7 +10,7 @@ namespace {
 
 /// Looked up once, and never released: the interpreter is gone when static objects are destroyed.
 struct Names {
-  nb::handle dtype_class, device_class, capsules_of, tensors_of, materialise;
+  nb::handle dtype_class, device_class, capsules_of, tensors_of, materialise, is_profiling;
   std::array<nb::handle, kDTypeNames.size()> dtypes;
 };
 
@@ -19,8 +19,12 @@ const Names& names() {
   static const Names* found = nullptr;
   if (found != nullptr) return *found;
   const auto in_torch = [](const char* name) { return nb::getattr(nb::module_::import_("torch"), name).release(); };
-  Names names{in_torch("dtype"), in_torch("device"), pytorch_helper("capsules_of").release(),
-              pytorch_helper("tensors_of").release(), pytorch_helper("materialise").release()};
+  Names names{in_torch("dtype"),
+              in_torch("device"),
+              pytorch_helper("capsules_of").release(),
+              pytorch_helper("tensors_of").release(),
+              pytorch_helper("materialise").release(),
+              pytorch_helper("is_profiling").release()};
   for (size_t i = 0; i < kDTypeNames.size(); ++i) names.dtypes[i] = in_torch(kDTypeNames[i]);
   return *(found = new Names(names));
 }
@@ -45,6 +49,8 @@ Handle with_memory(Handle tensor, nb::handle object) {
 }  // namespace
 
 nb::object pytorch_helper(const char* name) { return nb::module_::import_("fusile._pytorch").attr(name); }
+
+bool profiler_is_running() { return nb::cast<bool>(names().is_profiling()); }
 
 nb::object to_python(DType dtype) { return nb::borrow(names().dtypes.at(static_cast<size_t>(dtype))); }
 

@@ -16,6 +16,8 @@ namespace nb = nanobind;
 /// A function of `fusile._pytorch`, the one module that uses PyTorch's private Python APIs.
 nb::object pytorch_helper(const char* name);
 
+bool profiler_is_running();
+
 nb::object to_python(DType dtype);
 nb::object to_python(Device device);
 /// Opaque for a `torch.dtype` that kernels cannot hold, and nothing for any other object.

@@ -65,8 +65,7 @@ std::optional<Expr> Symbols::translate(nb::handle integer) {
 Expr Symbols::declare(nb::handle expression) {
   const nb::object facts = describe_(expression);
   const Range range{nb::cast<int64_t>(facts[0]), nb::cast<int64_t>(facts[1])};
-  return remember(expression,
-                  range.min == range.max ? Expr(range.min) : Expr::size(count_++, range, nb::cast<int64_t>(facts[2])));
+  return remember(expression, range.min == range.max ? Expr(range.min) : add_size(range, nb::cast<int64_t>(facts[2])));
 }
 
 Expr Symbols::remember(nb::handle expression, Expr value) {

@@ -19,6 +19,9 @@ class Symbols {
   /// From now on, the expression is a size of its own. The caller sees to it that the program binds it.
   Expr declare(nb::handle expression);
 
+  /// A size that PyTorch does not know of.
+  Expr add_size(Range range, int64_t hint) { return Expr::size(count_++, range, hint); }
+
   int count() const { return count_; }
   static bool is_symbol(nb::handle integer);
 

@@ -12,7 +12,9 @@ std::optional<Argument> to_argument(nb::handle object);
 std::optional<Argument> to_argument(const Value& value) {
   if (const auto* tensor = std::get_if<Value::Tensor>(&value.value)) return Argument{aten::Tensor(*tensor)};
   if (const auto* integer = std::get_if<Expr>(&value.value)) return Argument{*integer};
-  return std::nullopt;
+  const auto [node, is_float] = std::get<Value::Object>(value.value);
+  if (!is_float) return std::nullopt;
+  return Argument{aten::Tensor{node, {DType::Float64, {}, {}, {}}, node, {}}};
 }
 
 std::optional<Argument> to_list(nb::handle items) {

@@ -25,6 +25,9 @@ struct TracedInteger {
   nb::object value;
 };
 
+/// A Python float whose value is only known when the program runs.
+struct TracedFloat {};
+
 /// What a graph may call.
 struct Callee {
   enum class Layout : uint8_t { Any, Exact, Contiguous };
@@ -39,6 +42,10 @@ struct Callee {
   bool has_effects;
   Layout operand_layout;
   std::vector<Parameter> parameters;  ///< of an ATen operator
+  /// A result may share memory with an operand, though tracing does not show it.
+  bool may_alias = true;
+  /// It overwrites this many of its first operands. Their new contents are traced as results after those it returns.
+  int overwritten_count = 0;
 };
 
 /// What a node of the FX graph stands for.
@@ -51,6 +58,7 @@ struct Value {
   };
   struct Object {
     ValueId value;
+    bool is_float = false;
   };
   std::variant<Tensor, Expr, Object> value;
   /// Its position, if it is one of the graph's inputs.
@@ -60,7 +68,8 @@ struct Value {
 /// The Value that `object` wraps, or null if it is a constant or a container.
 const Value* as_value(nb::handle object);
 
-/// The arguments of an ATen operator in its schema's order, or nothing if one of them is opaque.
+/// The arguments of an ATen operator in its schema's order, or nothing if one of them is opaque. A Python
+/// float becomes a 0-d float64 CPU tensor, whose value is still the opaque node.
 std::optional<std::vector<aten::Argument>> bind_arguments(const Callee& callee, const nb::tuple& arguments,
                                                           const nb::dict& keywords);
 

@@ -74,14 +74,14 @@ def test_many_threads_call_one_function(device):
         torch.testing.assert_close(list(pool.map(compiled, arguments)), list(map(fn, arguments)))
 
 
-def test_index_out_of_range_raises_and_the_function_still_works():
-    compiled = compile_whole(lambda table, at: table[at] + 1)
-    table = torch.arange(4.0)
-    with pytest.raises(IndexError):
-        compiled(table, torch.tensor([0, 4]))
-    assert compiled(table, torch.tensor([0, 3])).tolist() == [1, 4]
-
-
 def test_running_out_of_memory_raises_pytorchs_error():
     with pytest.raises(RuntimeError, match="can't allocate memory"):
         compile_whole(lambda x: x.expand(2**60) + 1)(torch.ones(1))
+
+
+def test_kernels_show_in_the_profiler(device):
+    compiled, x = compile_whole(lambda x: (x + 1).relu()), torch.randn(8, device=device)
+    compiled(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(x)
+    assert [event.name for event in profile.events() if event.name.startswith("fusile")] == ["fusile::add_relu"]

@@ -90,3 +90,19 @@ def test_broken_promise_about_a_size_raises(device):
     assert compiled(x, torch.tensor(2, device=device)).tolist() == [1, 1]
     with pytest.raises(RuntimeError):
         compiled(x, torch.tensor(5000, device=device))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_adds_no_guard_to_those_of_tracing(name, device):
+    def guards(backend):
+        environments = []
+
+        def spy(module, inputs):
+            environments.append(torch._guards.TracingContext.get().fake_mode.shape_env)
+            return torch._dynamo.lookup_backend(backend)(module, inputs)
+
+        torch.compiler.reset()
+        torch.compile(FUNCTIONS[name], backend=spy, dynamic=True)(torch.randn(7, 12, device=device))
+        return {str(guard.expr) for guard in environments[-1].guards}
+
+    assert guards("fusile") <= guards("aot_eager")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.experimental import control_flow
 
 import fusile
 from eager import assert_like_eager, compile_whole
@@ -47,6 +48,11 @@ def mutate_by_custom_op(x):
     return y + x
 
 
+@torch.compiler.nested_compile_region
+def region(x):
+    return x.sin() * 2
+
+
 FUNCTIONS = {
     "several results": lambda x: [value * 2 for value in (x + 1).sort(0)],
     "keywords": lambda x: torch.searchsorted(x.sort().values, x * 0.5, right=True, out_int32=True) + 1,
@@ -63,6 +69,9 @@ FUNCTIONS = {
     "random draws stay apart": lambda x: (torch.rand_like(x) - torch.rand_like(x), F.dropout(x + 1), torch.randperm(5)),
     "cond": lambda x: torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (x * 2,)) + 1,
     "while loop": lambda x: torch.while_loop(lambda y: y.sum() < 999, lambda y: (y * 2,), (x.abs(),))[0] + 1,
+    "map": lambda x: control_flow.map(lambda row, y: row.sin() + y, x * 2, x[0] + 1) + 1,
+    "nested region": lambda x: region(region(x.T + 1) * 2),
+    "effects": lambda x: torch.linalg.inv(x @ x.T + torch.eye(4, device=x.device)) + 1,
     "exact strides": lambda x: (strides((x + 1).T), strides((x + 1)[:, ::2]), strides(x[:1].exp().expand(3, 6))),
     "result in another layout": lambda x: by_columns(x + 1, 4).flatten() + 1,
     "mutating custom operator": mutate_by_custom_op,

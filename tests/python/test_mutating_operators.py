@@ -1,0 +1,110 @@
+"""Custom operators that overwrite their arguments."""
+
+import pytest
+import torch
+
+import fusile
+from eager import assert_like_eager, compile_whole
+
+handed = []
+
+
+@torch.library.custom_op("fusile_tests::put", mutates_args=["cache"])
+def put(cache: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    handed.append(cache)
+    cache[0] += 1
+    cache[1] = key.flatten()[: cache[1].numel()].view_as(cache[1])
+    return cache.sum()
+
+
+@torch.library.custom_op("fusile_tests::peek", mutates_args=())
+def peek(cache: torch.Tensor) -> torch.Tensor:
+    return cache.sum()
+
+
+@torch.library.custom_op("fusile_tests::count_up", mutates_args=["xs"], tags=[torch.Tag.needs_contiguous_strides])
+def count_up(xs: list[torch.Tensor]) -> None:
+    handed.extend(xs)
+    for number, x in enumerate(xs, 1):
+        x[1:] += number
+
+
+put.register_fake(lambda cache, key: cache.new_empty(()))
+peek.register_fake(lambda cache: cache.new_empty(()))
+
+
+def layer_by_layer(cache, key):
+    total = 0
+    for layer in range(3):
+        total = total + put(cache[layer], key * 2) * peek(cache[layer])
+    return total
+
+
+def between_other_edits(cache, key):
+    cache[2] = key
+    total = put(cache, torch.stack([key, key]) + cache[1].sum())
+    cache[0, 1] = 7
+    return total + cache
+
+
+def old_contents_returned(cache, key):
+    return cache.clone(), cache[1] * 2, put(cache, key), cache
+
+
+IN_PLACE = {
+    "whole": put,
+    "layer by layer": layer_by_layer,
+    "between other edits": between_other_edits,
+    "old contents returned": old_contents_returned,
+    "given a clone of itself": lambda cache, key: put(cache, cache.clone()),
+}
+
+
+def intermediates(cache, key):
+    y, first, second = cache.mT + 1, torch.zeros_like(key), torch.zeros_like(key)
+    count_up([first, second, y[1]])
+    return put(y[1:], key), y, first, second
+
+
+OTHERS = {
+    "old contents needed later": lambda cache, key: cache.clone() * put(cache, key),
+    "a clone": lambda cache, key: put(cache.clone(), key) + put(cache, key) + put(cache.clone()[1], key),
+    "intermediates": intermediates,
+    "parts that are not contiguous": lambda cache, key: count_up([cache[:, 1], cache[:, 2], key.T]),
+    "complex": lambda cache, key: put(cache * 1j, key),
+}
+
+
+def arguments(device, rows=4):
+    return torch.randint(5, (5, rows, 6), device=device).float()[2:], torch.randint(5, (rows, 6), device=device).float()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", IN_PLACE | OTHERS)
+def test_matches_eager(name, dynamic, device):
+    fn = (IN_PLACE | OTHERS)[name]
+    assert_like_eager(fn, *arguments(device), compiled=compile_whole(lambda *both: fn(*both), dynamic=dynamic))
+
+
+@pytest.mark.parametrize("wrapper_has_views", [False, True])
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_is_handed_the_callers_memory(name, wrapper_has_views, device):
+    cache, key = arguments(device)
+    expected = cache.clone()
+    IN_PLACE[name](expected, key)
+    handed.clear()
+    with torch._inductor.config.patch(enable_auto_functionalized_v2=wrapper_has_views):
+        compile_whole(lambda *both: IN_PLACE[name](*both))(cache, key)
+    assert {tensor.untyped_storage().data_ptr() for tensor in handed} == {cache.untyped_storage().data_ptr()}
+    assert torch.equal(cache, expected)
+
+
+def test_is_handed_the_layout_that_its_tag_asks_for(device):
+    handed.clear()
+    compile_whole(OTHERS["parts that are not contiguous"])(*arguments(device))
+    assert [tensor.is_contiguous() for tensor in handed] == [True] * 3
+
+
+def test_nothing_copies_the_cache(device):
+    report = fusile.explain(lambda cache, key: put(cache[1], key), *arguments(device))
+    assert (report.kernels, report.fallbacks) == ([], ["fusile_tests.put.default"])
