@@ -193,11 +193,12 @@ def callee(target: Any, wrapped: OpOverload | None = None) -> Callee:
     has_effects = not is_pure or torch.Tag.nondeterministic_seeded in target.tags
     layout = _layout(target)
     # Views depend on their operand's strides, and attention wants the padded rows that it was traced with.
-    if target.is_view or any(word in schema.name for word in ("view", "as_strided", "attention")):
+    sees_storage = target.is_view or any(word in schema.name for word in ("view", "as_strided"))
+    if sees_storage or "attention" in schema.name:
         layout = Layout.EXACT
     parameters = [(argument.name, _default(argument)) for argument in schema.arguments]
     # Only `torch.library.custom_op` checks that a result is no view of an operand.
-    may_alias = not is_aten and _maybe_get_opdef(target) is None
+    may_alias = sees_storage if is_aten else _maybe_get_opdef(target) is None
     return Callee(
         str(target), target._op if is_aten else target, is_aten, has_effects, layout, parameters, may_alias, 0
     )

@@ -8,7 +8,7 @@
 
 #include "fuse/cost.h"
 #include "fuse/roots.h"
-#include "kernel/traffic.h"
+#include "graph/growth.h"
 #include "support/error.h"
 
 namespace fusile {
@@ -30,6 +30,18 @@ struct Candidate {
   FusedStep step;
   Verdict verdict;
 };
+
+/// Whether a kernel for the group could be analysed and compiled in bounded time.
+bool is_small(const Graph& group) {
+  std::vector<int> growth;
+  for (const Node& node : group.nodes) {
+    int before = 1;
+    for (const ValueId operand : node.operands) before = std::max(before, growth[operand]);
+    growth.push_back(before * index_growth(node));
+    if (growth.back() > kMaxIndexGrowth) return false;
+  }
+  return group.size() <= kMaxGroupNodes;
+}
 
 class Merger {
  public:
@@ -118,8 +130,7 @@ class Merger {
     auto extracted = extractor_.extract(members, stored);
     if (auto* refusal = std::get_if<Refusal>(&extracted)) return std::move(*refusal);
     Extract& extract = std::get<Extract>(extracted);
-    if (members.size() > 1 && extract.group.graph.size() > kMaxGroupNodes)
-      return Refusal{"the kernel would be too large"};
+    if (members.size() > 1 && !is_small(extract.group.graph)) return Refusal{"the kernel would be too large"};
 
     const auto [known, is_new] = verdicts_.try_emplace(to_text(extract.group));
     if (is_new) known->second = judge(std::move(extract.group));

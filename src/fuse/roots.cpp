@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/growth.h"
 #include "support/hash.h"
 
 namespace fusile {
@@ -22,7 +23,10 @@ struct Evaluation {
   ValueId root;
   Shape index;
   uint64_t guards = 0;  ///< tells apart the paths through the pieces of Cats
-  bool operator==(const Evaluation&) const = default;
+  int growth = 1;       ///< of the index, on its way here
+  bool operator==(const Evaluation& other) const {
+    return root == other.root && index == other.index && guards == other.guards;
+  }
 };
 
 /// What it takes to compute one element of a value, counting the operands that nothing else uses.
@@ -101,6 +105,7 @@ class RootChooser {
       const ValueId operand = node.operands[k];
       if (layouts_.residence[operand] == Residence::Given) continue;
       Evaluation next{evaluation.root, operand_index(graph_, node, k, evaluation.index), evaluation.guards};
+      next.growth = evaluation.growth * index_growth(node);
       if (node.is<op::Cat>()) next.guards = mix(mix(next.guards, value), k);
       if (const auto* gather = node.as<op::Gather>(); gather != nullptr && k == 0) {
         for (const int dim : gather->dims)
@@ -138,7 +143,11 @@ class RootChooser {
   bool should_store(ValueId value, const std::vector<Evaluation>& evaluations) const {
     const Node& node = graph_[value];
     if (accumulates(node)) return true;
-    if (is_free(node) || widens(node)) return false;
+    if (is_free(node)) return false;
+    // The next view may multiply the growth once more.
+    if (std::ranges::any_of(evaluations, [](const Evaluation& use) { return use.growth > kMaxIndexGrowth / 4; }))
+      return true;
+    if (widens(node)) return false;
     if (evaluations.size() > kMaxEvaluations) return true;
     if (std::ranges::any_of(evaluations, [&](const Evaluation& use) { return size_[use.root] >= kMaxGroupNodes; }))
       return true;

@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "graph/growth.h"
 #include "support/error.h"
 
 namespace fusile {
 namespace {
+
+/// Views are composed into one only while its map stays this small.
+constexpr int kMaxViewGrowth = kMaxIndexGrowth / 4;
 
 /// Devices disagree about a float that is out of an integer's range, so such a cast is left to the kernel.
 bool casts_alike_everywhere(const Scalar& value, DType dtype) {
@@ -93,9 +97,17 @@ ValueId GraphBuilder::view(ValueId value, Shape sizes, Shape map) {
   }
   if (sizes == node.sizes && map == index_variables(Role::Dim, sizes)) return value;
   if (const auto* fixed = node.as<op::Constant>()) return constant(fixed->value, node.dtype, node.device, sizes);
-  if (const auto* ramp = node.as<op::Iota>()) return iota(substitute(ramp->value, Role::Dim, map), node.device, sizes);
-  if (node.is<op::View>()) return view(node.operands[0], std::move(sizes), operand_index(graph_, node, 0, map));
-  return share({op::View{std::move(map)}, node.dtype, node.device, std::move(sizes), {value}});
+  if (const auto* ramp = node.as<op::Iota>(); ramp != nullptr || node.is<op::View>()) {
+    Shape composed =
+        ramp != nullptr ? Shape{substitute(ramp->value, Role::Dim, map)} : operand_index(graph_, node, 0, map);
+    if (index_growth(composed) <= kMaxViewGrowth) {
+      return ramp != nullptr ? iota(composed[0], node.device, sizes)
+                             : view(node.operands[0], std::move(sizes), std::move(composed));
+    }
+    // Fusion can store a copy, which it cannot do with a view.
+    value = apply(ScalarOp::Copy, {value});
+  }
+  return share({op::View{std::move(map)}, graph_[value].dtype, graph_[value].device, std::move(sizes), {value}});
 }
 
 ValueId GraphBuilder::reshape(ValueId value, const Shape& sizes) {

@@ -44,7 +44,8 @@ std::optional<StorageId> adoptable(Placer& placer, const Outputs& outputs) {
 bool claim(const Layouts& layouts, StorageId storage, std::set<StorageId>& claimed) {
   // A result is numbered after what it views, so each is visited after all that lead to it.
   std::set<StorageId, std::greater<>> aliases{storage};
-  for (const StorageId id : aliases) aliases.insert(layouts.storages[id].viewed.begin(), layouts.storages[id].viewed.end());
+  for (const StorageId id : aliases)
+    aliases.insert(layouts.storages[id].viewed.begin(), layouts.storages[id].viewed.end());
   if (std::ranges::any_of(aliases, [&](StorageId id) { return claimed.contains(id); })) return false;
   claimed.merge(aliases);
   return true;

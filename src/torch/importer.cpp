@@ -250,6 +250,11 @@ std::optional<nb::list> Importer::lower(aten::Operator op, const nb::list& resul
   for (const nb::handle traced : results) given += traced.is_none() ? 0 : 1;
   if (op.results.size() != given || !aten::has_lowering(op.name)) return std::nullopt;
   if (given > 0 && !bring_numbers(op.arguments, op.results[0])) return std::nullopt;
+  if (const Value::Tensor* self = arguments.operands.empty() ? nullptr : tensor_in(arguments.operands[0])) {
+    if (needs_storage_offset(op, *self)) return std::nullopt;
+    if (needs_aligned_storage(op, *self))
+      std::get<aten::Tensor>(op.arguments[0].value).value = own_storages_.place(graph_, *self);
+  }
   const std::optional<std::vector<ValueId>> lowered = aten::lower(graph_, op);
   if (!lowered) return std::nullopt;
   nb::list values;
@@ -319,6 +324,7 @@ ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::
     operands.push_back(node_of(*operand));
     Shape& strides = call.operand_strides.emplace_back();
     if (const Value::Tensor* tensor = tensor_in(operand)) {
+      if (callee.is_aten && callee.may_alias) operands.back() = own_storages_.place(graph_, *tensor);
       const bool is_overwritten = std::ssize(operands) <= callee.overwritten_count;
       const bool contiguous = callee.operand_layout == Callee::Layout::Contiguous && !is_overwritten;
       strides = contiguous ? contiguous_strides(tensor->meta.sizes) : tensor->meta.layout.strides;
@@ -370,6 +376,7 @@ void Importer::add_output(const Value& value) {
   signature_.outputs.push_back(tensor ? Kind::Tensor : Kind::Object);
   if (tensor == nullptr) return graph_.contract().outputs.push_back({node_of(value), storage_count_++, {}});
   Contract::Output output{tensor->value, tensor->storage, tensor->meta.layout};
+  if (own_storages_.holds(*tensor)) output.value = own_storages_.place(graph_, *tensor);
   if (tensor->views_input) {
     output.input = tensor->base;
     output.layout.offset = output.layout.offset - tensor->base_layout.offset;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "torch/function.h"
+#include "torch/own_storages.h"
 #include "torch/symbols.h"
 #include "torch/traced.h"
 
@@ -64,6 +65,7 @@ class Importer {
   aten::Settings settings_;
   Symbols symbols_;
   Signature signature_;
+  OwnStorages own_storages_;
   nb::list inputs_;
   int storage_count_ = 0;
   /// By traced storage: an input that lies in it, or else the first tensor that `laid_out_as` put there.

@@ -153,7 +153,7 @@ Element apply(ScalarOp op, std::span<const Element> operands, DType from, DType 
 }
 
 Element reduce(ScalarOp combine, std::span<const Element> elements, DType dtype, bool chained) {
- if (is_float(dtype) && combine == Add) return sum(elements, dtype, chained);
+  if (is_float(dtype) && combine == Add) return sum(elements, dtype, chained);
   if (is_float(dtype) && combine == Mul) return product(elements, dtype);
   Element total{identity_of(combine, dtype)};
   for (const Element& element : elements) total = apply(combine, std::array{total, element}, dtype, dtype);

@@ -127,7 +127,8 @@ struct NodeEvaluator {
       if (arrivals.contains(std::nullopt)) return unspecified(node.dtype);
       std::vector<Element>& elements = arrivals[index];
       elements.insert(elements.begin(), operand(0).at(index));
-      return how.combine && elements.size() > 1 ? reduce(*how.combine, elements, node.dtype, /*chained=*/true) : elements.back();
+      return how.combine && elements.size() > 1 ? reduce(*how.combine, elements, node.dtype, /*chained=*/true)
+                                                : elements.back();
     });
   }
 
@@ -135,7 +136,7 @@ struct NodeEvaluator {
     return tabulate([&](Numbers index) {
       std::vector<Element> elements;
       for (; index[how.dim] >= 0; --index[how.dim]) elements.push_back(operand(0).at(index));
-return reduce(how.combine, elements, node.dtype, /*chained=*/true);
+      return reduce(how.combine, elements, node.dtype, /*chained=*/true);
     });
   }
 
