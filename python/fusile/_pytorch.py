@@ -121,7 +121,7 @@ def decompositions_of(ops: Sequence[OpOverload]) -> dict[Any, Callable[..., obje
     return {op: decomposition_table[op] for op in ops}
 
 
-_UPSAMPLING = [
+UPSAMPLING = [
     *(
         getattr(aten, f"{name}{dims}d")
         for name in ("upsample_nearest", "_upsample_nearest_exact")
@@ -142,7 +142,7 @@ def _keeping_upsampling_whole() -> Iterator[None]:
     """Tracing would replace it by indexing, with positions that are rounded otherwise than eager's."""
     keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
     with contextlib.ExitStack() as stack:
-        for packet in _UPSAMPLING:
+        for packet in UPSAMPLING:
             for op in (packet.default, packet.vec):
                 stack.enter_context(mock.patch.dict(op.py_kernels))
                 stack.enter_context(mock.patch.dict(op._dispatch_cache, clear=True))

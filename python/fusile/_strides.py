@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusile._pytorch import elementwise_order, suggest_memory_format
+from fusile._pytorch import UPSAMPLING, elementwise_order, suggest_memory_format
 
 aten = torch.ops.aten
 
@@ -19,12 +19,12 @@ aten = torch.ops.aten
 _Layout = Sequence[int] | torch.memory_format
 
 
+def _like_input(tensor: torch.Tensor, *_: object) -> _Layout:
+    return suggest_memory_format(tensor)
+
+
 def _like_input_on_cpu(tensor: torch.Tensor, *_: object) -> _Layout | None:
     return suggest_memory_format(tensor) if tensor.is_cpu else None
-
-
-def _like_batch_on_cpu(tensor: torch.Tensor, pads: Sequence[int]) -> _Layout | None:
-    return _like_input_on_cpu(tensor) if tensor.dim() == len(pads) // 2 + 2 else torch.contiguous_format
 
 
 def _contiguous_on_cpu(tensor: torch.Tensor) -> _Layout | None:
@@ -37,9 +37,8 @@ def _contiguous(*_: object) -> _Layout:
 
 def _like_product(left: Any, right: Any, *_: object) -> _Layout | None:
     """Eager lays out all elementwise results by one rule, which tracing follows for a product."""
-    if all(operand.is_contiguous() for operand in (left, right) if isinstance(operand, torch.Tensor)):
-        return None
-    return elementwise_order(left * right)
+    orders = [elementwise_order(operand) for operand in (left, right) if isinstance(operand, torch.Tensor)]
+    return None if all(order == sorted(order) for order in orders) else elementwise_order(left * right)
 
 
 def _dim_first(tensor: torch.Tensor, dim: int, *_: object) -> _Layout:
@@ -49,6 +48,7 @@ def _dim_first(tensor: torch.Tensor, dim: int, *_: object) -> _Layout:
 
 # For some operators: from their positional arguments to the layout of the first result, or None if tracing has it.
 _EAGER_LAYOUTS: dict[Callable[..., _Layout | None], list[Any]] = {
+    _like_input: [packet.default for packet in UPSAMPLING],
     _like_input_on_cpu: [
         aten._batch_norm_no_update.default,
         aten._batch_norm_with_update_functional.default,
@@ -58,8 +58,6 @@ _EAGER_LAYOUTS: dict[Callable[..., _Layout | None], list[Any]] = {
         aten.channel_shuffle.default,
         aten.native_batch_norm.default,
         aten.native_group_norm.default,
-    ],
-    _like_batch_on_cpu: [
         aten.reflection_pad2d.default,
         aten.reflection_pad3d.default,
         aten.replication_pad2d.default,

@@ -25,6 +25,19 @@ def test_elementwise_operators_that_broadcast_permuted_operands(device, other):
     assert_like_eager(lambda x, y: [op(x, y) for op in BINARY], reversed_layout(10, 1, 5, device=device), y)
 
 
+def test_upsampling_keeps_few_channels_last(device):
+    x = random(2, 3, 5, 6, device=device).contiguous(memory_format=torch.channels_last)
+    assert_like_eager(lambda x: [F.interpolate(x, 8, mode=mode) for mode in ("nearest", "bilinear", "bicubic")], x)
+
+
+def test_corrections_accept_sizes_that_depend_on_data():
+    def function(x):
+        found = x.nonzero()
+        return torch.logical_and(found > 0, found < 3), found[:, 0] // 2, found // 2
+
+    assert_like_eager(function, random(5, 4, device="cpu") > 0)
+
+
 def test_operators_that_choose_their_own_layout():
     def function(x, volume, classes):
         return (
@@ -33,6 +46,7 @@ def test_operators_that_choose_their_own_layout():
             torch.normal(x, x.abs()),
             F.pad(volume, (1,) * 6, "reflect"),
             F.pad(volume, (1,) * 6, "replicate"),
+            F.pad(volume[:, :, 0], (1,) * 6, "reflect"),
             F.nll_loss(volume[:, :, 0], classes, reduction="none"),
             x[0].unique(dim=1),
         )
