@@ -10,13 +10,15 @@ from torch import fx
 
 from fusile import _pytorch
 
+aten = torch.ops.aten
+
 GraphPass = Callable[[fx.GraphModule], fx.GraphModule | None]
 
 # In a node's meta: by position among its arguments, each tensor as it was traced before the pass.
 _PROMISES = "fusile_promises"
 
 
-def map_promised(node: fx.Node, convert: Callable[[fx.Node, torch.Tensor | None], object]) -> tuple[Any, Any]:
+def map_promised(node: fx.Node, convert: Callable[[fx.Node, torch.Tensor | None], Any]) -> Any:
     """The node's args and kwargs, with each node among them converted, given the tensor that it must be laid out as."""
     promises = node.meta.get(_PROMISES)
     if promises is None:
@@ -88,7 +90,10 @@ def _retrace(module: fx.GraphModule, node: fx.Node, retrace: Callable[..., None]
 
     if node.op == "call_method":
         node.op, node.target = "call_function", getattr(torch.Tensor, str(node.target))
-    if node.op == "call_function":
+    if node.target in (aten.view.default, aten._unsafe_view.default):
+        # Its operand may have other strides now, which makes no difference to a kernel.
+        retrace(node, aten.reshape.default, *map_promised(node, example))
+    elif node.op == "call_function":
         retrace(node, node.target, *map_promised(node, example))
     elif node.op == "get_attr":
         retrace(node, operator.attrgetter(str(node.target)), (module,), {})

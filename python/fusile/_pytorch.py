@@ -245,10 +245,10 @@ def _in_place_callee(op: OpOverload, base_count: int, has_views: bool) -> Callee
     layout = _layout(op)
 
     def run(bases: list[torch.Tensor], traced_offsets: list[int], /, **keywords: Any) -> tuple[object, ...]:
-        def regenerate(view: Any) -> torch.Tensor:
+        def regenerate(view: Any) -> Any:
             if isinstance(view, auto_functionalize.AsStridedViewInfo):
-                view.storage_offset += bases[view.base_index].storage_offset() - traced_offsets[view.base_index]
-            return view.regenerate_view(bases)  # type: ignore[no-any-return]
+                view.storage_offset += int(bases[view.base_index].storage_offset()) - traced_offsets[view.base_index]
+            return view.regenerate_view(bases)
 
         if has_views:
             views = auto_functionalize.read_view_information_from_args(names, types, keywords, bases)

@@ -223,6 +223,9 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
   python->keywords = make_template(keywords, holes);
   python->returns_sequence = returns_sequence;
   python->keeps_operands = !callee.is_aten;
+  // Arithmetic on Python's numbers leaves no operator to ATen.
+  const bool gives_number = traced_integer != nullptr || (results.size() == 1 && as<TracedFloat>(results[0]));
+  python->is_reported = callee.is_aten || callee.has_effects || !gives_number;
   for (const nb::handle binding : bindings) bind_size(*python, binding[0], binding[1]);
   if (traced_integer != nullptr && !returns_sequence) bind_size(*python, traced_integer->value, to_int());
 

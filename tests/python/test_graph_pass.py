@@ -99,6 +99,25 @@ def test_the_edited_graph_is_what_runs(device):
     assert_like_eager(program(torch.cos), torch.randn(4, 3, device=device), compiled=compiled)
 
 
+def test_a_view_outlives_its_operands_layout(device):
+    def by_columns(module):
+        (old,) = module.graph.find_nodes(op="call_function", target=aten.exp.default)
+        users = list(old.users)
+        with module.graph.inserting_before(users[0]):
+            new = old
+            for op in (aten.t.default, aten.contiguous.default, aten.t.default):
+                new = module.graph.call_function(op, (new,))
+        for user in users:
+            user.replace_input_with(old, new)
+
+    def fn(x):
+        y = x.exp()
+        return y, y.view(-1)[3:], y.view(2, -1) + 1
+
+    compiled = compile_whole(fn, options={"graph_pass": by_columns})
+    assert_like_eager(fn, torch.randn(4, 3, device=device), compiled=compiled)
+
+
 def returning(change):
     def graph_pass(module):
         output = module.graph.output_node()

@@ -20,7 +20,7 @@ FLOATS = {
 def test_python_floats(name, device):
     fn = FLOATS[name]
     report = fusile.explain(fn, torch.randn(5, 8, device=device), 0.5, 0.3, dynamic=True)
-    assert [call for call in report.fallbacks if call.startswith(("aten.", "prims."))] == []
+    assert report.fallbacks == []
     compiled = compile_whole(fn, dynamic=True)
     for count, (shape, eps, scale) in enumerate([((5, 8), 1e-3, 0.3), ((9, 70), -2.5, 1e30), ((3, 4), 0.0, -0.0)]):
         with torch.compiler.set_stance("fail_on_recompile" if count else "default"):

@@ -34,6 +34,7 @@ std::vector<reference::IdentityCall> identity_calls() {
   return {{std::make_shared<Identity>(Manner::Allocates)},
           {.callee = std::make_shared<Identity>(Manner::Allocates), .has_effects = true},
           {std::make_shared<Identity>(Manner::Fills)},
+          {.callee = std::make_shared<Identity>(Manner::Fills), .has_effects = true},  // its result may be unused
           {.callee = std::make_shared<Identity>(Manner::Aliases), .aliases = true}};
 }
 
