@@ -57,20 +57,19 @@ def held_bytes(device):
 @pytest.mark.parametrize("length", [2**50, 2**62])  # the second overflows a count of bytes
 def test_a_temporary_that_does_not_fit(length, device):
     def fn(x, repeats):
-        held = (x + 1).sort().values
-        return (held[:1].expand(repeats) + 1).sort().values[0] + held
+        held = (x + 1) @ x[:4]
+        return (held[0, :1].expand(repeats) + 1).sort().values[0] + held
 
     compiled = compile_whole(fn, dynamic=True)
-    x = torch.zeros(2**20, device=device)
+    x = torch.zeros(2**21 + 64, 4, device=device)  # large enough that malloc returns it to the system when it is freed
     with pytest.raises(RuntimeError) as eager:
         fn(x, length)
-    for _ in range(3):
-        assert_like_eager(fn, x, 5, compiled=compiled)
+    assert_like_eager(fn, x, 5, compiled=compiled)
     before = held_bytes(device)
-    for _ in range(40):
+    for _ in range(8):
         with pytest.raises(eager.type, match=r"allocate|overflow"):
             compiled(x, length)
-    assert held_bytes(device) - before < 10 * x.nbytes
+    assert held_bytes(device) - before < x.nbytes
 
 
 def test_memory_does_not_grow_with_calls(device):

@@ -7,7 +7,7 @@ import fusile
 from eager import assert_like_eager, compile_whole
 
 FLOATS = {
-    "arguments": lambda x, eps, scale: (x + eps) * (scale * 2),
+    "arguments": lambda x, eps, scale: (x + eps) * scale,
     "bfloat16": lambda x, eps, scale: x.bfloat16() * scale + eps,
     "of a size": lambda x, *_: x * x.shape[1] ** -0.5,
     "of a size, where no tensor may stand": lambda x, *_: (
