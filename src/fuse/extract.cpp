@@ -5,6 +5,7 @@
 #include <set>
 
 #include "fuse/canonical.h"
+#include "fuse/roots.h"
 
 namespace fusile {
 namespace {
@@ -12,21 +13,24 @@ namespace {
 /// Notes which inputs each output overwrites.
 std::optional<Refusal> find_overlaps(Extract& extract, const Layouts& layouts) {
   const size_t inputs = extract.buffers.size() - extract.group.outputs.size();
-  for (size_t output = 0; output < extract.group.outputs.size(); ++output) {
-    const Place& written = extract.buffers[inputs + output];
-    const auto is_overwritten = [&](StorageId id) {
-      return layouts.storages[id].memory == layouts.storages[written.storage].memory;
-    };
-    for (int other = 0; other < extract.buffers.size(); ++other) {
-      const Place& place = extract.buffers[other];
+  const auto memory_of = [&](StorageId id) { return layouts.storages[id].memory; };
+  std::map<StorageId, std::vector<size_t>> writers;  // by memory
+  for (size_t i = inputs; i < extract.buffers.size(); ++i) writers[memory_of(extract.buffers[i].storage)].push_back(i);
+
+  const Refusal clash{"one needs the memory that the other writes"};
+  for (int other = 0; other < extract.buffers.size(); ++other) {
+    const Place& place = extract.buffers[other];
+    const auto& storage = layouts.storages[place.storage];
+    for (const StorageId viewed : storage.viewed) {
+      if (!writers[memory_of(viewed)].empty()) return clash;
+    }
+    for (const size_t writer : writers[storage.memory]) {
+      const Place& written = extract.buffers[writer];
       if (other >= inputs && place.storage == written.storage) continue;
-      if (other < inputs && layouts.storages[place.storage].next == written.storage &&
-          byte_size(place.dtype) == byte_size(written.dtype)) {
-        extract.group.outputs[output].overlaps.push_back({other, place.layout.offset - written.layout.offset});
-      } else if (is_overwritten(place.storage) ||
-                 std::ranges::any_of(layouts.storages[place.storage].viewed, is_overwritten)) {
-        return Refusal{"one needs the memory that the other writes"};
+      if (other >= inputs || storage.next != written.storage || byte_size(place.dtype) != byte_size(written.dtype)) {
+        return clash;
       }
+      extract.group.outputs[writer - inputs].overlaps.push_back({other, place.layout.offset - written.layout.offset});
     }
   }
   return {};
@@ -84,6 +88,9 @@ std::variant<Extract, Refusal> Extractor::extract(std::span<const ValueId> membe
         !std::ranges::binary_search(cone.loaded, node.operands[0]))
       continue;
     if (auto place = view_of(layouts_.places[node.operands[0]], node)) sole_views[node.operands[0]] = {value, *place};
+  }
+  if (members.size() > 1 && cone.loaded.size() + cone.computed.size() - sole_views.size() > kMaxGroupNodes) {
+    return Refusal{"the kernel would be too large"};
   }
   for (const ValueId value : cone.loaded) {
     const auto view = sole_views.find(value);

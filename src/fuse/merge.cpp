@@ -7,7 +7,6 @@
 #include <unordered_map>
 
 #include "fuse/cost.h"
-#include "fuse/roots.h"
 #include "graph/growth.h"
 #include "support/error.h"
 
@@ -16,6 +15,10 @@ namespace {
 
 /// How many of the earlier readers of one tensor are tried as siblings.
 constexpr int kSiblingWindow = 4;
+
+/// Every merge analyses the whole group, so growing one a root at a time is quadratic. Groups of more roots than this
+/// wait for a second round, and then merge with each other.
+constexpr size_t kLargeGroup = 32;
 
 /// What is known about a group, wherever in the graph it occurs.
 struct Verdict {
@@ -31,8 +34,8 @@ struct Candidate {
   Verdict verdict;
 };
 
-/// Whether a kernel for the group could be analysed and compiled in bounded time.
-bool is_small(const Graph& group) {
+/// Whether the group's indices could be analysed and compiled in bounded time.
+bool has_small_indices(const Graph& group) {
   std::vector<int> growth;
   for (const Node& node : group.nodes) {
     int before = 1;
@@ -40,7 +43,7 @@ bool is_small(const Graph& group) {
     growth.push_back(before * index_growth(node));
     if (growth.back() > kMaxIndexGrowth) return false;
   }
-  return group.size() <= kMaxGroupNodes;
+  return true;
 }
 
 class Merger {
@@ -67,19 +70,11 @@ class Merger {
   }
 
   Fusion run() && {
-    // Each step in turn absorbs what it can. A merge can make a refused one legal, so it starts over after each.
+    std::vector<int> unfinished;
     for (const int step : steps_.dependencies.sort()) {
-      if (!is_kernel(step)) continue;
-      std::vector<std::string> reasons;
-      const auto absorb = [&](int other) {
-        const std::optional<Refusal> refusal = try_merge(step, other);
-        if (refusal) reasons.push_back(text(name_of(other), " and ", name_of(step), ": ", refusal->reason));
-        return !refusal;
-      };
-      while (std::ranges::any_of(partners(step), absorb)) reasons.clear();
-      refusals_.insert(reasons.begin(), reasons.end());
-      had_turn_[step] = true;
+      if (!take_turn(step, kLargeGroup)) unfinished.push_back(step);
     }
+    for (const int step : unfinished) take_turn(step, graph_.size());
     Fusion fusion{{}, {refusals_.begin(), refusals_.end()}};
     for (const int step : steps_.dependencies.sort()) fusion.steps.push_back(std::move(current_[step].step));
     return fusion;
@@ -87,6 +82,27 @@ class Merger {
 
  private:
   bool is_kernel(int step) const { return current_[step].step.source != nullptr; }
+
+  /// The step absorbs what it can, but for groups of more than `most_roots`. Returns false if it passed one over.
+  bool take_turn(int step, size_t most_roots) {
+    if (!is_kernel(step)) return true;
+    std::vector<std::string> reasons;
+    bool is_finished = true;
+    const auto absorb = [&](int other) {
+      if (current_[other].step.values.size() > most_roots) {
+        is_finished = false;
+        return false;
+      }
+      const std::optional<Refusal> refusal = try_merge(step, other);
+      if (refusal) reasons.push_back(text(name_of(other), " and ", name_of(step), ": ", refusal->reason));
+      return !refusal;
+    };
+    // A merge can make a refused one legal, so it starts over after each.
+    while (std::ranges::any_of(partners(step), absorb)) reasons.clear();
+    if (is_finished) refusals_.insert(reasons.begin(), reasons.end());
+    had_turn_[step] = true;
+    return is_finished;
+  }
 
   std::string name_of(int step) const {
     ValueId value = current_[step].step.values.back();
@@ -130,7 +146,7 @@ class Merger {
     auto extracted = extractor_.extract(members, stored);
     if (auto* refusal = std::get_if<Refusal>(&extracted)) return std::move(*refusal);
     Extract& extract = std::get<Extract>(extracted);
-    if (members.size() > 1 && !is_small(extract.group.graph)) return Refusal{"the kernel would be too large"};
+    if (members.size() > 1 && !has_small_indices(extract.group.graph)) return Refusal{"the kernel would be too large"};
 
     const auto [known, is_new] = verdicts_.try_emplace(to_text(extract.group));
     if (is_new) known->second = judge(std::move(extract.group));

@@ -46,3 +46,8 @@ def test_views_around_a_library_call_make_no_kernel(device):
     arguments = torch.randn(2, 5, 8, device=device), torch.randn(6, 8, device=device)
     assert fusile.explain(fn, *arguments).kernels == []
     assert_like_eager(fn, *arguments)
+
+
+def test_large_groups_still_merge_with_each_other(device):
+    report = fusile.explain(lambda x: [x + term for term in range(1, 81)], torch.randn(64, 64, device=device))
+    assert len(report.kernels) == 1
