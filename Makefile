@@ -52,6 +52,7 @@ test-python: .venv/.has-dev install
 bench: .venv/.has-dev install
 	.venv/bin/python benchmarks/measure.py kernels --device $(DEVICE)
 	.venv/bin/python benchmarks/measure.py models --device $(DEVICE) --backends fusile inductor aot_eager
+	.venv/bin/python benchmarks/compile_time.py --device $(DEVICE)
 
 lint: .venv/.has-dev configure-tests
 	@$(REQUIRE) clang-format-14 clang-tidy-14
