@@ -109,7 +109,7 @@ def _trace_uncorrected(op: Any, *arguments: object, **keywords: object) -> Any:
 def _laid_out(tensor: torch.Tensor, layout: _Layout) -> torch.Tensor:
     if isinstance(layout, torch.memory_format):
         return tensor.contiguous(memory_format=layout)
-    return tensor.permute(layout).contiguous().permute([layout.index(dim) for dim in range(tensor.dim())])
+    return tensor.permute(list(layout)).contiguous().permute([layout.index(dim) for dim in range(tensor.dim())])
 
 
 def _corrected(op: Any, layout_of: Callable[..., _Layout | None]) -> Callable[..., object]:
@@ -137,7 +137,7 @@ def _index_operands(source: torch.Tensor, indices: dict[int, torch.Tensor]) -> l
     rest = [dim for dim in range(source.dim()) if dim not in indices]
     are_adjacent = max(indices) - min(indices) < len(indices)
     split = min(indices) if are_adjacent else 0
-    tensors = torch.broadcast_tensors(*indices.values())
+    tensors = aten.broadcast_tensors(list(indices.values()))
     if not source.is_cpu and len({str(tensor.stride()) for tensor in tensors}) > 1:
         tensors = [tensor.contiguous() for tensor in tensors]
 
