@@ -19,7 +19,7 @@ CTEST = LD_LIBRARY_PATH=$(NVIDIA_LIBRARIES)$(LD_LIBRARY_PATH) ctest --output-on-
 
 DEVICE ?= $(shell .venv/bin/python -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")')
 
-.PHONY: demo wheel install test test-cpp test-sanitized test-python bench lint format clean configure-tests
+.PHONY: demo wheel install test test-cpp test-sanitized test-python test-opinfo bench lint format clean configure-tests
 .NOTPARALLEL:
 
 demo: .venv/.has-run install
@@ -48,6 +48,12 @@ test-sanitized: .venv/.has-run .venv/.has-build
 
 test-python: .venv/.has-dev install
 	.venv/bin/python -m pytest
+
+# All of PyTorch's OpInfo database, where test-python runs a sample. The results become docs/operators.md.
+test-opinfo: .venv/.has-dev install
+	rm -f build/opinfo.jsonl
+	.venv/bin/python tests/python/opinfo.py build/opinfo.jsonl
+	.venv/bin/python tools/document_operators.py build/opinfo.jsonl > docs/operators.md
 
 bench: .venv/.has-dev install
 	.venv/bin/python benchmarks/measure.py kernels --device $(DEVICE)

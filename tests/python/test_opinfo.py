@@ -1,0 +1,33 @@
+"""A seeded sample of PyTorch's OpInfo database, and the page that reports on all of it."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+from fusile._decompositions import LONG_TAIL
+from fusile._fusile import lowered_operators
+
+HERE = pathlib.Path(__file__).parent
+
+
+def test_a_sample_of_the_database_matches_eager(tmp_path):
+    results = tmp_path / "results.jsonl"
+    command = [sys.executable, HERE / "opinfo.py", results, "--sample", "100"]
+    run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert run.returncode == 0, run.stdout
+    assert results.read_text().count('"verdict": "right"') > 80
+
+
+def listed_under(heading):
+    page = (HERE.parents[1] / "docs" / "operators.md").read_text()
+    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    return {
+        name if "." in name.removeprefix("prims.") else f"{name}.default" for name in re.findall("`(.*?)`", section)
+    }
+
+
+def test_the_page_of_operators_is_current():
+    hint = "`make test-opinfo` rewrites docs/operators.md"
+    assert listed_under("Compiled") == set(lowered_operators()), hint
+    assert listed_under("Decomposed") == {str(op).removeprefix("aten.") for op in LONG_TAIL}, hint

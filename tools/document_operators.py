@@ -1,0 +1,89 @@
+"""Prints docs/operators.md, given the file of results that a full run of tests/python/opinfo.py has written."""
+
+import json
+import pathlib
+import sys
+import textwrap
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from fusile._decompositions import LONG_TAIL
+from fusile._fusile import lowered_operators
+
+PAGE = """\
+# Operators
+
+`make test-opinfo` writes this page.
+
+Fusile generates code for the operators under [Compiled](#compiled) and [Decomposed](#decomposed). It calls PyTorch's
+own kernel for all others, which is correct but does not fuse. `fusile.explain` lists those calls for your function.
+Composite operators such as `linear`, `cross_entropy` and `interpolate` are traced as the operators that they call.
+
+## Results on OpInfo
+
+PyTorch {version}'s database of operators runs through `torch.compile(fullgraph=True)` on the CPU, with up to five
+samples of each entry. Values, strides and the arguments after the call are compared with eager's. A value outside
+`assert_close`'s tolerance is right only if it is at most twice as far from the result in float64 as eager's is.
+
+| Inputs | Entries | Right | Wrong | `aot_eager` fails too | No sample | Right with no call to ATen |
+|---|---|---|---|---|---|---|
+{table}
+
+"permuted" is float32 with the dimensions of each input reordered in memory. An entry has no sample if eager accepts
+none, or if none has dimensions to reorder.
+
+## Compiled
+
+Even these go to ATen for complex, sparse or quantized tensors, on other devices than the CPU and CUDA, and for a few
+kinds of argument, such as a mask for an index or a scatter on a GPU in deterministic mode.
+
+{compiled}
+
+## Decomposed
+
+These are traced as compiled operators, by PyTorch's own decompositions.
+
+{decomposed}
+
+## Left to ATen
+
+The OpInfo run called ATen for these. An operator that is nowhere on this page goes there too.
+
+{left}
+"""
+
+
+def short_names(operators: Iterable[str]) -> set[str]:
+    return {name.removeprefix("aten.").removesuffix(".default") for name in operators}
+
+
+def listing(names: Iterable[str]) -> str:
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), width=120)
+
+
+def row(mode: str, records: list[dict[str, Any]]) -> str:
+    verdicts = [record["verdict"] for record in records]
+    counts = " | ".join(str(verdicts.count(verdict)) for verdict in ("right", "wrong", "excused", "no sample"))
+    generated = sum(record["verdict"] == "right" and not record["fallbacks"] for record in records)
+    return f"| {mode} | {len(records)} | {counts} | {generated} ({generated / len(records):.0%}) |"
+
+
+def main() -> None:
+    records = [json.loads(line) for line in pathlib.Path(sys.argv[1]).read_text().splitlines()]
+    modes = dict.fromkeys(record["mode"] for record in records)
+    compiled, decomposed = short_names(lowered_operators()), short_names(map(str, LONG_TAIL))
+    called = short_names(name for record in records for name in record["fallbacks"] if name.startswith("aten."))
+    page = PAGE.format(
+        version=torch.__version__.partition("+")[0],
+        table="\n".join(row(mode, [record for record in records if record["mode"] == mode]) for mode in modes),
+        compiled=listing(compiled),
+        decomposed=listing(decomposed),
+        left=listing(called - compiled),
+    )
+    print(page, end="")
+
+
+if __name__ == "__main__":
+    main()
