@@ -137,14 +137,15 @@ std::optional<std::vector<ValueId>> timely_readers(const Graph& graph, ValueId i
   for (const auto& [value, edit] : edits) states.push_back(value);
   std::vector<ValueId> readers;
   ValueId deadline = graph.size();
-  for (auto state = states.rbegin(); state != states.rend(); ++state) {
-    for (const auto [user, operand] : uses[*state]) {
+  std::ranges::reverse(states);
+  for (const ValueId state : states) {
+    for (const auto [user, operand] : uses[state]) {
       const auto edit = edits.find(user);
       if (edit != edits.end() && edit->second.kept[operand]) continue;
       if (deadline < graph.size() && (user > deadline || outlives_its_step(user))) return {};
       if (deadline < graph.size()) readers.push_back(user);
     }
-    if (*state != input && writes(edits.at(*state))) deadline = *state;
+    if (state != input && writes(edits.at(state))) deadline = state;
   }
   return readers;
 }

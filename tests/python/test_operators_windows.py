@@ -56,7 +56,8 @@ def test_averages(device, dtype):
 
 
 def test_windows_with_symbolic_sizes(device):
-    calls = [(random(*shape, device=device),) for shape in [(2, 3, 14, 19), (4, 5, 22, 13)]]
+    # On a GPU, PyTorch's tracing of upsampling guards on whether there are at least four channels.
+    calls = [(random(*shape, device=device),) for shape in [(2, 6, 14, 19), (4, 5, 22, 13)]]
     cases = {
         "max": MAXIMA["2d"],
         "averages": lambda x: (AVERAGES["inside"](x), F.adaptive_avg_pool2d(x, 5)),
