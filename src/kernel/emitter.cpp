@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernel/strided_load.h"
 #include "kernel/traffic.h"
 #include "support/error.h"
 #include "support/overloaded.h"
@@ -90,7 +91,13 @@ Reg Emitter::compute(const Term& term) {
                           const Reg holds = code_->less(-1, locate(test.value));
                           return holds == kNoReg ? code_->constant(int64_t{1}, {DType::Bool}) : holds;
                         },
-                        [&](const term::Load& load) { return code_->load(load.buffer, locate(load.offset), active()); },
+                        [&](const term::Load& load) {
+                          const Expr offset = locate(load.offset);
+                          const Reg strided = body_->device.kind == Device::Kind::Cpu
+                                                  ? load_strided(*code_, load.buffer, offset, active())
+                                                  : kNoReg;
+                          return strided != kNoReg ? strided : code_->load(load.buffer, offset, active());
+                        },
                         [&](const term::CheckedIndex& how) { return checked_index(operands[0], how, active()); },
                         [&](const term::Apply& apply) {
                           if (apply.op == ScalarOp::Cast) return code_->cast(operands[0], term.dtype);

@@ -10,8 +10,8 @@ import fusile
 from hub import download
 from workloads import models
 
-# Matmul, convolution, attention, pooling and scans.
-LIBRARY_OPERATOR = re.compile(r"\b(mm|bmm|addmm|baddbmm|convolution|cumsum)\b|_attention|_pool[123]d")
+# Matmul, convolution and attention.
+LIBRARY_OPERATOR = re.compile(r"\b(mm|bmm|addmm|baddbmm|convolution)\b|_attention")
 
 # How far a result may lie from eager's, as a share of its size. Sums are ordered differently in each norm and softmax.
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 5e-2}
