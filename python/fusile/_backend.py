@@ -22,16 +22,17 @@ log = logging.getLogger("fusile")
 class Backend:
     """A backend for Dynamo. `on_compiled` is told of each compiled graph, and of the seconds that it took.
 
-    Tests force random plans and schedules with `schedule_seed`.
+    Tests force random plans and schedules with `schedule_seed`, and one kind of schedule with `schedule_kind` too.
     """
 
     __name__ = "fusile"
 
     def __init__(
-        self, on_compiled: Callable[[Function, float], None] | None = None, schedule_seed: int | None = None
+        self, on_compiled: Callable[[Function, float], None] | None = None, schedule_seed: int | None = None, schedule_kind: str = ""
     ) -> None:
         self._on_compiled = on_compiled
         self._schedule_seed = schedule_seed
+        self._schedule_kind = schedule_kind
 
     def __call__(
         self,
@@ -51,7 +52,7 @@ class Backend:
         log.debug("compiling %s", module.graph)
         start = time.perf_counter()
         try:
-            function = compile_graph(module, self._schedule_seed)
+            function = compile_graph(module, self._schedule_seed, self._schedule_kind)
         except RuntimeError:
             log.error("failed to compile this graph:\n%s", module.print_readable(False, include_stride=True))
             raise

@@ -10,11 +10,13 @@ class Kernel:
     """One launch of generated code."""
 
     schedule: str
-    """How it runs, such as "pointwise" or "reduction"."""
+    """How it runs, such as "pointwise", "reduction" or "transpose"."""
     ops: list[str]
     """The operators that it computes, such as "aten.add.Tensor"."""
     source: str = field(repr=False)
     """Its LLVM IR or CUDA C++."""
+    remark: str = ""
+    """Why another schedule was passed over, if one was."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,7 +31,7 @@ class Report:
     """Fusile's own share of the first call, without PyTorch's tracing."""
 
     def __repr__(self) -> str:
-        rows = Counter((kernel.schedule, _summarise(kernel.ops)) for kernel in self.kernels)
+        rows = Counter((kernel.schedule, _describe(kernel)) for kernel in self.kernels)
         rows.update(("ATen", _short(name)) for name in self.fallbacks)
         table = [("calls", "schedule", "operators"), *((str(count), *row) for row, count in rows.items())]
         width = max(len(schedule) for _, schedule, _ in table)
@@ -45,6 +47,10 @@ def _short(name: str) -> str:
 def _summarise(ops: Iterable[str]) -> str:
     counts = Counter(map(_short, ops))
     return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
+
+
+def _describe(kernel: Kernel) -> str:
+    return _summarise(kernel.ops) + (f" ({kernel.remark})" if kernel.remark else "")
 
 
 def _counted(count: int, noun: str) -> str:

@@ -20,7 +20,7 @@ def _is_literal(node: fx.Node, held: torch.Tensor) -> bool:
     )
 
 
-def compile_graph(module: fx.GraphModule, schedule_seed: int | None = None) -> Function:
+def compile_graph(module: fx.GraphModule, schedule_seed: int | None = None, schedule_kind: str = "") -> Function:
     placeholders = module.graph.find_nodes(op="placeholder")
     sizes = _pytorch.SymbolicSizes()
     importer = Importer(sizes.describe, [sizes.traced(node.meta.get("val", ...)) for node in placeholders])
@@ -71,4 +71,4 @@ def compile_graph(module: fx.GraphModule, schedule_seed: int | None = None) -> F
         elif node.op not in ("placeholder", "output"):
             raise NotImplementedError(f"Fusile cannot compile a graph with a {node.op} node: {node.format_node()}")
     (outputs,), _ = map_promised(module.graph.output_node(), resolve_output)
-    return importer.compile(list(outputs), schedule_seed)
+    return importer.compile(list(outputs), schedule_seed, schedule_kind)

@@ -10,7 +10,6 @@ namespace {
 constexpr double kMinSecondsPerThread = 3e-6;
 /// Large enough to hide the cost of locating a tile, and small enough to share tiles evenly and to sum one in float32.
 constexpr int64_t kTilePoints = 4096;
-constexpr int64_t kSquareTileSide = 64;
 /// A kept row should stay in the second-level cache, and fit any thread's stack.
 constexpr int64_t kKeepBytes = 256 << 10;
 /// A kernel that moves this much would push its own output out of the last-level cache before anything reads it.
@@ -34,12 +33,6 @@ double bytes_moved(const Body& body) {
 double all_points(const Body& body) { return std::max(point_count(body, ~AxisSet{0}), 1.0); }
 double work_per_point(const Body& body) { return total_work(body) / all_points(body); }
 
-int64_t grain_of(const Body& body, int64_t lanes) {
-  const double seconds =
-      total_work(body) / static_cast<double>(lanes) / kInstructionsPerSecond + bytes_moved(body) / kBytesPerSecond;
-  return seconds == 0 ? 1 : static_cast<int64_t>(all_points(body) * kMinSecondsPerThread / seconds) + 1;
-}
-
 /// Lines are as long as memory allows. Very short ones waste lanes, so heavy arithmetic takes in one more axis, and
 /// pays for that with gathers.
 int inner_axes_of(const Body& body, std::span<const int> axes, int lanes) {
@@ -50,13 +43,6 @@ int inner_axes_of(const Body& body, std::span<const int> axes, int lanes) {
   const double gathers = static_cast<double>(accesses(body).size()) * kWorkPerGatheredLane;
   const bool flatten = work_per_point(body) / lanes + gathers < work_per_point(body) / length;
   return flatten ? merged + 1 : merged;
-}
-
-/// A streaming store saves reading the cache line that it overwrites, unless the kernel reads that anyway.
-bool streams(const Body& body, int64_t line_length) {
-  constexpr int64_t kMinLineLength = 64;
-  return line_length >= kMinLineLength && bytes_moved(body) >= kStreamingBytes &&
-         std::ranges::none_of(body.buffers, &Body::Buffer::shares_memory);
 }
 
 /// The hardware prefetcher stops at each page, and arithmetic keeps the core from running ahead to the next one. Many
@@ -88,24 +74,9 @@ int64_t splits_of(int64_t tasks, int64_t most) {
   return tasks >= kFewTasks ? 1 : std::clamp<int64_t>(most, 1, kSplitTasks / tasks);
 }
 
-/// Whether a large input is consecutive from one line to the next, rather than along a line.
-bool reads_across_lines(const Body& body, std::span<const int> axes, int64_t inner_axes) {
-  if (inner_axes >= std::ssize(axes)) return false;
-  const int row_axis = axes[axes.size() - inner_axes - 1];
-  return std::ranges::any_of(accesses(body), [&](const Access& access) {
-    return is_large_load(access) && stride_along(body, access, row_axis) == 1 &&
-           stride_along(body, access, axes.back()) != 0;
-  });
-}
-
 Knobs for_pointwise(const Body& body, const AxisOrder& order, int lanes) {
   Knobs knobs;
-  const int64_t length = lay_lines(body, order.kept, lanes, knobs);
-  if (reads_across_lines(body, order.kept, knobs.inner_axes) && length > kSquareTileSide) {
-    // A square tile uses all of each cache line that it gathers from, before that is evicted.
-    knobs.rows = knobs.columns = kSquareTileSide;
-    knobs.prefetch = 0;
-  }
+  lay_lines(body, order.kept, lanes, knobs);
   return knobs;
 }
 
@@ -152,9 +123,22 @@ Knobs for_columns(const Body& body, const AxisOrder& order, int lanes) {
 
 bool is_large_load(const Access& access) { return !access.is_store && access.bytes > (512 << 10); }
 
+int64_t grain_of(const Body& body, int64_t lanes) {
+  const double seconds =
+      total_work(body) / static_cast<double>(lanes) / kInstructionsPerSecond + bytes_moved(body) / kBytesPerSecond;
+  return seconds == 0 ? 1 : static_cast<int64_t>(all_points(body) * kMinSecondsPerThread / seconds) + 1;
+}
+
+/// A streaming store saves reading the cache line that it overwrites, unless the kernel reads that anyway.
+bool streams(const Body& body, int64_t line_length) {
+  constexpr int64_t kMinLineLength = 64;
+  return line_length >= kMinLineLength && bytes_moved(body) >= kStreamingBytes &&
+         std::ranges::none_of(body.buffers, &Body::Buffer::shares_memory);
+}
+
 Knobs choose_knobs(const Body& body, int lanes) {
   const AxisOrder order = order_axes(body);
-  if (is_ordered(body)) return for_ordered(body, order, lanes);
+  if (body.is_ordered()) return for_ordered(body, order, lanes);
   if (!body.has_reduction()) return for_pointwise(body, order, lanes);
   return order.innermost_is_kept ? for_columns(body, order, lanes) : for_rows(body, order, lanes);
 }

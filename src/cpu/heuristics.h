@@ -14,6 +14,12 @@ constexpr double kInstructionsPerSecond = 6e9;
 /// Whether the access reads more than stays in a core's own caches.
 bool is_large_load(const Access& access);
 
+/// The least number of points that is worth a thread.
+int64_t grain_of(const Body& body, int64_t lanes);
+
+/// Whether stores should bypass the caches.
+bool streams(const Body& body, int64_t line_length);
+
 /// The schedule that is likely the fastest with vectors of `lanes` float32 values. It depends on the body's shape
 /// alone, never on the number of threads, so neither do the kernel's results.
 Knobs choose_knobs(const Body& body, int lanes);

@@ -39,7 +39,7 @@ bool is_legal(const Knobs& knobs) {
 
 Schedule to_schedule(const Knobs& knobs, const Body& body) {
   const bool reduces = body.has_reduction();
-  Schedule schedule{reduces ? "reduction" : body.scatters() ? "scatter" : is_ordered(body) ? "scan" : "pointwise"};
+  Schedule schedule{reduces ? "reduction" : body.scatters() ? "scatter" : body.is_ordered() ? "scan" : "pointwise"};
   for (const Knob& knob : kKnobs) {
     if (reduces || !knob.only_reductions) schedule.knobs[knob.name] = knobs.*knob.field;
   }

@@ -36,8 +36,6 @@ struct Knobs {
   int64_t prefetch_pass = 0;
 };
 
-inline bool is_ordered(const Body& body) { return body.scatters() || body.scan() != kNoTerm; }
-
 Schedule to_schedule(const Knobs& knobs, const Body& body);
 /// Throws Error if the schedule is not legal for the body.
 Knobs to_knobs(const Schedule& schedule, const Body& body);

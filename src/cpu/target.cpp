@@ -7,6 +7,7 @@
 #include "cpu/jit.h"
 #include "cpu/lowering.h"
 #include "cpu/printer.h"
+#include "cpu/transpose.h"
 #include "support/error.h"
 
 namespace fusile::cpu {
@@ -79,6 +80,12 @@ class CpuKernel final : public Kernel {
   int64_t grain_;
 };
 
+Lowered lower(const Body& body, const Facts& facts, const Schedule& schedule) {
+  if (schedule.kind == Tiles::kKind) return lower_transpose(body, facts, schedule);
+  const Knobs knobs = to_knobs(schedule, body);
+  return (body.has_reduction() ? lower_reduction : body.is_ordered() ? lower_ordered : lower_pointwise)(body, facts, knobs);
+}
+
 class CpuTarget final : public Target {
  public:
   explicit CpuTarget(Processor processor) : processor_(std::move(processor)) {}
@@ -92,19 +99,20 @@ class CpuTarget final : public Target {
   }
 
   Schedule choose(const Body& body, const Facts& /*facts*/) const override {
-    return to_schedule(choose_knobs(body, processor_.lanes()), body);
+    const int lanes = processor_.lanes();
+    return tiled_or(to_schedule(choose_knobs(body, lanes), body), body,
+                    [&](const Transposition& transposition) { return choose_transpose(body, transposition, lanes); });
   }
 
   std::vector<Schedule> alternatives(const Body& body, const Facts& /*facts*/) const override {
-    std::vector<Schedule> schedules;
+    std::vector<Schedule> schedules = alternative_transposes(body);
     for (const Knobs& knobs : spread_of_knobs(body)) schedules.push_back(to_schedule(knobs, body));
     return schedules;
   }
 
   std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const override {
-    const Knobs knobs = to_knobs(schedule, body);
-    const auto lower = body.has_reduction() ? lower_reduction : is_ordered(body) ? lower_ordered : lower_pointwise;
-    return std::make_unique<CpuKernel>(lower(body, facts, knobs), knobs.grain, processor_);
+    const Lowered lowered = lower(body, facts, schedule);
+    return std::make_unique<CpuKernel>(lowered, schedule.knobs.at("grain"), processor_);
   }
 
  private:

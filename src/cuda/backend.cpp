@@ -9,6 +9,7 @@
 #include "cuda/printer.h"
 #include "cuda/reduction.h"
 #include "cuda/scan.h"
+#include "cuda/transpose.h"
 #include "support/error.h"
 
 namespace fusile::cuda {
@@ -21,6 +22,7 @@ constexpr int kAdditionsPerCycle = 128;
 
 Launches lower(const Body& body, const Facts& facts, const Schedule& schedule) {
   if (schedule.kind == Pointwise::kKind) return lower(body, facts, Pointwise::from(schedule));
+  if (schedule.kind == Tiles::kKind) return lower_transpose(body, facts, schedule);
   if (schedule.kind == Scan::kKind) return lower(body, facts, Scan::from(schedule));
   if (schedule.kind == Reduction::kKind) return lower(body, facts, Reduction::from(schedule));
   FUSILE_FAIL("no such CUDA schedule: ", schedule);

@@ -6,6 +6,7 @@
 #include "cuda/pointwise.h"
 #include "cuda/reduction.h"
 #include "cuda/scan.h"
+#include "cuda/transpose.h"
 #include "kernel/axis_order.h"
 #include "kernel/code_builder.h"
 #include "kernel/stages.h"
@@ -180,8 +181,9 @@ Reduction made_legal(Reduction how, const AxisOrder& order) {
 
 Schedule choose_schedule(const Body& body, const Facts& facts, const Gpu& gpu) {
   if (body.scan() != kNoTerm) return choose_scan(body).schedule();
-  return body.has_reduction() ? choose_reduction(body, facts, gpu).schedule()
-                              : made_legal(choose_pointwise(body, facts, gpu), body).schedule();
+  if (body.has_reduction()) return choose_reduction(body, facts, gpu).schedule();
+  return tiled_or(made_legal(choose_pointwise(body, facts, gpu), body).schedule(), body,
+                  [&](const Transposition& transposition) { return choose_transpose(body, facts, gpu, transposition); });
 }
 
 std::vector<Schedule> alternative_schedules(const Body& body) {
@@ -190,9 +192,12 @@ std::vector<Schedule> alternative_schedules(const Body& body) {
             Scan{.team = 32, .teams = 2, .unroll = 3}.schedule()};
   }
   if (!body.has_reduction()) {
-    return {made_legal(Pointwise{.threads = 32, .lanes = 1, .unroll = 3}, body).schedule(),
-            made_legal(Pointwise{.threads = 4, .lanes = 4, .unroll = 2}, body).schedule(),
-            made_legal(Pointwise{.threads = 64, .lanes = 8, .unroll = 1}, body).schedule()};
+    std::vector<Schedule> schedules = alternative_transposes(body);
+    for (const Pointwise& how : {Pointwise{.threads = 32, .lanes = 1, .unroll = 3}, Pointwise{.threads = 4, .lanes = 4, .unroll = 2},
+                                 Pointwise{.threads = 64, .lanes = 8, .unroll = 1}}) {
+      schedules.push_back(made_legal(how, body).schedule());
+    }
+    return schedules;
   }
   const AxisOrder order = order_axes(body);
   std::vector<Schedule> schedules;

@@ -52,6 +52,31 @@ __device__ inline float widen_float16(unsigned short bits) {
 #endif
 )";
 
+/// The library's sine carries a slow path for huge angles, which takes NVRTC long to inline and the GPU long to call.
+/// These reduce by pi in three parts, and call it for huge angles alone.
+constexpr const char* kSineOfDifference = R"(__device__ inline float sine_of_difference(float a, float n, unsigned sign) {
+  const float r = fmaf(n, 0x1.ee59dap-49f, fmaf(n, 0x1.777a5cp-24f, fmaf(n, -0x1.921fb6p+1f, a)));
+  const float s = r * r;
+  const float tail = fmaf(fmaf(fmaf(2.59974172e-06f, s, -0.000198069683f), s, 0.00833303202f), s, -0.166666582f);
+  return __uint_as_float(__float_as_uint(fminf(fmaxf(fmaf(r * s, tail, r), -1), 1)) ^ sign);
+}
+)";
+
+constexpr const char* kSine = R"(__device__ inline float sine(float x) {
+  const float a = fabsf(x), rounded = fmaf(a, 0.318309886f, 0x1.8p23f);
+  if (!(a <= 0x1p18f)) return call_sinf(x);
+  return sine_of_difference(a, rounded - 0x1.8p23f, (__float_as_uint(x) & 1u << 31) ^ __float_as_uint(rounded) << 31);
+}
+)";
+
+constexpr const char* kCosine = R"(__device__ inline float cosine(float x) {
+  const float a = fabsf(x), rounded = fmaf(a, 0.318309886f, 0.5f) + 0x1.8p23f;
+  if (!(a <= 0x1p18f)) return call_cosf(x);
+  const float y = sine_of_difference(a, rounded - 0x1.8p23f - 0.5f, __float_as_uint(rounded) << 31);
+  return a < 0x1p-12f ? 1 : y;
+}
+)";
+
 /// `min_or_nan` or `max_or_nan`, which is one instruction for float32 since Ampere.
 std::string extremum_helper(std::string_view name, char comparison) {
   return text("template <class T> __device__ inline T ", name, "_or_nan(T a, T b) { return a != a || a ", comparison,
@@ -224,6 +249,14 @@ std::string Speller::float_operation(ScalarOp op, std::span<const std::string> o
       return call(out_of_line("fmod" + suffix, 2, dtype));
     case ScalarOp::Sigmoid:
       return text("1 / (1 + ", float_operation(ScalarOp::Exp, std::array{text("-", operands[0])}, dtype), ")");
+    case ScalarOp::Sin:
+    case ScalarOp::Cos: {
+      const std::string library = out_of_line(text(info(op).name, suffix), 1, dtype);
+      if (dtype != DType::Float32) return call(library);
+      need(kSineOfDifference);
+      need(op == ScalarOp::Sin ? kSine : kCosine);
+      return call(op == ScalarOp::Sin ? "sine" : "cosine");
+    }
     default:
       const std::string function = text(info(op).name, suffix);
       return call(is_worth_inlining(op, dtype) ? function : out_of_line(function, info(op).arity, dtype));

@@ -5,9 +5,6 @@
 namespace fusile::cuda {
 namespace {
 
-/// More loads than this would cost more in registers than they hide in latency.
-constexpr size_t kMaxEarlyLoads = 16;
-
 std::vector<TermId> loads_behind(const Body& body, std::span<const TermId> results, std::span<const TermId> known) {
   std::vector<bool> needed(body.terms.size());
   for (const TermId result : results) needed[result] = true;
@@ -32,9 +29,9 @@ Position position_in(CodeBuilder& code, const Expr& vector, const Expr& count, i
 }
 
 void load_early(const Body& body, std::span<Emitter> steps, std::span<const TermId> results,
-                std::span<const TermId> known) {
+                std::span<const TermId> known, size_t most) {
   std::vector<TermId> loads = loads_behind(body, results, known);
-  loads.resize(std::min(loads.size(), kMaxEarlyLoads / steps.size()));
+  loads.resize(std::min(loads.size(), most / steps.size()));
   for (Emitter& step : steps) {
     for (const TermId load : loads) step.value(load);
   }

@@ -14,9 +14,12 @@ struct Position {
 /// The elements of vector number `vector`, which may lie past the `count` that there are.
 Position position_in(CodeBuilder& code, const Expr& vector, const Expr& count, int lanes);
 
+/// More loads than this would cost more in registers than they hide in latency.
+constexpr size_t kMaxEarlyLoads = 16;
+
 /// Issues every step's loads for `results` before any arithmetic, so that they are in flight together. NVRTC does not
 /// move a load above a branch, and division alone has one. What only `known` terms need is not loaded.
 void load_early(const Body& body, std::span<Emitter> steps, std::span<const TermId> results,
-                std::span<const TermId> known = {});
+                std::span<const TermId> known = {}, size_t most = kMaxEarlyLoads);
 
 }  // namespace fusile::cuda

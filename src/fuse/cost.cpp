@@ -2,13 +2,15 @@
 
 #include <algorithm>
 
-#include "kernel/traffic.h"
+#include "kernel/transposition.h"
 
 namespace fusile {
 namespace {
 
 /// How much more a byte costs when neighbouring lanes do not touch neighbouring elements.
 constexpr double kScatteredPenalty = 3;
+/// How much of that a transposing tile saves.
+constexpr double kTiledShare = 0.9;
 
 /// Arithmetic mostly hides behind memory traffic, or the reverse. This much of the lesser still shows.
 constexpr double kExposedShare = 0.25;
@@ -17,15 +19,22 @@ constexpr double kExposedShare = 0.25;
 
 double estimate_seconds(const Body& body, const Machine& machine) {
   const std::vector<int> order = memory_order(body);
+  const auto is_scattered = [&](const Access& access) {
+    const std::optional<Expr> stride = order.empty() ? std::nullopt : stride_along(body, access, order.back());
+    return stride && !stride->mentions(Role::Axis) && !stride->mentions(Role::Data) && std::abs(stride->hint()) > 1;
+  };
   std::vector<double> bytes(body.buffers.size());
   double scattered_bytes = 0;
   for (const Access& access : accesses(body)) {
     const Body::Buffer& buffer = body.buffers[access.buffer];
     const double whole = static_cast<double>(buffer.span.hint()) * byte_size(buffer.dtype);
     bytes[access.buffer] = std::min(bytes[access.buffer] + access.bytes, whole);
-    const std::optional<Expr> stride = order.empty() ? std::nullopt : stride_along(body, access, order.back());
-    if (stride && !stride->mentions(Role::Axis) && !stride->mentions(Role::Data) && std::abs(stride->hint()) > 1) {
-      scattered_bytes += access.bytes;
+    if (is_scattered(access)) scattered_bytes += access.bytes;
+  }
+  // A tile brings its two groups in line.
+  if (const auto transposition = scattered_bytes > 0 ? find_transposition(body) : std::nullopt) {
+    for (const Transposition::Side& side : transposition->sides) {
+      for (const Access& access : side.accesses) scattered_bytes -= is_scattered(access) ? kTiledShare * access.bytes : 0;
     }
   }
   double traffic = scattered_bytes * (kScatteredPenalty - 1);

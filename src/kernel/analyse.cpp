@@ -1,39 +1,13 @@
 #include <algorithm>
 #include <map>
 
+#include "kernel/axes.h"
 #include "kernel/body.h"
 #include "kernel/domain.h"
 #include "kernel/tracer.h"
 
 namespace fusile {
 namespace {
-
-AxisSet axes_in(const Expr& expr) {
-  AxisSet result = 0;
-  for (const Expr& variable : variables(expr)) {
-    if (variable.role() == Role::Axis) result |= AxisSet{1} << variable.id();
-  }
-  return result;
-}
-
-/// Fills in what each term varies along, and how many reductions it waits for.
-void find_depths(Body& body) {
-  const AxisSet all = body.axes.empty() ? 0 : ~AxisSet{0} >> (64 - body.axes.size());
-  for (Term& term : body.terms) {
-    const auto inherit = [&](TermId used) {
-      term.axes |= body.terms[used].axes;
-      term.stage = std::max(term.stage, body.terms[used].stage);
-    };
-    std::ranges::for_each(term.operands, inherit);
-    if (term.guard != kNoTerm) inherit(term.guard);
-    if (const Expr* expr = expr_of(term)) term.axes |= axes_in(*expr);
-    if (term.as<term::Reduce>() != nullptr) {
-      term.axes = all & ~body.reduced_axes();
-      ++term.stage;
-    }
-    if (term.as<term::Scan>() != nullptr) term.axes = all;
-  }
-}
 
 void describe_buffers(const Group& group, Body& body) {
   for (const Node& node : group.graph.nodes) {
@@ -138,7 +112,7 @@ std::variant<Body, Refusal> analyse(const Group& group) {
       if (races(body, body.stores[output], overlap)) return Refusal{"one overwrites what the other has yet to read"};
     }
   }
-  return body;
+  return body.is_pointwise() ? regroup_axes(body) : body;
 }
 
 }  // namespace fusile

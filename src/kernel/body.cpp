@@ -25,6 +25,12 @@ std::string describe(const Term& term) {
 
 }  // namespace
 
+Expr Body::points() const {
+  Expr count = 1;
+  for (const Axis& axis : axes) count *= axis.extent;
+  return count;
+}
+
 AxisSet Body::reduced_axes() const {
   AxisSet result = 0;
   for (size_t axis = 0; axis < axes.size(); ++axis) result |= AxisSet{axes[axis].reduced} << axis;
@@ -57,6 +63,33 @@ Expr* expr_of(Term& term) {
                         [](auto&) -> Expr* { return nullptr; },
                     },
                     term.op);
+}
+
+AxisSet axes_in(const Expr& expr) {
+  AxisSet result = 0;
+  for (const Expr& variable : variables(expr)) {
+    if (variable.role() == Role::Axis) result |= AxisSet{1} << variable.id();
+  }
+  return result;
+}
+
+void find_depths(Body& body) {
+  const AxisSet all = body.axes.empty() ? 0 : ~AxisSet{0} >> (64 - body.axes.size());
+  for (Term& term : body.terms) {
+    term.axes = term.stage = 0;
+    const auto inherit = [&](TermId used) {
+      term.axes |= body.terms[used].axes;
+      term.stage = std::max(term.stage, body.terms[used].stage);
+    };
+    std::ranges::for_each(term.operands, inherit);
+    if (term.guard != kNoTerm) inherit(term.guard);
+    if (const Expr* expr = expr_of(term)) term.axes |= axes_in(*expr);
+    if (term.as<term::Reduce>() != nullptr) {
+      term.axes = all & ~body.reduced_axes();
+      ++term.stage;
+    }
+    if (term.as<term::Scan>() != nullptr) term.axes = all;
+  }
 }
 
 std::string to_text(const Body& body) {

@@ -113,16 +113,22 @@ struct Body {
   std::vector<Expr> index_bounds;
 
   Expr variable(int axis) const { return Expr::variable(Role::Axis, axis, axes[axis].extent); }
+  Expr points() const;
   AxisSet reduced_axes() const;
   bool has_reduction() const;
   std::vector<int> ordered_axes() const;
   /// The Scan term, of which there is at most one.
   TermId scan() const;
   bool scatters() const { return stores[0].scatters; }
+  bool is_ordered() const { return scatters() || scan() != kNoTerm; }
+  bool is_pointwise() const { return !has_reduction() && !is_ordered(); }
 };
 
 /// The term's expression, if it has one.
 Expr* expr_of(Term& term);
+AxisSet axes_in(const Expr& expr);
+/// Sets what each term varies along, and how many reductions it waits for.
+void find_depths(Body& body);
 
 /// Why something is not legal, for the report.
 struct Refusal {

@@ -14,6 +14,7 @@
 #include <optional>
 #include <utility>
 
+#include "kernel/axes.h"
 #include "kernel/tracer.h"
 
 namespace fusile {
@@ -34,31 +35,6 @@ struct Anchor : Domain::Anchor {
   /// Until it is placed these are its own, and afterwards none.
   std::vector<Variable> variables;
 };
-
-/// `variable == outer * inner_extent + inner`.
-struct Split {
-  Expr variable;
-  Expr inner_extent;
-};
-
-/// A split that moves a variable's high part out of some division in `expr`.
-std::optional<Split> find_split(const Expr& expr) {
-  if (!expr.mentions(Role::Axis)) return {};
-  for (const Expr& operand : expr.operands()) {
-    if (auto split = find_split(operand)) return split;
-  }
-  if (expr.kind() != Expr::Kind::FloorDiv && expr.kind() != Expr::Kind::Mod) return {};
-  for (const Expr& variable : variables(expr.operands()[0])) {
-    const auto linear = variable.role() == Role::Axis ? linear_in(expr.operands()[0], variable) : std::nullopt;
-    if (!linear || linear->coefficient == 0) continue;
-    const Expr step = known_at_most(0, linear->coefficient) ? linear->coefficient : -linear->coefficient;
-    const auto inner = exact_div(expr.operands()[1], step);
-    if (inner && *inner != 1 && *inner != variable.extent() && exact_div(variable.extent(), *inner)) {
-      return Split{variable, *inner};
-    }
-  }
-  return {};
-}
 
 bool holds(const Shape& index, const Expr& variable) {
   return std::ranges::any_of(index, [&](const Expr& entry) {

@@ -1,5 +1,6 @@
 #include "kernel/fickle_target.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -11,7 +12,8 @@ namespace {
 
 class FickleTarget final : public Target {
  public:
-  FickleTarget(std::shared_ptr<const Target> target, uint64_t seed) : target_(std::move(target)), seed_(seed) {}
+  FickleTarget(std::shared_ptr<const Target> target, uint64_t seed, std::string kind)
+      : target_(std::move(target)), seed_(seed), kind_(std::move(kind)) {}
 
   Machine machine() const override {
     Machine machine = target_->machine();
@@ -25,8 +27,12 @@ class FickleTarget final : public Target {
     // Kernels compile in parallel, so the choice must not depend on their order.
     uint64_t bits = seed_;
     for (const char letter : text(body, join(facts.alignments))) bits = mix(bits, letter);
-    if (bits % 4 == 0) return target_->choose(body, facts);
-    const std::vector<Schedule> schedules = alternatives(body, facts);
+    std::vector<Schedule> schedules = alternatives(body, facts);
+    const auto is_other = [&](const Schedule& schedule) { return schedule.kind != kind_; };
+    const bool is_forced = !std::ranges::all_of(schedules, is_other);
+    if (is_forced) std::erase_if(schedules, is_other);
+    Schedule usual = target_->choose(body, facts);
+    if (bits % 4 == 0 && !(is_forced && is_other(usual))) return usual;
     return schedules[bits / 4 % schedules.size()];
   }
 
@@ -41,12 +47,13 @@ class FickleTarget final : public Target {
  private:
   std::shared_ptr<const Target> target_;
   uint64_t seed_;
+  std::string kind_;
 };
 
 }  // namespace
 
-std::shared_ptr<const Target> make_fickle(std::shared_ptr<const Target> target, uint64_t seed) {
-  return std::make_shared<FickleTarget>(std::move(target), seed);
+std::shared_ptr<const Target> make_fickle(std::shared_ptr<const Target> target, uint64_t seed, std::string kind) {
+  return std::make_shared<FickleTarget>(std::move(target), seed, std::move(kind));
 }
 
 }  // namespace fusile

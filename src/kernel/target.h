@@ -36,7 +36,9 @@ Body specialise(const Body& body, const Facts& facts, std::span<const int64_t> h
 struct Schedule {
   std::string kind;
   std::map<std::string, int64_t> knobs;
-  bool operator==(const Schedule&) const = default;
+  /// For the report: why another kind was passed over.
+  std::string remark = {};
+  bool operator==(const Schedule& other) const { return kind == other.kind && knobs == other.knobs; }
 };
 std::string to_text(const Schedule& schedule);
 

@@ -10,8 +10,33 @@ namespace {
 
 double hint_of(const Expr& size) { return static_cast<double>(size.hint()); }
 
-/// The distance between neighbours along `axis`, near the start of the domain. It is 0 if the access does not move,
-/// and very large where an index tensor decides.
+}  // namespace
+
+std::vector<Access> accesses(const Body& body) {
+  std::vector<Access> result;
+  const auto add = [&](int buffer, const Expr& offset, AxisSet axes, bool is_store, int id) {
+    const double elements = std::min(point_count(body, axes), hint_of(body.buffers[buffer].span));
+    result.push_back({buffer, offset, axes, is_store, elements * byte_size(body.buffers[buffer].dtype), id});
+  };
+  for (TermId id = 0; id < body.terms.size(); ++id) {
+    const Term& term = body.terms[id];
+    if (const auto* load = term.as<term::Load>()) add(load->buffer, load->offset, term.axes, false, id);
+  }
+  for (int id = 0; id < body.stores.size(); ++id) {
+    const Body::Store& store = body.stores[id];
+    add(store.buffer, store.offset, store.axes, true, id);
+  }
+  return result;
+}
+
+std::optional<Expr> stride_along(const Body& body, const Access& access, int axis) {
+  for (const Expr& variable : variables(access.offset)) {
+    if (variable.role() == Role::Data && (body.terms[variable.id()].axes >> axis & 1) != 0) return {};
+  }
+  const auto linear = linear_in(access.offset, body.variable(axis));
+  return linear ? std::optional(linear->coefficient) : std::nullopt;
+}
+
 double typical_stride(const Body& body, const Access& access, int axis) {
   if ((access.axes >> axis & 1) == 0) return 0;
   const auto offset_at = [&](int64_t position) {
@@ -26,27 +51,12 @@ double typical_stride(const Body& body, const Access& access, int axis) {
   return access.offset.mentions(Role::Data) ? hint_of(body.buffers[access.buffer].span) : 0;
 }
 
-}  // namespace
-
-std::vector<Access> accesses(const Body& body) {
-  std::vector<Access> result;
-  const auto add = [&](int buffer, const Expr& offset, AxisSet axes, bool is_store) {
-    const double elements = std::min(point_count(body, axes), hint_of(body.buffers[buffer].span));
-    result.push_back({buffer, offset, axes, is_store, elements * byte_size(body.buffers[buffer].dtype)});
-  };
-  for (const Term& term : body.terms) {
-    if (const auto* load = term.as<term::Load>()) add(load->buffer, load->offset, term.axes, false);
+bool is_linear(const Body& body, const Access& access, std::span<const int> axes) {
+  for (size_t i = 1; i < axes.size(); ++i) {
+    const std::optional<Expr> step = stride_along(body, access, axes[i]);
+    if (!step || stride_along(body, access, axes[i - 1]) != *step * body.axes[axes[i]].extent) return false;
   }
-  for (const Body::Store& store : body.stores) add(store.buffer, store.offset, store.axes, true);
-  return result;
-}
-
-std::optional<Expr> stride_along(const Body& body, const Access& access, int axis) {
-  for (const Expr& variable : variables(access.offset)) {
-    if (variable.role() == Role::Data && (body.terms[variable.id()].axes >> axis & 1) != 0) return {};
-  }
-  const auto linear = linear_in(access.offset, body.variable(axis));
-  return linear ? std::optional(linear->coefficient) : std::nullopt;
+  return true;
 }
 
 std::vector<int> memory_order(const Body& body) {
@@ -83,12 +93,8 @@ int mergeable_suffix(const Body& body, std::span<const int> order) {
   const std::vector<Access> all = accesses(body);
   const int count = static_cast<int>(order.size());
   for (int merged = 1; merged < count; ++merged) {
-    const int inner = order[count - merged];
-    const int outer = order[count - merged - 1];
-    for (const Access& access : all) {
-      const auto step = stride_along(body, access, inner);
-      if (!step || stride_along(body, access, outer) != *step * body.axes[inner].extent) return merged;
-    }
+    const auto goes_on = [&](const Access& access) { return is_linear(body, access, order.subspan(count - merged - 1, 2)); };
+    if (!std::ranges::all_of(all, goes_on)) return merged;
   }
   return count;
 }

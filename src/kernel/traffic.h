@@ -17,11 +17,19 @@ struct Access {
   AxisSet axes;
   bool is_store;
   double bytes;  ///< of the distinct elements that it touches
+  int id;        ///< of its term, or of its store
 };
 std::vector<Access> accesses(const Body& body);
 
 /// How far the access moves per step along `axis`, if that is the same everywhere.
 std::optional<Expr> stride_along(const Body& body, const Access& access, int axis);
+
+/// The distance between neighbours along `axis`, near the start of the domain. It is 0 if the access does not move,
+/// and very large where an index tensor decides.
+double typical_stride(const Body& body, const Access& access, int axis);
+
+/// Whether the access moves by the same distance for each step along the flattened `axes`.
+bool is_linear(const Body& body, const Access& access, std::span<const int> axes);
 
 /// All axes, outermost first, nested so that the most bytes are visited in memory order.
 std::vector<int> memory_order(const Body& body);

@@ -387,7 +387,7 @@ void Importer::add_output(const Value& value) {
   graph_.contract().outputs.push_back(std::move(output));
 }
 
-Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed) {
+Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed, const std::string& schedule_kind) {
   Holes holes;
   signature_.results = make_template(nb::tuple(nb::handle(outputs)), holes);
   std::unordered_map<int, const Value*> first_in_storage;
@@ -405,8 +405,8 @@ Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> sche
   }
   signature_.size_count = symbols_.count();
 
-  const Targets targets = [schedule_seed](Device device) {
-    return schedule_seed ? make_fickle(native_target(device), *schedule_seed) : native_target(device);
+  const Targets targets = [&](Device device) {
+    return schedule_seed ? make_fickle(native_target(device), *schedule_seed, schedule_kind) : native_target(device);
   };
   std::unique_ptr<const Program> program;
   {

@@ -33,7 +33,7 @@ class Importer {
   nb::object laid_out_as(const Value& value, nb::handle traced);
   /// Fixes the contract and compiles. The importer is of no use afterwards. Tests force random schedules with
   /// `schedule_seed`.
-  Function compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed);
+  Function compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed, const std::string& schedule_kind);
 
  private:
   /// The Values that were taken out of a Template.

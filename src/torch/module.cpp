@@ -27,7 +27,7 @@ nb::object traced_offset(const Value& value) {
 nb::list kernels_of(const Function& function) {
   nb::list kernels;
   for (const auto& [variant, ops] : function.program().report().launches) {
-    kernels.append(nb::make_tuple(variant->schedule.kind, ops, variant->kernel->source()));
+    kernels.append(nb::make_tuple(variant->schedule.kind, ops, variant->kernel->source(), variant->schedule.remark));
   }
   return kernels;
 }
@@ -57,7 +57,7 @@ void define(nb::module_& module) {
       .def("constant", &Importer::constant)
       .def("call", &Importer::call)
       .def("laid_out_as", &Importer::laid_out_as)
-      .def("compile", &Importer::compile, nb::arg(), nb::arg().none());
+      .def("compile", &Importer::compile, nb::arg(), nb::arg().none(), nb::arg());
 
   module.def("lowered_operators", aten::lowered_operators);
 

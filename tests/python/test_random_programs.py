@@ -16,7 +16,7 @@ BATCH = 100
 FIRST = int(os.environ.get("FUSILE_TEST_SEED", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("FUSILE_TEST_GRAPHS", BATCH)))
 # A GPU scatters under its pointwise schedule.
-KINDS = {"cpu": {"pointwise", "reduction", "scan", "scatter"}, "cuda": {"pointwise", "reduction", "scan"}}
+KINDS = {"cpu": {"pointwise", "transpose", "reduction", "scan", "scatter"}, "cuda": {"pointwise", "transpose", "reduction", "scan"}}
 
 
 def whole_storage(tensor):
@@ -56,7 +56,7 @@ def test_random_programs_match_eager(seeds, device):
     kinds, failures = set(), []
 
     def note_kinds(function, _):
-        kinds.update(kind for kind, _, _ in function.kernels)
+        kinds.update(kind for kind, *_ in function.kernels)
 
     for seed in seeds:
         program = random_program(seed, device)

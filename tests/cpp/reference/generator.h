@@ -29,7 +29,7 @@ class Generator {
   ValueId new_input(const Shape& sizes, DType dtype);
   ValueId fresh(const Shape& sizes, DType dtype);
   /// A value of these sizes and this dtype: made of an earlier one if possible, which closes a diamond.
-  ValueId partner(const Shape& sizes, DType dtype);
+  ValueId partner(const Shape& wanted, DType wanted_dtype);
   ValueId partner(ValueId value) { return partner(sizes(value), dtype(value)); }
   ValueId with_constant(ScalarOp op, ValueId value, int64_t constant);
   /// Runs `compute` in float32 if the value is a 16-bit float.

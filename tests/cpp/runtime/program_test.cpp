@@ -135,9 +135,9 @@ TEST(Program, AnInputIsDroppedAfterItsLastUse) {
 
 TEST(Program, RunsOnManyThreadsAtOnce) {
   const Program program = around(Library(copy_into_result, {.fills_result = true}));
-  std::vector<std::jthread> threads(8);
-  for (size_t thread = 0; thread < threads.size(); ++thread) {
-    threads[thread] = std::jthread([&, input = Floats(4, static_cast<float>(thread))] {
+  std::vector<std::jthread> threads;
+  for (int thread = 0; thread < 8; ++thread) {
+    threads.emplace_back([&, input = Floats(4, static_cast<float>(thread))] {
       for (int repeat = 0; repeat < 500; ++repeat) ASSERT_EQ(run(program, input), input);
     });
   }

@@ -41,7 +41,7 @@ T atomicCAS(T* element, T expected, T value) {
 UNARY(fabs) UNARY(sqrt) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint) UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log)
 UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(erf) UNARY(erfc) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos)
 UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
-BINARY(fmod) BINARY(pow) BINARY(atan2)
+BINARY(fmod) BINARY(pow) BINARY(atan2) BINARY(fmin) BINARY(fmax)
 extern "C" float fmaf(float, float, float);
 extern "C" double fma(double, double, double);
 // clang-format on

@@ -1,0 +1,202 @@
+#include "cpu/transpose.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <numeric>
+
+#include "cpu/heuristics.h"
+#include "cpu/reorder.h"
+#include "cpu/tiling.h"
+
+namespace fusile::cpu {
+namespace {
+
+/// Of the values that cross one tile. The stack holds them twice.
+constexpr int64_t kTileBytes = 64 << 10;
+constexpr int64_t kMinTilePoints = 256;
+/// A line shorter than this goes on into the next dimension, if memory does.
+constexpr int64_t kShortLine = 64;
+
+int64_t tune(const char* name, int64_t usual) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }
+
+Schedule schedule_of(const Tiles& tiles, int64_t lanes, int64_t grain, bool stream, bool prefetch) {
+  Schedule schedule = tiles.schedule();
+  schedule.knobs.insert({{"lanes", lanes}, {"grain", grain}, {"stream", stream}, {"prefetch", prefetch}});
+  return schedule;
+}
+
+/// Shuffles of bytes are much cheaper than those of masks.
+DType stored_as(DType dtype) { return dtype == DType::Bool ? DType::UInt8 : dtype; }
+
+/// The code of one task.
+class TileWriter {
+ public:
+  TileWriter(const Body& body, const Transposition& transposition, const Tiles& tiles, const Schedule& schedule,
+             CodeBuilder& code)
+      : body_(body),
+        transposition_(transposition),
+        tiles_(tiles),
+        lanes_(static_cast<int>(schedule.knobs.at("lanes"))),
+        streams_(schedule.knobs.at("stream") != 0),
+        prefetches_(schedule.knobs.at("prefetch") != 0),
+        code_(code) {}
+
+  void write(const std::vector<TilePhase>& phases, const Expr& tile) {
+    leading_side_ = tune("ORDER", 0) ? phases[0].side : phases.back().side;
+    origin_ = tiles_.origin(tile, leading_side_);
+    for (int dimension = 0; dimension < 4; ++dimension) {
+      const Expr& extent = tiles_.extent(dimension);
+      const int64_t length = tiles_.length(dimension);
+      used_.push_back(exact_div(extent, length) ? length : min(length, extent - origin_[dimension]));
+    }
+    for (const TilePhase& phase : phases) {
+      const int other = 1 - phase.side;
+      const Matrices matrices{tiles_.length(Tiles::kRest),   tiles_.length(other), tiles_.length(phase.side),
+                              tiles_.length(Tiles::kCommon), used_[Tiles::kRest],  used_[other],
+                              used_[phase.side]};
+      const auto allocate = [&](TermId term) {
+        return code_.allocate(Code::Buffer::Space::Local, stored_as(body_.terms[term].dtype),
+                              matrices.buffer_elements(lanes_));
+      };
+      sent_.clear();
+      std::ranges::transform(phase.sends, std::back_inserter(sent_), allocate);
+      walk(phase);
+      received_.clear();
+      std::ranges::transform(phase.sends, std::back_inserter(received_), allocate);
+      for (size_t i = 0; i < sent_.size(); ++i) {
+        // A square of 64-bit elements would not fit in the registers.
+        const bool is_wide = byte_size(code_.buffer(sent_[i]).dtype) == 8 && lanes_ > 1;
+        emit_reorder(code_, sent_[i], received_[i], matrices, is_wide ? lanes_ / 2 : lanes_);
+      }
+    }
+  }
+
+ private:
+  /// The innermost dimensions of a walk, which vectors run along. All but the first of them are whole.
+  struct Line {
+    int first;  ///< its position in the walk
+    std::vector<int> axes;
+    int64_t inner_points = 1;
+  };
+
+  Line line_of(int side) const {
+    const std::array<int, 4> order = Tiles::walk(side);
+    Line line{3, tiles_.axes(Tiles::kCommon)};
+    for (; line.first > 0 && tiles_.is_whole(order[line.first]); --line.first) {
+      const int64_t points = line.inner_points * tiles_.length(order[line.first]);
+      std::vector<int> axes = tiles_.axes(order[line.first - 1]);
+      axes.insert(axes.end(), line.axes.begin(), line.axes.end());
+      const auto goes_on = [&](const Access& access) { return is_linear(body_, access, axes); };
+      if (line.first < 3 &&
+          (points >= kShortLine || !std::ranges::all_of(transposition_.sides[side].accesses, goes_on))) {
+        break;
+      }
+      line.axes = axes;
+      line.inner_points = points;
+    }
+    return line;
+  }
+
+  void walk(const TilePhase& phase) {
+    const Line line = line_of(phase.side);
+    const std::array<int, 4> order = Tiles::walk(phase.side);
+    const std::function<void(int, Emitter, const Expr&)> descend = [&](int depth, Emitter emitter, const Expr& outer) {
+      const int dimension = order[depth];
+      const int64_t length = tiles_.length(dimension);
+      if (depth == line.first) return sweep(phase, line, dimension, emitter, outer * length * line.inner_points);
+      const auto one_step = [&](const Expr& step) {
+        descend(depth + 1, emitter.at(tiles_.axes(dimension), origin_[dimension] + step), outer * length + step);
+      };
+      code_.loop(0, used_[dimension], one_step, 1, length);
+    };
+    descend(0, Emitter(body_, code_), 0);
+  }
+
+  /// `start` is where the line lies in the buffers. Lines are written in order, so the last vector needs no mask there.
+  void sweep(const TilePhase& phase, const Line& line, int dimension, const Emitter& emitter, const Expr& start) {
+    const int64_t columns = tiles_.length(dimension) * line.inner_points;
+    const Tiling tiling(body_, line.axes, {std::ssize(line.axes), 1, columns, lanes_});
+    const Segment segment{emitter, 0, origin_[dimension] * line.inner_points, used_[dimension] * line.inner_points,
+                          std::gcd(known_divisor(tiling.line_length()), columns)};
+    const bool streams = streams_ && !phase.stores.empty();
+    const auto visit = [&](Points& points) {
+      const Expr at = start + points.column - segment.first;
+      if (prefetches_) prefetch(phase, points.emitter, streams);
+      for (size_t i = 0; i < received_.size(); ++i) {
+        const Reg value = code_.load(received_[i], at, points.emitter.mask());
+        points.emitter.bind(phase.receives[i], code_.cast(value, body_.terms[phase.receives[i]].dtype));
+      }
+      for (size_t i = 0; i < sent_.size(); ++i) {
+        code_.store(sent_[i], at, code_.cast(points.emitter.value(phase.sends[i]), code_.buffer(sent_[i]).dtype));
+      }
+      points.emitter.store(phase.stores, streams);
+    };
+    if (!streams) return tiling.sweep(code_, segment, 1, visit);
+    tiling.sweep_aligned(code_, segment, body_.stores[phase.stores[0]].offset, 1, visit);
+  }
+
+  /// Lines are too short for the hardware to see a stream in them, so each point asks for its twin in the next tile.
+  void prefetch(const TilePhase& phase, Emitter& points, bool streams) {
+    const std::array<int, 4> order = Tiles::walk(leading_side_);
+    const auto next = std::find_if(order.rbegin(), order.rend(), [&](int dimension) { return !tiles_.is_whole(dimension); });
+    if (next == order.rend()) return;
+    for (const Access& access : transposition_.sides[phase.side].accesses) {
+      if (access.offset.mentions(Role::Data) || (access.is_store && (streams || !tune("PFS", 1)))) continue;
+      const std::optional<Expr> stride = stride_along(body_, access, tiles_.axes(*next).back());
+      if (!stride || stride->mentions(Role::Axis)) continue;
+      const Expr offset = substitute(points.locate(access.offset), Role::Lane, Shape{0});
+      code_.append({ins::Prefetch{access.buffer}, {}, {code_.index(offset + *stride * tiles_.length(*next))}});
+    }
+  }
+
+  const Body& body_;
+  const Transposition& transposition_;
+  const Tiles& tiles_;
+  int lanes_;
+  bool streams_;
+  bool prefetches_;
+  CodeBuilder& code_;
+  int leading_side_ = 0;  ///< the one in whose order tiles are numbered
+  Shape origin_;
+  Shape used_;  ///< by dimension: how much of the tile lies within the domain
+  std::vector<int> sent_;
+  std::vector<int> received_;
+};
+
+}  // namespace
+
+std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Transposition& transposition, int lanes) {
+  if (tune("PLAIN", 0) || point_count(body, ~AxisSet{0}) < 4 * kMinTilePoints) return Refusal{"it has too few elements to pay for a tile"};
+  const std::vector<TilePhase> phases = split_into_phases(body, transposition);
+  const int bytes = std::max(crossing_bytes(body, phases), 1);
+  if (kMinTilePoints * bytes > kTileBytes) return Refusal{"too many values would pass through a tile"};
+  const auto points = static_cast<int64_t>(std::bit_floor<uint64_t>(tune("BYTES", kTileBytes) / bytes));
+  const Tiles tiles(body, transposition, fit_tile(body, transposition, points, phases[tune("LONG", 1)].side));
+  return schedule_of(tiles, lanes, grain_of(body, lanes), tune("STREAM", streams(body, 64)), tune("PF", 1));
+}
+
+std::vector<Schedule> alternative_transposes(const Body& body) {
+  const std::optional<Transposition> transposition = find_transposition(body);
+  if (!transposition) return {};
+  const int bytes = crossing_bytes(body, split_into_phases(body, *transposition));
+  std::vector<Schedule> schedules;
+  for (const Tiles::Lengths& lengths : spread_of_tiles()) {
+    const Tiles tiles(body, *transposition, lengths);
+    const auto number = std::ssize(schedules);
+    if (tiles.points() * bytes > kTileBytes) continue;
+    schedules.push_back(schedule_of(tiles, 4 << number % 3, 1 + number, number % 2 == 1, number < 2));
+  }
+  return schedules;
+}
+
+Lowered lower_transpose(const Body& body, const Facts& facts, const Schedule& schedule) {
+  const Transposition transposition = find_transposition(body).value();
+  const Tiles tiles(body, transposition, schedule);
+  const auto write_tile = [&](CodeBuilder& code, const Expr& tile) {
+    TileWriter(body, transposition, tiles, schedule, code).write(split_into_phases(body, transposition), tile);
+  };
+  return {{make_launch(signature_of(body, facts), tiles.count(), body.points(), write_tile)}};
+}
+
+}  // namespace fusile::cpu
