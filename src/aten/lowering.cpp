@@ -4,6 +4,7 @@
 #include <map>
 #include <sstream>
 
+#include "aten/foreach.h"
 #include "aten/rules.h"
 #include "support/error.h"
 #include "support/overloaded.h"
@@ -41,17 +42,28 @@ Values compute(const Rule& rule, const Call& call) {
                     rule.compute(call));
 }
 
+std::optional<std::vector<ValueId>> lower_each(GraphBuilder& graph, const Operator& call) {
+  std::vector<ValueId> results;
+  for (size_t position = 0; position < call.results.size(); ++position) {
+    const std::optional<std::vector<ValueId>> item = lower(graph, item_of(call, position));
+    if (!item) return std::nullopt;
+    results.push_back(item->front());
+  }
+  return results;
+}
+
 }  // namespace
 
-bool has_lowering(std::string_view name) { return rules().contains(name); }
+bool has_lowering(std::string_view name) { return rules().contains(name) || is_foreach(name); }
 
 std::vector<std::string> lowered_operators() {
-  std::vector<std::string> names;
+  std::vector<std::string> names = foreach_operators();
   for (const auto& [name, rule] : rules()) names.push_back(name);
   return names;
 }
 
 std::optional<std::vector<ValueId>> lower(GraphBuilder& graph, const Operator& call) {
+  if (is_foreach(call.name)) return lower_each(graph, call);
   const auto found = rules().find(call.name);
   if (found == rules().end()) return std::nullopt;
   try {

@@ -38,6 +38,7 @@ struct Settings {
   bool deterministic = false;            ///< under `torch.use_deterministic_algorithms`
   DType default_float = DType::Float32;  ///< what a Python float promotes an integer tensor to
   bool float8_saturates = false;         ///< this differs between releases of PyTorch
+  bool divides_by_reciprocal = true;     ///< on a GPU, by a number, as all but one `_foreach_` operator do
 };
 
 /// One call of an ATen operator. No tensor in it is Opaque.

@@ -130,9 +130,9 @@ int64_t grain_of(const Body& body, int64_t lanes) {
 }
 
 /// A streaming store saves reading the cache line that it overwrites, unless the kernel reads that anyway.
-bool streams(const Body& body, int64_t line_length) {
+bool streams(const Body& body, int64_t line_length, int copies) {
   constexpr int64_t kMinLineLength = 64;
-  return line_length >= kMinLineLength && bytes_moved(body) >= kStreamingBytes &&
+  return line_length >= kMinLineLength && copies * bytes_moved(body) >= kStreamingBytes &&
          std::ranges::none_of(body.buffers, &Body::Buffer::shares_memory);
 }
 

@@ -1,40 +1,19 @@
 #include "cpu/target.h"
 
 #include <algorithm>
-#include <atomic>
 
+#include "cpu/executable.h"
 #include "cpu/heuristics.h"
-#include "cpu/jit.h"
-#include "cpu/lowering.h"
-#include "cpu/printer.h"
+#include "cpu/horizontal.h"
 #include "cpu/transpose.h"
-#include "support/error.h"
 
 namespace fusile::cpu {
 namespace {
 
-std::string launch_name(size_t number) { return text("launch", number); }
-
-std::string print_module(const Lowered& lowered, const Processor& processor) {
-  IrWriter ir;
-  for (size_t i = 0; i < lowered.launches.size(); ++i) print(lowered.launches[i].code, launch_name(i), processor, ir);
-  return std::move(ir).finish();
-}
-
-void raise(Fault fault) {
-  if (fault == Fault::IndexOutOfRange) throw IndexError("index out of range");
-  if (fault == Fault::DivisionByZero) throw Error("ZeroDivisionError");
-}
-
 class CpuKernel final : public Kernel {
  public:
   CpuKernel(const Lowered& lowered, int64_t grain, const Processor& processor)
-      : source_(print_module(lowered, processor)), code_(source_, processor), scratch_(lowered.scratch), grain_(grain) {
-    for (const Launch& launch : lowered.launches) {
-      const auto entry = reinterpret_cast<EntryPoint>(code_.function(launch_name(launches_.size())));
-      launches_.push_back({entry, launch.tasks, launch.points});
-    }
-  }
+      : executable_(lowered.launches, processor), scratch_(lowered.scratch), grain_(grain) {}
 
   void run(std::span<void* const> buffers, std::span<const int64_t> sizes, Launcher& launcher) const override {
     std::vector<void*> with_scratch;
@@ -45,38 +24,20 @@ class CpuKernel final : public Kernel {
       }
       buffers = with_scratch;
     }
-    for (const CompiledLaunch& launch : launches_) raise(run_launch(launch, buffers.data(), sizes, launcher));
+    for (const Executable::Function& function : executable_.functions()) {
+      const int64_t tasks = evaluate(function.tasks, sizes);
+      const auto work = [&](int64_t begin, int64_t end, int64_t shares) {
+        return static_cast<Fault>(function.entry(buffers.data(), sizes.data(), tasks * begin / shares, tasks * end / shares));
+      };
+      share_out(std::min(tasks, evaluate(function.points, sizes) / grain_), launcher, work);
+    }
   }
 
-  const std::string& source() const override { return source_; }
+  const std::string& source() const override { return executable_.source(); }
 
  private:
-  struct CompiledLaunch {
-    EntryPoint entry;
-    Expr tasks;
-    Expr points;
-  };
-
-  Fault run_launch(const CompiledLaunch& launch, void* const* buffers, std::span<const int64_t> sizes,
-                   Launcher& launcher) const {
-    const int64_t tasks = evaluate(launch.tasks, sizes);
-    int64_t shares = std::min(tasks, evaluate(launch.points, sizes) / grain_);
-    if (shares > 1) shares = std::min<int64_t>(shares, launcher.thread_count());
-    if (shares <= 1) return static_cast<Fault>(launch.entry(buffers, sizes.data(), 0, tasks));
-
-    std::atomic<Fault> any_fault = Fault::None;
-    const auto work = [&](int64_t begin, int64_t end) {
-      const int32_t fault = launch.entry(buffers, sizes.data(), tasks * begin / shares, tasks * end / shares);
-      if (fault != 0) any_fault = static_cast<Fault>(fault);
-    };
-    launcher.parallel_for(shares, std::ref(work));
-    return any_fault;
-  }
-
-  std::string source_;
-  MachineCode code_;
+  Executable executable_;
   std::vector<Lowered::Scratch> scratch_;
-  std::vector<CompiledLaunch> launches_;
   int64_t grain_;
 };
 
@@ -113,6 +74,14 @@ class CpuTarget final : public Target {
   std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const override {
     const Lowered lowered = lower(body, facts, schedule);
     return std::make_unique<CpuKernel>(lowered, schedule.knobs.at("grain"), processor_);
+  }
+
+  std::vector<Schedule> bundle_schedules(const Bundle& bundle) const override {
+    return cpu::bundle_schedules(bundle, processor_.lanes());
+  }
+
+  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts, const Schedule& schedule) const override {
+    return cpu::compile_bundle(bundle, facts, schedule, processor_);
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "cuda/choose.h"
+#include "cuda/horizontal.h"
 #include "cuda/pointwise.h"
 #include "cuda/printer.h"
 #include "cuda/reduction.h"
@@ -48,9 +49,7 @@ class CudaKernel final : public Kernel {
 
     void* stream = launcher.stream(device_);
     for (int entry = 0; entry < grids_.size(); ++entry) {
-      const int64_t blocks = evaluate(grids_[entry].blocks, sizes);
-      if (blocks > kMaxBlocks) throw Error(text("A kernel needs ", blocks, " blocks, more than CUDA can launch"));
-      if (blocks > 0) module_(entry, blocks, grids_[entry].threads, arguments.data(), stream);
+      start(module_, entry, evaluate(grids_[entry].blocks, sizes), grids_[entry].threads, arguments.data(), stream);
     }
   }
 
@@ -89,24 +88,29 @@ class Backend final : public Target {
   std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const override {
     const Launches lowered = lower(body, facts, schedule);
     std::string source = print(lowered.launches);
-    Module module = load_once(source, lowered.launches);
+    std::vector<std::string> entries;
+    for (const Launch& launch : lowered.launches) entries.push_back(launch.name);
+    Module module = load_once(source, entries);
     return std::make_unique<CudaKernel>(body.device, lowered, std::move(source), std::move(module));
+  }
+
+  std::vector<Schedule> bundle_schedules(const Bundle& bundle) const override {
+    return cuda::bundle_schedules(bundle, gpu_);
+  }
+
+  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts, const Schedule& schedule) const override {
+    return cuda::compile_bundle(bundle, facts, schedule, gpu_, std::bind_front(&Backend::load_once, this));
   }
 
  private:
   /// Loaded code stays on the device, so equal sources share it.
-  Module load_once(const std::string& source, const std::vector<Launch>& launches) const {
+  Module load_once(const std::string& source, const std::vector<std::string>& entries) const {
     std::unique_lock table_lock(mutex_);
     Loaded& loaded = loaded_[source];
     table_lock.unlock();
 
     const std::lock_guard lock(loaded.mutex);
-    if (!loaded.module && !launches.empty()) {
-      std::vector<std::string> entries;
-      entries.reserve(launches.size());
-      for (const Launch& launch : launches) entries.push_back(launch.name);
-      loaded.module = load_(source, entries);
-    }
+    if (!loaded.module && !entries.empty()) loaded.module = load_(source, entries);
     return loaded.module;
   }
 
@@ -121,6 +125,11 @@ class Backend final : public Target {
 };
 
 }  // namespace
+
+void start(const Module& module, int entry, int64_t blocks, int threads, void** arguments, void* stream) {
+  if (blocks > kMaxBlocks) throw Error(text("A kernel needs ", blocks, " blocks, more than CUDA can launch"));
+  if (blocks > 0) module(entry, blocks, threads, arguments, stream);
+}
 
 std::shared_ptr<const Target> make_backend(const Gpu& gpu, Loader load) {
   return std::make_shared<Backend>(gpu, std::move(load));

@@ -13,6 +13,9 @@ namespace fusile::cuda {
 /// Starts the function at position `entry` of a loaded source. `arguments` points at each argument's value.
 using Module = std::function<void(int entry, unsigned blocks, unsigned threads, void** arguments, void* stream)>;
 
+/// Launches unless there are no blocks. Throws Error if there are more than a grid can have.
+void start(const Module& module, int entry, int64_t blocks, int threads, void** arguments, void* stream);
+
 /// Makes the named `__global__` functions of a source ready to launch. It is called from many threads.
 using Loader = std::function<Module(const std::string& source, const std::vector<std::string>& entries)>;
 

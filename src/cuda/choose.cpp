@@ -72,27 +72,12 @@ int dominant_element_bytes(const Body& body) {
   return widest;
 }
 
-/// Lanes along `axes`: enough to fill the widest access, unless that would leave most of the device without a thread.
+/// As many lanes as pay, unless that would leave most of the device without a thread.
 int choose_lanes(const Body& body, const Facts& facts, const Gpu& gpu, std::span<const int> axes) {
   const double points = point_count(body, ~AxisSet{0});
-  const Expr count = element_count(extents(body, axes));
-  int lanes = std::min(kMaxLanes, kWidestAccess / dominant_element_bytes(body));
-  for (; lanes > 1; lanes /= 2) {
-    const bool fits = count.hint() >= lanes && (!body.has_reduction() || exact_div(count, lanes));
-    const bool fills = points / lanes >= static_cast<double>(gpu.resident_threads()) / 4;
-    if (fits && fills && vectorised_share(body, facts, axes, lanes) >= 0.4) break;
-  }
-  return lanes;
-}
-
-/// How many steps a thread should load at once.
-int steps_in_flight(const Body& body, int lanes) {
-  double loaded = 0;
-  for (const Access& access : accesses(body)) loaded += access.is_store ? 0 : access.bytes;
-  const double bytes_per_step = lanes * loaded / std::max(1.0, point_count(body, ~AxisSet{0}));
-  int steps = 1;
-  while (steps < kMaxUnroll && steps * bytes_per_step < kBytesInFlight) steps *= 2;
-  return steps;
+  int most = kMaxLanes;
+  while (most > 1 && points / most < static_cast<double>(gpu.resident_threads()) / 4) most /= 2;
+  return widest_lanes(body, facts, axes, most);
 }
 
 Pointwise choose_pointwise(const Body& body, const Facts& facts, const Gpu& gpu) {
@@ -100,7 +85,7 @@ Pointwise choose_pointwise(const Body& body, const Facts& facts, const Gpu& gpu)
   const int lanes = choose_lanes(body, facts, gpu, order);
   // Latency is only worth hiding once threads queue for the device.
   const int64_t waves = element_count(extents(body, order)).hint() / lanes / gpu.resident_threads();
-  const int unroll = std::min(steps_in_flight(body, lanes), power_of_two(waves / 4, kMaxUnroll));
+  const int unroll = std::min(steps_in_flight(body, lanes, kBytesInFlight, kMaxUnroll), power_of_two(waves / 4, kMaxUnroll));
   return {.threads = kBlockThreads, .lanes = lanes, .unroll = unroll};
 }
 
@@ -120,39 +105,6 @@ int holdable_steps(const Body& body, int lanes) {
 int64_t planned_steps(const Expr& steps) {
   const int64_t hinted = std::max<int64_t>(1, steps.hint());
   return steps.range().max / 4 <= hinted ? std::max(hinted, steps.range().max) : hinted;
-}
-
-Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu) {
-  const AxisOrder order = order_axes(body);
-  const bool across = order.innermost_is_kept;
-  const int lanes = choose_lanes(body, facts, gpu, across ? order.kept : order.reduced);
-  const int64_t teams = std::max<int64_t>(1, order.row_count.hint() / (across ? lanes : 1));
-  const int64_t steps = planned_steps(floor_div(order.row_length, across ? 1 : lanes));
-  const int neighbours = std::min(kWarpThreads, kCoalescedElements / lanes);
-  const int max_team = across ? 2 * kBlockThreads / power_of_two(teams, neighbours) : kMaxBlockThreads;
-  const int in_flight = std::max(2, steps_in_flight(body, lanes));
-  const int holdable = holdable_steps(body, lanes);
-  const bool held = steps <= int64_t{max_team} * holdable;
-
-  // Small teams have the least to combine, so take the smallest that does all of these.
-  const int64_t to_fill_device = gpu.resident_threads() / 2 / teams;
-  const int64_t to_coalesce = across ? 1 : neighbours;
-  const int64_t to_hold_row = held ? std::max(divide_up(steps, holdable), steps / (2 * in_flight) + 1) : 1;
-  const int64_t to_reread_from_cache = held || across ? 1 : steps / (2 * kMaxUnroll);
-  const int64_t wanted = std::max({to_fill_device, to_coalesce, to_hold_row, to_reread_from_cache});
-  const int team = power_of_two(std::min(wanted, steps), max_team);
-  const int64_t steps_each = divide_up(steps, team);
-
-  const bool splits = !held && steps_each > kStepsWorthSplitting;
-  const int64_t split = splits ? std::min({to_fill_device / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
-  const int threads = across && team >= 2 * neighbours ? 2 * kBlockThreads : kBlockThreads;
-  return {.across = across,
-          .lanes = lanes,
-          .team = team,
-          .teams = power_of_two(teams, std::max(1, threads / team)),
-          .unroll = static_cast<int>(held ? steps_each
-                                          : std::min<int64_t>(steps_each, lanes == 1 ? 2 * kMaxUnroll : kMaxUnroll)),
-          .split = static_cast<int>(std::max<int64_t>(split, 1))};
 }
 
 Scan choose_scan(const Body& body) {
@@ -178,6 +130,58 @@ Reduction made_legal(Reduction how, const AxisOrder& order) {
 }
 
 }  // namespace
+
+int widest_lanes(const Body& body, const Facts& facts, std::span<const int> axes, int most) {
+  const Expr count = element_count(extents(body, axes));
+  int lanes = std::min(most, kWidestAccess / dominant_element_bytes(body));
+  for (; lanes > 1; lanes /= 2) {
+    const bool fits = count.hint() >= lanes && (!body.has_reduction() || exact_div(count, lanes));
+    if (fits && vectorised_share(body, facts, axes, lanes) >= 0.4) break;
+  }
+  return lanes;
+}
+
+int steps_in_flight(const Body& body, int lanes, int bytes, int most) {
+  double loaded = 0;
+  for (const Access& access : accesses(body)) loaded += access.is_store ? 0 : access.bytes;
+  const double bytes_per_step = lanes * loaded / std::max(1.0, point_count(body, ~AxisSet{0}));
+  int steps = 1;
+  while (steps < most && steps * bytes_per_step < bytes) steps *= 2;
+  return steps;
+}
+
+Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu) {
+  const AxisOrder order = order_axes(body);
+  const bool across = order.innermost_is_kept;
+  const int lanes = choose_lanes(body, facts, gpu, across ? order.kept : order.reduced);
+  const int64_t teams = std::max<int64_t>(1, order.row_count.hint() / (across ? lanes : 1));
+  const int64_t steps = planned_steps(floor_div(order.row_length, across ? 1 : lanes));
+  const int neighbours = std::min(kWarpThreads, kCoalescedElements / lanes);
+  const int max_team = across ? 2 * kBlockThreads / power_of_two(teams, neighbours) : kMaxBlockThreads;
+  const int in_flight = std::max(2, steps_in_flight(body, lanes, kBytesInFlight, kMaxUnroll));
+  const int holdable = holdable_steps(body, lanes);
+  const bool held = steps <= int64_t{max_team} * holdable;
+
+  // Small teams have the least to combine, so take the smallest that does all of these.
+  const int64_t to_fill_device = gpu.resident_threads() / 2 / teams;
+  const int64_t to_coalesce = across ? 1 : neighbours;
+  const int64_t to_hold_row = held ? std::max(divide_up(steps, holdable), steps / (2 * in_flight) + 1) : 1;
+  const int64_t to_reread_from_cache = held || across ? 1 : steps / (2 * kMaxUnroll);
+  const int64_t wanted = std::max({to_fill_device, to_coalesce, to_hold_row, to_reread_from_cache});
+  const int team = power_of_two(std::min(wanted, steps), max_team);
+  const int64_t steps_each = divide_up(steps, team);
+
+  const bool splits = !held && steps_each > kStepsWorthSplitting;
+  const int64_t split = splits ? std::min({to_fill_device / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
+  const int threads = across && team >= 2 * neighbours ? 2 * kBlockThreads : kBlockThreads;
+  return {.across = across,
+          .lanes = lanes,
+          .team = team,
+          .teams = power_of_two(teams, std::max(1, threads / team)),
+          .unroll = static_cast<int>(held ? steps_each
+                                          : std::min<int64_t>(steps_each, lanes == 1 ? 2 * kMaxUnroll : kMaxUnroll)),
+          .split = static_cast<int>(std::max<int64_t>(split, 1))};
+}
 
 Schedule choose_schedule(const Body& body, const Facts& facts, const Gpu& gpu) {
   if (body.scan() != kNoTerm) return choose_scan(body).schedule();

@@ -3,9 +3,17 @@
 #include <vector>
 
 #include "cuda/gpu.h"
-#include "kernel/target.h"
+#include "cuda/reduction.h"
 
 namespace fusile::cuda {
+
+/// Up to `most` lanes along `axes`: enough to fill the widest access, if much of the traffic can use it.
+int widest_lanes(const Body& body, const Facts& facts, std::span<const int> axes, int most);
+
+/// How many steps a thread must load at once to be waiting for so many bytes, up to `most`.
+int steps_in_flight(const Body& body, int lanes, int bytes, int most);
+
+Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu);
 
 /// The schedule that should be fastest at the hinted sizes. It is right at any size.
 Schedule choose_schedule(const Body& body, const Facts& facts, const Gpu& gpu);

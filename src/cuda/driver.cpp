@@ -20,6 +20,7 @@ struct Driver {
   Library library{{"libcuda.so.1"}, "It comes with the NVIDIA driver."};
   int (*init)(unsigned flags) = library["cuInit"];
   int (*describe)(int status, const char** message) = library["cuGetErrorString"];
+  int (*get_version)(int* version) = library["cuDriverGetVersion"];
   int (*get_device)(int* device, int index) = library["cuDeviceGet"];
   int (*get_attribute)(int* value, Attribute attribute, int device) = library["cuDeviceGetAttribute"];
   int (*retain_context)(void** context, int device) = library["cuDevicePrimaryCtxRetain"];
@@ -74,11 +75,14 @@ Gpu Context::describe() const {
     return value;
   };
   const double transfers_per_second = 2e3 * get(Attribute::MemoryClockKilohertz);  // one on each edge of the clock
+  int version = 0;
+  check(driver().get_version(&version), "querying the driver");
   return {.architecture = 10 * get(Attribute::CapabilityMajor) + get(Attribute::CapabilityMinor),
           .multiprocessors = get(Attribute::Multiprocessors),
           .threads_per_multiprocessor = get(Attribute::ThreadsPerMultiprocessor),
           .cycles_per_second = 1e3 * get(Attribute::ClockKilohertz),
-          .bytes_per_second = transfers_per_second * get(Attribute::MemoryBusBits) / 8};
+          .bytes_per_second = transfers_per_second * get(Attribute::MemoryBusBits) / 8,
+          .parameter_bytes = version >= 12010 ? size_t{32764} : size_t{4096}};  // the limit rose in CUDA 12.1
 }
 
 std::vector<void*> Context::load(const std::string& cubin, const std::vector<std::string>& names) const {

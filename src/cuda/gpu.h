@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace fusile::cuda {
@@ -16,6 +17,8 @@ struct Gpu {
   int threads_per_multiprocessor;
   double cycles_per_second;
   double bytes_per_second;
+  /// The most that a kernel's parameters may take up.
+  size_t parameter_bytes = 4096;
 
   /// How many threads run at once.
   int64_t resident_threads() const { return int64_t{multiprocessors} * threads_per_multiprocessor; }

@@ -30,12 +30,12 @@ struct Packing {
 
 class FunctionPrinter {
  public:
-  FunctionPrinter(const Launch& launch, Speller& speller)
-      : launch_(launch), code_(launch.code), speller_(speller), registers_(code_.instructions.size()) {}
+  FunctionPrinter(const Launch& launch, Linkage linkage, Speller& speller)
+      : launch_(launch), is_inline_(linkage == Linkage::Inline), code_(launch.code), speller_(speller), registers_(code_.instructions.size()) {}
 
   std::string print() && {
-    open(text("extern \"C\" __global__ void __launch_bounds__(", launch_.threads, ") ", launch_.name, "(",
-              join(parameters()), ")"));
+    const std::string kernel = text("extern \"C\" __global__ void __launch_bounds__(", launch_.threads, ") ");
+    open(text(is_inline_ ? "__device__ __forceinline__ void " : kernel, launch_.name, "(", join(parameters()), ")"));
     declare_buffers();
     for (reg_ = 0; reg_ < code_.instructions.size(); ++reg_) {
       std::visit([&](const auto& op) { emit(op); }, instruction().op);
@@ -53,6 +53,7 @@ class FunctionPrinter {
                             buffer.shares_memory ? "* b" : "* __restrict__ b", result.size()));
     }
     for (int id = 0; id < code_.size_count; ++id) result.push_back(text("long long s", id));
+    if (is_inline_) result.insert(result.end(), {"unsigned block", "unsigned thread"});
     return result;
   }
 
@@ -82,7 +83,7 @@ class FunctionPrinter {
   void emit(const ins::Coordinate& op) {
     using Kind = ins::Coordinate::Kind;
     FUSILE_CHECK(op.kind == Kind::Block || op.kind == Kind::Thread);
-    define(op.kind == Kind::Block ? "blockIdx.x" : "threadIdx.x");
+    define(text(op.kind == Kind::Block ? "block" : "thread", is_inline_ ? "" : "Idx.x"));
   }
 
   void emit(const ins::Apply& op) {
@@ -251,6 +252,7 @@ class FunctionPrinter {
   }
 
   const Launch& launch_;
+  bool is_inline_;
   const Code& code_;
   Speller& speller_;
   std::vector<Lanes> registers_;
@@ -261,10 +263,10 @@ class FunctionPrinter {
 
 }  // namespace
 
-std::string print(std::span<const Launch> launches) {
+std::string print(std::span<const Launch> launches, Linkage linkage) {
   Speller speller;
   std::string functions;
-  for (const Launch& launch : launches) functions += "\n" + FunctionPrinter(launch, speller).print();
+  for (const Launch& launch : launches) functions += "\n" + FunctionPrinter(launch, linkage, speller).print();
   return speller.helpers() + functions;
 }
 

@@ -20,9 +20,12 @@ constexpr int kSiblingWindow = 4;
 /// wait for a second round, and then merge with each other.
 constexpr size_t kLargeGroup = 32;
 
+/// Siblings merge if that saves this much of the smaller one's work.
+constexpr double kLeastSharing = 0.1;
+
 /// What is known about a group, wherever in the graph it occurs.
 struct Verdict {
-  std::shared_ptr<const Plan::Source> source;
+  std::shared_ptr<Plan::Source> source;
   double seconds = 0;
   /// The points of the whole domain, and of its kept axes.
   Expr points = 1;
@@ -76,7 +79,14 @@ class Merger {
     }
     for (const int step : unfinished) take_turn(step, graph_.size());
     Fusion fusion{{}, {refusals_.begin(), refusals_.end()}};
-    for (const int step : steps_.dependencies.sort()) fusion.steps.push_back(std::move(current_[step].step));
+    std::vector<int> positions(current_.size());
+    for (const int step : steps_.dependencies.sort()) {
+      positions[step] = static_cast<int>(fusion.steps.size());
+      FusedStep& fused = fusion.steps.emplace_back(std::move(current_[step].step));
+      fused.seconds = current_[step].verdict.seconds;
+      for (const int before : steps_.dependencies.predecessors(step)) fused.predecessors.push_back(positions[before]);
+      if (fused.source != nullptr && !fused.source->pattern) fused.source->pattern = pattern_of(fused.source->body);
+    }
     return fusion;
   }
 
@@ -127,6 +137,12 @@ class Merger {
         }
       }
     }
+    // What overwrites a tensor may not read it, as when a gradient is used and then zeroed.
+    if (const std::set<int>& before = steps_.dependencies.predecessors(step); before.size() <= kSiblingWindow) {
+      for (const int other : before) {
+        if (is_kernel(other)) shared.try_emplace(other, 0);
+      }
+    }
     shared.erase(step);
     std::vector<int> result;
     for (const auto& [other, bytes] : shared) result.push_back(other);
@@ -170,6 +186,19 @@ class Merger {
     return verdict;
   }
 
+  /// Such kernels are better left as they are, for a bundle in which look-alikes share their code.
+  bool only_saves_a_launch(int step, int other, const Verdict& merged) const {
+    const Body& body = merged.source->body;
+    if (!body.is_pointwise() || steps_.dependencies.predecessors(step).contains(other) ||
+        steps_.dependencies.predecessors(other).contains(step)) {
+      return false;
+    }
+    const double launch = targets_(body.device)->machine().launch_seconds;
+    const double ours = current_[step].verdict.seconds - launch;
+    const double theirs = current_[other].verdict.seconds - launch;
+    return ours + theirs - (merged.seconds - launch) < kLeastSharing * std::min(ours, theirs);
+  }
+
   std::optional<Refusal> try_merge(int step, int other) {
     const Verdict& ours = current_[step].verdict;
     const Verdict& theirs = current_[other].verdict;
@@ -185,6 +214,7 @@ class Merger {
     if (auto* refusal = std::get_if<Refusal>(&merged)) return std::move(*refusal);
     Candidate& candidate = std::get<Candidate>(merged);
     if (candidate.verdict.seconds >= ours.seconds + theirs.seconds) return Refusal{"one kernel would be no faster"};
+    if (only_saves_a_launch(step, other, candidate.verdict)) return Refusal{"they share too little memory"};
 
     steps_.dependencies.merge(step, other, *reordering);
     for (const ValueId member : current_[other].step.values) step_of_[member] = step;

@@ -13,9 +13,11 @@ namespace fusile {
 struct FusedStep {
   std::vector<ValueId> values;  ///< the Call, or the sorted roots
   /// For a kernel. Equal groups point to one source.
-  std::shared_ptr<const Plan::Source> source = {};
+  std::shared_ptr<Plan::Source> source = {};
   std::vector<Place> buffers = {};
   std::vector<Expr> sizes = {};
+  double seconds = 0;
+  std::vector<int> predecessors = {};  ///< the positions of the steps that it must wait for
 };
 
 struct Fusion {

@@ -1,10 +1,13 @@
 #include "fuse/plan.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
-#include "fuse/merge.h"
+#include "fuse/families.h"
+#include "fuse/horizontal.h"
 #include "fuse/roots.h"
+#include "kernel/seams.h"
 
 namespace fusile {
 namespace {
@@ -45,36 +48,92 @@ void collect_storages(Plan& plan, const Layouts& layouts) {
   for (Place& place : plan.outputs) keep(place);
 }
 
+/// Turns the launches of a fusion into the steps of a plan.
+class PlanWriter {
+ public:
+  PlanWriter(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets)
+      : graph_(graph), layouts_(layouts), targets_(targets), extractor_(graph, layouts, roots), plan_{.outputs = layouts.outputs} {
+    for (ValueId value = 0; value < graph.size(); ++value) {
+      const auto* result = graph[value].as<op::Result>();
+      if (result == nullptr || layouts.places[value].storage < 0) continue;
+      results_[graph[value].operands[0]].push_back({result->position, layouts.places[value], result->may_alias});
+    }
+  }
+
+  void add(const Fusion& fusion, const std::vector<int>& launch) {
+    if (const FusedStep& step = fusion.steps[launch[0]]; step.source == nullptr) {
+      const ValueId call = step.values[0];
+      plan_.steps.emplace_back(Plan::CallStep{*graph_[call].as<op::Call>(), layouts_.calls.at(call), results_[call]});
+      return;
+    }
+    std::vector<FusedStep> members;
+    std::vector<ValueId> values;
+    for (const int position : launch) {
+      const FusedStep& step = fusion.steps[position];
+      values.insert(values.end(), step.values.begin(), step.values.end());
+      for (const std::shared_ptr<Plan::Source>& part : parts_of(step)) members.emplace_back(step).source = part;
+    }
+    std::ranges::sort(values);
+    Plan::KernelStep step = members.size() == 1 ? alone(members[0]) : together(members);
+    step.ops = operator_names(graph_, extractor_.cone_of(values).computed);
+    plan_.steps.emplace_back(std::move(step));
+  }
+
+  Plan finish(std::vector<std::string> refusals) && {
+    plan_.refusals = std::move(refusals);
+    collect_storages(plan_, layouts_);
+    return std::move(plan_);
+  }
+
+ private:
+  /// A kernel for each part between the seams of a Cat, if the work that this saves is worth their code.
+  const std::vector<std::shared_ptr<Plan::Source>>& parts_of(const FusedStep& step) {
+    const auto [known, is_new] = parts_.try_emplace(step.source.get());
+    if (!is_new) return known->second;
+    const Body& whole = step.source->body;
+    if (find_seams(whole) && step.seconds > 2 * targets_(whole.device)->machine().launch_seconds) {
+      for (Body& body : analyse_parts(step.source->group)) {
+        std::optional<Pattern> pattern = pattern_of(body);
+        known->second.push_back(std::make_shared<Plan::Source>(Plan::Source{{}, std::move(body), std::move(pattern)}));
+      }
+    }
+    if (known->second.empty()) known->second.push_back(step.source);
+    return known->second;
+  }
+
+  Plan::KernelStep alone(const FusedStep& step) {
+    const auto [source, is_new] = sources_.try_emplace(step.source.get(), static_cast<int>(plan_.sources.size()));
+    if (is_new) plan_.sources.push_back(*step.source);
+    return {source->second, step.buffers, step.sizes};
+  }
+
+  Plan::KernelStep together(std::span<const FusedStep> members) {
+    auto [bundle, buffers, sizes] = bundle_up(members);
+    const auto [source, is_new] = bundles_.try_emplace(to_text(bundle), static_cast<int>(plan_.bundles.size()));
+    if (is_new) plan_.bundles.push_back(std::move(bundle));
+    return {source->second, std::move(buffers), std::move(sizes), {}, true};
+  }
+
+  const Graph& graph_;
+  const Layouts& layouts_;
+  const Targets& targets_;
+  Extractor extractor_;
+  Plan plan_;
+  std::map<ValueId, std::vector<Plan::CallStep::Result>> results_;
+  std::map<const Plan::Source*, std::vector<std::shared_ptr<Plan::Source>>> parts_;
+  std::map<const Plan::Source*, int> sources_;
+  std::map<std::string, int> bundles_;
+};
+
 }  // namespace
 
 Plan make_plan(Graph graph, const Targets& targets) {
   const Layouts layouts = assign_layouts(graph);
   const std::vector<bool> roots = choose_roots(graph, layouts, targets);
-  Fusion fusion = merge_roots(graph, layouts, roots, targets);
-
-  std::map<ValueId, std::vector<Plan::CallStep::Result>> results;
-  for (ValueId value = 0; value < graph.size(); ++value) {
-    const auto* result = graph[value].as<op::Result>();
-    if (result == nullptr || layouts.places[value].storage < 0) continue;
-    results[graph[value].operands[0]].push_back({result->position, layouts.places[value], result->may_alias});
-  }
-
-  Plan plan{.outputs = layouts.outputs, .refusals = std::move(fusion.refusals)};
-  const Extractor extractor(graph, layouts, roots);
-  std::map<const Plan::Source*, int> sources;
-  for (FusedStep& step : fusion.steps) {
-    if (step.source == nullptr) {
-      const ValueId call = step.values[0];
-      plan.steps.emplace_back(Plan::CallStep{*graph[call].as<op::Call>(), layouts.calls.at(call), results[call]});
-      continue;
-    }
-    const auto [source, is_new] = sources.try_emplace(step.source.get(), static_cast<int>(plan.sources.size()));
-    if (is_new) plan.sources.push_back(*step.source);
-    plan.steps.emplace_back(Plan::KernelStep{source->second, std::move(step.buffers), std::move(step.sizes),
-                                             operator_names(graph, extractor.cone_of(step.values).computed)});
-  }
-  collect_storages(plan, layouts);
-  return plan;
+  const Fusion fusion = merge_roots(graph, layouts, roots, targets);
+  PlanWriter writer(graph, layouts, roots, targets);
+  for (const std::vector<int>& launch : share_launches(fusion, layouts, targets)) writer.add(fusion, launch);
+  return std::move(writer).finish(fusion.refusals);
 }
 
 }  // namespace fusile

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "graph/place.h"
-#include "kernel/body.h"
 #include "kernel/target.h"
 
 namespace fusile {
@@ -16,12 +15,14 @@ struct Plan {
   struct Source {
     Group group;
     Body body;
+    std::optional<Pattern> pattern = {};
   };
   struct KernelStep {
-    int source;
+    int source;                    ///< its position in `sources`, or in `bundles`
     std::vector<Place> buffers;    ///< one for each buffer of the body
     std::vector<Expr> sizes;       ///< the graph's size behind each of the group's
     std::vector<std::string> ops;  ///< the user's operators that it computes
+    bool is_bundle = false;
   };
   struct CallStep {
     op::Call call;
@@ -38,10 +39,18 @@ struct Plan {
 
   std::vector<Storage> storages;  ///< only those that a step or an output touches
   std::vector<Source> sources;
+  std::vector<Bundle> bundles;
   std::vector<Step> steps;
   std::vector<Place> outputs;  ///< by position
   /// Why neighbouring kernels were left apart.
   std::vector<std::string> refusals;
+
+  /// The step's bundle, or its one body as a bundle of one.
+  Bundle bundle_of(const KernelStep& step) const {
+    return step.is_bundle ? bundles[step.source] : Bundle{{{sources[step.source].body}}};
+  }
+  /// The step's number among the distinct kernels: the sources, then the bundles.
+  int kernel_of(const KernelStep& step) const { return step.source + (step.is_bundle ? static_cast<int>(sources.size()) : 0); }
 };
 
 /// Lays the graph out, fuses it, and orders the steps.

@@ -20,22 +20,6 @@ constexpr int kMaxNesting = 64;
 bool is_edit(const Node& node) { return node.is<op::Cat>() || node.is<op::Scatter>() || overwritten_operand(node); }
 bool writes(const Edit& edit) { return std::ranges::count(edit.kept, false) > 0; }
 
-/// Where the operand of a view lies if the view lies at `place`, for a view that shows every element once.
-std::optional<Place> operand_place(const Node& view, const Node& operand, const Place& place) {
-  if (element_count(view.sizes) != element_count(operand.sizes)) return {};
-  Shape permuted;
-  for (const Expr& entry : view.as<op::View>()->map) {
-    const bool is_dim = entry.kind() == Expr::Kind::Variable && entry.role() == Role::Dim;
-    permuted.push_back(is_dim ? place.layout.strides[entry.id()] : 1);
-  }
-  for (const Shape& strides : {permuted, contiguous_strides(operand.sizes)}) {
-    const Place guess{place.storage, place.dtype, operand.sizes, {strides, place.layout.offset}};
-    const std::optional<Place> seen = view_of(guess, view);
-    if (seen && same_elements(*seen, place.layout)) return guess;
-  }
-  return {};
-}
-
 /// Some edits, and the earlier state of the whole input that they start from.
 struct Chain {
   ValueId start;

@@ -97,6 +97,7 @@ struct Call {
   bool has_effects = false;            ///< never dropped, and kept in order with other such calls
   std::vector<Expr> sizes_read;        ///< the symbolic integers among its arguments
   std::vector<int> sizes_bound;        ///< ids of the data-dependent sizes that are known once it has run
+  bool fills_result = false;           ///< it is handed the memory for its one result
 };
 
 /// One result of the Call that is its operand. The program sees to it that the result has `strides`.

@@ -3,14 +3,10 @@
 #include <algorithm>
 #include <map>
 
-#include "graph/edits.h"
-#include "graph/placer.h"
+#include "graph/assembly.h"
 
 namespace fusile {
 namespace {
-
-/// A Cat of this many pieces or fewer is computed where it is read. Every piece then costs work at every element.
-constexpr size_t kMaxInlinePieces = 4;
 
 /// How many live users each value has, the contract and side effects included.
 std::vector<int> count_uses(const Graph& graph) {
@@ -32,7 +28,7 @@ std::vector<int> count_uses(const Graph& graph) {
 class LayoutPass {
  public:
   explicit LayoutPass(Graph& graph)
-      : graph_(graph), uses_(count_uses(graph)), edits_(find_edits(graph, uses_)), placer_(graph) {}
+      : graph_(graph), uses_(count_uses(graph)), edits_(find_edits(graph, uses_)), placer_(graph), assembler_(placer_, uses_, edits_) {}
 
   Layouts run() && {
     for (ValueId value = 0; value < uses_.size(); ++value) {
@@ -115,7 +111,7 @@ class LayoutPass {
     if (const auto* how = node.as<op::Reinterpret>()) return reinterpreted(node, *how);
     if (const auto edit = edits_.by_value.find(value); edit != edits_.by_value.end()) return edited(node, edit->second);
     if (node.is<op::Scatter>()) return scattered(node, to_overwrite(node.operands[0], placer_.natural_strides(node)));
-    if (node.is<op::Cat>() && node.operands.size() > kMaxInlinePieces) return assembled(node);
+    if (assembler_.assembles(value)) return assembler_.assemble(value);
     return {};
   }
 
@@ -140,13 +136,6 @@ class LayoutPass {
     const std::optional<Expr> start = exact_div(base.layout.offset * byte_size(base.dtype), byte_size(node.dtype));
     if (!start) base = placer_.copy_of(operand, how.operand_strides);
     return {base.storage, node.dtype, node.sizes, {how.layout.strides, start.value_or(0) + how.layout.offset}};
-  }
-
-  Place assembled(const Node& cat) {
-    Place place = placer_.new_place(cat, placer_.natural_strides(cat));
-    const std::vector<Place> slices = piece_places(graph_, cat, place);
-    for (size_t k = 0; k < slices.size(); ++k) placer_.write(cat.operands[k], slices[k]);
-    return place;
   }
 
   Place edited(const Node& node, const Edit& edit) {
@@ -191,6 +180,7 @@ class LayoutPass {
   std::vector<int> uses_;
   Edits edits_;
   Placer placer_;
+  Assembler assembler_;
   std::map<ValueId, StorageId> latest_versions_;  ///< by input
   /// By call and operand: the Result that the call leaves there.
   std::map<ValueId, std::map<int, ValueId>> overwritten_;

@@ -37,6 +37,21 @@ std::vector<Place> piece_places(const Graph& graph, const Node& cat, Place place
   return places;
 }
 
+std::optional<Place> operand_place(const Node& view, const Node& operand, const Place& place) {
+  if (element_count(view.sizes) != element_count(operand.sizes)) return {};
+  Shape permuted;
+  for (const Expr& entry : view.as<op::View>()->map) {
+    const bool is_dim = entry.kind() == Expr::Kind::Variable && entry.role() == Role::Dim;
+    permuted.push_back(is_dim ? place.layout.strides[entry.id()] : 1);
+  }
+  for (const Shape& strides : {permuted, contiguous_strides(operand.sizes)}) {
+    const Place guess{place.storage, place.dtype, operand.sizes, {strides, place.layout.offset}};
+    const std::optional<Place> seen = view_of(guess, view);
+    if (seen && same_elements(*seen, place.layout)) return guess;
+  }
+  return {};
+}
+
 Placer::Placer(Graph& graph) : graph_(graph) {
   layouts_.places.resize(graph.size());
   layouts_.residence.resize(graph.size());

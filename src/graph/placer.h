@@ -58,6 +58,9 @@ bool same_elements(const Place& place, const Strided& layout);
 /// The slices of `place` that hold the pieces of a Cat.
 std::vector<Place> piece_places(const Graph& graph, const Node& cat, Place place);
 
+/// Where the operand of a view lies if the view lies at `place`, for a view that shows every element once.
+std::optional<Place> operand_place(const Node& view, const Node& operand, const Place& place);
+
 /// Finds or makes the storage of each output, and fills in `Layouts::outputs`.
 void place_outputs(Placer& placer);
 

@@ -4,6 +4,7 @@
 #include "kernel/axes.h"
 #include "kernel/body.h"
 #include "kernel/domain.h"
+#include "kernel/seams.h"
 #include "kernel/tracer.h"
 
 namespace fusile {
@@ -75,15 +76,8 @@ std::optional<Refusal> find_ordered_axes(Body& body) {
   return {};
 }
 
-}  // namespace
-
-std::variant<Body, Refusal> analyse(const Group& group) {
+std::variant<Body, Refusal> trace_body(const Group& group, const Domain& domain) {
   const Graph& graph = group.graph;
-  if (has_rival_orders(group)) return Refusal{"a scan or a scatter needs loops of its own"};
-  auto found = find_domain(group);
-  if (auto* refusal = std::get_if<Refusal>(&found)) return std::move(*refusal);
-  const Domain& domain = std::get<Domain>(found);
-
   Body body{.device = graph[group.outputs[0].value].device, .axes = domain.axes, .sizes = group.sizes};
   describe_buffers(group, body);
   const int first_output = static_cast<int>(body.buffers.size() - group.outputs.size());
@@ -107,12 +101,57 @@ std::variant<Body, Refusal> analyse(const Group& group) {
   if (auto refusal = find_ordered_axes(body)) return std::move(*refusal);
   find_depths(body);
 
+  return body;
+}
+
+/// The body for some parts of equal length. Its axis runs over one part, and each point stores for all of them.
+Body trace_parts(const Group& group, const Domain& domain, const Seams& seams, size_t first, size_t count) {
+  Domain parts;
+  Shape positions;
+  for (int axis = 0; axis < domain.axes.size(); ++axis) {
+    const Expr extent = axis == seams.axis ? seams.length(first) : domain.axes[axis].extent;
+    positions.push_back(Expr::variable(Role::Axis, static_cast<int>(parts.axes.size()), extent));
+    if (extent != 1) parts.axes.push_back({extent});
+  }
+  const Expr within_part = positions[seams.axis];
+  for (size_t part = first; part < first + count; ++part) {
+    positions[seams.axis] = seams.edges[part] + within_part;
+    for (Domain::Anchor anchor : domain.anchors) {
+      for (Expr& entry : anchor.index) entry = substitute(entry, Role::Axis, positions);
+      parts.anchors.push_back(std::move(anchor));
+    }
+  }
+  return std::get<Body>(trace_body(group, parts));
+}
+
+}  // namespace
+
+std::variant<Body, Refusal> analyse(const Group& group) {
+  if (has_rival_orders(group)) return Refusal{"a scan or a scatter needs loops of its own"};
+  auto found = find_domain(group);
+  if (auto* refusal = std::get_if<Refusal>(&found)) return std::move(*refusal);
+  const Domain& domain = std::get<Domain>(found);
+  auto traced = trace_body(group, domain);
+  if (std::holds_alternative<Refusal>(traced)) return traced;
+  const Body& body = std::get<Body>(traced);
+
   for (size_t output = 0; output < group.outputs.size(); ++output) {
     for (const auto& overlap : group.outputs[output].overlaps) {
       if (races(body, body.stores[output], overlap)) return Refusal{"one overwrites what the other has yet to read"};
     }
   }
-  return body.is_pointwise() ? regroup_axes(body) : body;
+  if (!body.is_pointwise()) return traced;
+  const std::optional<Seams> seams = find_seams(body);
+  return regroup_axes(seams && seams->are_even() ? trace_parts(group, domain, *seams, 0, seams->part_count()) : body);
+}
+
+std::vector<Body> analyse_parts(const Group& group) {
+  const Domain domain = std::get<Domain>(find_domain(group));
+  const std::optional<Seams> seams = find_seams(std::get<Body>(trace_body(group, domain)));
+  if (!seams || seams->are_even()) return {};
+  std::vector<Body> bodies;
+  for (size_t part = 0; part < seams->part_count(); ++part) bodies.push_back(trace_parts(group, domain, *seams, part, 1));
+  return bodies;
 }
 
 }  // namespace fusile

@@ -1,5 +1,7 @@
 #include "kernel/axis_order.h"
 
+#include <algorithm>
+
 #include "kernel/traffic.h"
 
 namespace fusile {
@@ -12,6 +14,19 @@ AxisOrder order_axes(const Body& body) {
   }
   order.row_count = element_count(extents(body, order.kept));
   order.row_length = element_count(extents(body, order.reduced));
+  return order;
+}
+
+OutputOrder order_by_output(const Body& body) {
+  const Access store{body.stores[0].buffer, body.stores[0].offset};
+  OutputOrder order{.rows = memory_order(body), .row_length = 1};
+  const auto goes_on = [&](int axis) { return stride_along(body, store, axis) == order.row_length; };
+  for (auto next = order.rows.end(); (next = std::ranges::find_if(order.rows, goes_on)) != order.rows.end();) {
+    order.columns.insert(order.columns.begin(), *next);
+    order.row_length *= body.axes[*next].extent;
+    order.rows.erase(next);
+  }
+  order.row_count = element_count(extents(body, order.rows));
   return order;
 }
 

@@ -17,4 +17,13 @@ struct AxisOrder {
 };
 AxisOrder order_axes(const Body& body);
 
+/// A pointwise body's axes as its first store sees them: a row is a run of consecutive elements.
+struct OutputOrder {
+  std::vector<int> rows;
+  std::vector<int> columns;
+  Expr row_count;
+  Expr row_length;
+};
+OutputOrder order_by_output(const Body& body);
+
 }  // namespace fusile

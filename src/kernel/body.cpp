@@ -13,6 +13,7 @@ std::string describe(const Term& term) {
       Overloaded{
           [&](const term::Constant& constant) { return to_text(constant.value, term.dtype); },
           [](const term::Index& index) { return text("index ", index.value); },
+          [](const term::Bits& bits) { return text("bits ", bits.value); },
           [](const term::NonNegative& test) { return text(test.value, " >= 0"); },
           [](const term::Load& load) { return text('b', load.buffer, '[', load.offset, ']'); },
           [](const term::CheckedIndex& how) { return text(how.wraps ? "wrap" : "check", " below ", how.bound); },
@@ -57,6 +58,7 @@ TermId Body::scan() const {
 Expr* expr_of(Term& term) {
   return std::visit(Overloaded{
                         [](term::Index& index) { return &index.value; },
+                        [](term::Bits& bits) { return &bits.value; },
                         [](term::NonNegative& test) { return &test.value; },
                         [](term::Load& load) { return &load.offset; },
                         [](term::CheckedIndex& how) { return &how.bound; },

@@ -26,6 +26,10 @@ struct Constant {
 struct Index {
   Expr value;
 };
+/// The float32 that has the low 32 bits of the expression.
+struct Bits {
+  Expr value;
+};
 /// Whether the expression is zero or more.
 struct NonNegative {
   Expr value;
@@ -55,7 +59,7 @@ struct Scan {
 
 /// One scalar, at each point of the domain.
 struct Term {
-  std::variant<term::Constant, term::Index, term::NonNegative, term::Load, term::CheckedIndex, term::Apply,
+  std::variant<term::Constant, term::Index, term::Bits, term::NonNegative, term::Load, term::CheckedIndex, term::Apply,
                term::Reduce, term::Scan>
       op;
   DType dtype;
@@ -138,6 +142,10 @@ struct Refusal {
 /// Finds one domain for all of a group's outputs, or says why there is none. A group with one output, and no reduction
 /// or scan but that output, always has one.
 std::variant<Body, Refusal> analyse(const Group& group);
+
+/// A body for each of the unequal parts that a Cat cuts the group's domain into, so that none chooses between pieces.
+/// Empty if there are no such parts. Equal ones need none of this, as `analyse` lays them side by side in one body.
+std::vector<Body> analyse_parts(const Group& group);
 
 std::string to_text(const Body& body);
 

@@ -24,9 +24,7 @@ class FickleTarget final : public Target {
   }
 
   Schedule choose(const Body& body, const Facts& facts) const override {
-    // Kernels compile in parallel, so the choice must not depend on their order.
-    uint64_t bits = seed_;
-    for (const char letter : text(body, join(facts.alignments))) bits = mix(bits, letter);
+    const uint64_t bits = toss(text(body, join(facts.alignments)));
     std::vector<Schedule> schedules = alternatives(body, facts);
     const auto is_other = [&](const Schedule& schedule) { return schedule.kind != kind_; };
     const bool is_forced = !std::ranges::all_of(schedules, is_other);
@@ -44,7 +42,24 @@ class FickleTarget final : public Target {
     return target_->compile(body, facts, schedule);
   }
 
+  std::vector<Schedule> bundle_schedules(const Bundle& bundle) const override {
+    std::vector<Schedule> schedules = target_->bundle_schedules(bundle);
+    std::swap(schedules[0], schedules[toss(text(bundle)) % schedules.size()]);
+    return schedules;
+  }
+
+  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts, const Schedule& schedule) const override {
+    return target_->compile_bundle(bundle, facts, schedule);
+  }
+
  private:
+  /// Kernels compile in parallel, so a choice must not depend on their order.
+  uint64_t toss(const std::string& subject) const {
+    uint64_t bits = seed_;
+    for (const char letter : subject) bits = mix(bits, letter);
+    return bits;
+  }
+
   std::shared_ptr<const Target> target_;
   uint64_t seed_;
   std::string kind_;

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "kernel/body.h"
+#include "kernel/bundle.h"
 
 namespace fusile {
 
@@ -85,6 +85,12 @@ class Target {
   /// A spread of legal schedules, whatever their speed, including splits and grains that only large tensors would get.
   virtual std::vector<Schedule> alternatives(const Body& body, const Facts& facts) const = 0;
   virtual std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const = 0;
+
+  /// The heuristic's choice for a bundle of specialised bodies, then a spread of other legal schedules.
+  virtual std::vector<Schedule> bundle_schedules(const Bundle& bundle) const = 0;
+  /// `facts` hold for all members of each family.
+  virtual std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts,
+                                                 const Schedule& schedule) const = 0;
 };
 
 /// Finds the back end for a device.

@@ -103,8 +103,7 @@ class Execution {
     const Variants& variants = kernels_[launch.source];
     variants.observe(buffers_, sizes, facts_);
     const Variant& variant = variants.select(facts_, sizes);
-    size_arguments_.resize(sizes.size());
-    for (size_t i = 0; i < sizes.size(); ++i) size_arguments_[i] = sizes[i] / variant.facts.sizes[i].divisor;
+    variants.scale(variant, sizes, size_arguments_);
 
     const Handle event = host_.profile(launch.name);
     variant.kernel->run(buffers_, size_arguments_, host_);

@@ -58,13 +58,14 @@ Program::Program(const Plan& plan, std::span<const Node> inputs, const Targets& 
                  const Interruption& interruption)
     : script_(write_script(plan, inputs)) {
   for (const Plan::Source& source : plan.sources) kernels_.emplace_back(source.body, targets(source.body.device));
+  for (const Bundle& bundle : plan.bundles) kernels_.emplace_back(bundle, targets(bundle.families[0].body.device));
 
   std::deque<Example> examples;
   std::vector<std::vector<const Example*>> examples_by_kernel(kernels_.size());
   for (const Plan::Step& step : plan.steps) {
     if (const auto* launch = std::get_if<Plan::KernelStep>(&step)) {
-      examples_by_kernel[launch->source].push_back(
-          &examples.emplace_back(example_of(*launch, kernels_[launch->source])));
+      const int kernel = plan.kernel_of(*launch);
+      examples_by_kernel[kernel].push_back(&examples.emplace_back(example_of(*launch, kernels_[kernel])));
       report_.launches.push_back({nullptr, launch->ops});
     } else if (const op::Call& call = std::get<Plan::CallStep>(step).call; call.callee->traits().is_reported) {
       report_.library_calls.push_back(call.name);

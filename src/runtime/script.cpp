@@ -101,13 +101,17 @@ class ScriptWriter {
   }
 
   Script::Launch prepare(const Plan::KernelStep& step) {
-    Script::Launch launch{.source = step.source, .sizes = Numbers(step.sizes), .name = kernel_name(step.ops)};
+    Script::Launch launch{.source = plan_.kernel_of(step), .sizes = Numbers(step.sizes), .name = kernel_name(step.ops)};
+    std::vector<bool> written;
+    for (const auto& [body, members] : plan_.bundle_of(step).families) {
+      for (size_t i = 0; i < members * body.buffers.size(); ++i) written.push_back(body.buffers[i % body.buffers.size()].written);
+    }
     Shape byte_offsets;
     for (size_t i = 0; i < step.buffers.size(); ++i) {
       const StorageId storage = step.buffers[i].storage;
       touch(storage);
       script_.storages[storage].used_by_kernels = true;
-      script_.storages[storage].written |= plan_.sources[step.source].body.buffers[i].written;
+      script_.storages[storage].written |= written[i];
       launch.buffers.push_back(storage);
       byte_offsets.push_back(byte_offset(step.buffers[i]));
     }
@@ -130,7 +134,8 @@ class ScriptWriter {
         script_.storages[place.storage].written = true;
         continue;
       }
-      uses_[place.storage].holder = place;
+      // It may fill just a slice of a Cat.
+      if (plan_.storages[place.storage].kind == Storage::Kind::Result) uses_[place.storage].holder = place;
       uses_[place.storage].filled_by_call = call.traits.fills_result;
       call.results.emplace_back(position, tensor(place));
     }

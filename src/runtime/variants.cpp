@@ -23,28 +23,59 @@ Range size_class(int64_t size, Range range) {
 }  // namespace
 
 Variants::Variants(Body body, std::shared_ptr<const Target> target)
-    : body_(std::move(body)), target_(std::move(target)), machine_(target_->machine()) {
-  for (const Body::Buffer& buffer : body_.buffers) element_bytes_.push_back(byte_size(buffer.dtype));
-  for (const Expr& size : body_.sizes) sizes_.push_back({size.range()});
-  for (const Body::Axis& axis : body_.axes) {
-    if (!axis.reduced) continue;
-    for (const Expr& size : variables(axis.extent)) sizes_[size.id()].shapes_a_reduction = true;
+    : Variants(Bundle{{{std::move(body)}}}, std::move(target)) {}
+
+Variants::Variants(Bundle bundle, std::shared_ptr<const Target> target)
+    : bundle_(std::move(bundle)), target_(std::move(target)), machine_(target_->machine()) {
+  size_t buffer_count = 0;
+  size_t size_count = 0;
+  for (const auto& [body, count] : bundle_.families) {
+    const size_t first_size_fact = sizes_.size();
+    for (int i = 0; i < count; ++i) {
+      members_.push_back({&body, buffer_count, size_count, element_bytes_.size(), first_size_fact});
+      buffer_count += body.buffers.size();
+      size_count += body.sizes.size();
+    }
+    for (const Body::Buffer& buffer : body.buffers) element_bytes_.push_back(byte_size(buffer.dtype));
+    for (const Expr& size : body.sizes) sizes_.push_back({size.range()});
+    for (const Body::Axis& axis : body.axes) {
+      if (!axis.reduced) continue;
+      for (const Expr& size : variables(axis.extent)) sizes_[first_size_fact + size.id()].shapes_a_reduction = true;
+    }
   }
 }
 
 void Variants::observe(std::span<void* const> buffers, std::span<const int64_t> sizes, Facts& facts) const {
-  facts.alignments.resize(buffers.size());
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    const bool wide = (reinterpret_cast<uintptr_t>(buffers[i]) & (machine_.wide_alignment - 1)) == 0;
-    facts.alignments[i] = std::max(wide ? machine_.wide_alignment : 1, element_bytes_[i]);
+  // The best that could hold, which each member then wears down.
+  facts.alignments.assign(element_bytes_.size(), machine_.wide_alignment);
+  facts.narrow_indices = machine_.narrows_indices;
+  facts.sizes.assign(sizes_.size(), {kMaxDivisor, {Range().max, Range().min}});
+  for (const auto& [body, first_buffer, first_size, first_alignment, first_size_fact] : members_) {
+    for (size_t i = 0; i < body->buffers.size(); ++i) {
+      if ((reinterpret_cast<uintptr_t>(buffers[first_buffer + i]) & (machine_.wide_alignment - 1)) == 0) continue;
+      facts.alignments[first_alignment + i] = element_bytes_[first_alignment + i];
+    }
+    const std::span<const int64_t> own_sizes = sizes.subspan(first_size, body->sizes.size());
+    facts.narrow_indices = facts.narrow_indices && std::ranges::all_of(body->index_bounds, [&](const Expr& bound) {
+                             return evaluate(bound, own_sizes) <= kMaxNarrowIndex;
+                           });
+    for (size_t i = 0; i < own_sizes.size(); ++i) {
+      const Size& size = sizes_[first_size_fact + i];
+      const Range range = size.shapes_a_reduction ? size_class(own_sizes[i], size.range) : size.range;
+      Facts::Size& fact = facts.sizes[first_size_fact + i];
+      fact = {std::min(fact.divisor, power_of_two_divisor(own_sizes[i])),
+              {std::min(fact.range.min, range.min), std::max(fact.range.max, range.max)}};
+    }
   }
-  facts.narrow_indices = machine_.narrows_indices && std::ranges::all_of(body_.index_bounds, [&](const Expr& bound) {
-                           return evaluate(bound, sizes) <= kMaxNarrowIndex;
-                         });
-  facts.sizes.resize(sizes.size());
-  for (size_t i = 0; i < sizes.size(); ++i) {
-    const auto& [range, shapes_a_reduction] = sizes_[i];
-    facts.sizes[i] = {power_of_two_divisor(sizes[i]), shapes_a_reduction ? size_class(sizes[i], range) : range};
+}
+
+void Variants::scale(const Variant& variant, std::span<const int64_t> sizes, std::vector<int64_t>& arguments) const {
+  arguments.resize(sizes.size());
+  for (const Member& member : members_) {
+    for (size_t i = 0; i < member.body->sizes.size(); ++i) {
+      const auto divisor = static_cast<uint64_t>(variant.facts.sizes[member.first_size_fact + i].divisor);
+      arguments[member.first_size + i] = sizes[member.first_size + i] >> std::countr_zero(divisor);
+    }
   }
 }
 
@@ -64,10 +95,28 @@ const Variant* Variants::find(const Facts& facts) const {
 }
 
 const Variant& Variants::add(const Facts& facts, std::span<const int64_t> sizes) const {
-  const Body body = specialise(body_, facts, sizes);
-  const Schedule schedule = target_->choose(body, facts);
+  // Each family is tuned for its largest member.
+  Bundle bundle{.abreast = bundle_.abreast};
+  std::vector<Facts> facts_by_family;
+  const Member* first = members_.data();
+  for (const Bundle::Family& family : bundle_.families) {
+    const Body& body = family.body;
+    const Expr points = body.points();
+    const Member& largest = *std::ranges::max_element(std::span(first, family.members), {}, [&](const Member& member) {
+      return evaluate(points, sizes.subspan(member.first_size));
+    });
+    const auto alignments = std::span(facts.alignments).subspan(largest.first_alignment, body.buffers.size());
+    const auto size_facts = std::span(facts.sizes).subspan(largest.first_size_fact, body.sizes.size());
+    facts_by_family.push_back({{alignments.begin(), alignments.end()}, facts.narrow_indices, {size_facts.begin(), size_facts.end()}});
+    bundle.families.push_back({specialise(body, facts_by_family.back(), sizes.subspan(largest.first_size)), family.members});
+    first += family.members;
+  }
+  const bool is_alone = members_.size() == 1;
+  const Body& body = bundle.families[0].body;
+  const Schedule schedule = is_alone ? target_->choose(body, facts) : target_->bundle_schedules(bundle).front();
+  auto kernel = is_alone ? target_->compile(body, facts, schedule) : target_->compile_bundle(bundle, facts_by_family, schedule);
   auto& variant = variants_[count_];
-  variant = std::make_unique<Variant>(Variant{facts, schedule, target_->compile(body, facts, schedule)});
+  variant = std::make_unique<Variant>(Variant{facts, schedule, std::move(kernel)});
   count_.fetch_add(1, std::memory_order_release);
   return *variant;
 }

@@ -25,18 +25,32 @@ class Variants {
   static constexpr int kMaxSpecialised = 8;
 
   Variants(Body body, std::shared_ptr<const Target> target);
+  /// The facts of a bundle are those that hold for all members of a family, one family after another.
+  Variants(Bundle bundle, std::shared_ptr<const Target> target);
 
   /// Sets `facts` to what holds for a call. It allocates nothing if `facts` has been used before.
   void observe(std::span<void* const> buffers, std::span<const int64_t> sizes, Facts& facts) const;
   /// A variant that is right wherever `facts` hold. If one has to be compiled, `sizes` are its hints.
   const Variant& select(const Facts& facts, std::span<const int64_t> sizes) const;
+  /// Sets `arguments` to the sizes as the variant's kernel takes them.
+  void scale(const Variant& variant, std::span<const int64_t> sizes, std::vector<int64_t>& arguments) const;
 
  private:
   const Variant* find(const Facts& facts) const;
   const Variant& add(const Facts& facts, std::span<const int64_t> sizes) const;
   Facts general_facts() const;
 
-  Body body_;
+  /// Where a member's arguments start, and where its family's facts do.
+  struct Member {
+    const Body* body;
+    size_t first_buffer;
+    size_t first_size;
+    size_t first_alignment;
+    size_t first_size_fact;
+  };
+
+  Bundle bundle_;
+  std::vector<Member> members_;
   std::shared_ptr<const Target> target_;
   Machine machine_;
   std::vector<int> element_bytes_;

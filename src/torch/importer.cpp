@@ -319,6 +319,7 @@ ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::
                 .needs_exact_strides = callee.operand_layout != Callee::Layout::Any,
                 .has_effects = callee.has_effects || !python.bindings.empty(),
                 .sizes_read = arguments.integers};
+  call.fills_result = call.callee->traits().fills_result;
   for (const PythonCall::Binding& binding : python.bindings) {
     if (!binding.size.constant()) call.sizes_bound.push_back(binding.size.id());
   }

@@ -105,7 +105,7 @@ std::string CheckedProgram::description() const {
   auto launch = program_.report().launches.begin();
   for (const Plan::Step& step : plan_.steps) {
     if (const auto* kernel = std::get_if<Plan::KernelStep>(&step)) {
-      result += text("\n", launch++->variant->schedule, "\n", plan_.sources[kernel->source].body);
+      result += text("\n", launch++->variant->schedule, "\n", plan_.bundle_of(*kernel));
     }
   }
   return result;

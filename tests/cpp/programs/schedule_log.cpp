@@ -45,6 +45,16 @@ class LoggedTarget final : public Target {
     return std::make_unique<LoggedKernel>(target_->compile(body, facts, schedule), schedule, log_);
   }
 
+  std::vector<Schedule> bundle_schedules(const Bundle& bundle) const override {
+    std::vector<Schedule> schedules = target_->bundle_schedules(bundle);
+    for (const Schedule& schedule : schedules) log_.note_offered(schedule);
+    return schedules;
+  }
+
+  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts, const Schedule& schedule) const override {
+    return std::make_unique<LoggedKernel>(target_->compile_bundle(bundle, facts, schedule), schedule, log_);
+  }
+
  private:
   std::shared_ptr<const Target> target_;
   ScheduleLog& log_;

@@ -10,6 +10,8 @@
 #define __device__
 #define __shared__ static
 #define __noinline__
+#define __forceinline__ inline
+#define __grid_constant__
 #define __launch_bounds__(threads)
 #define blockIdx (Coordinate{current->block})
 #define threadIdx (Coordinate{current->number})

@@ -1,0 +1,139 @@
+#include "cpu/horizontal.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "cpu/executable.h"
+#include "cpu/heuristics.h"
+
+namespace fusile::cpu {
+namespace {
+
+int64_t tune(const char* name, int64_t usual) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }
+
+/// A band should stay in the second-level cache while the members fill it.
+constexpr int64_t kBandPoints = 1 << 16;
+/// Calling a member costs about as much as this many points do.
+constexpr int64_t kPointsPerCall = 256;
+
+class BundleKernel final : public Kernel {
+ public:
+  BundleKernel(const Bundle& bundle, const std::vector<Launch>& launches, const Schedule& schedule,
+               const Processor& processor)
+      : executable_(launches, processor), grain_(schedule.knobs.at("grain")), band_(schedule.knobs.at("band")) {
+    Member next{};
+    for (const auto& [body, count] : bundle.families) {
+      for (int i = 0; i < count; ++i) {
+        members_.push_back(next);
+        next.first_buffer += body.buffers.size();
+        next.first_size += body.sizes.size();
+      }
+      ++next.family;
+    }
+  }
+
+  void run(std::span<void* const> buffers, std::span<const int64_t> sizes, Launcher& launcher) const override {
+    std::vector<Work> work;
+    work.reserve(members_.size());
+    int64_t total = 0;
+    for (const Member& member : members_) {
+      const Executable::Function& function = executable_.functions()[member.family];
+      const std::span<const int64_t> own_sizes = sizes.subspan(member.first_size);
+      const int64_t weight = evaluate(function.points, own_sizes) + kPointsPerCall;
+      work.push_back({function.entry, &buffers[member.first_buffer], own_sizes.data(),
+                      evaluate(function.tasks, own_sizes), weight});
+      total += weight;
+    }
+    const int64_t bands = band_ == 0 ? 1 : std::max<int64_t>(total / band_, 1);
+    share_out(total / grain_, launcher, [&](int64_t begin, int64_t end, int64_t shares) {
+      const auto edge = [&](int64_t share) {
+        return static_cast<int64_t>(static_cast<__int128>(bands) * total * share / shares);
+      };
+      return run_between(edge(begin), edge(end), work, total, bands);
+    });
+  }
+
+  const std::string& source() const override { return executable_.source(); }
+
+ private:
+  struct Member {
+    size_t family;
+    size_t first_buffer;
+    size_t first_size;
+  };
+  struct Work {
+    EntryPoint entry;
+    void* const* buffers;
+    const int64_t* sizes;
+    int64_t tasks;
+    int64_t weight;
+  };
+
+  /// All work lies on one line, band by band, and in each band every member takes up its weight.
+  static Fault run_between(int64_t start, int64_t stop, std::span<const Work> work, int64_t total, int64_t bands) {
+    for (int64_t band = start / total, position = band * total; position < stop; ++band) {
+      for (const Work& member : work) {
+        const int64_t first = member.tasks * band / bands;
+        const int64_t count = member.tasks * (band + 1) / bands - first;
+        const auto task_at = [&](int64_t edge) {
+          if (edge <= position || edge >= position + member.weight) return edge <= position ? first : first + count;
+          return first + static_cast<int64_t>(static_cast<__int128>(count) * (edge - position) / member.weight);
+        };
+        const int64_t from = task_at(start);
+        const int64_t to = task_at(stop);
+        const int32_t fault = from < to ? member.entry(member.buffers, member.sizes, from, to) : 0;
+        if (fault != 0) return static_cast<Fault>(fault);
+        position += member.weight;
+      }
+    }
+    return Fault::None;
+  }
+
+  Executable executable_;
+  std::vector<Member> members_;
+  int64_t grain_;
+  int64_t band_;
+};
+
+Schedule schedule_of(int64_t lanes, int64_t grain, bool stream, int64_t band) {
+  return {std::string(Bundle::kKind), {{"lanes", lanes}, {"grain", grain}, {"stream", stream}, {"band", band}}};
+}
+
+/// Roughly, since only the largest member of each family is known.
+int64_t hinted_points(const Bundle& bundle) {
+  int64_t points = 0;
+  for (const auto& [body, members] : bundle.families) points += body.points().hint() * members;
+  return points;
+}
+
+}  // namespace
+
+std::vector<Schedule> bundle_schedules(const Bundle& bundle, int lanes) {
+  const auto points_of = [](const Bundle::Family& family) { return family.body.points().hint() * family.members; };
+  const Bundle::Family& heaviest = *std::ranges::max_element(bundle.families, {}, points_of);
+  const int64_t line_length = order_by_output(heaviest.body).row_length.hint();
+  const bool stream = tune("STREAM", streams(heaviest.body, line_length, heaviest.members));
+  return {schedule_of(lanes, grain_of(heaviest.body, lanes), stream, bundle.abreast ? tune("BAND", kBandPoints) : 0),
+          schedule_of(4, 1, false, 0), schedule_of(8, 100, true, 300)};
+}
+
+std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts, const Schedule& schedule,
+                                       const Processor& processor) {
+  const int64_t bands = schedule.knobs.at("band") == 0 ? 1 : hinted_points(bundle) / schedule.knobs.at("band") + 1;
+  std::vector<Launch> launches;
+  for (size_t family = 0; family < facts.size(); ++family) {
+    const Body& body = bundle.families[family].body;
+    Knobs knobs = choose_knobs(body, static_cast<int>(schedule.knobs.at("lanes")));
+    knobs.splits = 1;
+    if (body.is_pointwise()) {
+      knobs.stream = schedule.knobs.at("stream");
+      knobs.prefetch = tune("PFD", knobs.prefetch);
+      // No tile should reach into the next band.
+      if (bands > 1) knobs.rows = std::clamp<int64_t>(order_by_output(body).row_count.hint() / bands, 1, knobs.rows);
+    }
+    launches.push_back((body.is_pointwise() ? lower_pointwise : lower_reduction)(body, facts[family], knobs).launches[0]);
+  }
+  return std::make_unique<BundleKernel>(bundle, launches, schedule, processor);
+}
+
+}  // namespace fusile::cpu

@@ -1,0 +1,166 @@
+#include "cuda/horizontal.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "cuda/abreast.h"
+#include "cuda/choose.h"
+#include "cuda/pointwise.h"
+#include "cuda/printer.h"
+#include "cuda/table.h"
+#include "kernel/axis_order.h"
+#include "kernel/traffic.h"
+#include "support/text.h"
+
+namespace fusile::cuda {
+namespace {
+
+int64_t tune(const char* name, int64_t usual) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }
+
+constexpr const char* kName = "fusile_horizontal";
+/// What a thread should be waiting for. It is more than in a plain kernel, since looking up the member takes time too.
+constexpr int kBytesInFlight = 64;
+
+struct Family {
+  int members;
+  size_t buffer_count;
+  size_t size_count;
+  Expr units;
+  Expr bands;
+};
+
+class BundleKernel final : public Kernel {
+ public:
+  BundleKernel(Device device, std::vector<Family> families, size_t words, int threads, bool abreast, std::string source,
+               const Loader& load)
+      : device_(device),
+        families_(std::move(families)),
+        words_(words),
+        threads_(threads),
+        abreast_(abreast),
+        source_(std::move(source)),
+        module_(load(source_, {kName})) {}
+
+  void run(std::span<void* const> buffers, std::span<const int64_t> sizes, Launcher& launcher) const override {
+    Table table(words_);
+    int64_t bands = 0;
+    const auto launch = [&] {
+      void* argument = table.data();
+      const int64_t blocks = abreast_ ? (table.units() * bands + threads_ - 1) / threads_ : table.units();
+      start(module_, 0, blocks, threads_, &argument, launcher.stream(device_));
+    };
+    for (size_t id = 0; id < families_.size(); ++id) {
+      const Family& family = families_[id];
+      for (int member = 0; member < family.members; ++member) {
+        if (!table.has_room(family.buffer_count + family.size_count)) {
+          launch();
+          table = Table(words_);
+        }
+        const int64_t units = evaluate(family.units, sizes);
+        if (units > 0) table.add(id, units, buffers.first(family.buffer_count), sizes.first(family.size_count));
+        bands = std::max(bands, evaluate(family.bands, sizes));
+        buffers = buffers.subspan(family.buffer_count);
+        sizes = sizes.subspan(family.size_count);
+      }
+    }
+    launch();
+  }
+
+  const std::string& source() const override { return source_; }
+
+ private:
+  Device device_;
+  std::vector<Family> families_;
+  size_t words_;
+  int threads_;
+  bool abreast_;
+  std::string source_;
+  Module module_;
+};
+
+size_t argument_count(const Body& body) { return body.buffers.size() + body.sizes.size(); }
+
+/// Enough steps to keep memory busy. Heavy arithmetic does that with fewer, and would take NVRTC long with more.
+int unroll_of(const Body& body, int lanes, int64_t most) {
+  constexpr double kMaxWorkPerThread = 512;
+  const double work = lanes * total_work(body) / std::max(1.0, point_count(body, ~AxisSet{0}));
+  int steps = steps_in_flight(body, lanes, tune("FLIGHT", kBytesInFlight), static_cast<int>(most));
+  while (steps > 1 && steps * work > kMaxWorkPerThread) steps /= 2;
+  return steps;
+}
+
+/// The family's function, and how many units a member takes up.
+std::pair<Launch, Expr> lower_member(const Body& body, const Facts& facts, const Schedule& schedule, const Gpu& gpu) {
+  const auto knob = [&](const char* name) { return static_cast<int>(schedule.knobs.at(name)); };
+  if (knob("abreast") != 0) {
+    const OutputOrder order = order_by_output(body);
+    int lanes = widest_lanes(body, facts, order.columns, knob("lanes"));
+    while (!exact_div(order.row_length, lanes)) lanes /= 2;
+    const int unroll = unroll_of(body, lanes, knob("unroll"));
+    const int trips = std::max(1, knob("band") / unroll);
+    return {lower(body, facts, Abreast{lanes, unroll, trips}), floor_div(order.row_length, lanes)};
+  }
+  Launches lowered;
+  if (body.has_reduction()) {
+    Reduction how = choose_reduction(body, facts, gpu);
+    how.split = 1;
+    lowered = lower(body, facts, how);
+  } else {
+    const int lanes = widest_lanes(body, facts, memory_order(body), knob("lanes"));
+    lowered = lower(body, facts, Pointwise{knob("threads"), lanes, unroll_of(body, lanes, knob("unroll"))});
+  }
+  return {lowered.launches.at(0), lowered.launches[0].blocks};
+}
+
+}  // namespace
+
+std::vector<Schedule> bundle_schedules(const Bundle& bundle, const Gpu& gpu) {
+  size_t members = 0;
+  size_t arguments = 0;
+  size_t longest = 0;
+  int64_t points = 0;
+  bool is_pointwise = true;
+  for (const auto& [body, count] : bundle.families) {
+    members += count;
+    arguments += count * argument_count(body);
+    longest = std::max(longest, argument_count(body));
+    points += count * body.points().hint();
+    is_pointwise &= body.is_pointwise();
+  }
+  const auto schedule_of = [&](bool abreast, int threads, int lanes, int64_t unroll, int64_t band, size_t words) {
+    const auto table_words = static_cast<int64_t>(std::min(words, gpu.parameter_bytes / sizeof(int64_t)));
+    return Schedule{std::string(Bundle::kKind),
+                    {{"abreast", abreast && is_pointwise},
+                     {"threads", threads},
+                     {"lanes", lanes},
+                     {"unroll", unroll},
+                     {"band", band},
+                     {"table_words", table_words}}};
+  };
+  // Threads take more steps only once they queue for the device.
+  const auto steps = static_cast<int64_t>(std::bit_ceil<uint64_t>(points / gpu.resident_threads() / 16 + 1));
+  const size_t words = Table::words_for(members, arguments);
+  return {schedule_of(tune("ABREAST", bundle.abreast), tune("THREADS", 128), 8, std::min<int64_t>(steps, bundle.abreast ? 16 : 4), std::min<int64_t>(steps, tune("BAND", 32)), words),
+          schedule_of(true, 32, 2, 2, 6, words), schedule_of(false, 8, 4, 1, 1, Table::words_for(2, 2 * longest))};
+}
+
+std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts, const Schedule& schedule,
+                                       const Gpu& gpu, const Loader& load) {
+  const bool abreast = schedule.knobs.at("abreast") != 0;
+  std::vector<Launch> functions;
+  std::vector<Family> families;
+  for (const auto& [body, members] : bundle.families) {
+    const auto [function, units] = lower_member(body, facts[families.size()], schedule, gpu);
+    functions.push_back(function);
+    functions.back().name = text("family", families.size());
+    families.push_back({members, body.buffers.size(), body.sizes.size(), units, abreast ? function.blocks : 0});
+  }
+  const int threads = abreast ? static_cast<int>(schedule.knobs.at("threads")) : functions[0].threads;
+  const size_t words = schedule.knobs.at("table_words");
+  std::string source = print(functions, Linkage::Inline) + Table::print_kernel(kName, functions, words, threads, abreast);
+  return std::make_unique<BundleKernel>(bundle.families[0].body.device, std::move(families), words, threads, abreast,
+                                        std::move(source), load);
+}
+
+}  // namespace fusile::cuda

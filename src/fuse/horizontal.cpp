@@ -1,0 +1,196 @@
+// Steps are taken in order. A kernel that could share a launch waits in a batch, while later steps overtake it, until
+// one of them needs its result. A batch may wait for other batches, but never for itself, so no cycle can arise:
+//
+//   count_1, update_1, count_2, update_2, ...   becomes   {count_1, count_2, ...}, {update_1, update_2, ...}
+#include "fuse/horizontal.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "kernel/axis_order.h"
+#include "kernel/transposition.h"
+
+namespace fusile {
+namespace {
+
+/// These bound the search for a batch, and the code of one launch.
+constexpr size_t kMaxWaiting = 32;
+constexpr size_t kMaxPatterns = 8;
+constexpr size_t kMaxPatternsOfPieces = 64;
+/// A kernel is small if it takes no longer than this many launches.
+constexpr double kSmallLaunches = 3;
+/// A reduction with longer rows may want several launches of its own.
+constexpr int64_t kMaxRowLength = 1 << 18;
+/// Waiting keeps temporaries alive. A batch may hold this many bytes of them, or this share of the inputs' bytes.
+constexpr int64_t kMinHeldBytes = 1 << 20;
+constexpr int64_t kHeldShare = 32;
+
+int64_t bytes_of(const Storage& storage) {
+  return storage.dtype == DType::Opaque ? 0 : storage.elements.hint() * byte_size(storage.dtype);
+}
+
+/// What decides the company that a kernel may keep.
+struct Traits {
+  Device device;
+  StorageId whole = -1;  ///< the tensor that it writes a piece of
+  std::string pattern;
+  bool reduces = false;
+  bool joins_strangers = false;
+  std::set<StorageId> temporaries = {};
+};
+
+struct Batch {
+  Traits traits;  ///< of its first member, with the temporaries of all
+  std::vector<int> steps = {};
+  std::set<std::string> patterns = {};
+  int64_t held_bytes = 0;
+  std::set<int> waits_for = {};  ///< the batches, directly or not
+};
+
+class Batcher {
+ public:
+  Batcher(const Fusion& fusion, const Layouts& layouts, const Targets& targets)
+      : fusion_(fusion), layouts_(layouts), targets_(targets), batch_of_(fusion.steps.size(), -1) {
+    for (const FusedStep& step : fusion.steps) {
+      for (const StorageId storage : written_by(step)) ++writers_[storage];
+    }
+    for (const Place& output : layouts.outputs) outputs_.insert(layouts.storages[output.storage].memory);
+    int64_t input_bytes = 0;
+    for (const Version& storage : layouts.storages) {
+      if (storage.kind == Storage::Kind::Input && storage.next < 0) input_bytes += bytes_of(storage);
+    }
+    most_held_bytes_ = std::max(kMinHeldBytes, input_bytes / kHeldShare);
+  }
+
+  std::vector<std::vector<int>> run() && {
+    for (int step = 0; step < fusion_.steps.size(); ++step) {
+      std::set<int> needed;
+      for (const int before : fusion_.steps[step].predecessors) {
+        const auto batch = waiting_.find(batch_of_[before]);
+        if (batch == waiting_.end() || !needed.insert(batch->first).second) continue;
+        needed.insert(batch->second.waits_for.begin(), batch->second.waits_for.end());
+      }
+      if (const std::optional<Traits> traits = traits_of(fusion_.steps[step])) {
+        wait(step, *traits, needed);
+      } else {
+        for (const int batch : needed) release(batch);
+        launches_.push_back({step});
+      }
+    }
+    while (!waiting_.empty()) release(waiting_.begin()->first);
+    return std::move(launches_);
+  }
+
+ private:
+  static std::set<StorageId> written_by(const FusedStep& step) {
+    std::set<StorageId> written;
+    for (size_t i = 0; i < step.buffers.size(); ++i) {
+      if (step.source->body.buffers[i].written) written.insert(step.buffers[i].storage);
+    }
+    return written;
+  }
+
+  /// Nothing for a step that runs alone.
+  std::optional<Traits> traits_of(const FusedStep& step) const {
+    if (step.source == nullptr || step.source->body.is_ordered()) return {};
+    const auto& [group, body, pattern] = *step.source;
+    Traits traits{.device = body.device, .pattern = pattern ? pattern->key : to_text(body)};
+    traits.reduces = body.has_reduction();
+    bool in_place = true;
+    for (const StorageId storage : written_by(step)) {
+      if (writers_.at(storage) > 1 && !traits.reduces && !is_input(storage)) traits.whole = storage;
+      in_place &= is_input(storage);
+    }
+    if (traits.whole >= 0) return traits;
+
+    const bool is_small = step.seconds <= kSmallLaunches * targets_(body.device)->machine().launch_seconds;
+    if (traits.reduces && order_axes(body).row_length.hint() > kMaxRowLength) return {};
+    if (!is_small && (traits.reduces || find_transposition(body))) return {};
+    traits.joins_strangers = !traits.reduces && (is_small || in_place);
+    for (const Place& place : step.buffers) {
+      const StorageId memory = layouts_.storages[place.storage].memory;
+      if (!is_input(memory) && !outputs_.contains(memory)) traits.temporaries.insert(memory);
+    }
+    return added_bytes({}, traits) <= most_held_bytes_ ? std::optional(traits) : std::nullopt;
+  }
+
+  bool is_input(StorageId storage) const { return layouts_.storages[storage].kind == Storage::Kind::Input; }
+
+  int64_t added_bytes(const Batch& batch, const Traits& traits) const {
+    int64_t bytes = 0;
+    for (const StorageId storage : traits.temporaries) {
+      if (!batch.traits.temporaries.contains(storage)) bytes += bytes_of(layouts_.storages[storage]);
+    }
+    return bytes;
+  }
+
+  bool suits(const Batch& batch, const Traits& traits) const {
+    if (batch.traits.device != traits.device || batch.traits.whole != traits.whole) return false;
+    if (batch.held_bytes + added_bytes(batch, traits) > most_held_bytes_) return false;
+    if (batch.patterns.contains(traits.pattern)) return true;
+    if (traits.whole >= 0) return batch.patterns.size() < kMaxPatternsOfPieces;
+    return traits.joins_strangers && !batch.traits.reduces && batch.patterns.size() < kMaxPatterns;
+  }
+
+  void wait(int step, const Traits& traits, const std::set<int>& needed) {
+    auto found = std::ranges::find_if(
+        waiting_, [&](const auto& entry) { return !needed.contains(entry.first) && suits(entry.second, traits); });
+    if (found == waiting_.end()) {
+      found = waiting_.emplace(step, Batch{traits}).first;
+      found->second.traits.temporaries.clear();
+    }
+    auto& [id, batch] = *found;
+    batch_of_[step] = id;
+    batch.steps.push_back(step);
+    batch.patterns.insert(traits.pattern);
+    batch.held_bytes += added_bytes(batch, traits);
+    batch.traits.temporaries.insert(traits.temporaries.begin(), traits.temporaries.end());
+    for (auto& [other_id, other] : waiting_) {
+      if (other_id != id && !other.waits_for.contains(id)) continue;
+      for (const int before : needed) {
+        if (waiting_.contains(before)) other.waits_for.insert(before);
+      }
+    }
+    make_room();
+  }
+
+  /// Releases the oldest batches, but those of pieces last.
+  void make_room() {
+    const auto held_by_all = [&] {
+      int64_t bytes = 0;
+      for (const auto& [id, batch] : waiting_) bytes += batch.held_bytes;
+      return bytes;
+    };
+    while (waiting_.size() > kMaxWaiting || held_by_all() > 2 * most_held_bytes_) {
+      const auto has_pieces = [](const auto& entry) { return entry.second.traits.whole >= 0; };
+      release(std::ranges::min_element(waiting_, {}, has_pieces)->first);
+    }
+  }
+
+  void release(int id) {
+    auto entry = waiting_.extract(id);
+    if (entry.empty()) return;
+    for (const int before : entry.mapped().waits_for) release(before);
+    launches_.push_back(std::move(entry.mapped().steps));
+    for (auto& [other_id, other] : waiting_) other.waits_for.erase(id);
+  }
+
+  const Fusion& fusion_;
+  const Layouts& layouts_;
+  const Targets& targets_;
+  std::map<StorageId, int> writers_;
+  std::set<StorageId> outputs_;
+  int64_t most_held_bytes_ = 0;
+  std::map<int, Batch> waiting_;  ///< by the first of its steps
+  std::vector<int> batch_of_;
+  std::vector<std::vector<int>> launches_;
+};
+
+}  // namespace
+
+std::vector<std::vector<int>> share_launches(const Fusion& fusion, const Layouts& layouts, const Targets& targets) {
+  return Batcher(fusion, layouts, targets).run();
+}
+
+}  // namespace fusile

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "fuse/merge.h"
+
+namespace fusile {
+
+/// Decides which independent kernels share a launch: those that write parts of one tensor, look-alikes, updates in
+/// place, and small ones. Returns all the steps, by their positions, as launches in an order that is safe to run.
+std::vector<std::vector<int>> share_launches(const Fusion& fusion, const Layouts& layouts, const Targets& targets);
+
+}  // namespace fusile
