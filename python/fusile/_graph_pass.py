@@ -83,6 +83,10 @@ def _restore_promises(graph: fx.Graph, recorded: dict[object, list[dict[object, 
             node.meta[_PROMISES] = candidates.pop(0)
 
 
+def _view_as_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return (tensor if tensor.dtype.itemsize == dtype.itemsize or tensor.stride(-1) == 1 else tensor.contiguous()).view(dtype)
+
+
 def _retrace(module: fx.GraphModule, node: fx.Node, retrace: Callable[..., None]) -> None:
     def example(argument: fx.Node, promised: torch.Tensor | None) -> object:
         value = argument.meta["val"]
@@ -93,6 +97,8 @@ def _retrace(module: fx.GraphModule, node: fx.Node, retrace: Callable[..., None]
     if node.target in (aten.view.default, aten._unsafe_view.default):
         # Its operand may have other strides now, which makes no difference to a kernel.
         retrace(node, aten.reshape.default, *map_promised(node, example))
+    elif node.target is aten.view.dtype:
+        retrace(node, _view_as_dtype, *map_promised(node, example))
     elif node.op == "call_function":
         retrace(node, node.target, *map_promised(node, example))
     elif node.op == "get_attr":

@@ -30,6 +30,8 @@ from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import (
     compute_unbacked_bindings,
+    has_free_unbacked_symbols,
+    is_nested_int,
     resolve_unbacked_bindings,
     statically_known_true,
 )
@@ -304,7 +306,7 @@ class SymbolicSizes:
                 self._integer(value.storage_offset()),
                 torch._C._storage_address(value),
             )
-        if isinstance(value, torch.SymInt) or type(value) is int:
+        if (isinstance(value, torch.SymInt) and not is_nested_int(value)) or type(value) is int:
             return TracedInteger(self._integer(value))
         if isinstance(value, torch.SymFloat):
             return TracedFloat()
@@ -365,6 +367,10 @@ def differ_only_in_layout(value: object, tensor: torch.Tensor) -> bool:
         return False
     alike = (value.dtype, value.device, value.dim()) == (tensor.dtype, tensor.device, tensor.dim())
     return alike and all(is_known(left == right) for left, right in zip(value.shape, tensor.shape, strict=True))
+
+
+def has_data_dependent_size(tensor: torch.Tensor) -> bool:
+    return has_free_unbacked_symbols(tensor)
 
 
 @contextlib.contextmanager

@@ -36,6 +36,8 @@ def compile_graph(module: fx.GraphModule, schedule_seed: int | None = None, sche
 
     def resolve_output(node: fx.Node, promised: torch.Tensor | None) -> Any:
         if promised is not None and not _pytorch.differ_only_in_layout(node.meta["val"], promised):
+            if _pytorch.has_data_dependent_size(promised):
+                return values[node]  # a node that the pass made anew has given that size another name
             raise ValueError(f"graph_pass replaced the output {promised} with {node.meta['val']}.")
         return resolve(node, promised)
 

@@ -80,10 +80,14 @@ auto into_zeros(Write write) {
 }
 
 Value slice_scatter(const Call& call, Value x, Value part) {
-  if (is_empty(part.sizes())) return x;
   const int dim = call.dim(2, x.rank());
   const Expr start = min(slice_start(call, 3, x.size(dim)), x.size(dim));
+  const Expr end = call.has(4) && call.integer(4) != Range().max ? min(slice_start(call, 4, x.size(dim)), x.size(dim)) : x.size(dim);
   const Expr step = call.integer(5);
+  Shape sizes = x.sizes();
+  sizes[dim] = ceil_div(max(end - start, 0), step);
+  part.require_sizes(sizes);
+  if (is_empty(part.sizes())) return x;
   if (step == 1) return spliced(x, part, dim, start);
 
   decline_unless(part.size(dim).range().min > 0);  // an element of it is read everywhere
@@ -95,6 +99,9 @@ Value slice_scatter(const Call& call, Value x, Value part) {
 
 Value select_scatter(const Call& call, Value x, Value part) {
   const int dim = call.dim(2, x.rank());
+  Shape sizes = x.sizes();
+  sizes.erase(sizes.begin() + dim);
+  part.require_sizes(sizes);
   return spliced(x, part.unsqueeze(dim), dim, from_front(call.integer(3), x.size(dim)));
 }
 
@@ -107,9 +114,14 @@ Value diagonal_scatter(const Call& call, Value x, Value part) {
   const int columns = call.dim(4, x.rank());
   const Shape index = index_of(x.sizes());
   Shape map;
+  Shape sizes;
   for (int dim = 0; dim < x.rank(); ++dim) {
-    if (dim != rows && dim != columns) map.push_back(index[dim]);
+    if (dim == rows || dim == columns) continue;
+    map.push_back(index[dim]);
+    sizes.push_back(x.size(dim));
   }
+  sizes.push_back(min(x.size(rows) - max(-offset, 0), x.size(columns) - max(offset, 0)));
+  part.require_sizes(sizes);
   map.push_back(nearest_inside(index[rows] - max(-offset, 0), length));
   return where(call.narrow_iota(index[columns] - index[rows] - offset, x.sizes()) == 0, part.view(x.sizes(), map), x);
 }
@@ -122,9 +134,13 @@ Value as_strided_scatter(const Call& call, Value x, Value part) {
                  element_count(call.value_of(self.base).sizes()) == element_count(x.sizes()));
   if (is_empty(part.sizes())) return x;
   const Shape strides = call.integers(3);
+  part.require_sizes(call.integers(2));
+  const Expr start = call.has(4) ? call.integer(4) : 0;
+  decline_unless(known_at_most(0, start));
+  x.require_at_most(start + span_of(part.sizes(), strides), element_count(x.sizes()), "the view is out of bounds");
   Shape inner_sizes = part.sizes();
   Shape map(part.rank());
-  Expr rest = dot(index_of(x.sizes()), self.meta.layout.strides) - (call.has(4) ? call.integer(4) : 0);
+  Expr rest = dot(index_of(x.sizes()), self.meta.layout.strides) - start;
   for (const int dim : stride_order(strides)) {
     if (std::exchange(inner_sizes[dim], 1) == 1) continue;
     decline_unless(part.size(dim).range().min > 0 && known_at_most(span_of(inner_sizes, strides), strides[dim]));

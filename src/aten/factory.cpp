@@ -70,13 +70,21 @@ Value converted(const Call& call) {
   return to_float8(x, call.dtype(), call.settings().float8_saturates);
 }
 
+/// In deterministic mode, eager fills it with a value that stands out.
+Value uninitialised(const Call& call) {
+  decline_unless(!call.settings().deterministic);
+  return call.full(0.0, call.dtype());
+}
+
 }  // namespace
 
 Rules factory_rules() {
   return {
-      {"zeros zeros_like empty.memory_format empty_like", factory(1, filled_with(0))},
-      {"new_zeros new_empty empty_strided empty_permuted", factory(2, filled_with(0))},
-      {"new_empty_strided", factory(3, filled_with(0))},
+      {"zeros zeros_like", factory(1, filled_with(0))},
+      {"new_zeros", factory(2, filled_with(0))},
+      {"empty.memory_format empty_like", factory(1, uninitialised)},
+      {"new_empty empty_strided empty_permuted", factory(2, uninitialised)},
+      {"new_empty_strided", factory(3, uninitialised)},
       {"ones ones_like", factory(1, filled_with(1))},
       {"new_ones", factory(2, filled_with(1))},
       {"scalar_tensor", factory(1, argument(0))},

@@ -13,9 +13,12 @@ Value gather(Value source, const Selection& selection) {
   return source.with(source.graph().gather(source.id(), selection.index_ids(), selection.where));
 }
 
+bool holds_indices(Value tensor) { return tensor.dtype() == DType::Int64 || tensor.dtype() == DType::Int32; }
+
 Value index(const Call& call) { return gather(call.tensor(0), select_by_indices(call.tensor(0), call.tensors(1))); }
 
 Value index_select(const Call& call) {
+  decline_unless(call.tensor(2).rank() <= 1);
   const Value source = at_least_1d(call.tensor(0));
   return look_up(source, call.dim(1, source.rank()), at_least_1d(call.tensor(2))).reshape(call.sizes());
 }
@@ -40,6 +43,7 @@ std::vector<ValueId> Selection::index_ids() const {
 
 Selection select_slices(Value source, const Dims& dims, Values indices, int first, bool wraps) {
   decline_unless(!is_empty(source.sizes()));  // every index is out of range
+  decline_unless(std::ranges::all_of(indices, holds_indices));
   Shape block;
   for (const Value index : indices) block = broadcast_sizes(block, index.sizes());
   Dims others = dim_range(0, source.rank());
@@ -48,6 +52,7 @@ Selection select_slices(Value source, const Dims& dims, Values indices, int firs
   for (const int dim : others) sizes.push_back(source.size(dim));
   sizes.insert(sizes.begin() + first, block.begin(), block.end());
 
+  for (const Value index : indices) index.broadcast(block);  // which checks that it can be
   const Shape position = index_of(sizes);
   const Shape in_block(position.begin() + first, position.begin() + first + std::ssize(block));
   for (Value& index : indices) index = index.to(DType::Int64).view(sizes, broadcast_index(in_block, index.sizes()));
@@ -62,7 +67,7 @@ Selection select_by_indices(Value source, const std::vector<std::optional<Value>
   for (int dim = 0; dim < std::ssize(given); ++dim) {
     const std::optional<Value> positions = given[dim];
     if (!positions) continue;
-    decline_unless(positions->dtype() == DType::Int64 || positions->dtype() == DType::Int32);  // not a mask
+    decline_unless(holds_indices(*positions));  // not a mask
     dims.push_back(dim);
     indices.push_back(*positions);
   }
@@ -73,7 +78,10 @@ Selection select_by_indices(Value source, const std::vector<std::optional<Value>
 }
 
 Selection select_elements(Value source, int dim, Value indices) {
-  decline_unless(!is_empty(source.sizes()));
+  decline_unless(!is_empty(source.sizes()) && holds_indices(indices) && indices.rank() == source.rank());
+  for (int other = 0; other < source.rank(); ++other) {
+    if (other != dim) source.require_at_most(indices.size(other), source.size(other), "the index is larger than the tensor");
+  }
   Shape map = index_of(indices.sizes());
   map[dim] = 0;
   return {{indices.to(DType::Int64)}, {map, {dim}, /*wraps=*/false}};

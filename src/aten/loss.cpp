@@ -25,6 +25,9 @@ Values negative_log_likelihood(const Call& call) {
   const bool batched = call.tensor(0).rank() > 1;
   const Value scores = batched ? call.tensor(0) : call.tensor(0).unsqueeze(0);
   const Value targets = call.operand(1, DType::Int64);
+  decline_unless(call.tensor(1).dtype() == DType::Int64 || call.tensor(1).dtype() == DType::UInt8);
+  if (batched) targets.require_sizes(scores.squeeze({1}).sizes());
+  if (call.has(2)) call.tensor(2).require_sizes({scores.size(1)});
   const Value counted = targets != call.operand(4, DType::Int64);
   const Value classes = where(counted, targets, 0);
   const Value picked = gather_along(scores, 1, batched ? classes.unsqueeze(1) : classes.reshape({1, 1})).squeeze({1});

@@ -39,10 +39,9 @@ struct Moments {
   Value variance;
 };
 
-/// In two passes: a mean of squares loses its digits when the mean is large.
 Moments moments_of(Value x, const Dims& dims) {
-  const Value centre = mean(x, dims);
-  return {centre, mean(square(x - centre), dims)};
+  const auto [centre, squares] = spread_of(x, dims);
+  return {centre, squares / count(x, dims)};
 }
 
 Values layer_norm(const Call& call) {

@@ -31,6 +31,16 @@ Formula combine(ScalarOp op) {
   return [=](const Call& call, const Dims& dims) { return Values{call.operand(0).reduce(op, dims)}; };
 }
 
+/// Unlike a sum, the extreme of nothing is an error.
+Value extreme(Value x, ScalarOp op, const Dims& dims) {
+  x.require_at_most(1, reduced_count(x, dims), "there are no elements to reduce");
+  return x.reduce(op, dims);
+}
+
+Formula extreme_only(ScalarOp op) {
+  return [=](const Call& call, const Dims& dims) { return Values{extreme(call.operand(0), op, dims)}; };
+}
+
 Formula combine_truth(ScalarOp op) {
   return [=](const Call& call, const Dims& dims) { return Values{call.operand(0, DType::Bool).reduce(op, dims)}; };
 }
@@ -55,14 +65,14 @@ Values count_nonzero(const Call& call, const Dims& dims) {
 }
 
 Values extremes(const Call& call, const Dims& dims) {
-  return {call.tensor(0).reduce(ScalarOp::Min, dims), call.tensor(0).reduce(ScalarOp::Max, dims)};
+  return {extreme(call.tensor(0), ScalarOp::Min, dims), extreme(call.tensor(0), ScalarOp::Max, dims)};
 }
 
 /// The extreme, and the first position that holds it. If there is a NaN, that is the extreme.
 Formula extreme_and_position(ScalarOp op) {
   return [=](const Call& call, const Dims& dims) {
     const Value x = call.tensor(0);
-    const Value best = x.reduce(op, dims);
+    const Value best = extreme(x, op, dims);
     const Value matches = is_float(x.dtype()) ? (x == best) | is_nan(x) : x == best;
     Shape span(x.rank(), 1);
     for (const int dim : dims) span[dim] = x.size(dim);
@@ -73,15 +83,19 @@ Formula extreme_and_position(ScalarOp op) {
 }
 
 Formula position_of(ScalarOp op) {
-  return [=](const Call& call, const Dims& dims) { return Values{extreme_and_position(op)(call, dims)[1]}; };
+  return [=](const Call& call, const Dims& dims) {
+    decline_unless(call.tensor(0).dtype() != DType::Bool);
+    return Values{extreme_and_position(op)(call, dims)[1]};
+  };
 }
 
-/// The variance and the mean, in two passes: a mean of squares loses its digits when the mean is large.
+/// The variance and the mean.
 Values variance(const Call& call, const Dims& dims) {
   const Value x = call.operand(0);
-  const Value centre = mean(x, dims);
+  decline_unless(is_float(call.tensor(0).dtype()));
+  const auto [centre, squares] = spread_of(x, dims);
   const Value freedom = maximum(count(x, dims) - (call.has(2) ? call.real(2) : 1), 0);
-  return {sum(square(x - centre), dims) / freedom, centre};
+  return {squares / freedom, centre};
 }
 
 Values deviation(const Call& call, const Dims& dims) {
@@ -119,8 +133,8 @@ Rules reduction_rules() {
       {"mean.dim", over_dims(1, average)},
       {"prod", over_all(combine(Mul))},
       {"prod.dim_int", over_dims(1, combine(Mul))},
-      {"min amin", over_dims(1, combine(Min))},
-      {"max amax", over_dims(1, combine(Max))},
+      {"min amin", over_dims(1, extreme_only(Min))},
+      {"max amax", over_dims(1, extreme_only(Max))},
       {"aminmax", over_dims(1, extremes)},
       {"min.dim", over_dims(1, extreme_and_position(Min))},
       {"max.dim", over_dims(1, extreme_and_position(Max))},

@@ -49,17 +49,22 @@ Value index_put(const Call& call) {
   const Value base = call.tensor(0);
   const std::vector<std::optional<Value>> indices = call.tensors(1);
   Value values = call.tensor(2);
+  decline_unless(values.dtype() == base.dtype());
   const bool accumulates = call.flag(3);
   if (std::optional<Value> mask = indices.back(); mask && mask->dtype() == DType::Bool) {
     // One value for all that one mask selects needs no positions.
     decline_unless(std::ranges::count(indices, false, &std::optional<Value>::has_value) + 1 == std::ssize(indices));
     decline_unless(element_count(values.sizes()) == 1);
+    const Shape sizes = base.sizes();
+    decline_unless(mask->rank() + std::ssize(indices) - 1 <= base.rank());
+    const auto first = sizes.begin() + std::ssize(indices) - 1;
+    mask->require_sizes({first, first + mask->rank()});
     while (mask->rank() + std::ssize(indices) - 1 < base.rank()) mask = mask->unsqueeze(mask->rank());
     values = values.reshape({});
     return where(*mask, accumulates ? (base + values).to(base.dtype()) : values, base);
   }
   const Selection selection = select_by_indices(base, indices);
-  while (values.rank() > std::ssize(selection.sizes())) values = values.squeeze({0});
+  for (; values.rank() > std::ssize(selection.sizes()); values = values.squeeze({0})) decline_unless(values.size(0) == 1);
   return put(call, base, selection, values, accumulates ? Combine(ScalarOp::Add) : std::nullopt);
 }
 
@@ -81,23 +86,39 @@ Value embedding_backward(const Call& call) {
 struct Target {
   Value base;
   Selection selection;
+  bool writes_slices;
 };
 
 Target slices(const Call& call, bool wraps = false) {
   const Value base = at_least_1d(call.tensor(0));
+  decline_unless(call.tensor(2).rank() <= 1);
   const int dim = call.dim(1, base.rank());
-  return {base, select_slices(base, {dim}, {at_least_1d(call.tensor(2))}, dim, wraps)};
+  return {base, select_slices(base, {dim}, {at_least_1d(call.tensor(2))}, dim, wraps), true};
 }
 
 Target elements(const Call& call) {
   const Value base = at_least_1d(call.tensor(0));
-  return {base, select_elements(base, call.dim(1, base.rank()), at_least_1d(call.tensor(2)))};
+  return {base, select_elements(base, call.dim(1, base.rank()), at_least_1d(call.tensor(2))), false};
 }
 
-/// Argument 3: a number, or a tensor of which only the corner that the indices cover is used.
-Value source_for(const Call& call, const Selection& selection) {
+/// Argument 3: a number, or a tensor. For single elements, only the corner of it that the indices cover is used.
+Value source_for(const Call& call, const Target& target) {
   if (!call.is_tensor(3)) return call.checked_operand(3);
-  return at_least_1d(call.tensor(3)).view(selection.sizes(), index_of(selection.sizes()));
+  const Value source = at_least_1d(call.tensor(3));
+  const Shape sizes = target.selection.sizes();
+  decline_unless(source.dtype() == call.dtype() && source.rank() == std::ssize(sizes));
+  if (target.writes_slices) source.require_sizes(sizes);
+  for (int dim = 0; dim < source.rank(); ++dim) source.require_at_most(sizes[dim], source.size(dim), "the source is too small");
+  return source.view(sizes, index_of(sizes));
+}
+
+/// The base, in the dtype that eager accumulates in. On the CPU that is float32 for 16-bit floats in `scatter_add` and
+/// its kin, and where `index_add` calls that.
+Value accumulator_for(const Call& call, const Target& target, bool adds_plainly) {
+  const int dim = call.dim(1, target.base.rank());
+  const int last = target.base.rank() - 1;
+  const bool calls_scatter = adds_plainly && last > 0 && (dim == 0 || dim == last) && call.tensor(2).dtype() == DType::Int64;
+  return !target.writes_slices || calls_scatter ? target.base.widened() : target.base;
 }
 
 /// Makes a rule of `write`, which is not asked when there is no index.
@@ -110,7 +131,7 @@ auto writing(const std::function<Target(const Call&)>& find_target,
 }
 
 Value replace(const Call& call, const Target& target) {
-  return put(call, target.base, target.selection, source_for(call, target.selection));
+  return put(call, target.base, target.selection, source_for(call, target));
 }
 
 Value fill(const Call& call, const Target& target) {
@@ -118,16 +139,13 @@ Value fill(const Call& call, const Target& target) {
 }
 
 Value add(const Call& call, const Target& target) {
-  Value source = source_for(call, target.selection);
-  if (call.has(4)) {
-    const Value alpha = call.operand(4);
-    if (alpha.literal() != 1) source = source * alpha;
-  }
-  return put(call, target.base, target.selection, source, ScalarOp::Add);
+  const Value source = source_for(call, target);
+  const bool is_plain = !call.has(4) || call.operand(4).literal() == 1;
+  return put(call, accumulator_for(call, target, is_plain), target.selection, is_plain ? source : source * call.operand(4), ScalarOp::Add);
 }
 
 Value reduce(const Call& call, const Target& target) {
-  return put_reduced(call, target.base, target.selection, source_for(call, target.selection), call.word(4),
+  return put_reduced(call, accumulator_for(call, target, false), target.selection, source_for(call, target), call.word(4),
                      !call.has(5) || call.flag(5));
 }
 

@@ -20,6 +20,8 @@ Expr broadcast_size(const Expr& left, const Expr& right) {
   return max(left, right);
 }
 
+Expr distance(const Expr& left, const Expr& right) { return max(left - right, right - left); }
+
 ScalarOp for_dtype(ScalarOp op, DType dtype) {
   if (dtype != DType::Bool) return op;
   if (op == ScalarOp::Add || op == ScalarOp::Max) return ScalarOp::Or;
@@ -40,7 +42,10 @@ Value as_tensor(const Term& term, Value peer) {
 }
 
 Value apply_broadcast(ScalarOp op, const std::vector<Value>& operands) {
-  decline_unless(!is_float8(operands.back().dtype()));
+  const DType dtype = operands.back().dtype();
+  decline_unless(!is_float8(dtype));
+  // Tracing lets some operators pass with dtypes that eager refuses.
+  decline_unless(is_float(dtype) ? op < ScalarOp::Not || op > ScalarOp::Shr : op < ScalarOp::Fma);
   Shape sizes;
   for (const Value operand : operands) sizes = broadcast_sizes(sizes, operand.sizes());
   std::vector<ValueId> ids;
@@ -99,7 +104,21 @@ Value Value::to(DType target) const {
 
 Value Value::broadcast(const Shape& target) const {
   if (target == node().sizes) return *this;
+  decline_unless(node().sizes.size() <= target.size());
+  for (int dim = 1; dim <= rank(); ++dim) {
+    const Expr own = size(rank() - dim);
+    require_at_most(min(distance(own, target[target.size() - dim]), distance(own, 1)), 0, "the shapes do not broadcast");
+  }
   return view(target, broadcast_index(index_of(target), sizes()));
+}
+
+void Value::require_at_most(const Expr& left, const Expr& right, std::string_view complaint) const {
+  decline_unless(graph_->require_at_most(left, right, complaint));
+}
+
+void Value::require_sizes(const Shape& expected) const {
+  decline_unless(rank() == std::ssize(expected));
+  for (int dim = 0; dim < rank(); ++dim) require_at_most(distance(size(dim), expected[dim]), 0, "the shapes do not match");
 }
 
 Value Value::unsqueeze(int dim) const {
@@ -179,6 +198,17 @@ Expr reduced_count(Value x, const Dims& dims) {
 
 Value count(Value x, const Dims& dims) {
   return x.with(x.graph().iota(reduced_count(x, dims), x.device(), {})).to(math_dtype(x.dtype()));
+}
+
+// In two passes, since a mean of squares loses its digits when the mean is large. The second also finds what rounding
+// cost the first, so that a row of equal values has exactly that mean, and no spread.
+Spread spread_of(Value x, const Dims& dims) {
+  const Value rough = mean(x, dims);
+  const Value excess = sum(x - rough, dims);
+  const Value correction = excess / count(x, dims);
+  const Value squares = sum(square(x - rough), dims);
+  const Value is_finite = abs(squares) < std::numeric_limits<double>::infinity();
+  return {where(is_finite, rough + correction, rough), where(is_finite, maximum(squares - excess * correction, 0), squares)};
 }
 
 }  // namespace fusile::aten

@@ -56,6 +56,10 @@ class Value {
   /// `dims` are sorted, and stay with size 1. The result is widened.
   Value reduce(ScalarOp combine, const Dims& dims) const;
 
+  /// For what eager checks of sizes and tracing may not. If it never holds, ATen is left to raise its own error.
+  void require_at_most(const Expr& left, const Expr& right, std::string_view complaint) const;
+  void require_sizes(const Shape& expected) const;
+
   /// Another node of the same graph.
   Value with(ValueId other) const { return {*graph_, other}; }
 
@@ -132,5 +136,12 @@ inline Value sum(Value x, const Dims& dims) { return x.reduce(ScalarOp::Add, dim
 Expr reduced_count(Value x, const Dims& dims);
 Value count(Value x, const Dims& dims);
 inline Value mean(Value x, const Dims& dims) { return sum(x, dims) / count(x, dims); }
+
+/// The mean, and the sum of the squared distances from it.
+struct Spread {
+  Value mean;
+  Value squares;
+};
+Spread spread_of(Value x, const Dims& dims);
 
 }  // namespace fusile::aten

@@ -158,6 +158,12 @@ Value as_strided(const Call& call) {
   const Expr start = call.has(3) ? call.integer(3) : self.meta.layout.offset;
   const std::optional<Expr> base_start = exact_div(self.base_layout.offset * byte_size(base.dtype()), width);
   if (!base_start) throw Declined();
+  const Expr first = (start - *base_start) * width;
+  const Expr end = first + span_of(call.sizes(), call.integers(2)) * width;
+  const Expr room = span_of(base.sizes(), self.base_layout.strides) * byte_size(base.dtype());
+  // Only ATen knows how much storage lies around an input.
+  decline_unless(!base.graph()[base.id()].is<op::Input>() || (known_at_most(0, first) && known_at_most(end, room)));
+  base.require_at_most(max(-first, end - room), 0, "the view is out of bounds");
   const op::Reinterpret how{self.base_layout.strides, {call.integers(2), start - *base_start}};
   return base.with(base.graph().reinterpret(base.id(), call.dtype(), call.sizes(), how));
 }

@@ -14,7 +14,7 @@ struct Knob {
   bool only_reductions = false;
 };
 
-constexpr std::array<Knob, 12> kKnobs{{{"lanes", &Knobs::lanes},
+constexpr std::array<Knob, 13> kKnobs{{{"lanes", &Knobs::lanes},
                                        {"inner_axes", &Knobs::inner_axes},
                                        {"rows", &Knobs::rows},
                                        {"columns", &Knobs::columns},
@@ -22,7 +22,8 @@ constexpr std::array<Knob, 12> kKnobs{{{"lanes", &Knobs::lanes},
                                        {"grain", &Knobs::grain},
                                        {"stream", &Knobs::stream},
                                        {"prefetch", &Knobs::prefetch},
-                                       {"along_kept", &Knobs::along_kept, true},
+                                       {"prefetch_below", &Knobs::prefetch_below},
+{"along_kept", &Knobs::along_kept, true},
                                        {"splits", &Knobs::splits, true},
                                        {"keep_bytes", &Knobs::keep_bytes, true},
                                        {"prefetch_pass", &Knobs::prefetch_pass, true}}};

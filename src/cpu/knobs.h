@@ -25,6 +25,8 @@ struct Knobs {
   int64_t stream = 0;
   /// How many points ahead along a line large inputs are prefetched. 0 for none. Column sums ignore it.
   int64_t prefetch = 0;
+  /// Pointwise: 1 if each tile prefetches the one below it, for when other work comes between the two.
+  int64_t prefetch_below = 0;
 
   /// Reductions: 1 if vectors run along kept axes (column sums), 0 if along reduced axes (rows).
   int64_t along_kept = 0;

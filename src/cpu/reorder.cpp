@@ -19,32 +19,38 @@ int lanes_for(int64_t elements, int most) {
 
 class Reorderer {
  public:
-  Reorderer(CodeBuilder& code, int from, int to, const Matrices& matrices, int lanes)
+  Reorderer(CodeBuilder& code, const MatrixReader& from, int to, const Matrices& matrices, int lanes)
       : code_(code), from_(from), to_(to), m_(matrices), lanes_(lanes), size_(m_.rows * m_.columns * m_.depth) {}
 
   void run() {
-    if (size_ <= kMaxTinyMatrix) return shuffle_tiny_matrices();
-    if (m_.depth > 1) {
-      lanes_ = lanes_for(m_.depth, lanes_);
-    } else {
-      lanes_ = lanes_for(std::max(m_.rows, m_.columns), lanes_);
-    }
+    using enum Matrices::Method;
+    const Matrices::Method method = m_.method();
+    if (method == Tiny) return shuffle_tiny_matrices();
+    lanes_ = lanes_for(method == Runs ? m_.depth : std::max(m_.rows, m_.columns), lanes_);
     const auto one_matrix = [&](const Expr& matrix) {
-      const Expr start = matrix * size_;
-      if (m_.depth > 1) return move_runs(start);
-      if (m_.columns <= kMaxInterleaved) return deinterleave(start);
-      m_.rows <= kMaxInterleaved ? interleave(start) : transpose_squares(start);
+      matrix_ = matrix;
+      if (method == Runs) return move_runs();
+      if (method == Deinterleave) return deinterleave();
+      method == Interleave ? interleave() : transpose_squares();
     };
     code_.loop(0, m_.used_count, one_matrix, 1, m_.count);
   }
 
  private:
-  Reg load(const Expr& offset) { return code_.load(from_, offset + CodeBuilder::lane(lanes_)); }
-  void store(const Expr& offset, Reg value) { code_.store(to_, offset + CodeBuilder::lane(lanes_), value); }
+  Reg load(const Expr& row, const Expr& position) { return from_(matrix_, row, position + CodeBuilder::lane(lanes_)); }
+  void store(const Expr& offset, Reg value) {
+    code_.store(to_, matrix_ * size_ + offset + CodeBuilder::lane(lanes_), value);
+  }
 
-  std::vector<Reg> load_vectors(const Expr& start, int64_t count, int64_t stride) {
+  std::vector<Reg> load_in_line(const Expr& row, int64_t count) {
     std::vector<Reg> vectors;
-    for (int64_t i = 0; i < count; ++i) vectors.push_back(load(start + i * stride));
+    for (int64_t i = 0; i < count; ++i) vectors.push_back(load(row, i * lanes_));
+    return vectors;
+  }
+
+  std::vector<Reg> load_rows(const Expr& first, int64_t count, const Expr& column) {
+    std::vector<Reg> vectors;
+    for (int64_t i = 0; i < count; ++i) vectors.push_back(load(first + i, column));
     return vectors;
   }
 
@@ -84,21 +90,21 @@ class Reorderer {
       return element / size_ * size_ + (run % m_.rows * m_.columns + run / m_.rows) * m_.depth + element % m_.depth;
     };
     const auto one_group = [&](const Expr& group) {
-      const Expr start = group * size_ * lanes_;
-      const std::vector<Reg> sources = load_vectors(start, size_, lanes_);
+      matrix_ = group * lanes_;
+      const std::vector<Reg> sources = load_in_line(0, size_);
       for (int64_t first = 0; first < size_ * lanes_; first += lanes_) {
-        store(start + first, pick(sources, [&](int lane) { return source_of(first + lane); }));
+        store(first, pick(sources, [&](int lane) { return source_of(first + lane); }));
       }
     };
     code_.loop(0, ceil_div(m_.used_count, lanes_), one_group, 1, ceil_div(m_.count, lanes_));
   }
 
-  void move_runs(const Expr& start) {
+  void move_runs() {
     const auto one_column = [&](const Expr& column) {
       const auto one_run = [&](const Expr& row) {
         for (int64_t first = 0; first < m_.depth; first += lanes_) {
-          store(start + (column * m_.rows + row) * m_.depth + first,
-                load(start + (row * m_.columns + column) * m_.depth + first));
+          store((column * m_.rows + row) * m_.depth + first,
+                load(row, column * m_.depth + first));
         }
       };
       code_.loop(0, m_.used_rows, one_run, 1, m_.rows);
@@ -106,30 +112,30 @@ class Reorderer {
     code_.loop(0, m_.used_columns, one_column, 1, m_.columns);
   }
 
-  void deinterleave(const Expr& start) {
+  void deinterleave() {
     for_each_row_block([&](const Expr& row) {
-      const std::vector<Reg> sources = load_vectors(start + row * m_.columns, m_.columns, lanes_);
+      const std::vector<Reg> sources = load_in_line(row, m_.columns);
       for (int64_t column = 0; column < m_.columns; ++column) {
-        store(start + column * m_.rows + row, pick(sources, [&](int lane) { return lane * m_.columns + column; }));
+        store(column * m_.rows + row, pick(sources, [&](int lane) { return lane * m_.columns + column; }));
       }
     });
   }
 
-  void interleave(const Expr& start) {
+  void interleave() {
     for_each_column_block([&](const Expr& column) {
-      const std::vector<Reg> sources = load_vectors(start + column, m_.rows, m_.columns);
+      const std::vector<Reg> sources = load_rows(0, m_.rows, column);
       for (int64_t first = 0; first < m_.rows * lanes_; first += lanes_) {
         const auto source_of = [&](int lane) { return (first + lane) % m_.rows * lanes_ + (first + lane) / m_.rows; };
-        store(start + column * m_.rows + first, pick(sources, source_of));
+        store(column * m_.rows + first, pick(sources, source_of));
       }
     });
   }
 
   /// Each stage swaps the blocks off the diagonal, of half the side of the stage before.
-  void transpose_squares(const Expr& start) {
+  void transpose_squares() {
     for_each_row_block([&](const Expr& row) {
       for_each_column_block([&](const Expr& column) {
-        std::vector<Reg> square = load_vectors(start + row * m_.columns + column, lanes_, m_.columns);
+        std::vector<Reg> square = load_rows(row, lanes_, column);
         for (int side = lanes_ / 2; side > 0; side /= 2) {
           std::vector<int> upper;
           std::vector<int> lower;
@@ -145,30 +151,38 @@ class Reorderer {
           }
         }
         for (int i = 0; i < std::min<int64_t>(lanes_, m_.columns); ++i) {
-          store(start + (column + i) * m_.rows + row, square[i]);
+          store((column + i) * m_.rows + row, square[i]);
         }
       });
     });
   }
 
   CodeBuilder& code_;
-  int from_;
+  const MatrixReader& from_;
   int to_;
   const Matrices& m_;
   int lanes_;
   int64_t size_;
+  Expr matrix_;
 };
 
 }  // namespace
 
+Matrices::Method Matrices::method() const {
+  if (rows * columns * depth <= kMaxTinyMatrix) return Method::Tiny;
+  if (depth > 1) return Method::Runs;
+  if (columns <= kMaxInterleaved) return Method::Deinterleave;
+  return rows <= kMaxInterleaved ? Method::Interleave : Method::Squares;
+}
+
 int64_t Matrices::buffer_elements(int lanes) const {
   const int64_t size = rows * columns * depth;
-  const bool in_squares = depth == 1 && std::min(rows, columns) > kMaxInterleaved;
+  const bool in_squares = method() == Method::Squares;
   const int64_t past_last_square = std::max(rows % lanes == 0 ? 0 : columns, columns % lanes == 0 ? 0 : rows);
   return count * size + lanes * (kMaxTinyMatrix + (in_squares ? past_last_square : 0));
 }
 
-void emit_reorder(CodeBuilder& code, int from, int to, const Matrices& matrices, int lanes) {
+void emit_reorder(CodeBuilder& code, const MatrixReader& from, int to, const Matrices& matrices, int lanes) {
   Reorderer(code, from, to, matrices, lanes).run();
 }
 

@@ -13,8 +13,9 @@ namespace fusile::cpu {
 namespace {
 
 /// Of the values that cross one tile. The stack holds them twice.
-constexpr int64_t kTileBytes = 64 << 10;
+constexpr int64_t kTileBytes = 32 << 10;
 constexpr int64_t kMinTilePoints = 256;
+constexpr int kMaxDirectWork = 8;
 /// A line shorter than this goes on into the next dimension, if memory does.
 constexpr int64_t kShortLine = 64;
 
@@ -43,36 +44,90 @@ class TileWriter {
         code_(code) {}
 
   void write(const std::vector<TilePhase>& phases, const Expr& tile) {
-    leading_side_ = tune("ORDER", 0) ? phases[0].side : phases.back().side;
+    leading_side_ = tune("ORDER", 1) ? phases[0].side : phases.back().side;
     origin_ = tiles_.origin(tile, leading_side_);
     for (int dimension = 0; dimension < 4; ++dimension) {
       const Expr& extent = tiles_.extent(dimension);
       const int64_t length = tiles_.length(dimension);
       used_.push_back(exact_div(extent, length) ? length : min(length, extent - origin_[dimension]));
     }
-    for (const TilePhase& phase : phases) {
-      const int other = 1 - phase.side;
-      const Matrices matrices{tiles_.length(Tiles::kRest),   tiles_.length(other), tiles_.length(phase.side),
-                              tiles_.length(Tiles::kCommon), used_[Tiles::kRest],  used_[other],
-                              used_[phase.side]};
-      const auto allocate = [&](TermId term) {
-        return code_.allocate(Code::Buffer::Space::Local, stored_as(body_.terms[term].dtype),
-                              matrices.buffer_elements(lanes_));
-      };
-      sent_.clear();
-      std::ranges::transform(phase.sends, std::back_inserter(sent_), allocate);
-      walk(phase);
-      received_.clear();
-      std::ranges::transform(phase.sends, std::back_inserter(received_), allocate);
-      for (size_t i = 0; i < sent_.size(); ++i) {
-        // A square of 64-bit elements would not fit in the registers.
-        const bool is_wide = byte_size(code_.buffer(sent_[i]).dtype) == 8 && lanes_ > 1;
-        emit_reorder(code_, sent_[i], received_[i], matrices, is_wide ? lanes_ / 2 : lanes_);
-      }
-    }
+    for (const TilePhase& phase : phases) perform(phase);
   }
 
  private:
+  void perform(const TilePhase& phase) {
+    const int other = 1 - phase.side;
+    const Matrices matrices{tiles_.length(Tiles::kRest),   tiles_.length(other), tiles_.length(phase.side),
+                            tiles_.length(Tiles::kCommon), used_[Tiles::kRest],  used_[other],
+                            used_[phase.side]};
+    const auto allocate = [&](TermId term) {
+      return code_.allocate(Code::Buffer::Space::Local, stored_as(body_.terms[term].dtype), matrices.buffer_elements(lanes_));
+    };
+    const bool is_direct = sends_directly(phase, matrices.method());
+    staged_.clear();
+    if (!is_direct) {
+      std::ranges::transform(phase.sends, std::back_inserter(staged_), allocate);
+      walk(phase, true);
+    }
+    std::vector<int> sent;
+    for (size_t i = 0; i < phase.sends.size(); ++i) {
+      const auto read = [&](const Expr& matrix, const Expr& row, const Expr& positions) {
+        if (is_direct) return compute(phase, i, matrices.method(), matrix, row, positions);
+        return code_.load(staged_[i], (matrix * matrices.rows + row) * matrices.columns * matrices.depth + positions);
+      };
+      sent.push_back(allocate(phase.sends[i]));
+      // A square of 64-bit elements would not fit in the registers.
+      const bool is_wide = byte_size(code_.buffer(sent[i]).dtype) == 8 && lanes_ > 1;
+      emit_reorder(code_, read, sent[i], matrices, is_wide ? lanes_ / 2 : lanes_);
+    }
+    if (is_direct && !phase.stores.empty()) walk(phase, false);
+    received_ = sent;
+  }
+
+  /// Whether the values go from memory straight into the shuffles, which then hide behind the wait for it. Their code
+  /// is repeated for each row of a square, so it must be short.
+  bool sends_directly(const TilePhase& phase, Matrices::Method method) const {
+    using enum Matrices::Method;
+    if (!tune("DIRECT", 1) || !phase.receives.empty() || method == Tiny || method == Runs) return false;
+    if (!tiles_.axes(Tiles::kCommon).empty() || (method == Deinterleave && line_of(phase.side).first > 1)) return false;
+    std::vector<bool> needed(body_.terms.size());
+    for (const TermId term : phase.sends) needed[term] = true;
+    int work = 0;
+    for (auto id = static_cast<TermId>(needed.size()) - 1; id >= 0; --id) {
+      const Term& term = body_.terms[id];
+      if (!needed[id]) continue;
+      // Only AVX-512 can mask a load of narrow elements.
+      const bool is_hard_to_mask = term.as<term::Load>() != nullptr && byte_size(term.dtype) < 4 && lanes_ < 16;
+      if (is_hard_to_mask || term.guard != kNoTerm) return false;
+      for (const TermId operand : term.operands) needed[operand] = true;
+      work += work_of(term);
+    }
+    return work <= kMaxDirectWork * std::ssize(phase.sends);
+  }
+
+  /// What the phase sends, at some positions past the start of a row.
+  Reg compute(const TilePhase& phase, size_t send, Matrices::Method method, const Expr& matrix, const Expr& row,
+              const Expr& positions) {
+    const int other = 1 - phase.side;
+    Emitter points = Emitter(body_, code_).at(tiles_.axes(Tiles::kRest), origin_[Tiles::kRest] + matrix);
+    if (method == Matrices::Method::Deinterleave) {
+      std::vector<int> axes = tiles_.axes(other);
+      axes.insert(axes.end(), tiles_.axes(phase.side).begin(), tiles_.axes(phase.side).end());
+      const int64_t columns = tiles_.length(phase.side);
+      const Expr position = row * columns + positions;
+      points = points.at(axes, origin_[other] * columns + position, code_.less(position, used_[other] * columns));
+    } else {
+      // Past the edge, the last row is read again.
+      const bool is_inside = known_less(row, used_[other]);
+      const Expr clamped = is_inside ? row : code_.name(code_.index(min(row, used_[other] - 1)), tiles_.length(other));
+      points = points.at(tiles_.axes(other), origin_[other] + clamped)
+                   .at(tiles_.axes(phase.side), origin_[phase.side] + positions, code_.less(positions, used_[phase.side]));
+    }
+    if (send == 0) prefetch(phase, points, false);
+    const Reg value = code_.cast(points.value(phase.sends[send]), stored_as(body_.terms[phase.sends[send]].dtype));
+    return code_.widen(value, code_.type(code_.index(positions)).lanes);
+  }
+
   /// The innermost dimensions of a walk, which vectors run along. All but the first of them are whole.
   struct Line {
     int first;  ///< its position in the walk
@@ -98,13 +153,13 @@ class TileWriter {
     return line;
   }
 
-  void walk(const TilePhase& phase) {
+  void walk(const TilePhase& phase, bool prefetches) {
     const Line line = line_of(phase.side);
     const std::array<int, 4> order = Tiles::walk(phase.side);
     const std::function<void(int, Emitter, const Expr&)> descend = [&](int depth, Emitter emitter, const Expr& outer) {
       const int dimension = order[depth];
       const int64_t length = tiles_.length(dimension);
-      if (depth == line.first) return sweep(phase, line, dimension, emitter, outer * length * line.inner_points);
+      if (depth == line.first) return sweep(phase, line, dimension, emitter, outer * length * line.inner_points, prefetches);
       const auto one_step = [&](const Expr& step) {
         descend(depth + 1, emitter.at(tiles_.axes(dimension), origin_[dimension] + step), outer * length + step);
       };
@@ -114,7 +169,7 @@ class TileWriter {
   }
 
   /// `start` is where the line lies in the buffers. Lines are written in order, so the last vector needs no mask there.
-  void sweep(const TilePhase& phase, const Line& line, int dimension, const Emitter& emitter, const Expr& start) {
+  void sweep(const TilePhase& phase, const Line& line, int dimension, const Emitter& emitter, const Expr& start, bool prefetches) {
     const int64_t columns = tiles_.length(dimension) * line.inner_points;
     const Tiling tiling(body_, line.axes, {std::ssize(line.axes), 1, columns, lanes_});
     const Segment segment{emitter, 0, origin_[dimension] * line.inner_points, used_[dimension] * line.inner_points,
@@ -122,13 +177,13 @@ class TileWriter {
     const bool streams = streams_ && !phase.stores.empty();
     const auto visit = [&](Points& points) {
       const Expr at = start + points.column - segment.first;
-      if (prefetches_) prefetch(phase, points.emitter, streams);
+      if (prefetches) prefetch(phase, points.emitter, !streams);
       for (size_t i = 0; i < received_.size(); ++i) {
         const Reg value = code_.load(received_[i], at, points.emitter.mask());
         points.emitter.bind(phase.receives[i], code_.cast(value, body_.terms[phase.receives[i]].dtype));
       }
-      for (size_t i = 0; i < sent_.size(); ++i) {
-        code_.store(sent_[i], at, code_.cast(points.emitter.value(phase.sends[i]), code_.buffer(sent_[i]).dtype));
+      for (size_t i = 0; i < staged_.size(); ++i) {
+        code_.store(staged_[i], at, code_.cast(points.emitter.value(phase.sends[i]), code_.buffer(staged_[i]).dtype));
       }
       points.emitter.store(phase.stores, streams);
     };
@@ -137,16 +192,13 @@ class TileWriter {
   }
 
   /// Lines are too short for the hardware to see a stream in them, so each point asks for its twin in the next tile.
-  void prefetch(const TilePhase& phase, Emitter& points, bool streams) {
+  void prefetch(const TilePhase& phase, Emitter& points, bool stores_too) {
     const std::array<int, 4> order = Tiles::walk(leading_side_);
     const auto next = std::find_if(order.rbegin(), order.rend(), [&](int dimension) { return !tiles_.is_whole(dimension); });
-    if (next == order.rend()) return;
+    if (!prefetches_ || next == order.rend()) return;
     for (const Access& access : transposition_.sides[phase.side].accesses) {
-      if (access.offset.mentions(Role::Data) || (access.is_store && (streams || !tune("PFS", 1)))) continue;
-      const std::optional<Expr> stride = stride_along(body_, access, tiles_.axes(*next).back());
-      if (!stride || stride->mentions(Role::Axis)) continue;
-      const Expr offset = substitute(points.locate(access.offset), Role::Lane, Shape{0});
-      code_.append({ins::Prefetch{access.buffer}, {}, {code_.index(offset + *stride * tiles_.length(*next))}});
+      if (access.is_store && !stores_too) continue;
+      prefetch_along(body_, code_, points, access, tiles_.axes(*next).back(), tiles_.length(*next) * tune("AHEAD", 1));
     }
   }
 
@@ -160,7 +212,7 @@ class TileWriter {
   int leading_side_ = 0;  ///< the one in whose order tiles are numbered
   Shape origin_;
   Shape used_;  ///< by dimension: how much of the tile lies within the domain
-  std::vector<int> sent_;
+  std::vector<int> staged_;
   std::vector<int> received_;
 };
 
@@ -172,8 +224,8 @@ std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Transpo
   const int bytes = std::max(crossing_bytes(body, phases), 1);
   if (kMinTilePoints * bytes > kTileBytes) return Refusal{"too many values would pass through a tile"};
   const auto points = static_cast<int64_t>(std::bit_floor<uint64_t>(tune("BYTES", kTileBytes) / bytes));
-  const Tiles tiles(body, transposition, fit_tile(body, transposition, points, phases[tune("LONG", 1)].side));
-  return schedule_of(tiles, lanes, grain_of(body, lanes), tune("STREAM", streams(body, 64)), tune("PF", 1));
+  const Tiles tiles(body, transposition, fit_tile(body, transposition, points, phases[0].side, std::max(16, (int)tune("WIDTH", 128) / bytes)));
+  return schedule_of(tiles, lanes, grain_of(body, lanes), tune("STREAM", streams(body, tiles.length(phases.back().side), 2)), tune("PF", 1));
 }
 
 std::vector<Schedule> alternative_transposes(const Body& body) {

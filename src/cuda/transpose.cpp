@@ -168,7 +168,7 @@ std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Facts& 
   int64_t wanted = tune("POINTS", bytes <= 2 ? 8192 : 4096);
   while (wanted > kMinTilePoints && points < static_cast<double>(wanted * gpu.multiprocessors * 4)) wanted /= 2;
   const auto fitted = [&] {
-    return Tiles(body, transposition, fit_tile(body, transposition, wanted, phases[tune("LONG", 0)].side));
+    return Tiles(body, transposition, fit_tile(body, transposition, wanted, phases[1].side, std::min<int64_t>(tune("WIDTH", 64), wanted / 16)));
   };
   while (wanted > kMinTilePoints && fitted().points() * bytes > kMaxTileBytes) wanted /= 2;
   const Tiles tiles = fitted();

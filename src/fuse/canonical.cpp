@@ -9,18 +9,25 @@
 namespace fusile {
 namespace {
 
+/// What a node does, whatever its sizes and numbers. Look-alikes must order their outputs alike to share code.
+std::string outline(const Node& node) {
+  const auto* apply = node.as<op::Apply>();
+  return text(node.op.index(), node.dtype, apply != nullptr ? info(apply->op).name : "");
+}
+
+std::string portrait(const Node& node) {
+  const auto* input = node.as<op::Input>();
+  return input != nullptr ? text(node.dtype, join(node.sizes), ';', join(input->strides)) : describe(node);
+}
+
 /// A hash for each output of all that it is made of, and of how its operands are used elsewhere in the group.
-std::vector<uint64_t> output_colours(const Group& group) {
+std::vector<uint64_t> output_colours(const Group& group, bool with_numbers) {
   const Graph& graph = group.graph;
   const std::hash<std::string> hash;
   std::vector<uint64_t> colours;
-  for (const Node& node : graph.nodes) {
-    const auto* input = node.as<op::Input>();
-    colours.push_back(
-        hash(input != nullptr ? text(node.dtype, join(node.sizes), ';', join(input->strides)) : describe(node)));
-  }
+  for (const Node& node : graph.nodes) colours.push_back(hash(with_numbers ? portrait(node) : outline(node)));
   for (const Group::Output& output : group.outputs)
-    colours[output.value] = mix(colours[output.value], hash(join(output.strides)));
+    colours[output.value] = mix(colours[output.value], with_numbers ? hash(join(output.strides)) : 1);
 
   const auto absorb_operands = [&] {
     for (ValueId value = 0; value < graph.size(); ++value) {
@@ -73,8 +80,9 @@ void order_canonically(Extract& extract) {
   std::vector<int> order(outputs.size());
   std::iota(order.begin(), order.end(), 0);
   if (outputs.size() > 1) {
-    const std::vector<uint64_t> colours = output_colours(extract.group);
-    std::ranges::stable_sort(order, {}, [&](int output) { return colours[output]; });
+    const std::vector<uint64_t> coarse = output_colours(extract.group, false);
+    const std::vector<uint64_t> fine = output_colours(extract.group, true);
+    std::ranges::stable_sort(order, {}, [&](int output) { return std::pair(coarse[output], fine[output]); });
   }
   Renamer renamer{extract};
   Extract& result = renamer.result;

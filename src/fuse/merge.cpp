@@ -20,8 +20,8 @@ constexpr int kSiblingWindow = 4;
 /// wait for a second round, and then merge with each other.
 constexpr size_t kLargeGroup = 32;
 
-/// Siblings merge if that saves this much of the smaller one's work.
-constexpr double kLeastSharing = 0.1;
+/// Siblings merge if that saves this much of the time that one of their tensors takes.
+constexpr double kLeastSharing = 0.2;
 
 /// What is known about a group, wherever in the graph it occurs.
 struct Verdict {
@@ -196,7 +196,7 @@ class Merger {
     const double launch = targets_(body.device)->machine().launch_seconds;
     const double ours = current_[step].verdict.seconds - launch;
     const double theirs = current_[other].verdict.seconds - launch;
-    return ours + theirs - (merged.seconds - launch) < kLeastSharing * std::min(ours, theirs);
+    return ours + theirs - (merged.seconds - launch) < kLeastSharing * (ours + theirs) / static_cast<double>(body.buffers.size());
   }
 
   std::optional<Refusal> try_merge(int step, int other) {

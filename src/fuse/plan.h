@@ -42,6 +42,7 @@ struct Plan {
   std::vector<Bundle> bundles;
   std::vector<Step> steps;
   std::vector<Place> outputs;  ///< by position
+  std::vector<Contract::Requirement> requirements;
   /// Why neighbouring kernels were left apart.
   std::vector<std::string> refusals;
 

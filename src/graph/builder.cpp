@@ -19,6 +19,26 @@ bool casts_alike_everywhere(const Scalar& value, DType dtype) {
          static_cast<double>(std::get<int64_t>(convert(value, dtype))) == std::trunc(*number);
 }
 
+/// The result, if the operands are float constants and every device computes the same from them. For float32, rounding
+/// the result in float64 gives the one that float32 would.
+std::optional<Scalar> fold(const Graph& graph, ScalarOp op, const std::vector<ValueId>& operands) {
+  std::vector<double> numbers;
+  for (const ValueId operand : operands) {
+    const auto* fixed = graph[operand].as<op::Constant>();
+    if (fixed == nullptr || !is_float(graph[operand].dtype) || std::isnan(std::get<double>(fixed->value))) return {};
+    numbers.push_back(std::get<double>(fixed->value));
+  }
+  // clang-format off
+  switch (op) {
+    case ScalarOp::Neg: return -numbers[0];
+    case ScalarOp::Abs: return std::abs(numbers[0]);
+    case ScalarOp::Sub: return numbers[0] - numbers[1];
+    case ScalarOp::Lt: return int64_t{numbers[0] < numbers[1]};
+    default: return {};
+  }
+  // clang-format on
+}
+
 }  // namespace
 
 ValueId GraphBuilder::append(Node node) {
@@ -35,6 +55,16 @@ ValueId GraphBuilder::share(Node node) {
 }
 
 void GraphBuilder::begin_operator(std::string name) { graph_.origins.push_back(std::move(name)); }
+
+bool GraphBuilder::require_at_most(const Expr& left, const Expr& right, std::string_view complaint) {
+  if (known_less(right, left)) return false;
+  const Expr excess = left - right;
+  std::vector<Contract::Requirement>& known = graph_.contract.requirements;
+  if (!known_at_most(left, right) && std::ranges::count(known, excess, &Contract::Requirement::excess) == 0) {
+    known.push_back({excess, text(graph_.origins.empty() ? "" : graph_.origins.back() + ": ", complaint)});
+  }
+  return true;
+}
 
 void GraphBuilder::prefer_strides(ValueId value, Shape strides) {
   std::optional<Shape>& preferred = graph_.nodes[value].eager_strides;
@@ -64,7 +94,12 @@ ValueId GraphBuilder::apply(ScalarOp op, std::vector<ValueId> operands) {
                  " and ", describe(last));
   }
   FUSILE_CHECK(!is_half(last.dtype) || op <= ScalarOp::Select, info(op).name, " of ", last.dtype);
-  return share({op::Apply{op}, is_comparison(op) ? DType::Bool : last.dtype, last.device, last.sizes, operands});
+  const DType dtype = is_comparison(op) ? DType::Bool : last.dtype;
+  if (const std::optional<Scalar> folded = fold(graph_, op, operands)) return constant(*folded, dtype, last.device, last.sizes);
+  if (const auto* choice = graph_[operands[0]].as<op::Constant>(); choice != nullptr && op == ScalarOp::Select) {
+    return operands[std::get<int64_t>(choice->value) != 0 ? 1 : 2];
+  }
+  return share({op::Apply{op}, dtype, last.device, last.sizes, operands});
 }
 
 ValueId GraphBuilder::cast(ValueId value, DType dtype) {

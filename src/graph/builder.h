@@ -19,6 +19,8 @@ class GraphBuilder {
 
   /// Nodes added from now on are credited to the user's operator `name`.
   void begin_operator(std::string name);
+  /// Has each call check that `left <= right`, if that is not proven. False if it never holds.
+  [[nodiscard]] bool require_at_most(const Expr& left, const Expr& right, std::string_view complaint);
   void prefer_strides(ValueId value, Shape strides);
 
   ValueId input(int position, DType dtype, Device device, Shape sizes, Shape strides);

@@ -152,8 +152,14 @@ struct Contract {
     ValueId input;
     ValueId value;
   };
+  /// What eager checks of symbolic sizes, and tracing does not. A call fails unless `excess` is zero or less.
+  struct Requirement {
+    Expr excess;
+    std::string complaint;
+  };
   std::vector<Output> outputs;
   std::vector<Mutation> mutations;
+  std::vector<Requirement> requirements;
 };
 
 /// A functional program over tensors. Operands come before their users.

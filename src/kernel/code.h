@@ -78,6 +78,7 @@ struct Store {
 /// (scalar offset): a hint, harmless at any address.
 struct Prefetch {
   int buffer;
+  bool is_for_later = false;  ///< the line should stay out of the first-level cache until then
 };
 /// (initial value): a mutable register. Only Read and Write take it as an operand.
 struct Variable {};

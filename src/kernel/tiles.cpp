@@ -65,7 +65,7 @@ Shape Tiles::origin(const Expr& number, int side) const {
   return origin;
 }
 
-Tiles::Lengths fit_tile(const Body& body, const Transposition& transposition, int64_t points, int longer) {
+Tiles::Lengths fit_tile(const Body& body, const Transposition& transposition, int64_t points, int side, int64_t width) {
   const Tiles whole(body, transposition, Tiles::Lengths{1, 1, 1, 1});
   Tiles::Lengths lengths{};
   const auto take = [&](int dimension, int64_t wanted) {
@@ -74,9 +74,10 @@ Tiles::Lengths fit_tile(const Body& body, const Transposition& transposition, in
     points = round_down(points * 3 / 2 / lengths[dimension]);
   };
   take(Tiles::kCommon, points);
-  const int64_t narrow = int64_t{1} << std::countr_zero<uint64_t>(points) / 2;
-  const int first = whole.extent(longer).hint() < narrow ? longer : 1 - longer;
-  take(first, narrow);
+  width = std::min(round_down(width * 3 / 2 / lengths[Tiles::kCommon]), points);
+  width = std::max<int64_t>(width, std::min<int64_t>(points, 8));
+  const int first = whole.extent(1 - side).hint() < points / width ? 1 - side : side;
+  take(first, first == side ? width : points / width);
   take(1 - first, points);
   take(Tiles::kRest, whole.extent(1 - first) == lengths[1 - first] ? points : 1);
   return lengths;

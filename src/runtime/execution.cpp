@@ -1,6 +1,7 @@
 #include "runtime/execution.h"
 
 #include <algorithm>
+#include <array>
 
 #include "support/error.h"
 
@@ -30,10 +31,13 @@ class Execution {
       if (script_.inputs[position] >= 0) hold(script_.inputs[position], std::move(inputs[position]));
     }
     inputs.clear();
+    check(script_.requirements);
+    if (!script_.mutated_inputs.empty()) separate_inputs();
 
     for (const Script::Step& step : script_.steps) {
       for (const StorageId storage : step.allocates) allocate(storage);
       std::visit([&](const auto& work) { perform(work); }, step.work);
+      check(step.requirements);
       for (const StorageId storage : step.frees) storages_[storage] = {};
     }
 
@@ -54,6 +58,40 @@ class Execution {
     Geometry geometry;
     int64_t byte_offset;
   };
+
+  void check(std::span<const Contract::Requirement> requirements) const {
+    for (const auto& [excess, complaint] : requirements) {
+      if (evaluate(excess, sizes_) > 0) throw Error(complaint);
+    }
+  }
+
+  /// The first byte of an input, and the one past its last.
+  std::pair<uintptr_t, uintptr_t> extent_of(StorageId input) {
+    const Live& live = storages_[input];
+    const Script::Memory& memory = script_.storages[input];
+    const auto first = reinterpret_cast<uintptr_t>(live.data != nullptr ? live.data : host_.data(live.holder, false));
+    return {first, first + evaluate(memory.elements, sizes_) * byte_size(memory.holder.dtype)};
+  }
+
+  /// Replaces each input that overlaps a mutated one by a copy, since the plan takes them to be apart.
+  void separate_inputs() {
+    std::vector<std::pair<uintptr_t, uintptr_t>> written;
+    for (const StorageId input : script_.mutated_inputs) written.push_back(extent_of(input));
+    std::ranges::sort(written);
+    for (size_t i = 1; i < written.size(); ++i) written[i].second = std::max(written[i].second, written[i - 1].second);
+    for (const StorageId input : script_.read_inputs) {
+      const auto [first, end] = extent_of(input);
+      const auto later = std::ranges::lower_bound(written, std::pair(end, uintptr_t{0}));
+      if (first == end || later == written.begin() || std::prev(later)->second <= first) continue;
+      const Script::Memory& memory = script_.storages[input];
+      const std::array<int64_t, 2> numbers{evaluate(memory.elements, sizes_), 1};
+      const Geometry flat{memory.holder.dtype, std::span(numbers).first(1), std::span(numbers).last(1)};
+      const Handle& original = storages_[input].holder;
+      const Handle copy = host_.allocate(memory.device, flat);
+      host_.copy(copy, host_.view(original, flat, 0));
+      hold(input, host_.view(copy, host_.geometry(original), 0));
+    }
+  }
 
   /// Valid until the next use of `numbers_`.
   Located locate(const Script::Tensor& tensor) {

@@ -1,6 +1,7 @@
 #include "runtime/script.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 
 #include "support/text.h"
@@ -45,6 +46,7 @@ class ScriptWriter {
       uses_[place.storage].is_output = true;
     }
     for (StorageId storage = 0; storage < uses_.size(); ++storage) settle(storage);
+    schedule_requirements();
     return std::move(script_);
   }
 
@@ -142,18 +144,39 @@ class ScriptWriter {
     return call;
   }
 
+  /// Each is checked as soon as its sizes are known, and so before any step that relies on it.
+  void schedule_requirements() {
+    std::map<int, int> binders;
+    for (int step = 0; step < plan_.steps.size(); ++step) {
+      const auto* call = std::get_if<Plan::CallStep>(&plan_.steps[step]);
+      for (const int size : call != nullptr ? call->call.sizes_bound : std::vector<int>{}) binders[size] = step;
+    }
+    for (const Contract::Requirement& requirement : plan_.requirements) {
+      int last = -1;
+      for (const Expr& size : variables(requirement.excess)) {
+        if (binders.contains(size.id())) last = std::max(last, binders.at(size.id()));
+      }
+      (last < 0 ? script_.requirements : script_.steps[last].requirements).push_back(requirement);
+    }
+  }
+
   /// Decides where a storage comes from, and when it comes and goes.
   void settle(StorageId id) {
     const Storage& storage = plan_.storages[id];
     const Use& use = uses_[id];
     Script::Memory& memory = script_.storages[id];
     memory.device = storage.device;
+    memory.elements = storage.elements;
+    memory.holder.dtype = storage.dtype;
+    // An output that views an input must view the caller's own memory.
+    if (storage.kind == Storage::Kind::Input && storage.dtype != DType::Opaque && (memory.written || !use.is_output)) {
+      (memory.written ? script_.mutated_inputs : script_.read_inputs).push_back(id);
+    }
     if (!use.is_output && use.last_step >= 0) script_.steps[use.last_step].frees.push_back(id);
     if (storage.kind != Storage::Kind::Allocated && !use.filled_by_call) return;
 
     const bool pooled = storage.device.kind == Device::Kind::Cpu && !use.is_output && !use.escapes;
     memory.source = pooled ? Script::Memory::Source::Pooled : Script::Memory::Source::Host;
-    memory.elements = storage.elements;
     memory.holder = tensor(*use.holder);
     (use.first_step < 0 ? script_.allocates_last : script_.steps[use.first_step].allocates).push_back(id);
   }

@@ -149,6 +149,10 @@ Expr Importer::integer(nb::handle traced) {
 std::optional<aten::TensorMeta> Importer::meta_of(nb::handle traced) {
   const TracedTensor* tensor = as_plain_tensor(traced);
   if (tensor == nullptr) return std::nullopt;
+  // The state of a random generator has a size that nothing defines. It is passed along as an object.
+  for (const nb::handle size : tensor->sizes) {
+    if (!symbols_.translate(size) && Symbols::is_symbol(size)) return std::nullopt;
+  }
   const auto shape = [&](const nb::tuple& integers) {
     Shape result;
     for (const nb::handle item : integers) result.push_back(integer(item));
@@ -253,12 +257,15 @@ std::optional<nb::list> Importer::lower(aten::Operator op, const nb::list& resul
   for (const nb::handle traced : results) given += traced.is_none() ? 0 : 1;
   if (op.results.size() != given || !aten::has_lowering(op.name)) return std::nullopt;
   if (given > 0 && !bring_numbers(op.arguments, op.results[0])) return std::nullopt;
+  bool is_shifted = false;
   if (const Value::Tensor* self = arguments.operands.empty() ? nullptr : tensor_in(arguments.operands[0])) {
     if (needs_storage_offset(op, *self)) return std::nullopt;
+    is_shifted = subtract_untraced_offset(op, *self);
     if (needs_aligned_storage(op, *self))
       std::get<aten::Tensor>(op.arguments[0].value).value = own_storages_.place(graph_, *self);
   }
   const std::optional<std::vector<ValueId>> lowered = aten::lower(graph_, op);
+  if (!lowered && is_shifted) throw Error(text(op.name, " reaches outside an input that the graph has written to"));
   if (!lowered) return std::nullopt;
   nb::list values;
   size_t next = 0;
@@ -270,7 +277,9 @@ std::optional<nb::list> Importer::lower(aten::Operator op, const nb::list& resul
     const aten::TensorMeta& meta = op.results[next];
     const ValueId value = lowered->at(next++);
     graph_.prefer_strides(value, meta.layout.strides);
-    values.append(wrap({make_tensor(value, meta, traced, arguments)}));
+    Value::Tensor tensor = make_tensor(value, meta, traced, arguments);
+    if (op.name.ends_with("_scatter.default")) tensor.untraced_offset = real_offset(*tensor_in(arguments.operands[0])) - meta.layout.offset;
+    values.append(wrap({std::move(tensor)}));
   }
   return values;
 }

@@ -22,6 +22,15 @@ bool needs_storage_offset(const aten::Operator& op, const Value::Tensor& self) {
          !std::holds_alternative<std::monostate>(op.arguments.at(3).value);
 }
 
+Expr real_offset(const Value::Tensor& tensor) { return tensor.meta.layout.offset + tensor.untraced_offset; }
+
+bool subtract_untraced_offset(aten::Operator& op, const Value::Tensor& self) {
+  auto* offset = op.name.starts_with("as_strided") ? std::get_if<Expr>(&op.arguments.back().value) : nullptr;
+  if (offset == nullptr || self.untraced_offset == 0) return false;
+  *offset = *offset - self.untraced_offset;
+  return true;
+}
+
 bool needs_aligned_storage(const aten::Operator& op, const Value::Tensor& self) {
   return op.name == "view.dtype" && byte_size(op.results.at(0).dtype) > byte_size(self.meta.dtype);
 }

@@ -55,6 +55,8 @@ struct Value {
     /// Equal for a tensor and its views. Unlike `base`, it tells a copy from its source.
     int storage;
     bool views_input = false;
+    /// A scatter into a view keeps that view's offset in eager, but is traced without it.
+    Expr untraced_offset = 0;
   };
   struct Object {
     ValueId value;

@@ -139,3 +139,22 @@ def returning(change):
 def test_bad_pass(graph_pass, message):
     with pytest.raises(RuntimeError, match=message):
         compile_whole(lambda x: x + 1, options={"graph_pass": graph_pass})(torch.ones(3))
+
+
+def test_a_pass_may_remake_a_node_whose_size_depends_on_data():
+    options = {"graph_pass": lambda module: torch.fx.Transformer(module).transform()}
+    x = torch.randn(20)
+    compiled = torch.compile(lambda x: x[x > 0] * 2, backend="fusile", fullgraph=True, options=options)
+    assert torch.equal(compiled(x), x[x > 0] * 2)
+
+
+def test_a_pass_may_remove_the_copy_before_a_view_as_another_dtype():
+    def remove_clones(module):
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
+            node.replace_all_uses_with(node.args[0])
+
+    def function(x):
+        return x.t().contiguous().view(torch.int16) + 1
+
+    x = torch.randn(4, 6)
+    assert torch.equal(torch.compile(function, backend="fusile", options={"graph_pass": remove_clones})(x), function(x))

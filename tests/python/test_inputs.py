@@ -56,3 +56,30 @@ def test_elements_more_than_2_to_the_32_apart(device):
     x.copy_(torch.arange(192).view(3, 64))
     assert compile_whole(lambda x: x.add_(1).amax(1))(x).tolist() == [64, 128, 192]
     assert x[2, 0] == 129
+
+
+def test_an_input_may_overlap_a_mutated_one_in_a_later_call(device):
+    def reverse(x, y):
+        x.copy_(y.flip(0))
+
+    compiled = torch.compile(reverse, backend="fusile")
+    compiled(torch.zeros(4096, device=device), torch.ones(4096, device=device))
+    x = torch.arange(4096.0, device=device)
+    compiled(x, x[:])
+    assert torch.equal(x, torch.arange(4096.0, device=device).flip(0))
+
+
+def test_as_strided_counts_from_the_storage_after_a_write_to_an_offset_input(device):
+    def function(x):
+        x[0] = 5
+        x.as_strided((2,), (2,), 5).add_(1)
+        return x.as_strided((2,), (1,), 5) + 1
+
+    ours, theirs = (torch.arange(10.0, device=device) for _ in range(2))
+    assert torch.equal(torch.compile(function, backend="fusile")(ours[4:]), function(theirs[4:]))
+    assert torch.equal(ours, theirs)
+
+
+def test_a_jagged_input_runs():
+    x = torch.nested.nested_tensor([torch.randn(2, 3), torch.randn(4, 3)], layout=torch.jagged)
+    torch.testing.assert_close(torch.compile(lambda x: (x.sin() * 2).values(), backend="fusile")(x), x.values().sin() * 2)

@@ -125,3 +125,12 @@ def test_losses_are_close_to_float64(device, reduction):
 
 def test_the_sum_of_a_lone_negative_zero_is_positive(device):
     check({"sum": lambda x: x.sum(1)}, torch.full((3, 1), -0.0, device=device))
+
+
+@pytest.mark.parametrize("value", [0.7, 254.3, 123456.7])
+def test_equal_values_have_no_spread(value, device):
+    def function(x):
+        return torch.nn.functional.layer_norm(x, (1000,), eps=1e-12), x.std(1), x[:, :7].var(1)
+
+    for result in torch.compile(function, backend="fusile")(torch.full((3, 1000), value, device=device)):
+        assert not result.any()

@@ -131,3 +131,14 @@ def test_a_cache_is_updated_by_one_kernel_and_never_copied(device, update, dynam
     report = fusile.explain(update, *args, dynamic=dynamic)
     assert len(report.kernels) == (2 if update is by_slice else 1), report
     assert set(report.fallbacks) == {"aten.bmm.default"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_scatters_count_past_their_precision(dtype, device):
+    def function(at, ones):
+        zeros = ones.new_zeros(2, 16)
+        return zeros.scatter_add(0, at[:, None].expand(ones.shape), ones), zeros.index_add(0, at, ones)
+
+    at, ones = torch.arange(6000, device=device) % 2, torch.ones(6000, 16, dtype=dtype, device=device)
+    for total in torch.compile(function, backend="fusile")(at, ones):
+        assert torch.equal(total, torch.full_like(total, 3000))

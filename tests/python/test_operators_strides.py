@@ -54,3 +54,12 @@ def test_operators_that_choose_their_own_layout():
     volume = random(2, 3, 4, 4, 4, device="cpu").contiguous(memory_format=torch.channels_last_3d)
     classes = (reversed_layout(2, 4, 4, device="cpu") > 0).long()
     assert_like_eager(function, reversed_layout(3, 2, 4, device="cpu"), volume, classes)
+
+
+@pytest.mark.parametrize("dims", [(), (2,), (1,), (2, 3)])
+def test_roll_of_channels_last(dims, device):
+    def function(x):
+        return x.roll([1] * max(len(dims), 1), dims)
+
+    x = torch.randn(2, 4, 5, 6, device=device).contiguous(memory_format=torch.channels_last)
+    assert torch.compile(function, backend="fusile")(x).stride() == function(x).stride()

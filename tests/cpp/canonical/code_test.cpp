@@ -84,7 +84,8 @@ TEST(GeneratedCode, IsTheSameForRandomGraphsInAnyOrder) {
     const Plan original = make_plan(graph, cpu_target);
     const Plan reordered = make_plan(shuffled(graph, seed), cpu_target);
     // Greedy merging may cut a graph differently in another order. With one kernel, the group is the same one.
-    if (original.steps.size() != 1 || reordered.steps.size() != 1) continue;
+    const auto is_one_group = [](const Plan& plan) { return plan.steps.size() == 1 && plan.bundles.empty(); };
+    if (!is_one_group(original) || !is_one_group(reordered)) continue;
     EXPECT_EQ(generated_code(original.sources[0].group), generated_code(reordered.sources[0].group)) << "seed " << seed;
     ++compared;
   }

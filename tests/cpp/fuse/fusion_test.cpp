@@ -157,7 +157,19 @@ TEST(Contract, AnInputIsNotEditedWhileItsOldContentsAreNeeded) {
   g.contract().mutations.push_back({x, updated});
   g.output(g.binary(Add, g.library(updated), x));
   const Plan plan = g.plan();
-  EXPECT_EQ(plan.storages[kernels(plan).back().buffers.back().storage].kind, Storage::Kind::Input);
+  const auto writes_input = [&](const Plan::KernelStep& step) {
+    size_t next = 0;
+    bool writes = false;
+    for (const auto& [body, members] : plan.bundle_of(step).families) {
+      for (size_t i = 0; i < members * body.buffers.size(); ++i) {
+        const bool is_input = plan.storages[step.buffers[next++].storage].kind == Storage::Kind::Input;
+        writes |= is_input && body.buffers[i % body.buffers.size()].written;
+      }
+    }
+    return writes;
+  };
+  EXPECT_EQ(std::ranges::count_if(kernels(plan), writes_input), 1);
+  EXPECT_TRUE(writes_input(std::get<Plan::KernelStep>(plan.steps.back())));
 }
 
 }  // namespace

@@ -89,7 +89,7 @@ void check_random_graphs(const std::shared_ptr<const Target>& target, Device dev
 TEST(RandomPrograms, MatchTheReferenceOnTheCpu) { check_random_graphs(cpu::make_target(), {}, 60); }
 
 TEST(RandomPrograms, MatchTheReferenceOnEmulatedCuda) {
-  check_random_graphs(cuda::make_emulator(), {Device::Kind::Cuda}, 20);
+  check_random_graphs(cuda::make_emulator(), {Device::Kind::Cuda}, 60);
 }
 
 }  // namespace

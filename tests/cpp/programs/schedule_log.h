@@ -19,6 +19,7 @@ class ScheduleLog {
 
   /// The kinds that never ran, and the knobs that had a choice of values but only ever ran with one.
   std::vector<std::string> untried() const;
+  bool has_run(const std::string& kind) const { return run_.contains(kind); }
 
   /// While this is set, kernels are compiled as they are needed but do nothing.
   bool is_rehearsal = false;

@@ -1,0 +1,149 @@
+// Tiles and bundles at sizes that random graphs do not reach, on the CPU and on emulated CUDA.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "cpu/target.h"
+#include "cuda/backend.h"
+#include "cuda/emulator/emulator.h"
+#include "cuda/nvrtc.h"
+#include "graph/builder.h"
+#include "kernel/fickle_target.h"
+#include "programs/check.h"
+#include "programs/schedule_log.h"
+#include "reference/random_graph.h"
+#include "support/text.h"
+
+namespace fusile {
+namespace {
+
+using reference::Dice;
+
+class Builder : public GraphBuilder {
+ public:
+  explicit Builder(Device device) : device_(device) {}
+
+  ValueId input(DType dtype, const Shape& sizes) {
+    return GraphBuilder::input(inputs_++, dtype, device_, sizes, contiguous_strides(sizes));
+  }
+  void output(ValueId value) {
+    const Shape strides = contiguous_strides((*this)[value].sizes);
+    contract().outputs.push_back({value, static_cast<int>(contract().outputs.size()), {strides, 0}});
+  }
+  ValueId times(ValueId left, ValueId right) {
+    const ValueId factor = cast(broadcast(right, Shape((*this)[left].sizes)), DType::Float32);
+    return apply(ScalarOp::Mul, {cast(left, DType::Float32), factor});
+  }
+
+ private:
+  Device device_;
+  int inputs_ = 0;
+};
+
+DType any_dtype(Dice& dice) {
+  return dice.pick({DType::Float32, DType::BFloat16, DType::UInt8, DType::Bool, DType::Float64});
+}
+
+/// A permutation with a broadcast on each side of it, and an output in each layout.
+Graph permutation(Dice& dice, Device device) {
+  Shape sizes;
+  while (sizes.empty() || element_count(sizes).hint() > 6000) {
+    sizes.resize(dice.between(2, 5));
+    for (Expr& size : sizes) size = dice.pick({2, 3, 4, 5, 8, 12, 17, 32, 40, 64, 67});
+  }
+  std::vector<int> order;
+  while (std::ranges::is_sorted(order)) order = dice.permutation(sizes.size());
+
+  Builder graph(device);
+  const auto broadcast_operand = [&](Shape shape) {
+    for (Expr& size : shape) size = dice.one_in(2) ? 1 : size;
+    return graph.input(DType::Float32, shape);
+  };
+  ValueId x = graph.input(any_dtype(dice), sizes);
+  if (dice.one_in(2)) x = graph.times(x, broadcast_operand(sizes));
+  ValueId y = graph.permute(x, order);
+  const Shape permuted = graph[y].sizes;
+  if (dice.one_in(2)) y = graph.times(y, broadcast_operand(permuted));
+  if (dice.one_in(2)) y = graph.times(y, graph.input(any_dtype(dice), permuted));
+  graph.output(y);
+  std::vector<int> inverse(order.size());
+  for (int i = 0; i < order.size(); ++i) inverse[order[i]] = i;
+  if (dice.one_in(3)) graph.output(graph.permute(graph.times(y, y), inverse));
+  return std::move(graph).finish();
+}
+
+/// A cat of slices of many widths and two dtypes, and some look-alikes of different lengths.
+Graph pieces(Dice& dice, Device device) {
+  Builder graph(device);
+  const int64_t rows = dice.between(1, 70);
+  const int64_t step = dice.one_in(2) ? 1 : 4;
+  const std::array sources{graph.input(DType::Float32, {rows, 96}), graph.input(any_dtype(dice), {rows, 80})};
+  std::vector<ValueId> slices;
+  for (int64_t count = dice.between(5, 12); count > 0; --count) {
+    const ValueId source = sources[dice.between(0, 1)];
+    slices.push_back(
+        graph.cast(graph.slice(source, 1, step * dice.between(0, 9), step * dice.between(1, 9), 1), DType::Float32));
+  }
+  graph.output(graph.cat(slices, 1));
+  for (int i = 0; i < 5; ++i) {
+    const ValueId x = graph.input(DType::Float32, {dice.between(2, 300), 5});
+    const ValueId scaled = graph.times(x, graph.constant(-0.3 * i, DType::Float32, device, {}));
+    graph.output(scaled);
+    graph.output(graph.reduce(ScalarOp::Max, graph.input(DType::Float32, {i + 2, 40}), {1}));
+  }
+  return std::move(graph).finish();
+}
+
+class BothTargets : public testing::TestWithParam<Device::Kind> {
+ protected:
+  /// All programs are compiled before any runs, which lets the emulator compile them at once.
+  static void check(Graph (*make)(Dice&, Device), int count, const std::string& kind) {
+    const Device device{GetParam()};
+    const auto target = device.kind == Device::Kind::Cpu ? cpu::make_target() : cuda::make_emulator();
+    ScheduleLog log;
+    std::vector<Graph> graphs;
+    std::deque<CheckedProgram> programs;
+    for (int seed = 0; seed < count; ++seed) {
+      Dice dice(seed);
+      graphs.push_back(make(dice, device));
+      programs.emplace_back(graphs.back(), make_logged(seed % 3 == 0 ? target : make_fickle(target, seed, kind), log));
+    }
+    for (const bool is_rehearsal : {true, false}) {
+      log.is_rehearsal = is_rehearsal;
+      for (int seed = 0; seed < count; ++seed) {
+        SCOPED_TRACE(text("seed ", seed, '\n', graphs[seed]));
+        Dice dice(seed);
+        FencedHost host(3, seed % 4 == 1 ? FencedBlock::Side::Back : FencedBlock::Side::Front);
+        const auto inputs = reference::random_inputs(graphs[seed], {}, dice);
+        if (is_rehearsal) {
+          programs[seed].run(host, inputs);
+        } else {
+          programs[seed].check(host, inputs);
+        }
+      }
+    }
+    EXPECT_TRUE(log.has_run(kind));
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, BothTargets, testing::Values(Device::Kind::Cpu, Device::Kind::Cuda));
+
+TEST_P(BothTargets, TilePermutations) { check(permutation, 48, "transpose"); }
+TEST_P(BothTargets, BundlePiecesAndLookAlikes) { check(pieces, 12, "horizontal"); }
+
+TEST(TilesAndBundles, CompileForEveryArchitecture) {
+  for (const int architecture : {75, 80, 90}) {
+    const auto compile = [&](const std::string& source, const std::vector<std::string>& /*entries*/) {
+      EXPECT_FALSE(cuda::compile_to_cubin(source, architecture).empty());
+      return cuda::Module();
+    };
+    const auto target = cuda::make_backend({architecture, 2, 64, 1e11, 3e12, 32764}, compile);
+    for (int seed = 0; seed < 4; ++seed) {
+      Dice dice(architecture + seed);
+      EXPECT_NO_THROW(CheckedProgram((seed % 2 == 0 ? pieces : permutation)(dice, {Device::Kind::Cuda}), target));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fusile
