@@ -58,6 +58,8 @@ test-opinfo: .venv/.has-dev install
 bench: .venv/.has-dev install
 	.venv/bin/python benchmarks/measure.py kernels --device $(DEVICE)
 	.venv/bin/python benchmarks/measure.py models --device $(DEVICE) --backends fusile inductor aot_eager
+	.venv/bin/python benchmarks/permutations.py --device $(DEVICE)
+	.venv/bin/python benchmarks/optimiser.py --device $(DEVICE)
 	.venv/bin/python benchmarks/compile_time.py --device $(DEVICE)
 
 lint: .venv/.has-dev configure-tests

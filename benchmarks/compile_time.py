@@ -41,8 +41,13 @@ def diamonds(x, _, count):
     return [x]
 
 
+def pieces(x, y, count):
+    """A cat of `count` slices of many widths."""
+    return [torch.cat([(y if piece % 2 else x)[:, piece % 31 :][:, : 1 + piece % 33] for piece in range(count)], dim=1)]
+
+
 # Each with its smaller size, which is already more than one kernel can hold.
-GRAPHS = {"chain": (chain, 1000), "outputs": (outputs, 200), "diamonds": (diamonds, 100)}
+GRAPHS = {"chain": (chain, 1000), "outputs": (outputs, 200), "diamonds": (diamonds, 100), "pieces": (pieces, 500)}
 
 
 def compile_seconds(function, count, device, repeats):

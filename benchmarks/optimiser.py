@@ -32,7 +32,9 @@ def device_seconds(step, repeats=10):
         for _ in range(repeats):
             step()
         torch.cuda.synchronize()
-    kernels = [event for event in profiler.events() if event.device_type.name == "CUDA" and not event.is_user_annotation]
+    kernels = [
+        event for event in profiler.events() if event.device_type.name == "CUDA" and not event.is_user_annotation
+    ]
     return sum(kernel.device_time for kernel in kernels) / 1e6 / repeats, len(kernels) // repeats
 
 

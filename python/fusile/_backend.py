@@ -28,7 +28,10 @@ class Backend:
     __name__ = "fusile"
 
     def __init__(
-        self, on_compiled: Callable[[Function, float], None] | None = None, schedule_seed: int | None = None, schedule_kind: str = ""
+        self,
+        on_compiled: Callable[[Function, float], None] | None = None,
+        schedule_seed: int | None = None,
+        schedule_kind: str = "",
     ) -> None:
         self._on_compiled = on_compiled
         self._schedule_seed = schedule_seed

@@ -84,7 +84,9 @@ def _restore_promises(graph: fx.Graph, recorded: dict[object, list[dict[object, 
 
 
 def _view_as_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return (tensor if tensor.dtype.itemsize == dtype.itemsize or tensor.stride(-1) == 1 else tensor.contiguous()).view(dtype)
+    return (tensor if tensor.dtype.itemsize == dtype.itemsize or tensor.stride(-1) == 1 else tensor.contiguous()).view(
+        dtype
+    )
 
 
 def _retrace(module: fx.GraphModule, node: fx.Node, retrace: Callable[..., None]) -> None:

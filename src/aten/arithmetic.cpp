@@ -31,7 +31,9 @@ bool has_scalar_factor(const Call& call) { return call.on_cpu() ? is_uniform(cal
 Value factor(const Call& call) { return has_scalar_factor(call) ? unrounded(call, 1) : call.operand(1); }
 
 /// CUDA divides by a scalar by multiplying with its reciprocal.
-bool uses_reciprocal(const Call& call) { return !call.on_cpu() && has_scalar_factor(call) && call.settings().divides_by_reciprocal; }
+bool uses_reciprocal(const Call& call) {
+  return !call.on_cpu() && has_scalar_factor(call) && call.settings().divides_by_reciprocal;
+}
 
 Value add(const Call& call, int first, int second) {
   const Value left = addend(call, first);

@@ -82,7 +82,8 @@ auto into_zeros(Write write) {
 Value slice_scatter(const Call& call, Value x, Value part) {
   const int dim = call.dim(2, x.rank());
   const Expr start = min(slice_start(call, 3, x.size(dim)), x.size(dim));
-  const Expr end = call.has(4) && call.integer(4) != Range().max ? min(slice_start(call, 4, x.size(dim)), x.size(dim)) : x.size(dim);
+  const Expr end =
+      call.has(4) && call.integer(4) != Range().max ? min(slice_start(call, 4, x.size(dim)), x.size(dim)) : x.size(dim);
   const Expr step = call.integer(5);
   Shape sizes = x.sizes();
   sizes[dim] = ceil_div(max(end - start, 0), step);

@@ -40,8 +40,10 @@ const std::map<std::string, Item, std::less<>>& items() {
     add("pow", "List", {"pow.Tensor_Tensor"});
     add("pow", "Scalar ScalarList", {"pow.Tensor_Scalar"});
     add("pow", "ScalarAndTensor", {"pow.Scalar"});
-    for (const auto& [name, clamp] : std::map<std::string, std::string>{
-             {"clamp_min", "clamp_min"}, {"maximum", "clamp_min"}, {"clamp_max", "clamp_max"}, {"minimum", "clamp_max"}}) {
+    for (const auto& [name, clamp] : std::map<std::string, std::string>{{"clamp_min", "clamp_min"},
+                                                                        {"maximum", "clamp_min"},
+                                                                        {"clamp_max", "clamp_max"},
+                                                                        {"minimum", "clamp_max"}}) {
       add(name, "List", {clamp + ".Tensor"});
       add(name, "Scalar ScalarList", {clamp + ".default"});
     }

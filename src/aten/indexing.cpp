@@ -80,7 +80,8 @@ Selection select_by_indices(Value source, const std::vector<std::optional<Value>
 Selection select_elements(Value source, int dim, Value indices) {
   decline_unless(!is_empty(source.sizes()) && holds_indices(indices) && indices.rank() == source.rank());
   for (int other = 0; other < source.rank(); ++other) {
-    if (other != dim) source.require_at_most(indices.size(other), source.size(other), "the index is larger than the tensor");
+    if (other != dim)
+      source.require_at_most(indices.size(other), source.size(other), "the index is larger than the tensor");
   }
   Shape map = index_of(indices.sizes());
   map[dim] = 0;

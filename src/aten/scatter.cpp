@@ -64,7 +64,8 @@ Value index_put(const Call& call) {
     return where(*mask, accumulates ? (base + values).to(base.dtype()) : values, base);
   }
   const Selection selection = select_by_indices(base, indices);
-  for (; values.rank() > std::ssize(selection.sizes()); values = values.squeeze({0})) decline_unless(values.size(0) == 1);
+  for (; values.rank() > std::ssize(selection.sizes()); values = values.squeeze({0}))
+    decline_unless(values.size(0) == 1);
   return put(call, base, selection, values, accumulates ? Combine(ScalarOp::Add) : std::nullopt);
 }
 
@@ -108,7 +109,8 @@ Value source_for(const Call& call, const Target& target) {
   const Shape sizes = target.selection.sizes();
   decline_unless(source.dtype() == call.dtype() && source.rank() == std::ssize(sizes));
   if (target.writes_slices) source.require_sizes(sizes);
-  for (int dim = 0; dim < source.rank(); ++dim) source.require_at_most(sizes[dim], source.size(dim), "the source is too small");
+  for (int dim = 0; dim < source.rank(); ++dim)
+    source.require_at_most(sizes[dim], source.size(dim), "the source is too small");
   return source.view(sizes, index_of(sizes));
 }
 
@@ -117,7 +119,8 @@ Value source_for(const Call& call, const Target& target) {
 Value accumulator_for(const Call& call, const Target& target, bool adds_plainly) {
   const int dim = call.dim(1, target.base.rank());
   const int last = target.base.rank() - 1;
-  const bool calls_scatter = adds_plainly && last > 0 && (dim == 0 || dim == last) && call.tensor(2).dtype() == DType::Int64;
+  const bool calls_scatter =
+      adds_plainly && last > 0 && (dim == 0 || dim == last) && call.tensor(2).dtype() == DType::Int64;
   return !target.writes_slices || calls_scatter ? target.base.widened() : target.base;
 }
 
@@ -141,12 +144,13 @@ Value fill(const Call& call, const Target& target) {
 Value add(const Call& call, const Target& target) {
   const Value source = source_for(call, target);
   const bool is_plain = !call.has(4) || call.operand(4).literal() == 1;
-  return put(call, accumulator_for(call, target, is_plain), target.selection, is_plain ? source : source * call.operand(4), ScalarOp::Add);
+  return put(call, accumulator_for(call, target, is_plain), target.selection,
+             is_plain ? source : source * call.operand(4), ScalarOp::Add);
 }
 
 Value reduce(const Call& call, const Target& target) {
-  return put_reduced(call, accumulator_for(call, target, false), target.selection, source_for(call, target), call.word(4),
-                     !call.has(5) || call.flag(5));
+  return put_reduced(call, accumulator_for(call, target, false), target.selection, source_for(call, target),
+                     call.word(4), !call.has(5) || call.flag(5));
 }
 
 }  // namespace

@@ -107,7 +107,8 @@ Value Value::broadcast(const Shape& target) const {
   decline_unless(node().sizes.size() <= target.size());
   for (int dim = 1; dim <= rank(); ++dim) {
     const Expr own = size(rank() - dim);
-    require_at_most(min(distance(own, target[target.size() - dim]), distance(own, 1)), 0, "the shapes do not broadcast");
+    require_at_most(min(distance(own, target[target.size() - dim]), distance(own, 1)), 0,
+                    "the shapes do not broadcast");
   }
   return view(target, broadcast_index(index_of(target), sizes()));
 }
@@ -118,7 +119,8 @@ void Value::require_at_most(const Expr& left, const Expr& right, std::string_vie
 
 void Value::require_sizes(const Shape& expected) const {
   decline_unless(rank() == std::ssize(expected));
-  for (int dim = 0; dim < rank(); ++dim) require_at_most(distance(size(dim), expected[dim]), 0, "the shapes do not match");
+  for (int dim = 0; dim < rank(); ++dim)
+    require_at_most(distance(size(dim), expected[dim]), 0, "the shapes do not match");
 }
 
 Value Value::unsqueeze(int dim) const {
@@ -208,7 +210,8 @@ Spread spread_of(Value x, const Dims& dims) {
   const Value correction = excess / count(x, dims);
   const Value squares = sum(square(x - rough), dims);
   const Value is_finite = abs(squares) < std::numeric_limits<double>::infinity();
-  return {where(is_finite, rough + correction, rough), where(is_finite, maximum(squares - excess * correction, 0), squares)};
+  return {where(is_finite, rough + correction, rough),
+          where(is_finite, maximum(squares - excess * correction, 0), squares)};
 }
 
 }  // namespace fusile::aten

@@ -1,15 +1,12 @@
 #include "cpu/horizontal.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "cpu/executable.h"
 #include "cpu/heuristics.h"
 
 namespace fusile::cpu {
 namespace {
-
-int64_t tune(const char* name, int64_t usual) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }
 
 /// A band should stay in the second-level cache while the members fill it.
 constexpr int64_t kBandPoints = 1 << 15;
@@ -114,8 +111,8 @@ std::vector<Schedule> bundle_schedules(const Bundle& bundle, int lanes) {
   const auto points_of = [](const Bundle::Family& family) { return family.body.points().hint() * family.members; };
   const Bundle::Family& heaviest = *std::ranges::max_element(bundle.families, {}, points_of);
   const int64_t line_length = order_by_output(heaviest.body).row_length.hint();
-  const bool stream = tune("STREAM", line_length >= kMinStreamedLine && streams(heaviest.body, line_length, heaviest.members));
-  return {schedule_of(lanes, grain_of(heaviest.body, lanes), stream, bundle.abreast ? tune("BAND", kBandPoints) : 0),
+  const bool stream = line_length >= kMinStreamedLine && streams(heaviest.body, line_length, heaviest.members);
+  return {schedule_of(lanes, grain_of(heaviest.body, lanes), stream, bundle.abreast ? kBandPoints : 0),
           schedule_of(4, 1, false, 0), schedule_of(8, 100, true, 300)};
 }
 
@@ -129,12 +126,12 @@ std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Fac
     knobs.splits = 1;
     if (body.is_pointwise()) {
       knobs.stream = schedule.knobs.at("stream");
-      knobs.prefetch = tune("PFD", knobs.prefetch);
-      if (bands > 1) knobs.prefetch_below = tune("PB", 1);
+      if (bands > 1) knobs.prefetch_below = 1;
       // No tile should reach into the next band.
       if (bands > 1) knobs.rows = std::clamp<int64_t>(order_by_output(body).row_count.hint() / bands, 1, knobs.rows);
     }
-    launches.push_back((body.is_pointwise() ? lower_pointwise : lower_reduction)(body, facts[family], knobs).launches[0]);
+    launches.push_back(
+        (body.is_pointwise() ? lower_pointwise : lower_reduction)(body, facts[family], knobs).launches[0]);
   }
   return std::make_unique<BundleKernel>(bundle, launches, schedule, processor);
 }

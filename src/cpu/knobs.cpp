@@ -23,7 +23,7 @@ constexpr std::array<Knob, 13> kKnobs{{{"lanes", &Knobs::lanes},
                                        {"stream", &Knobs::stream},
                                        {"prefetch", &Knobs::prefetch},
                                        {"prefetch_below", &Knobs::prefetch_below},
-{"along_kept", &Knobs::along_kept, true},
+                                       {"along_kept", &Knobs::along_kept, true},
                                        {"splits", &Knobs::splits, true},
                                        {"keep_bytes", &Knobs::keep_bytes, true},
                                        {"prefetch_pass", &Knobs::prefetch_pass, true}}};

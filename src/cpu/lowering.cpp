@@ -24,7 +24,7 @@ Lowered lower_pointwise(const Body& body, const Facts& facts, const Knobs& knobs
     tiling.for_each_segment(code, Emitter(body, code), tile, [&](Segment& segment) {
       const auto store = [&](Points& points) {
         if (knobs.prefetch > 0) tiling.prefetch(code, points.emitter, knobs.prefetch);
-        if (knobs.prefetch_below != 0) tiling.prefetch_below(code, points.emitter, knobs.prefetch_below == 1 && knobs.stream == 0);
+        if (knobs.prefetch_below != 0) tiling.prefetch_below(code, points.emitter);
         points.emitter.store_all(knobs.stream != 0);
       };
       if (knobs.stream == 0) return tiling.sweep(code, segment, unroll, store);

@@ -103,8 +103,7 @@ class Reorderer {
     const auto one_column = [&](const Expr& column) {
       const auto one_run = [&](const Expr& row) {
         for (int64_t first = 0; first < m_.depth; first += lanes_) {
-          store((column * m_.rows + row) * m_.depth + first,
-                load(row, column * m_.depth + first));
+          store((column * m_.rows + row) * m_.depth + first, load(row, column * m_.depth + first));
         }
       };
       code_.loop(0, m_.used_rows, one_run, 1, m_.rows);

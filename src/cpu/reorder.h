@@ -27,7 +27,8 @@ struct Matrices {
   int64_t buffer_elements(int lanes) const;
 };
 
-/// Gives the elements of a matrix that lie `positions` past the start of `row`. Those that hold no data may be anything.
+/// Gives the elements of a matrix that lie `positions` past the start of `row`. Those that hold no data may be
+/// anything.
 using MatrixReader = std::function<Reg(const Expr& matrix, const Expr& row, const Expr& positions)>;
 
 /// Emits the code that writes the matrices to the buffer `to`, as [count][columns][rows][depth], with shuffles between

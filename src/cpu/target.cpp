@@ -27,7 +27,8 @@ class CpuKernel final : public Kernel {
     for (const Executable::Function& function : executable_.functions()) {
       const int64_t tasks = evaluate(function.tasks, sizes);
       const auto work = [&](int64_t begin, int64_t end, int64_t shares) {
-        return static_cast<Fault>(function.entry(buffers.data(), sizes.data(), tasks * begin / shares, tasks * end / shares));
+        return static_cast<Fault>(
+            function.entry(buffers.data(), sizes.data(), tasks * begin / shares, tasks * end / shares));
       };
       share_out(std::min(tasks, evaluate(function.points, sizes) / grain_), launcher, work);
     }
@@ -44,7 +45,9 @@ class CpuKernel final : public Kernel {
 Lowered lower(const Body& body, const Facts& facts, const Schedule& schedule) {
   if (schedule.kind == Tiles::kKind) return lower_transpose(body, facts, schedule);
   const Knobs knobs = to_knobs(schedule, body);
-  return (body.has_reduction() ? lower_reduction : body.is_ordered() ? lower_ordered : lower_pointwise)(body, facts, knobs);
+  return (body.has_reduction() ? lower_reduction
+          : body.is_ordered()  ? lower_ordered
+                               : lower_pointwise)(body, facts, knobs);
 }
 
 class CpuTarget final : public Target {
@@ -80,7 +83,8 @@ class CpuTarget final : public Target {
     return cpu::bundle_schedules(bundle, processor_.lanes());
   }
 
-  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts, const Schedule& schedule) const override {
+  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts,
+                                         const Schedule& schedule) const override {
     return cpu::compile_bundle(bundle, facts, schedule, processor_);
   }
 

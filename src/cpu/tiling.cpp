@@ -114,14 +114,15 @@ void Tiling::prefetch(CodeBuilder& code, Emitter points, int64_t ahead) const {
   }
 }
 
-void Tiling::prefetch_below(CodeBuilder& code, Emitter& points, bool stores_too) const {
+void Tiling::prefetch_below(CodeBuilder& code, Emitter& points) const {
   for (const Access& access : accesses(body_)) {
-    if (row_axis_.empty() || !is_consecutive(access) || (access.is_store && !stores_too)) continue;
+    if (row_axis_.empty() || !is_consecutive(access) || access.is_store) continue;
     prefetch_along(body_, code, points, access, row_axis_[0], tile_.rows);
   }
 }
 
-void prefetch_along(const Body& body, CodeBuilder& code, Emitter& points, const Access& access, int axis, int64_t steps) {
+void prefetch_along(const Body& body, CodeBuilder& code, Emitter& points, const Access& access, int axis,
+                    int64_t steps) {
   const std::optional<Expr> stride = stride_along(body, access, axis);
   if (!stride || *stride == 0 || stride->mentions(Role::Axis) || access.offset.mentions(Role::Data)) return;
   const Expr offset = substitute(points.locate(access.offset), Role::Lane, Shape{0});

@@ -56,8 +56,8 @@ class Tiling {
   bool is_consecutive(const Access& access) const;
   /// Prefetches what the body's large, consecutive loads read `ahead` elements past a vector of points.
   void prefetch(CodeBuilder& code, Emitter points, int64_t ahead) const;
-  /// Prefetches what any consecutive access touches at these points of the tile below.
-  void prefetch_below(CodeBuilder& code, Emitter& points, bool stores_too) const;
+  /// Prefetches what any consecutive load reads at these points of the tile below.
+  void prefetch_below(CodeBuilder& code, Emitter& points) const;
 
  private:
   Points points_at(CodeBuilder& code, const Segment& segment, const Expr& vector, int unrolled, bool masked) const;
@@ -75,6 +75,7 @@ class Tiling {
 };
 
 /// Prefetches what the access will touch `steps` further along `axis` than at `points`, if that is a fixed distance.
-void prefetch_along(const Body& body, CodeBuilder& code, Emitter& points, const Access& access, int axis, int64_t steps);
+void prefetch_along(const Body& body, CodeBuilder& code, Emitter& points, const Access& access, int axis,
+                    int64_t steps);
 
 }  // namespace fusile::cpu

@@ -1,31 +1,19 @@
 #include "cpu/transpose.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstdlib>
 #include <numeric>
 
-#include "cpu/heuristics.h"
 #include "cpu/reorder.h"
 #include "cpu/tiling.h"
 
 namespace fusile::cpu {
 namespace {
 
-/// Of the values that cross one tile. The stack holds them twice.
-constexpr int64_t kTileBytes = 32 << 10;
-constexpr int64_t kMinTilePoints = 256;
-constexpr int kMaxDirectWork = 8;
 /// A line shorter than this goes on into the next dimension, if memory does.
 constexpr int64_t kShortLine = 64;
-
-int64_t tune(const char* name, int64_t usual) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }
-
-Schedule schedule_of(const Tiles& tiles, int64_t lanes, int64_t grain, bool stream, bool prefetch) {
-  Schedule schedule = tiles.schedule();
-  schedule.knobs.insert({{"lanes", lanes}, {"grain", grain}, {"stream", stream}, {"prefetch", prefetch}});
-  return schedule;
-}
+constexpr int kTilesAhead = 2;
+/// In additions, for each value that is sent.
+constexpr int kMaxDirectWork = 8;
 
 /// Shuffles of bytes are much cheaper than those of masks.
 DType stored_as(DType dtype) { return dtype == DType::Bool ? DType::UInt8 : dtype; }
@@ -44,7 +32,7 @@ class TileWriter {
         code_(code) {}
 
   void write(const std::vector<TilePhase>& phases, const Expr& tile) {
-    leading_side_ = tune("ORDER", 1) ? phases[0].side : phases.back().side;
+    leading_side_ = phases[0].side;
     origin_ = tiles_.origin(tile, leading_side_);
     for (int dimension = 0; dimension < 4; ++dimension) {
       const Expr& extent = tiles_.extent(dimension);
@@ -57,11 +45,12 @@ class TileWriter {
  private:
   void perform(const TilePhase& phase) {
     const int other = 1 - phase.side;
-    const Matrices matrices{tiles_.length(Tiles::kRest),   tiles_.length(other), tiles_.length(phase.side),
-                            tiles_.length(Tiles::kCommon), used_[Tiles::kRest],  used_[other],
-                            used_[phase.side]};
+    const Matrices matrices{
+        tiles_.length(Tiles::kRest), tiles_.length(other), tiles_.length(phase.side), tiles_.length(Tiles::kCommon),
+        used_[Tiles::kRest],         used_[other],         used_[phase.side]};
     const auto allocate = [&](TermId term) {
-      return code_.allocate(Code::Buffer::Space::Local, stored_as(body_.terms[term].dtype), matrices.buffer_elements(lanes_));
+      return code_.allocate(Code::Buffer::Space::Local, stored_as(body_.terms[term].dtype),
+                            matrices.buffer_elements(lanes_));
     };
     const bool is_direct = sends_directly(phase, matrices.method());
     staged_.clear();
@@ -88,7 +77,7 @@ class TileWriter {
   /// is repeated for each row of a square, so it must be short.
   bool sends_directly(const TilePhase& phase, Matrices::Method method) const {
     using enum Matrices::Method;
-    if (!tune("DIRECT", 1) || !phase.receives.empty() || method == Tiny || method == Runs) return false;
+    if (!phase.receives.empty() || method == Tiny || method == Runs) return false;
     if (!tiles_.axes(Tiles::kCommon).empty() || (method == Deinterleave && line_of(phase.side).first > 1)) return false;
     std::vector<bool> needed(body_.terms.size());
     for (const TermId term : phase.sends) needed[term] = true;
@@ -120,8 +109,9 @@ class TileWriter {
       // Past the edge, the last row is read again.
       const bool is_inside = known_less(row, used_[other]);
       const Expr clamped = is_inside ? row : code_.name(code_.index(min(row, used_[other] - 1)), tiles_.length(other));
-      points = points.at(tiles_.axes(other), origin_[other] + clamped)
-                   .at(tiles_.axes(phase.side), origin_[phase.side] + positions, code_.less(positions, used_[phase.side]));
+      points =
+          points.at(tiles_.axes(other), origin_[other] + clamped)
+              .at(tiles_.axes(phase.side), origin_[phase.side] + positions, code_.less(positions, used_[phase.side]));
     }
     if (send == 0) prefetch(phase, points, false);
     const Reg value = code_.cast(points.value(phase.sends[send]), stored_as(body_.terms[phase.sends[send]].dtype));
@@ -143,10 +133,14 @@ class TileWriter {
       std::vector<int> axes = tiles_.axes(order[line.first - 1]);
       axes.insert(axes.end(), line.axes.begin(), line.axes.end());
       const auto goes_on = [&](const Access& access) { return is_linear(body_, access, axes); };
-      if (line.first < 3 &&
-          (points >= kShortLine || !std::ranges::all_of(transposition_.sides[side].accesses, goes_on))) {
-        break;
-      }
+      // A broadcast operand would become a gather, which only a short line makes worthwhile.
+      const auto is_done_with = [&](const Access& access) {
+        return goes_on(access) ||
+               std::ranges::count(transposition_.sides[1 - side].accesses, access.offset, &Access::offset) > 0;
+      };
+      const bool extends = points < kShortLine ? std::ranges::all_of(transposition_.sides[side].accesses, goes_on)
+                                               : std::ranges::all_of(accesses(body_), is_done_with);
+      if (line.first < 3 && !extends) break;
       line.axes = axes;
       line.inner_points = points;
     }
@@ -159,7 +153,8 @@ class TileWriter {
     const std::function<void(int, Emitter, const Expr&)> descend = [&](int depth, Emitter emitter, const Expr& outer) {
       const int dimension = order[depth];
       const int64_t length = tiles_.length(dimension);
-      if (depth == line.first) return sweep(phase, line, dimension, emitter, outer * length * line.inner_points, prefetches);
+      if (depth == line.first)
+        return sweep(phase, line, dimension, emitter, outer * length * line.inner_points, prefetches);
       const auto one_step = [&](const Expr& step) {
         descend(depth + 1, emitter.at(tiles_.axes(dimension), origin_[dimension] + step), outer * length + step);
       };
@@ -169,7 +164,8 @@ class TileWriter {
   }
 
   /// `start` is where the line lies in the buffers. Lines are written in order, so the last vector needs no mask there.
-  void sweep(const TilePhase& phase, const Line& line, int dimension, const Emitter& emitter, const Expr& start, bool prefetches) {
+  void sweep(const TilePhase& phase, const Line& line, int dimension, const Emitter& emitter, const Expr& start,
+             bool prefetches) {
     const int64_t columns = tiles_.length(dimension) * line.inner_points;
     const Tiling tiling(body_, line.axes, {std::ssize(line.axes), 1, columns, lanes_});
     const Segment segment{emitter, 0, origin_[dimension] * line.inner_points, used_[dimension] * line.inner_points,
@@ -191,14 +187,15 @@ class TileWriter {
     tiling.sweep_aligned(code_, segment, body_.stores[phase.stores[0]].offset, 1, visit);
   }
 
-  /// Lines are too short for the hardware to see a stream in them, so each point asks for its twin in the next tile.
+  /// Lines are too short for the hardware to see a stream in them, so each point asks for its twin in a later tile.
   void prefetch(const TilePhase& phase, Emitter& points, bool stores_too) {
     const std::array<int, 4> order = Tiles::walk(leading_side_);
-    const auto next = std::find_if(order.rbegin(), order.rend(), [&](int dimension) { return !tiles_.is_whole(dimension); });
+    const auto next =
+        std::find_if(order.rbegin(), order.rend(), [&](int dimension) { return !tiles_.is_whole(dimension); });
     if (!prefetches_ || next == order.rend()) return;
     for (const Access& access : transposition_.sides[phase.side].accesses) {
       if (access.is_store && !stores_too) continue;
-      prefetch_along(body_, code_, points, access, tiles_.axes(*next).back(), tiles_.length(*next) * tune("AHEAD", 1));
+      prefetch_along(body_, code_, points, access, tiles_.axes(*next).back(), tiles_.length(*next) * kTilesAhead);
     }
   }
 
@@ -217,30 +214,6 @@ class TileWriter {
 };
 
 }  // namespace
-
-std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Transposition& transposition, int lanes) {
-  if (tune("PLAIN", 0) || point_count(body, ~AxisSet{0}) < 4 * kMinTilePoints) return Refusal{"it has too few elements to pay for a tile"};
-  const std::vector<TilePhase> phases = split_into_phases(body, transposition);
-  const int bytes = std::max(crossing_bytes(body, phases), 1);
-  if (kMinTilePoints * bytes > kTileBytes) return Refusal{"too many values would pass through a tile"};
-  const auto points = static_cast<int64_t>(std::bit_floor<uint64_t>(tune("BYTES", kTileBytes) / bytes));
-  const Tiles tiles(body, transposition, fit_tile(body, transposition, points, phases[0].side, std::max(16, (int)tune("WIDTH", 128) / bytes)));
-  return schedule_of(tiles, lanes, grain_of(body, lanes), tune("STREAM", streams(body, tiles.length(phases.back().side), 2)), tune("PF", 1));
-}
-
-std::vector<Schedule> alternative_transposes(const Body& body) {
-  const std::optional<Transposition> transposition = find_transposition(body);
-  if (!transposition) return {};
-  const int bytes = crossing_bytes(body, split_into_phases(body, *transposition));
-  std::vector<Schedule> schedules;
-  for (const Tiles::Lengths& lengths : spread_of_tiles()) {
-    const Tiles tiles(body, *transposition, lengths);
-    const auto number = std::ssize(schedules);
-    if (tiles.points() * bytes > kTileBytes) continue;
-    schedules.push_back(schedule_of(tiles, 4 << number % 3, 1 + number, number % 2 == 1, number < 2));
-  }
-  return schedules;
-}
 
 Lowered lower_transpose(const Body& body, const Facts& facts, const Schedule& schedule) {
   const Transposition transposition = find_transposition(body).value();

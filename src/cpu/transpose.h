@@ -5,9 +5,9 @@
 #include "cpu/lowering.h"
 #include "kernel/tiles.h"
 
-// A task for each tile. Each phase streams along its own side's lines, and writes what it sends to a buffer on the
-// stack, which is then transposed in registers. So memory is only ever touched in whole lines, once, and the pitch of
-// its rows does not matter. The knobs are the tile's lengths, and `lanes`, `grain`, `stream` and `prefetch`.
+// A task for each tile. What a phase sends is transposed in registers, into a buffer on the stack, which the next
+// phase reads along its own lines. So each cache line is used at once and only once, and the pitch of the rows
+// does not matter. The knobs are the tile's lengths, and `lanes`, `grain`, `stream` and `prefetch`.
 namespace fusile::cpu {
 
 /// The tiled schedule that should be fastest, or why the plain one is as good.

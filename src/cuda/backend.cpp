@@ -98,7 +98,8 @@ class Backend final : public Target {
     return cuda::bundle_schedules(bundle, gpu_);
   }
 
-  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts, const Schedule& schedule) const override {
+  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts,
+                                         const Schedule& schedule) const override {
     return cuda::compile_bundle(bundle, facts, schedule, gpu_, std::bind_front(&Backend::load_once, this));
   }
 

@@ -85,7 +85,8 @@ Pointwise choose_pointwise(const Body& body, const Facts& facts, const Gpu& gpu)
   const int lanes = choose_lanes(body, facts, gpu, order);
   // Latency is only worth hiding once threads queue for the device.
   const int64_t waves = element_count(extents(body, order)).hint() / lanes / gpu.resident_threads();
-  const int unroll = std::min(steps_in_flight(body, lanes, kBytesInFlight, kMaxUnroll), power_of_two(waves / 4, kMaxUnroll));
+  const int unroll =
+      std::min(steps_in_flight(body, lanes, kBytesInFlight, kMaxUnroll), power_of_two(waves / 4, kMaxUnroll));
   return {.threads = kBlockThreads, .lanes = lanes, .unroll = unroll};
 }
 
@@ -186,8 +187,9 @@ Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu)
 Schedule choose_schedule(const Body& body, const Facts& facts, const Gpu& gpu) {
   if (body.scan() != kNoTerm) return choose_scan(body).schedule();
   if (body.has_reduction()) return choose_reduction(body, facts, gpu).schedule();
-  return tiled_or(made_legal(choose_pointwise(body, facts, gpu), body).schedule(), body,
-                  [&](const Transposition& transposition) { return choose_transpose(body, facts, gpu, transposition); });
+  return tiled_or(
+      made_legal(choose_pointwise(body, facts, gpu), body).schedule(), body,
+      [&](const Transposition& transposition) { return choose_transpose(body, facts, gpu, transposition); });
 }
 
 std::vector<Schedule> alternative_schedules(const Body& body) {
@@ -197,8 +199,9 @@ std::vector<Schedule> alternative_schedules(const Body& body) {
   }
   if (!body.has_reduction()) {
     std::vector<Schedule> schedules = alternative_transposes(body);
-    for (const Pointwise& how : {Pointwise{.threads = 32, .lanes = 1, .unroll = 3}, Pointwise{.threads = 4, .lanes = 4, .unroll = 2},
-                                 Pointwise{.threads = 64, .lanes = 8, .unroll = 1}}) {
+    for (const Pointwise& how :
+         {Pointwise{.threads = 32, .lanes = 1, .unroll = 3}, Pointwise{.threads = 4, .lanes = 4, .unroll = 2},
+          Pointwise{.threads = 64, .lanes = 8, .unroll = 1}}) {
       schedules.push_back(made_legal(how, body).schedule());
     }
     return schedules;

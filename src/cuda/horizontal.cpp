@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "cuda/abreast.h"
 #include "cuda/choose.h"
@@ -15,8 +14,6 @@
 
 namespace fusile::cuda {
 namespace {
-
-int64_t tune(const char* name, int64_t usual) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }
 
 constexpr const char* kName = "fusile_horizontal";
 /// What a thread should be waiting for. It is more than in a plain kernel, since looking up the member takes time too.
@@ -85,7 +82,7 @@ size_t argument_count(const Body& body) { return body.buffers.size() + body.size
 int unroll_of(const Body& body, int lanes, int64_t most) {
   constexpr double kMaxWorkPerThread = 512;
   const double work = lanes * total_work(body) / std::max(1.0, point_count(body, ~AxisSet{0}));
-  int steps = steps_in_flight(body, lanes, tune("FLIGHT", kBytesInFlight), static_cast<int>(most));
+  int steps = steps_in_flight(body, lanes, kBytesInFlight, static_cast<int>(most));
   while (steps > 1 && steps * work > kMaxWorkPerThread) steps /= 2;
   return steps;
 }
@@ -140,8 +137,9 @@ std::vector<Schedule> bundle_schedules(const Bundle& bundle, const Gpu& gpu) {
   };
   // Threads take more steps only once they queue for the device.
   const auto steps = static_cast<int64_t>(std::bit_ceil<uint64_t>(points / gpu.resident_threads() / 16 + 1));
+  const int64_t unroll = std::min<int64_t>(steps, bundle.abreast ? 16 : 4);
   const size_t words = Table::words_for(members, arguments);
-  return {schedule_of(tune("ABREAST", bundle.abreast), tune("THREADS", 128), 8, std::min<int64_t>(steps, bundle.abreast ? 16 : 4), std::min<int64_t>(steps, tune("BAND", 32)), words),
+  return {schedule_of(bundle.abreast, bundle.abreast ? 256 : 128, 8, unroll, unroll, words),
           schedule_of(true, 32, 2, 2, 6, words), schedule_of(false, 8, 4, 1, 1, Table::words_for(2, 2 * longest))};
 }
 
@@ -158,7 +156,8 @@ std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Fac
   }
   const int threads = abreast ? static_cast<int>(schedule.knobs.at("threads")) : functions[0].threads;
   const size_t words = schedule.knobs.at("table_words");
-  std::string source = print(functions, Linkage::Inline) + Table::print_kernel(kName, functions, words, threads, abreast);
+  std::string source =
+      print(functions, Linkage::Inline) + Table::print_kernel(kName, functions, words, threads, abreast);
   return std::make_unique<BundleKernel>(bundle.families[0].body.device, std::move(families), words, threads, abreast,
                                         std::move(source), load);
 }

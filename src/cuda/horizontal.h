@@ -7,7 +7,8 @@
 
 // A bundle as one launch, or one for each full table. Each family is a device function. The kernel's one parameter is
 // a table of the members' arguments, in which each block looks up its member. If they are abreast, each thread does.
-// The knobs are `abreast`, `threads`, `table_words`, the most `lanes` and `unroll` of any member, and the rows in a `band`.
+// The knobs are `abreast`, `threads`, `table_words`, the most `lanes` and `unroll` of any member, and the rows in a
+// `band`.
 namespace fusile::cuda {
 
 /// The heuristic's choice, then others.

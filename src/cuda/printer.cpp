@@ -31,7 +31,11 @@ struct Packing {
 class FunctionPrinter {
  public:
   FunctionPrinter(const Launch& launch, Linkage linkage, Speller& speller)
-      : launch_(launch), is_inline_(linkage == Linkage::Inline), code_(launch.code), speller_(speller), registers_(code_.instructions.size()) {}
+      : launch_(launch),
+        is_inline_(linkage == Linkage::Inline),
+        code_(launch.code),
+        speller_(speller),
+        registers_(code_.instructions.size()) {}
 
   std::string print() && {
     const std::string kernel = text("extern \"C\" __global__ void __launch_bounds__(", launch_.threads, ") ");

@@ -54,7 +54,8 @@ __device__ inline float widen_float16(unsigned short bits) {
 
 /// The library's sine carries a slow path for huge angles, which takes NVRTC long to inline and the GPU long to call.
 /// These reduce by pi in three parts, and call it for huge angles alone.
-constexpr const char* kSineOfDifference = R"(__device__ inline float sine_of_difference(float a, float n, unsigned sign) {
+constexpr const char* kSineOfDifference =
+    R"(__device__ inline float sine_of_difference(float a, float n, unsigned sign) {
   const float r = fmaf(n, 0x1.ee59dap-49f, fmaf(n, 0x1.777a5cp-24f, fmaf(n, -0x1.921fb6p+1f, a)));
   const float s = r * r;
   const float tail = fmaf(fmaf(fmaf(2.59974172e-06f, s, -0.000198069683f), s, 0.00833303202f), s, -0.166666582f);

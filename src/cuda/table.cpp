@@ -36,9 +36,9 @@ void Table::add(size_t family, int64_t units, std::span<void* const> buffers, st
 
 std::string Table::print_kernel(const std::string& name, std::span<const Launch> families, size_t words, int threads,
                                 bool abreast) {
-  std::string source =
-      text("\nstruct Table { union { void* pointer; long long number; } at[", words, "]; };\n",
-           "extern \"C\" __global__ void __launch_bounds__(", threads, ") ", name, "(const __grid_constant__ Table table) {\n");
+  std::string source = text("\nstruct Table { union { void* pointer; long long number; } at[", words, "]; };\n",
+                            "extern \"C\" __global__ void __launch_bounds__(", threads, ") ", name,
+                            "(const __grid_constant__ Table table) {\n");
   if (abreast) {
     source += text("  const unsigned long long position = blockIdx.x * ", threads, "ull + threadIdx.x;\n",
                    "  const unsigned block = position / table.at[", kUnits, "].number;\n",
@@ -46,16 +46,16 @@ std::string Table::print_kernel(const std::string& name, std::span<const Launch>
   } else {
     source += "  const unsigned unit = blockIdx.x;\n";
   }
-  source += text("  int low = ", kDirectory, ";\n",
-                 "  for (int count = table.at[", kMembers, "].number; count > 1; count -= count / 2) {\n",
-                 "    if ((unsigned)(table.at[low + count / 2].number >> ", kUnitShift, ") <= unit) low += count / 2;\n",
-                 "  }\n",
-                 "  const long long entry = table.at[low].number;\n",
-                 "  const int first = entry & ", kFieldMask, ";\n",
-                 "  const unsigned ", abreast ? "thread" : "thread = threadIdx.x, block", " = unit - (entry >> ", kUnitShift, ");\n",
-                 "  switch (entry >> ", kFamilyShift, " & ", kFieldMask, ") {\n");
+  source +=
+      text("  int low = ", kDirectory, ";\n", "  for (int count = table.at[", kMembers,
+           "].number; count > 1; count -= count / 2) {\n", "    if ((unsigned)(table.at[low + count / 2].number >> ",
+           kUnitShift, ") <= unit) low += count / 2;\n", "  }\n", "  const long long entry = table.at[low].number;\n",
+           "  const int first = entry & ", kFieldMask, ";\n", "  const unsigned ",
+           abreast ? "thread" : "thread = threadIdx.x, block", " = unit - (entry >> ", kUnitShift, ");\n",
+           "  switch (entry >> ", kFamilyShift, " & ", kFieldMask, ") {\n");
   for (size_t family = 0; family < families.size(); ++family) {
-    source += text(family + 1 < families.size() ? text("    case ", family) : "    default", ": return ", print_call(families[family]), ";\n");
+    source += text(family + 1 < families.size() ? text("    case ", family) : "    default", ": return ",
+                   print_call(families[family]), ";\n");
   }
   return source + "  }\n}\n";
 }

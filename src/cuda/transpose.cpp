@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <numeric>
 
 #include "cuda/shared_tile.h"
@@ -15,8 +14,8 @@ namespace {
 constexpr int64_t kMaxTileBytes = (48 << 10) * 3 / 4;
 constexpr int64_t kMinTilePoints = 256;
 constexpr int kCacheLineBytes = 128;
-
-int64_t tune(const char* name, int64_t usual) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }
+constexpr int kSectorBytes = 32;
+constexpr int kBlockThreads = 256;
 
 Schedule schedule_of(const Tiles& tiles, int64_t threads, std::array<int, 2> lanes) {
   Schedule schedule = tiles.schedule();
@@ -73,23 +72,23 @@ class Lowering {
     for (const int side : {0, 1}) {
       const auto lanes = static_cast<int>(schedule.knobs.at(side == 0 ? "lanes_0" : "lanes_1"));
       const Body::Buffer& heaviest = body.buffers[transposition.sides[side].accesses[0].buffer];
-      const int64_t strip = kCacheLineBytes / byte_size(heaviest.dtype);
-      // Only one side needs strips, and none whose rows are whole, since those may follow each other in memory.
-      const bool in_strips = side == phases_[1].side && lanes > 1 && tiles_.length(Tiles::kCommon) == 1 &&
-                             tiles_.length(side) % strip == 0 && tiles_.length(1 - side) >= 8 && tune("STRIP", 1);
+      // Strips let a thread work out the address of a row once for several steps. On one side they also keep a warp's
+      // columns within the banks. Rows that are whole may follow each other in memory, and are not cut.
+      const bool spares_banks = side == phases_[1].side && lanes > 1;
+      const int64_t strip = spares_banks ? kCacheLineBytes / byte_size(heaviest.dtype) : kWarpThreads * lanes;
+      const bool in_strips =
+          tiles_.length(Tiles::kCommon) == 1 && tiles_.length(side) % strip == 0 && tiles_.length(1 - side) >= 8;
       walks_[side] = {side, lanes, in_strips ? strip : tiles_.length(side)};
     }
   }
 
   Launches run() && {
-    origin_ = tiles_.origin(code_.coordinate(ins::Coordinate::Kind::Block, tiles_.count()),
-                            tune("ORDER", 0) ? phases_[0].side : phases_.back().side);
+    origin_ = tiles_.origin(code_.coordinate(ins::Coordinate::Kind::Block, tiles_.count()), phases_.back().side);
     std::vector<Steps> steps;
     for (const TilePhase& phase : phases_) steps.push_back(steps_of(walks_[phase.side]));
     // The second phase's loads wait for memory together with the first's.
-    for (const int i : {0, 1}) {
-      load_early(body_, steps[i].emitters, phases_[i].results(body_), phases_[i].receives, i == 0 ? 32 : 16);
-    }
+    load_early(body_, steps[0].emitters, phases_[0].results(body_), {}, 2 * kMaxEarlyLoads);
+    load_early(body_, steps[1].emitters, phases_[1].results(body_), phases_[1].receives);
     std::vector<Crossing> crossings;
     for (size_t i = 0; i < phases_.size(); ++i) crossings = perform(phases_[i], steps[i], crossings);
     return {{{"fusile_transpose", std::move(code_).finish(), tiles_.count(), threads_}}};
@@ -161,14 +160,18 @@ std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Facts& 
   const std::vector<TilePhase> phases = split_into_phases(body, transposition);
   const int bytes = std::max(crossing_bytes(body, phases), 1);
   const double points = point_count(body, ~AxisSet{0});
-  if (tune("PLAIN", 0) || points < static_cast<double>(gpu.multiprocessors * kMinTilePoints)) {
+  if (points < static_cast<double>(gpu.multiprocessors * kMinTilePoints)) {
     return Refusal{"it has too few elements to give each multiprocessor a tile"};
   }
-  // Each thread moves 64 bytes of the heaviest tensor, unless that leaves multiprocessors idle.
-  int64_t wanted = tune("POINTS", bytes <= 2 ? 8192 : 4096);
+  // Rows that start within a sector share it with the next tile, and writing part of one is slow. So they are longer.
+  const bool is_aligned =
+      !transposition.common.empty() || rows_are_aligned(body, transposition, phases.back().side, kSectorBytes);
+  const int64_t width = is_aligned ? 64 : 128;
+  int64_t wanted = bytes == 1 || (bytes == 2 && !is_aligned) ? 8192 : 4096;
   while (wanted > kMinTilePoints && points < static_cast<double>(wanted * gpu.multiprocessors * 4)) wanted /= 2;
   const auto fitted = [&] {
-    return Tiles(body, transposition, fit_tile(body, transposition, wanted, phases[1].side, std::min<int64_t>(tune("WIDTH", 64), wanted / 16)));
+    return Tiles(body, transposition,
+                 fit_tile(body, transposition, wanted, phases.back().side, std::min(width, wanted / 16)));
   };
   while (wanted > kMinTilePoints && fitted().points() * bytes > kMaxTileBytes) wanted /= 2;
   const Tiles tiles = fitted();
@@ -181,7 +184,7 @@ std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Facts& 
     while (lanes[side] > 1 && !vectorises(body, facts, tiles, heaviest, side, lanes[side])) lanes[side] /= 2;
   }
   const auto threads = static_cast<int64_t>(std::bit_floor<uint64_t>(tiles.points() / std::max(lanes[0], lanes[1])));
-  return schedule_of(tiles, std::clamp<int64_t>(threads, kWarpThreads, tune("THREADS", 256)), lanes);
+  return schedule_of(tiles, std::clamp<int64_t>(threads, kWarpThreads, kBlockThreads), lanes);
 }
 
 std::vector<Schedule> alternative_transposes(const Body& body) {

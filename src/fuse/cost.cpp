@@ -34,7 +34,8 @@ double estimate_seconds(const Body& body, const Machine& machine) {
   // A tile brings its two groups in line.
   if (const auto transposition = scattered_bytes > 0 ? find_transposition(body) : std::nullopt) {
     for (const Transposition::Side& side : transposition->sides) {
-      for (const Access& access : side.accesses) scattered_bytes -= is_scattered(access) ? kTiledShare * access.bytes : 0;
+      for (const Access& access : side.accesses)
+        scattered_bytes -= is_scattered(access) ? kTiledShare * access.bytes : 0;
     }
   }
   double traffic = scattered_bytes * (kScatteredPenalty - 1);

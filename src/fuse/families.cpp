@@ -50,7 +50,8 @@ Bundled bundle_up(std::span<const FusedStep> members) {
   Bundled result{{.abreast = are_abreast(members)}};
   for (const std::vector<const FusedStep*>& family : families) {
     const Plan::Source& first = *family[0]->source;
-    const bool differ = std::ranges::any_of(family, [&](const FusedStep* member) { return member->source.get() != &first; });
+    const bool differ =
+        std::ranges::any_of(family, [&](const FusedStep* member) { return member->source.get() != &first; });
     std::vector<Shape> sizes;
     for (const FusedStep* member : family) {
       result.buffers.insert(result.buffers.end(), member->buffers.begin(), member->buffers.end());

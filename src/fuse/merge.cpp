@@ -196,7 +196,8 @@ class Merger {
     const double launch = targets_(body.device)->machine().launch_seconds;
     const double ours = current_[step].verdict.seconds - launch;
     const double theirs = current_[other].verdict.seconds - launch;
-    return ours + theirs - (merged.seconds - launch) < kLeastSharing * (ours + theirs) / static_cast<double>(body.buffers.size());
+    return ours + theirs - (merged.seconds - launch) <
+           kLeastSharing * (ours + theirs) / static_cast<double>(body.buffers.size());
   }
 
   std::optional<Refusal> try_merge(int step, int other) {

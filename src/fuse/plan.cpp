@@ -52,7 +52,11 @@ void collect_storages(Plan& plan, const Layouts& layouts) {
 class PlanWriter {
  public:
   PlanWriter(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets)
-      : graph_(graph), layouts_(layouts), targets_(targets), extractor_(graph, layouts, roots), plan_{.outputs = layouts.outputs, .requirements = graph.contract.requirements} {
+      : graph_(graph),
+        layouts_(layouts),
+        targets_(targets),
+        extractor_(graph, layouts, roots),
+        plan_{.outputs = layouts.outputs, .requirements = graph.contract.requirements} {
     for (ValueId value = 0; value < graph.size(); ++value) {
       const auto* result = graph[value].as<op::Result>();
       if (result == nullptr || layouts.places[value].storage < 0) continue;

@@ -51,7 +51,9 @@ struct Plan {
     return step.is_bundle ? bundles[step.source] : Bundle{{{sources[step.source].body}}};
   }
   /// The step's number among the distinct kernels: the sources, then the bundles.
-  int kernel_of(const KernelStep& step) const { return step.source + (step.is_bundle ? static_cast<int>(sources.size()) : 0); }
+  int kernel_of(const KernelStep& step) const {
+    return step.source + (step.is_bundle ? static_cast<int>(sources.size()) : 0);
+  }
 };
 
 /// Lays the graph out, fuses it, and orders the steps.

@@ -95,7 +95,8 @@ ValueId GraphBuilder::apply(ScalarOp op, std::vector<ValueId> operands) {
   }
   FUSILE_CHECK(!is_half(last.dtype) || op <= ScalarOp::Select, info(op).name, " of ", last.dtype);
   const DType dtype = is_comparison(op) ? DType::Bool : last.dtype;
-  if (const std::optional<Scalar> folded = fold(graph_, op, operands)) return constant(*folded, dtype, last.device, last.sizes);
+  if (const std::optional<Scalar> folded = fold(graph_, op, operands))
+    return constant(*folded, dtype, last.device, last.sizes);
   if (const auto* choice = graph_[operands[0]].as<op::Constant>(); choice != nullptr && op == ScalarOp::Select) {
     return operands[std::get<int64_t>(choice->value) != 0 ? 1 : 2];
   }

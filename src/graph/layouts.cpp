@@ -28,7 +28,11 @@ std::vector<int> count_uses(const Graph& graph) {
 class LayoutPass {
  public:
   explicit LayoutPass(Graph& graph)
-      : graph_(graph), uses_(count_uses(graph)), edits_(find_edits(graph, uses_)), placer_(graph), assembler_(placer_, uses_, edits_) {}
+      : graph_(graph),
+        uses_(count_uses(graph)),
+        edits_(find_edits(graph, uses_)),
+        placer_(graph),
+        assembler_(placer_, uses_, edits_) {}
 
   Layouts run() && {
     for (ValueId value = 0; value < uses_.size(); ++value) {

@@ -150,7 +150,8 @@ std::vector<Body> analyse_parts(const Group& group) {
   const std::optional<Seams> seams = find_seams(std::get<Body>(trace_body(group, domain)));
   if (!seams || seams->are_even()) return {};
   std::vector<Body> bodies;
-  for (size_t part = 0; part < seams->part_count(); ++part) bodies.push_back(trace_parts(group, domain, *seams, part, 1));
+  for (size_t part = 0; part < seams->part_count(); ++part)
+    bodies.push_back(trace_parts(group, domain, *seams, part, 1));
   return bodies;
 }
 

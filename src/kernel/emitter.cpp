@@ -87,7 +87,9 @@ Reg Emitter::compute(const Term& term) {
   return std::visit(Overloaded{
                         [&](const term::Constant& constant) { return code_->constant(constant.value, {term.dtype}); },
                         [&](const term::Index& index) { return code_->data(locate(index.value)); },
-                        [&](const term::Bits& bits) { return code_->bitcast(code_->cast(code_->index(bits.value), DType::Int32), term.dtype); },
+                        [&](const term::Bits& bits) {
+                          return code_->bitcast(code_->cast(code_->index(bits.value), DType::Int32), term.dtype);
+                        },
                         [&](const term::NonNegative& test) {
                           const Reg holds = code_->less(-1, locate(test.value));
                           return holds == kNoReg ? code_->constant(int64_t{1}, {DType::Bool}) : holds;

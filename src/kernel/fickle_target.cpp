@@ -48,7 +48,8 @@ class FickleTarget final : public Target {
     return schedules;
   }
 
-  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts, const Schedule& schedule) const override {
+  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts,
+                                         const Schedule& schedule) const override {
     return target_->compile_bundle(bundle, facts, schedule);
   }
 

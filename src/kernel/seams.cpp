@@ -40,7 +40,8 @@ std::optional<Seams> find_seams(const Body& body) {
     const std::optional<Linear> linear = linear_in(*test, body.variable(axis));
     if (!linear || linear->coefficient != 1 || (seams && seams->axis != axis)) continue;
     if (!seams) seams = {axis, {0, body.axes[axis].extent}};
-    if (std::ranges::count(seams->edges, -linear->rest) == 0) seams->edges.insert(seams->edges.end() - 1, -linear->rest);
+    if (std::ranges::count(seams->edges, -linear->rest) == 0)
+      seams->edges.insert(seams->edges.end() - 1, -linear->rest);
   }
   if (!seams || seams->part_count() < 2 || seams->part_count() > kMaxParts) return {};
   std::ranges::stable_sort(seams->edges, {}, &Expr::hint);

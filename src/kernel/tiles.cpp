@@ -18,7 +18,9 @@ Tiles::Lengths lengths_in(const Schedule& schedule) {
 }
 
 int64_t round_up(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(value, 1))); }
-int64_t round_down(int64_t value) { return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1))); }
+int64_t round_down(int64_t value) {
+  return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1)));
+}
 
 /// All of the extent if it is not much more than `wanted`, else `wanted` or, if that wastes much less, half of it.
 int64_t fit(const Expr& extent, int64_t wanted) {
@@ -90,8 +92,9 @@ Schedule tiled_or(Schedule plain, const Body& body,
   const Access& heaviest = transposition->sides[0].accesses[0];
   const int64_t common_bytes =
       element_count(extents(body, transposition->common)).hint() * byte_size(body.buffers[heaviest.buffer].dtype);
-  const auto chosen = common_bytes >= kLongRunBytes ? Refusal{"the innermost dimension is shared, and fills cache lines"}
-                                                    : choose(*transposition);
+  const auto chosen = common_bytes >= kLongRunBytes
+                          ? Refusal{"the innermost dimension is shared, and fills cache lines"}
+                          : choose(*transposition);
   if (const auto* schedule = std::get_if<Schedule>(&chosen)) return *schedule;
   plain.remark = "not transposed: " + std::get<Refusal>(chosen).reason;
   return plain;

@@ -42,7 +42,8 @@ class Tiles {
 };
 
 /// Lengths for a tile of about `points` points, a power of two. A short dimension is taken whole, so that a walk goes
-/// on into the next one without a gap, and the others grow to make up for it. Otherwise the tile is `width` long on `side`.
+/// on into the next one without a gap, and the others grow to make up for it. Otherwise the tile is `width` long on
+/// `side`.
 Tiles::Lengths fit_tile(const Body& body, const Transposition& transposition, int64_t points, int side, int64_t width);
 
 /// The schedule that `choose` gives for the body's transposition, or else `plain`, with the reason as its remark.

@@ -93,7 +93,9 @@ int mergeable_suffix(const Body& body, std::span<const int> order) {
   const std::vector<Access> all = accesses(body);
   const int count = static_cast<int>(order.size());
   for (int merged = 1; merged < count; ++merged) {
-    const auto goes_on = [&](const Access& access) { return is_linear(body, access, order.subspan(count - merged - 1, 2)); };
+    const auto goes_on = [&](const Access& access) {
+      return is_linear(body, access, order.subspan(count - merged - 1, 2));
+    };
     if (!std::ranges::all_of(all, goes_on)) return merged;
   }
   return count;

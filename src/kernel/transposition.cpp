@@ -128,4 +128,13 @@ std::optional<Transposition> find_transposition(const Body& body) {
   }
 }
 
+bool rows_are_aligned(const Body& body, const Transposition& transposition, int side, int bytes) {
+  const Access& heaviest = transposition.sides[side].accesses[0];
+  const auto is_aligned = [&](int axis) {
+    return hinted_stride(body, heaviest, axis) * byte_size(body.buffers[heaviest.buffer].dtype) % bytes == 0;
+  };
+  return std::ranges::all_of(transposition.sides[1 - side].axes, is_aligned) &&
+         std::ranges::all_of(transposition.rest, is_aligned);
+}
+
 }  // namespace fusile

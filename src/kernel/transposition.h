@@ -31,4 +31,7 @@ struct Transposition {
 /// Nothing if all accesses agree, or if the body has a loop order of its own.
 std::optional<Transposition> find_transposition(const Body& body);
 
+/// Whether each row of a side's heaviest access starts at a multiple of so many bytes, if the first one does.
+bool rows_are_aligned(const Body& body, const Transposition& transposition, int side, int bytes);
+
 }  // namespace fusile

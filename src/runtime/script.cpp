@@ -106,7 +106,8 @@ class ScriptWriter {
     Script::Launch launch{.source = plan_.kernel_of(step), .sizes = Numbers(step.sizes), .name = kernel_name(step.ops)};
     std::vector<bool> written;
     for (const auto& [body, members] : plan_.bundle_of(step).families) {
-      for (size_t i = 0; i < members * body.buffers.size(); ++i) written.push_back(body.buffers[i % body.buffers.size()].written);
+      for (size_t i = 0; i < members * body.buffers.size(); ++i)
+        written.push_back(body.buffers[i % body.buffers.size()].written);
     }
     Shape byte_offsets;
     for (size_t i = 0; i < step.buffers.size(); ++i) {

@@ -56,15 +56,16 @@ struct Script {
 
   struct Step {
     std::variant<Launch, Call> work;
-    std::vector<StorageId> allocates = {};  ///< before the work
-    std::vector<StorageId> frees = {};      ///< after it
+    std::vector<StorageId> allocates = {};                 ///< before the work
+    std::vector<StorageId> frees = {};                     ///< after it
     std::vector<Contract::Requirement> requirements = {};  ///< of the sizes that it binds
   };
 
   std::vector<Memory> storages;
-  std::vector<StorageId> inputs;  ///< by position; -1 if nothing reads it
+  std::vector<StorageId> inputs;                    ///< by position; -1 if nothing reads it
   std::vector<Contract::Requirement> requirements;  ///< of the sizes that are known from the start
-  /// Inputs that the program writes, and those that it only reads. Nothing keeps a caller from passing overlapping ones.
+  /// Inputs that the program writes, and those that it only reads. Nothing keeps a caller from passing overlapping
+  /// ones.
   std::vector<StorageId> mutated_inputs;
   std::vector<StorageId> read_inputs;
   std::vector<Step> steps;

@@ -107,14 +107,17 @@ const Variant& Variants::add(const Facts& facts, std::span<const int64_t> sizes)
     });
     const auto alignments = std::span(facts.alignments).subspan(largest.first_alignment, body.buffers.size());
     const auto size_facts = std::span(facts.sizes).subspan(largest.first_size_fact, body.sizes.size());
-    facts_by_family.push_back({{alignments.begin(), alignments.end()}, facts.narrow_indices, {size_facts.begin(), size_facts.end()}});
-    bundle.families.push_back({specialise(body, facts_by_family.back(), sizes.subspan(largest.first_size)), family.members});
+    facts_by_family.push_back(
+        {{alignments.begin(), alignments.end()}, facts.narrow_indices, {size_facts.begin(), size_facts.end()}});
+    bundle.families.push_back(
+        {specialise(body, facts_by_family.back(), sizes.subspan(largest.first_size)), family.members});
     first += family.members;
   }
   const bool is_alone = members_.size() == 1;
   const Body& body = bundle.families[0].body;
   const Schedule schedule = is_alone ? target_->choose(body, facts) : target_->bundle_schedules(bundle).front();
-  auto kernel = is_alone ? target_->compile(body, facts, schedule) : target_->compile_bundle(bundle, facts_by_family, schedule);
+  auto kernel =
+      is_alone ? target_->compile(body, facts, schedule) : target_->compile_bundle(bundle, facts_by_family, schedule);
   auto& variant = variants_[count_];
   variant = std::make_unique<Variant>(Variant{facts, schedule, std::move(kernel)});
   count_.fetch_add(1, std::memory_order_release);

@@ -278,7 +278,8 @@ std::optional<nb::list> Importer::lower(aten::Operator op, const nb::list& resul
     const ValueId value = lowered->at(next++);
     graph_.prefer_strides(value, meta.layout.strides);
     Value::Tensor tensor = make_tensor(value, meta, traced, arguments);
-    if (op.name.ends_with("_scatter.default")) tensor.untraced_offset = real_offset(*tensor_in(arguments.operands[0])) - meta.layout.offset;
+    if (op.name.ends_with("_scatter.default"))
+      tensor.untraced_offset = real_offset(*tensor_in(arguments.operands[0])) - meta.layout.offset;
     values.append(wrap({std::move(tensor)}));
   }
   return values;
@@ -397,7 +398,8 @@ void Importer::add_output(const Value& value) {
   graph_.contract().outputs.push_back(std::move(output));
 }
 
-Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed, const std::string& schedule_kind) {
+Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed,
+                           const std::string& schedule_kind) {
   Holes holes;
   signature_.results = make_template(nb::tuple(nb::handle(outputs)), holes);
   std::unordered_map<int, const Value*> first_in_storage;

@@ -30,7 +30,8 @@ bool needs_aligned_storage(const aten::Operator& op, const Value::Tensor& self);
 
 /// Where the tensor starts in its storage in eager.
 Expr real_offset(const Value::Tensor& tensor);
-/// Has an explicit offset of `as_strided` count from where tracing takes the storage to start. False if it does already.
+/// Has an explicit offset of `as_strided` count from where tracing takes the storage to start. False if it does
+/// already.
 bool subtract_untraced_offset(aten::Operator& op, const Value::Tensor& self);
 
 }  // namespace fusile::torch

@@ -77,8 +77,8 @@ def test_any_schedule_of_a_bundle_is_right(seed, device):
 
 
 def test_code_does_not_grow_with_the_number_of_pieces(device):
-    x = random(64, 500, device=device)
-    few, many = (explain(lambda x, count=count: slices(x, count), x).kernels for count in (50, 5000))
+    few = explain(lambda x: slices(x, 50), random(6400, 500, device=device)).kernels
+    many = explain(lambda x: slices(x, 5000), random(64, 500, device=device)).kernels
     assert len(many) == 1
     assert len(many[0].source) < 1.1 * len(few[0].source)
 

@@ -82,4 +82,6 @@ def test_as_strided_counts_from_the_storage_after_a_write_to_an_offset_input(dev
 
 def test_a_jagged_input_runs():
     x = torch.nested.nested_tensor([torch.randn(2, 3), torch.randn(4, 3)], layout=torch.jagged)
-    torch.testing.assert_close(torch.compile(lambda x: (x.sin() * 2).values(), backend="fusile")(x), x.values().sin() * 2)
+    torch.testing.assert_close(
+        torch.compile(lambda x: (x.sin() * 2).values(), backend="fusile")(x), x.values().sin() * 2
+    )

@@ -39,9 +39,7 @@ CLOSE = {
 
 
 def lists(count, device, dtype=torch.float32):
-    return [
-        [(random(*shape, device=device) * (k + 1) + k).to(dtype) for shape in SHAPES] for k in range(count)
-    ]
+    return [[(random(*shape, device=device) * (k + 1) + k).to(dtype) for shape in SHAPES] for k in range(count)]
 
 
 @pytest.mark.parametrize(("cases", "assertion"), [(EXACT, assert_identical), (CLOSE, assert_close)])

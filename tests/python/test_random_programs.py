@@ -16,7 +16,10 @@ BATCH = 100
 FIRST = int(os.environ.get("FUSILE_TEST_SEED", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("FUSILE_TEST_GRAPHS", BATCH)))
 # A GPU scatters under its pointwise schedule.
-KINDS = {"cpu": {"pointwise", "transpose", "horizontal", "reduction", "scan", "scatter"}, "cuda": {"pointwise", "transpose", "horizontal", "reduction", "scan"}}
+KINDS = {
+    "cpu": {"pointwise", "transpose", "horizontal", "reduction", "scan", "scatter"},
+    "cuda": {"pointwise", "transpose", "horizontal", "reduction", "scan"},
+}
 
 
 def whole_storage(tensor):

@@ -95,8 +95,10 @@ class CopyingTarget final : public Target {
     return std::make_unique<CopyingKernel>(body, gpu_->compile(body, facts, schedule));
   }
   // Bundles run on a GPU in the Python tests.
-    std::vector<Schedule> bundle_schedules(const Bundle&) const override { return {}; }
-    std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Facts>, const Schedule&) const override { return nullptr; }
+  std::vector<Schedule> bundle_schedules(const Bundle&) const override { return {}; }
+  std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Facts>, const Schedule&) const override {
+    return nullptr;
+  }
 
  private:
   std::shared_ptr<const Target> gpu_ = make_target(0);

@@ -48,7 +48,9 @@ class Planning : public GraphBuilder {
     std::vector<Schedule> alternatives(const Body&, const Facts&) const override { return {}; }
     std::unique_ptr<Kernel> compile(const Body&, const Facts&, const Schedule&) const override { return nullptr; }
     std::vector<Schedule> bundle_schedules(const Bundle&) const override { return {}; }
-    std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Facts>, const Schedule&) const override { return nullptr; }
+    std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Facts>, const Schedule&) const override {
+      return nullptr;
+    }
   };
 
   int inputs_ = 0;

@@ -51,7 +51,8 @@ class LoggedTarget final : public Target {
     return schedules;
   }
 
-  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts, const Schedule& schedule) const override {
+  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts,
+                                         const Schedule& schedule) const override {
     return std::make_unique<LoggedKernel>(target_->compile_bundle(bundle, facts, schedule), schedule, log_);
   }
 

@@ -29,8 +29,10 @@ class NarrowingTarget final : public Target {
     ++compilations;
     return nullptr;
   }
-    std::vector<Schedule> bundle_schedules(const Bundle&) const override { return {}; }
-    std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Facts>, const Schedule&) const override { return nullptr; }
+  std::vector<Schedule> bundle_schedules(const Bundle&) const override { return {}; }
+  std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Facts>, const Schedule&) const override {
+    return nullptr;
+  }
 
   mutable std::atomic<int> compilations = 0;
 

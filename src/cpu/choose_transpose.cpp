@@ -1,0 +1,65 @@
+#include <algorithm>
+#include <bit>
+
+#include "cpu/heuristics.h"
+#include "cpu/transpose.h"
+
+namespace fusile::cpu {
+namespace {
+
+/// The most that may cross one tile. The stack may hold it twice.
+constexpr int64_t kTileBytes = 64 << 10;
+constexpr int64_t kMinTilePoints = 256;
+constexpr int kCacheLineBytes = 64;
+
+Schedule schedule_of(const Tiles& tiles, int64_t lanes, int64_t grain, bool stream, bool prefetch) {
+  Schedule schedule = tiles.schedule();
+  schedule.knobs.insert({{"lanes", lanes}, {"grain", grain}, {"stream", stream}, {"prefetch", prefetch}});
+  return schedule;
+}
+
+}  // namespace
+
+std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Transposition& transposition, int lanes) {
+  if (point_count(body, ~AxisSet{0}) < 4 * kMinTilePoints) return Refusal{"it has too few elements to pay for a tile"};
+  const std::vector<TilePhase> phases = split_into_phases(body, transposition);
+  const int bytes = std::max(crossing_bytes(body, phases), 1);
+  if (kMinTilePoints * bytes > kTileBytes) return Refusal{"too many values would pass through a tile"};
+
+  // A tile reads one cache line from each of many rows, and writes long lines.
+  const auto fitted = [&](int64_t tile_bytes) {
+    const auto points = static_cast<int64_t>(std::bit_floor<uint64_t>(std::max(tile_bytes / bytes, kMinTilePoints)));
+    return Tiles(body, transposition,
+                 fit_tile(body, transposition, points, phases[0].side, std::max(16, kCacheLineBytes / bytes)));
+  };
+  const auto is_short = [&](const Transposition::Side& each) {
+    return element_count(extents(body, each.axes)).hint() < 16;
+  };
+  // Streaming part of a cache line is very slow. That happens at the ends of lines that start anywhere, so those must
+  // be longer still, and have vectors that fill a cache line or no ends at all.
+  const int side = phases.back().side;
+  const bool is_aligned = rows_are_aligned(body, transposition, side, kCacheLineBytes);
+  const int vector_bytes = lanes * byte_size(body.buffers[transposition.sides[side].accesses[0].buffer].dtype);
+  const bool fills_lines = is_aligned || vector_bytes >= kCacheLineBytes || fitted(kTileBytes).is_whole(side);
+  const Tiles tiles = fitted(kTileBytes / (std::ranges::any_of(transposition.sides, is_short) ? 8
+                                           : fills_lines && !is_aligned                       ? 1
+                                                                                              : 4));
+  // The hardware cannot prefetch the lines that these stores overwrite, so streaming pays from half the usual size.
+  return schedule_of(tiles, lanes, grain_of(body, lanes), fills_lines && streams(body, tiles.points(), 2), true);
+}
+
+std::vector<Schedule> alternative_transposes(const Body& body) {
+  const std::optional<Transposition> transposition = find_transposition(body);
+  if (!transposition) return {};
+  const int bytes = crossing_bytes(body, split_into_phases(body, *transposition));
+  std::vector<Schedule> schedules;
+  for (const Tiles::Lengths& lengths : spread_of_tiles()) {
+    const Tiles tiles(body, *transposition, lengths);
+    const auto number = std::ssize(schedules);
+    if (tiles.points() * bytes > kTileBytes) continue;
+    schedules.push_back(schedule_of(tiles, 4 << number % 3, 1 + number, number % 2 == 1, number < 2));
+  }
+  return schedules;
+}
+
+}  // namespace fusile::cpu
