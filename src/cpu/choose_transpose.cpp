@@ -10,6 +10,8 @@ namespace {
 /// The most that may cross one tile. The stack may hold it twice.
 constexpr int64_t kTileBytes = 64 << 10;
 constexpr int64_t kMinTilePoints = 256;
+/// Gathering fewer points than this takes less time than a call from Python, and a tile takes longer to compile.
+constexpr double kMinPoints = 1 << 14;
 constexpr int kCacheLineBytes = 64;
 
 Schedule schedule_of(const Tiles& tiles, int64_t lanes, int64_t grain, bool stream, bool prefetch) {
@@ -21,7 +23,7 @@ Schedule schedule_of(const Tiles& tiles, int64_t lanes, int64_t grain, bool stre
 }  // namespace
 
 std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Transposition& transposition, int lanes) {
-  if (point_count(body, ~AxisSet{0}) < 4 * kMinTilePoints) return Refusal{"it has too few elements to pay for a tile"};
+  if (point_count(body, ~AxisSet{0}) < kMinPoints) return Refusal{"it has too few elements to pay for a tile"};
   const std::vector<TilePhase> phases = split_into_phases(body, transposition);
   const int bytes = std::max(crossing_bytes(body, phases), 1);
   if (kMinTilePoints * bytes > kTileBytes) return Refusal{"too many values would pass through a tile"};
