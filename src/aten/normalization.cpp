@@ -44,6 +44,10 @@ Moments moments_of(Value x, const Dims& dims) {
   return {centre, squares / count(x, dims)};
 }
 
+Moments squeezed(const Moments& moments, const Dims& dims) {
+  return {moments.mean.squeeze(dims), moments.variance.squeeze(dims)};
+}
+
 Values layer_norm(const Call& call) {
   const Value x = call.tensor(0);
   const auto [centre, variance] = moments_of(x, normalized_dims(call, x, 1));
@@ -69,14 +73,36 @@ Value normalize_channels(const Call& call, Value centre, Value scale) {
   return fma(x, along_channels(slope, x), along_channels(fma(-centre, slope, parameter(call, 2, 0)), x));
 }
 
+/// With the channels innermost, a group is a few elements here and there, and no row to hold. So each channel is summed
+/// over its pixels first, in one pass, around a rough mean of a few pixels that keeps the squares from losing digits.
+Moments moments_by_channel(Value grouped) {
+  constexpr int64_t kSamples = 16;
+  const Shape sizes = grouped.sizes();
+  const Expr pixels = element_count({sizes.begin() + 3, sizes.end()});
+  const Value x = grouped.reshape({sizes[0], sizes[1], sizes[2], pixels});
+  const Shape sampled{sizes[0], sizes[1], sizes[2], kSamples};
+  Shape map = index_of(sampled);
+  map[3] = floor_div((2 * map[3] + 1) * pixels, 2 * kSamples);
+  const Value rough = mean(x.view(sampled, map), {3});
+  const Value excess = mean(x - rough, {3});
+  const Value variances = maximum(mean(square(x - rough), {3}) - square(excess), 0);
+  const Moments between = moments_of(rough + excess, {2, 3});
+  return squeezed({between.mean, between.variance + mean(variances, {2, 3})}, {2, 3});
+}
+
 Values group_norm(const Call& call) {
+  constexpr int64_t kManyPixels = 64;
   const Value x = call.tensor(0);
   const Expr groups = call.integer(6);
   const Expr group_size = floor_div(x.size(1), groups);
   const Dims dims = dim_range(2, x.rank() + 1);
-  const Moments moments = moments_of(in_groups(x, groups), dims);
-  const Value centre = moments.mean.squeeze(dims);
-  const Value scale = rsqrt(moments.variance.squeeze(dims) + call.real(7));
+  const Expr pixels = call.integer(5);
+  const bool by_channel =
+      call.traced(0).meta.layout.strides[1] == 1 && pixels.range().min > 0 && pixels.hint() >= kManyPixels;
+  const Moments moments =
+      by_channel ? moments_by_channel(in_groups(x, groups)) : squeezed(moments_of(in_groups(x, groups), dims), dims);
+  const Value centre = moments.mean;
+  const Value scale = rsqrt(moments.variance + call.real(7));
   const Shape channels{x.size(0), x.size(1)};
   const Shape index = index_of(channels);
   const Shape group_of{index[0], floor_div(index[1], group_size)};
@@ -87,8 +113,7 @@ Values group_norm(const Call& call) {
 
 Moments batch_moments(const Call& call) {
   const Dims dims = batch_dims(call.tensor(0));
-  const Moments moments = moments_of(call.tensor(0), dims);
-  return {moments.mean.squeeze(dims), moments.variance.squeeze(dims)};
+  return squeezed(moments_of(call.tensor(0), dims), dims);
 }
 
 Moments running_moments(const Call& call) {

@@ -17,6 +17,7 @@ constexpr double kStreamingBytes = 24 << 20;
 /// A reduction with fewer tasks than this is split, into about kSplitTasks of them.
 constexpr int64_t kFewTasks = 16;
 constexpr int64_t kSplitTasks = 64;
+constexpr int64_t kMinRowsPerPart = 32;
 /// Column sums walk this many rows at once: few enough for the hardware prefetcher to follow.
 constexpr int64_t kRowsAtOnce = 8;
 
@@ -102,6 +103,16 @@ Knobs for_rows(const Body& body, const AxisOrder& order, int lanes) {
   // Cheap passes are bound by the latency of their accumulators.
   if (length >= 8 * knobs.lanes) knobs.unroll = work_per_point(body) < 64 ? 4 : 2;
   knobs.splits = splits_of(hinted_count(body, order.kept), hinted_count(body, order.reduced) / (8 * kTilePoints));
+  // A row that stays in the cache is cheaper to read again than to rescale.
+  const int64_t row_length = hinted_count(body, order.reduced);
+  knobs.online = row_length * sizeof(float) > 2 * kKeepBytes ? 1 : 0;
+  if (body.totals_columns()) {
+    // A part sums in float32, and has totals of its own to write.
+    const int64_t rows = hinted_count(body, order.kept);
+    knobs.splits = 1;
+    knobs.parts =
+        std::clamp(rows / kMinRowsPerPart, std::min<int64_t>(rows, 2), std::max(kSplitTasks, rows / kTilePoints));
+  }
   return knobs;
 }
 
@@ -140,7 +151,8 @@ Knobs choose_knobs(const Body& body, int lanes) {
   const AxisOrder order = order_axes(body);
   if (body.is_ordered()) return for_ordered(body, order, lanes);
   if (!body.has_reduction()) return for_pointwise(body, order, lanes);
-  return order.innermost_is_kept ? for_columns(body, order, lanes) : for_rows(body, order, lanes);
+  return order.innermost_is_kept && !body.totals_columns() ? for_columns(body, order, lanes)
+                                                           : for_rows(body, order, lanes);
 }
 
 std::vector<Knobs> spread_of_knobs(const Body& body) {
@@ -161,7 +173,13 @@ std::vector<Knobs> spread_of_knobs(const Body& body) {
                              .stream = 1,
                              .keep_bytes = kKeepBytes},
                             {.lanes = 1, .rows = 1, .columns = 5}};
-  if (body.has_reduction()) {
+  spread[2].online = spread[3].online = 1;
+  if (body.totals_columns()) {
+    for (size_t i = 0; i < spread.size(); ++i) {
+      spread[i].splits = 1;
+      spread[i].parts = static_cast<int64_t>(1 + i * i);
+    }
+  } else if (body.has_reduction()) {
     spread.push_back({.lanes = 4, .inner_axes = all_axes, .rows = 2, .columns = 8, .along_kept = 1});
     spread.push_back({.lanes = 8, .rows = 3, .columns = 8, .along_kept = 1, .splits = 2});
     spread.push_back({.lanes = 16, .rows = kRowsAtOnce, .columns = 64, .stream = 1, .along_kept = 1});

@@ -14,7 +14,7 @@ struct Knob {
   bool only_reductions = false;
 };
 
-constexpr std::array<Knob, 13> kKnobs{{{"lanes", &Knobs::lanes},
+constexpr std::array<Knob, 15> kKnobs{{{"lanes", &Knobs::lanes},
                                        {"inner_axes", &Knobs::inner_axes},
                                        {"rows", &Knobs::rows},
                                        {"columns", &Knobs::columns},
@@ -26,10 +26,13 @@ constexpr std::array<Knob, 13> kKnobs{{{"lanes", &Knobs::lanes},
                                        {"along_kept", &Knobs::along_kept, true},
                                        {"splits", &Knobs::splits, true},
                                        {"keep_bytes", &Knobs::keep_bytes, true},
-                                       {"prefetch_pass", &Knobs::prefetch_pass, true}}};
+                                       {"prefetch_pass", &Knobs::prefetch_pass, true},
+                                       {"online", &Knobs::online, true},
+                                       {"parts", &Knobs::parts, true}}};
 
-bool is_legal(const Knobs& knobs) {
-  for (const int64_t count : {knobs.inner_axes, knobs.rows, knobs.columns, knobs.grain, knobs.splits}) {
+bool is_legal(const Knobs& knobs, const Body& body) {
+  if (body.totals_columns() && (knobs.splits > 1 || knobs.along_kept != 0)) return false;
+  for (const int64_t count : {knobs.inner_axes, knobs.rows, knobs.columns, knobs.grain, knobs.splits, knobs.parts}) {
     if (count < 1) return false;
   }
   return std::has_single_bit<uint64_t>(knobs.lanes) && std::has_single_bit<uint64_t>(knobs.unroll) &&
@@ -52,7 +55,7 @@ Knobs to_knobs(const Schedule& schedule, const Body& body) {
   for (const Knob& knob : kKnobs) {
     if (schedule.knobs.contains(knob.name)) knobs.*knob.field = schedule.knobs.at(knob.name);
   }
-  if (!is_legal(knobs) || to_schedule(knobs, body) != schedule) {
+  if (!is_legal(knobs, body) || to_schedule(knobs, body) != schedule) {
     throw Error(text("'", schedule, "' is not a legal CPU schedule for this kernel"));
   }
   return knobs;

@@ -36,6 +36,10 @@ struct Knobs {
   int64_t keep_bytes = 0;
   /// Reductions of rows: the pass, counted from 1, that fetches the next row while it works on this one. 0 for none.
   int64_t prefetch_pass = 0;
+  /// Reductions of rows: 1 if a softmax's maximum and sum share a pass. Splits ignore it.
+  int64_t online = 0;
+  /// Column totals: the tasks among which the rows are shared. They need rows without splits.
+  int64_t parts = 1;
 };
 
 Schedule to_schedule(const Knobs& knobs, const Body& body);

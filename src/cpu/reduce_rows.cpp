@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cpu/reduction.h"
+#include "kernel/online.h"
 #include "kernel/traffic.h"
 
 namespace fusile::cpu {
@@ -9,7 +10,7 @@ namespace {
 /// Emits the passes over one row, or over one split of it.
 class RowTask {
  public:
-  RowTask(const Phase& phase, CodeBuilder& code, const Expr& task)
+  RowTask(const Phase& phase, CodeBuilder& code, const Expr& task, Expr part = 0)
       : phase_(phase),
         body_(phase.body),
         code_(code),
@@ -18,12 +19,21 @@ class RowTask {
         padded_length_(ceil_div(tiling_.line_length(), tiling_.lanes()) * tiling_.lanes()),
         row_(floor_div(task, phase.splits)),
         split_(mod(task, phase.splits)),
+        part_(std::move(part)),
         emitter_(Emitter(body_, code).at(phase.order.kept, row_)) {}
 
   void emit() {
     for (const TermId reduction : phase_.finished) finish(reduction, code_.load(phase_.scratch.at(reduction), row_));
-    if (phase_.scratch.empty()) allocate_keeps();
-    for (const Stage& pass : phase_.passes) emit_pass(pass);
+    const std::span<const Stage> passes = phase_.passes;
+    if (phase_.scratch.empty() && phase_.knobs.online == 0) allocate_keeps();
+    for (size_t i = 0; i < passes.size(); ++i) {
+      const bool may_pair = phase_.knobs.online != 0 && i + 1 < passes.size();
+      if (const auto online = may_pair ? find_online_sum(body_, passes[i], passes[i + 1]) : std::nullopt) {
+        emit_online_pass(passes[i++], *online);
+      } else {
+        emit_pass(passes[i]);
+      }
+    }
     emitter_.store(phase_.row_stores);
   }
 
@@ -73,7 +83,31 @@ class RowTask {
     }
   }
 
-  void emit_tile(const Stage& pass, const Expr& tile, const std::vector<Reg>& totals) {
+  /// Each tile is swept twice while it is in the cache: for its maximum, and for its sum.
+  void emit_online_pass(const Stage& pass, const OnlineSum& online) {
+    emitter_.hoist();
+    const Combiner maximum(body_, online.maximum);
+    const Combiner sum(body_, online.sum);
+    const Type type{sum.dtype, tiling_.lanes()};
+    const Reg largest = code_.variable(maximum.identity(code_, {sum.dtype}));
+    const Reg total = code_.variable(sum.identity(code_, {sum.total_dtype}));
+    const Stage for_maximum{.reductions = pass.reductions, .stores = pass.stores, .column_totals = pass.column_totals};
+    for_each_tile(code_, tiling_, 0, 1, [&](const Expr& tile) {
+      const Reg in_tile = code_.variable(maximum.identity(code_, type));
+      emit_tile(for_maximum, tile, {in_tile}, true);
+      const Reg shift = OnlineSum::raise(code_, largest, total, code_.combine_lanes(maximum.op, code_.read(in_tile)));
+      const Emitter row = emitter_;
+      emitter_.bind(online.shift, shift);
+      const Reg powers = code_.variable(sum.identity(code_, type));
+      emit_tile({.reductions = {online.sum}}, tile, {powers}, true);
+      emitter_ = row;
+      sum.accumulate(code_, total, code_.combine_lanes(sum.op, code_.read(powers)));
+    });
+    finish(online.maximum, code_.read(largest));
+    finish(online.sum, OnlineSum::rescaled(code_, largest, total, emitter_.value(online.shift)));
+  }
+
+  void emit_tile(const Stage& pass, const Expr& tile, const std::vector<Reg>& totals, bool is_online = false) {
     const int unroll = pass.reductions.empty() ? 1 : static_cast<int>(phase_.knobs.unroll);
     // As [unrolled][reduction].
     std::vector<std::vector<Reg>> accumulators(unroll);
@@ -87,8 +121,19 @@ class RowTask {
     const bool aligns = phase_.knobs.stream != 0 && pass.reductions.empty() && !pass.stores.empty();
     tiling_.for_each_segment(code_, emitter_, tile, [&](Segment& segment) {
       const auto visit = [&](Points& points) {
-        prefetch(pass, points.emitter);
-        emit_points(pass, points.emitter, segment.line * padded_length_ + points.column, accumulators[points.unrolled]);
+        if (is_online) {
+          // The sum's sweep leaves memory idle, so it fetches the next tile.
+          if (pass.reductions[0] != phase_.passes[0].reductions[0])
+            tiling_.prefetch(code_, points.emitter, phase_.knobs.columns);
+        } else {
+          prefetch(pass, points.emitter);
+        }
+        const Expr kept_at = segment.line * padded_length_ + points.column;
+        for (const TermId term : pass.reuses) {
+          if (keeps_.contains(term)) points.emitter.bind(term, code_.load(keeps_.at(term), kept_at));
+        }
+        add_to_columns(pass, points.emitter, segment.line * tiling_.line_length() + points.column);
+        emit_points(pass, points.emitter, kept_at, accumulators[points.unrolled]);
       };
       if (!aligns) return tiling_.sweep(code_, segment, unroll, visit);
       tiling_.sweep_aligned(code_, segment, body_.stores[pass.stores[0]].offset, unroll, visit);
@@ -111,11 +156,18 @@ class RowTask {
     if (number == phase_.knobs.prefetch_pass) tiling_.prefetch(code_, points.at(phase_.order.kept, row_ + 1), 0);
   }
 
+  void add_to_columns(const Stage& pass, Emitter& points, const Expr& position) {
+    const Expr offset = part_ * phase_.order.row_length + position;
+    for (const int id : pass.column_totals) {
+      const Body::Store& store = body_.stores[id];
+      const Reg before = code_.load(store.buffer, offset, points.mask());
+      code_.store(store.buffer, offset, code_.apply(store.combine.value(), {before, points.value(store.value)}),
+                  points.mask());
+    }
+  }
+
   /// `kept_at` is the place of these points in a buffer of kept values. Its lines are padded, so it needs no mask.
   void emit_points(const Stage& pass, Emitter& points, const Expr& kept_at, const std::vector<Reg>& accumulators) {
-    for (const TermId term : pass.reuses) {
-      if (keeps_.contains(term)) points.bind(term, code_.load(keeps_.at(term), kept_at));
-    }
     for (size_t i = 0; i < accumulators.size(); ++i) {
       const Combiner combiner(body_, pass.reductions[i]);
       combiner.accumulate(code_, accumulators[i], points.value(combiner.operand), points.mask());
@@ -133,14 +185,37 @@ class RowTask {
   Expr padded_length_;
   Expr row_;
   Expr split_;
+  Expr part_;  ///< of the column totals
   Emitter emitter_;
   /// The local buffer of each term that is kept.
   std::map<TermId, int> keeps_;
 };
 
+/// Clears one part of the column totals, and then adds its share of the rows.
+void emit_part(const Phase& phase, CodeBuilder& code, const Expr& part) {
+  const Expr& length = phase.order.row_length;
+  const auto lanes = static_cast<int>(phase.knobs.lanes);
+  code.loop(0, ceil_div(length, lanes), [&](const Expr& vector) {
+    const Expr position = vector * lanes + CodeBuilder::lane(lanes);
+    for (const Body::Store& store : phase.body.stores) {
+      if (!store.totals_columns()) continue;
+      const DType dtype = phase.body.buffers[store.buffer].dtype;
+      code.store(store.buffer, part * length + position,
+                 code.constant(identity_of(store.combine.value(), dtype), {dtype}), code.less(position, length));
+    }
+  });
+  const Expr rows = phase.kept_count();
+  const auto emit_row = [&](const Expr& row) { RowTask(phase, code, row, part).emit(); };
+  code.loop(floor_div(rows * part, phase.knobs.parts), floor_div(rows * (part + 1), phase.knobs.parts), emit_row, 1,
+            rows);
+}
+
 }  // namespace
 
 Launch lower_rows(const Phase& phase) {
+  if (phase.body.totals_columns()) {
+    return make_launch(phase.signature, phase.knobs.parts, phase.point_count(), std::bind_front(emit_part, phase));
+  }
   return make_launch(phase.signature, phase.kept_count() * phase.splits, phase.point_count(),
                      [&](CodeBuilder& code, const Expr& task) { RowTask(phase, code, task).emit(); });
 }

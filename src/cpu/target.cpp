@@ -6,6 +6,7 @@
 #include "cpu/heuristics.h"
 #include "cpu/horizontal.h"
 #include "cpu/transpose.h"
+#include "kernel/column_totals.h"
 
 namespace fusile::cpu {
 namespace {
@@ -75,8 +76,10 @@ class CpuTarget final : public Target {
   }
 
   std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const override {
-    const Lowered lowered = lower(body, facts, schedule);
-    return std::make_unique<CpuKernel>(lowered, schedule.knobs.at("grain"), processor_);
+    const Lowered lowered = lower(body, facts_for_parts(body, facts, machine()), schedule);
+    auto kernel = std::make_unique<CpuKernel>(lowered, schedule.knobs.at("grain"), processor_);
+    if (!body.totals_columns()) return kernel;
+    return with_column_totals(std::move(kernel), body, facts, schedule.knobs.at("parts"), *this);
   }
 
   std::vector<Schedule> bundle_schedules(const Bundle& bundle) const override {

@@ -11,6 +11,7 @@
 #include "cuda/reduction.h"
 #include "cuda/scan.h"
 #include "cuda/transpose.h"
+#include "kernel/column_totals.h"
 #include "support/error.h"
 
 namespace fusile::cuda {
@@ -86,12 +87,15 @@ class Backend final : public Target {
   }
 
   std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const override {
-    const Launches lowered = lower(body, facts, schedule);
+    const Launches lowered = lower(body, facts_for_parts(body, facts, machine()), schedule);
     std::string source = print(lowered.launches);
     std::vector<std::string> entries;
     for (const Launch& launch : lowered.launches) entries.push_back(launch.name);
     Module module = load_once(source, entries);
-    return std::make_unique<CudaKernel>(body.device, lowered, std::move(source), std::move(module));
+    auto kernel = std::make_unique<CudaKernel>(body.device, lowered, std::move(source), std::move(module));
+    if (!body.totals_columns()) return kernel;
+    return with_column_totals(std::move(kernel), body, facts, schedule.knobs.at("blocks") * schedule.knobs.at("teams"),
+                              *this);
   }
 
   std::vector<Schedule> bundle_schedules(const Bundle& bundle) const override {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "cuda/pointwise.h"
 #include "cuda/reduction.h"
@@ -114,6 +115,27 @@ Scan choose_scan(const Body& body) {
   return {.team = team, .teams = kBlockThreads / team, .unroll = power_of_two(length / team, kMaxUnroll)};
 }
 
+/// Column totals take as many registers as the row does, and each team writes its own. So teams are large and few.
+Reduction choose_totalling(const Body& body, const Facts& facts, const Gpu& gpu) {
+  constexpr int kMaxTeam = 512;
+  constexpr int kMinRowsPerTeam = 8;
+  const AxisOrder order = order_axes(body);
+  const int lanes = choose_lanes(body, facts, gpu, order.reduced);
+  const int64_t steps = planned_steps(floor_div(order.row_length, lanes));
+  const int steps_each = lanes >= 4 ? 2 : 8 / lanes;
+  const int team = power_of_two(divide_up(steps, steps_each), kMaxTeam);
+  const int teams = std::max(1, kBlockThreads / team);
+  const int64_t useful = divide_up(order.row_count.hint(), int64_t{teams} * kMinRowsPerTeam);
+  return {.across = false,
+          .lanes = lanes,
+          .team = team,
+          .teams = teams,
+          .unroll = static_cast<int>(std::min<int64_t>(divide_up(steps, team), steps_each)),
+          .split = 1,
+          .blocks = static_cast<int>(
+              std::clamp<int64_t>(useful, 1, std::max<int64_t>(1, gpu.resident_threads() / 2 / (team * teams))))};
+}
+
 /// The lanes of a scatter's vector must not meet in one element.
 Pointwise made_legal(Pointwise how, const Body& body) {
   if (!body.scatters() || body.axes.empty()) return how;
@@ -186,6 +208,7 @@ Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu)
 
 Schedule choose_schedule(const Body& body, const Facts& facts, const Gpu& gpu) {
   if (body.scan() != kNoTerm) return choose_scan(body).schedule();
+  if (body.totals_columns()) return choose_totalling(body, facts, gpu).schedule();
   if (body.has_reduction()) return choose_reduction(body, facts, gpu).schedule();
   return tiled_or(
       made_legal(choose_pointwise(body, facts, gpu), body).schedule(), body,
@@ -208,7 +231,7 @@ std::vector<Schedule> alternative_schedules(const Body& body) {
   }
   const AxisOrder order = order_axes(body);
   std::vector<Schedule> schedules;
-  for (const Reduction& how : {
+  for (Reduction how : {
            Reduction{.across = false, .lanes = 8, .team = 4, .teams = 16, .unroll = 2, .split = 1},
            Reduction{.across = false, .lanes = 1, .team = 64, .teams = 2, .unroll = 3, .split = 1},
            Reduction{.across = false, .lanes = 2, .team = 256, .teams = 1, .unroll = 1, .split = 1},
@@ -217,6 +240,10 @@ std::vector<Schedule> alternative_schedules(const Body& body) {
            Reduction{.across = true, .lanes = 2, .team = 32, .teams = 8, .unroll = 1, .split = 2},
            Reduction{.across = true, .lanes = 4, .team = 2, .teams = 32, .unroll = 1, .split = 5},
        }) {
+    if (body.totals_columns()) {
+      if (how.across) continue;
+      how.blocks = std::exchange(how.split, 1) + how.unroll - 1;
+    }
     const Schedule schedule = made_legal(how, order).schedule();
     if (std::ranges::find(schedules, schedule) == schedules.end()) schedules.push_back(schedule);
   }

@@ -8,7 +8,7 @@
 namespace fusile::cuda {
 
 /// A team of threads walks each row once for each stage, taking `team * unroll` steps at a time. If that covers the
-/// row, what later stages need stays in registers.
+/// row, what later stages need stays in registers. If not, a softmax finds its maximum and its sum in one walk.
 ///
 ///     softmax of [65536, 512]       lanes 8, team 32, teams 4, unroll 2      a warp holds a row
 ///     norm of [16384, 8192]         lanes 8, team 256, teams 1, unroll 4     a block holds a row
@@ -27,6 +27,9 @@ struct Reduction {
   int teams;  ///< in a block, a power of two; 1 if no axis is kept
   int unroll;
   int split;  ///< at most this many blocks for a row
+  /// With column totals: how many blocks share the rows, each team with totals of its own. It needs rows without
+  /// `split`.
+  int blocks = 1;
 
   static Reduction from(const Schedule& schedule);
   Schedule schedule() const;

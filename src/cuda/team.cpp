@@ -40,7 +40,7 @@ Reg Team::combine(ScalarOp op, Reg value) {
   for (int warp = 0; warp < warps; warp += readers) {
     parts.push_back(code_.load(shared, slot(warp + mod(member_, readers))));
   }
-  return combine_in_warp(op, combine_all(code_, op, parts), readers);
+  return combine_in_warp(op, code_.combine_all(op, parts), readers);
 }
 
 Reg Team::combine_in_warp(ScalarOp op, Reg value, int members) {
@@ -59,12 +59,6 @@ int Team::shared_buffer(Type type, int warps) {
     shared_[type.dtype] = code_.allocate(Code::Buffer::Space::Shared, type.dtype, int64_t{warps} * teams_ * type.lanes);
   }
   return shared_[type.dtype];
-}
-
-Reg combine_all(CodeBuilder& code, ScalarOp op, std::span<const Reg> values) {
-  if (values.size() == 1) return values[0];
-  const size_t half = values.size() / 2;
-  return code.apply(op, {combine_all(code, op, values.first(half)), combine_all(code, op, values.subspan(half))});
 }
 
 }  // namespace fusile::cuda

@@ -34,7 +34,4 @@ class Team {
   std::map<DType, int> shared_;
 };
 
-/// Combines one or more values in a balanced tree.
-Reg combine_all(CodeBuilder& code, ScalarOp op, std::span<const Reg> values);
-
 }  // namespace fusile::cuda

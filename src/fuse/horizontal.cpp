@@ -93,7 +93,7 @@ class Batcher {
 
   /// Nothing for a step that runs alone.
   std::optional<Traits> traits_of(const FusedStep& step) const {
-    if (step.source == nullptr || step.source->body.is_ordered()) return {};
+    if (step.source == nullptr || step.source->body.is_ordered() || step.source->body.totals_columns()) return {};
     const auto& [group, body, pattern] = *step.source;
     Traits traits{.device = body.device, .pattern = pattern ? pattern->key : to_text(body)};
     traits.reduces = body.has_reduction();

@@ -3,6 +3,7 @@
 
 #include "kernel/axes.h"
 #include "kernel/body.h"
+#include "kernel/column_totals.h"
 #include "kernel/domain.h"
 #include "kernel/seams.h"
 #include "kernel/tracer.h"
@@ -124,9 +125,7 @@ Body trace_parts(const Group& group, const Domain& domain, const Seams& seams, s
   return std::get<Body>(trace_body(group, parts));
 }
 
-}  // namespace
-
-std::variant<Body, Refusal> analyse(const Group& group) {
+std::variant<Body, Refusal> analyse_as_it_is(const Group& group) {
   if (has_rival_orders(group)) return Refusal{"a scan or a scatter needs loops of its own"};
   auto found = find_domain(group);
   if (auto* refusal = std::get_if<Refusal>(&found)) return std::move(*refusal);
@@ -143,6 +142,18 @@ std::variant<Body, Refusal> analyse(const Group& group) {
   if (!body.is_pointwise()) return traced;
   const std::optional<Seams> seams = find_seams(body);
   return regroup_axes(seams && seams->are_even() ? trace_parts(group, domain, *seams, 0, seams->part_count()) : body);
+}
+
+}  // namespace
+
+std::variant<Body, Refusal> analyse(const Group& group) {
+  auto plain = analyse_as_it_is(group);
+  if (std::holds_alternative<Body>(plain) || has_rival_orders(group)) return plain;
+  for (const ColumnView& view : column_views(group)) {
+    auto analysed = analyse_as_it_is(view.group);
+    if (auto* body = std::get_if<Body>(&analysed); body != nullptr && mark_column_totals(view, *body)) return analysed;
+  }
+  return plain;
 }
 
 std::vector<Body> analyse_parts(const Group& group) {

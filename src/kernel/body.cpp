@@ -42,6 +42,8 @@ bool Body::has_reduction() const {
   return std::ranges::any_of(terms, [](const Term& term) { return term.as<term::Reduce>() != nullptr; });
 }
 
+bool Body::totals_columns() const { return std::ranges::any_of(stores, &Store::totals_columns); }
+
 std::vector<int> Body::ordered_axes() const {
   std::vector<int> result;
   for (int axis = 0; axis < axes.size(); ++axis) {

@@ -104,6 +104,9 @@ struct Body {
     /// It writes where an index tensor says, so points that differ along the ordered axes alone may meet.
     bool scatters = false;
     std::optional<ScalarOp> combine = {};  ///< with the element that is there
+
+    /// It combines its value over the kept axes, for each position along the reduced ones: see column_totals.h.
+    bool totals_columns() const { return combine && !scatters; }
   };
 
   Device device;
@@ -124,6 +127,7 @@ struct Body {
   /// The Scan term, of which there is at most one.
   TermId scan() const;
   bool scatters() const { return stores[0].scatters; }
+  bool totals_columns() const;
   bool is_ordered() const { return scatters() || scan() != kNoTerm; }
   bool is_pointwise() const { return !has_reduction() && !is_ordered(); }
 };

@@ -103,6 +103,12 @@ Reg CodeBuilder::combine_lanes(ScalarOp combine, Reg vector) {
   return vector;
 }
 
+Reg CodeBuilder::combine_all(ScalarOp combine, std::span<const Reg> values) {
+  if (values.size() == 1) return values[0];
+  const size_t half = values.size() / 2;
+  return apply(combine, {combine_all(combine, values.first(half)), combine_all(combine, values.subspan(half))});
+}
+
 Reg CodeBuilder::both(Reg left, Reg right) {
   if (left == kNoReg || left == right) return right;
   return right == kNoReg ? left : apply(ScalarOp::And, {left, right});

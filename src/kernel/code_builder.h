@@ -41,6 +41,8 @@ class CodeBuilder {
   Reg shuffle(std::vector<Reg> vectors, std::vector<int> lanes);
   /// Combines the lanes in a fixed tree, giving a scalar.
   Reg combine_lanes(ScalarOp combine, Reg vector);
+  /// Combines one or more values in a balanced tree.
+  Reg combine_all(ScalarOp combine, std::span<const Reg> values);
   /// The conjunction of two masks. kNoReg is the mask that excludes nothing.
   Reg both(Reg left, Reg right);
 

@@ -80,7 +80,9 @@ Stages split_into_stages(const Body& body) {
   const int after_reductions = static_cast<int>(stages.passes.size());
   for (int id = 0; id < body.stores.size(); ++id) {
     const Body::Store& store = body.stores[id];
-    if ((store.axes & body.reduced_axes()) == 0) {
+    if (store.totals_columns()) {
+      pass(body.terms[store.value].stage).column_totals.push_back(id);
+    } else if ((store.axes & body.reduced_axes()) == 0) {
       stages.row_stores.push_back(id);
     } else {
       // A store that overwrites an input waits until no other pass reads it.
@@ -92,6 +94,7 @@ Stages split_into_stages(const Body& body) {
   Keeper keeper(body, stages.passes);
   for (int number = 0; number < stages.passes.size(); ++number) {
     for (const TermId id : stages.passes[number].reductions) keeper.require(body.terms[id].operands[0], number);
+    for (const int id : stages.passes[number].column_totals) keeper.require(body.stores[id].value, number);
     for (const int id : stages.passes[number].stores) keeper.require(body.stores[id].value, number);
   }
   return stages;

@@ -10,6 +10,7 @@ namespace fusile {
 struct Stage {
   std::vector<TermId> reductions;  ///< accumulated in this pass, known after it
   std::vector<int> stores;         ///< the stores over the whole domain that this pass makes
+  std::vector<int> column_totals;  ///< the stores that this pass adds each row to
   /// A schedule that holds the row on chip saves `keeps` in this pass and binds `reuses` from what was saved earlier.
   /// Any of them may be left out, and is then computed again.
   std::vector<TermId> keeps;
