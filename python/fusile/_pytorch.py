@@ -399,14 +399,14 @@ def tracing_like(values: Sequence[object]) -> Iterator[Callable[..., None]]:
 def leaving_no_trace(backend: object) -> Iterator[None]:
     """Compilations by `backend` within neither depend on Dynamo's history nor become a part of it."""
     compiled: set[CodeType] = set()
-    config = torch._dynamo.config
+    no_limit = 2**30
     # The sizes that each frame has seen decide which ones become dynamic.
     sizes_seen: dict[object, object] = collections.defaultdict(torch._dynamo.pgo.CodeState)
     try:
         with (
             torch._dynamo.convert_frame.register_bytecode_hook(lambda code, _: compiled.add(code)),
             mock.patch.object(torch._dynamo.pgo, "_CODE_STATE", sizes_seen),
-            config.patch(recompile_limit=config.accumulated_recompile_limit),
+            torch._dynamo.config.patch(recompile_limit=no_limit, accumulated_recompile_limit=no_limit),
         ):
             yield
     finally:

@@ -4,6 +4,7 @@
 
 #include "cpu/executable.h"
 #include "cpu/heuristics.h"
+#include "cpu/transpose.h"
 
 namespace fusile::cpu {
 namespace {
@@ -122,7 +123,14 @@ std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Fac
   std::vector<Launch> launches;
   for (size_t family = 0; family < facts.size(); ++family) {
     const Body& body = bundle.families[family].body;
-    Knobs knobs = choose_knobs(body, static_cast<int>(schedule.knobs.at("lanes")));
+    const auto lanes = static_cast<int>(schedule.knobs.at("lanes"));
+    const Schedule tiled =
+        tiled_or({}, body, [&](const Transposition& found) { return choose_transpose(body, found, lanes); });
+    if (tiled.kind == Tiles::kKind) {
+      launches.push_back(lower_transpose(body, facts[family], tiled).launches[0]);
+      continue;
+    }
+    Knobs knobs = choose_knobs(body, lanes);
     knobs.splits = 1;
     if (body.is_pointwise()) {
       knobs.stream = schedule.knobs.at("stream");

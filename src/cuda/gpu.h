@@ -7,6 +7,8 @@ namespace fusile::cuda {
 
 constexpr int kWarpThreads = 32;
 constexpr int kMaxBlockThreads = 1024;
+/// What a block of any GPU may declare.
+constexpr int64_t kMaxSharedBytes = 48 << 10;
 /// The widest load or store of one thread.
 constexpr int kWidestAccess = 16;
 

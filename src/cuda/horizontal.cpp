@@ -8,6 +8,7 @@
 #include "cuda/pointwise.h"
 #include "cuda/printer.h"
 #include "cuda/table.h"
+#include "cuda/transpose.h"
 #include "kernel/axis_order.h"
 #include "kernel/traffic.h"
 #include "support/text.h"
@@ -18,6 +19,7 @@ namespace {
 constexpr const char* kName = "fusile_horizontal";
 /// What a thread should be waiting for. It is more than in a plain kernel, since looking up the member takes time too.
 constexpr int kBytesInFlight = 64;
+constexpr int kTiledThreads = 256;
 
 struct Family {
   int members;
@@ -87,6 +89,29 @@ int unroll_of(const Body& body, int lanes, int64_t most) {
   return steps;
 }
 
+/// A transpose, if the body is one that is worth tiling.
+Schedule tiles_for(const Body& body, const Facts& facts, const Gpu& gpu) {
+  return tiled_or({}, body, [&](const Transposition& found) { return choose_transpose(body, facts, gpu, found); });
+}
+
+/// The family as a transpose, if its tiles fit the shared memory that is left. Families do not share theirs.
+std::optional<Launch> lower_tiled(const Body& body, const Facts& facts, const Schedule& schedule, const Gpu& gpu,
+                                  int64_t& shared_bytes) {
+  Schedule tiled = tiles_for(body, facts, gpu);
+  if (tiled.kind != Tiles::kKind || schedule.knobs.at("abreast") != 0 || schedule.knobs.at("threads") < kTiledThreads)
+    return {};
+  tiled.knobs["threads"] = schedule.knobs.at("threads");
+  Launch launch = lower_transpose(body, facts, tiled).launches[0];
+  int64_t needed = 0;
+  for (const Code::Buffer& buffer : launch.code.buffers) {
+    if (buffer.space == Code::Buffer::Space::Shared)
+      needed += buffer.elements * byte_size(buffer.dtype) + kWidestAccess;
+  }
+  if (needed > shared_bytes) return {};
+  shared_bytes -= needed;
+  return launch;
+}
+
 /// The family's function, and how many units a member takes up.
 std::pair<Launch, Expr> lower_member(const Body& body, const Facts& facts, const Schedule& schedule, const Gpu& gpu) {
   const auto knob = [&](const char* name) { return static_cast<int>(schedule.knobs.at(name)); };
@@ -117,6 +142,7 @@ std::vector<Schedule> bundle_schedules(const Bundle& bundle, const Gpu& gpu) {
   size_t arguments = 0;
   size_t longest = 0;
   int64_t points = 0;
+  int64_t tiled_points = 0;
   bool is_pointwise = true;
   for (const auto& [body, count] : bundle.families) {
     members += count;
@@ -124,11 +150,13 @@ std::vector<Schedule> bundle_schedules(const Bundle& bundle, const Gpu& gpu) {
     longest = std::max(longest, argument_count(body));
     points += count * body.points().hint();
     is_pointwise &= body.is_pointwise();
+    const Facts unaligned{std::vector(body.buffers.size(), 1)};
+    if (tiles_for(body, unaligned, gpu).kind == Tiles::kKind) tiled_points += count * body.points().hint();
   }
-  const auto schedule_of = [&](bool abreast, int threads, int lanes, int64_t unroll, int64_t band, size_t words) {
+  const auto schedule_of = [&](bool side_by_side, int threads, int lanes, int64_t unroll, int64_t band, size_t words) {
     const auto table_words = static_cast<int64_t>(std::min(words, gpu.parameter_bytes / sizeof(int64_t)));
     return Schedule{std::string(Bundle::kKind),
-                    {{"abreast", abreast && is_pointwise},
+                    {{"abreast", side_by_side && is_pointwise},
                      {"threads", threads},
                      {"lanes", lanes},
                      {"unroll", unroll},
@@ -137,19 +165,25 @@ std::vector<Schedule> bundle_schedules(const Bundle& bundle, const Gpu& gpu) {
   };
   // Threads take more steps only once they queue for the device.
   const auto steps = static_cast<int64_t>(std::bit_ceil<uint64_t>(points / gpu.resident_threads() / 16 + 1));
-  const int64_t unroll = std::min<int64_t>(steps, bundle.abreast ? 16 : 4);
+  // Only members that have blocks of their own can be tiled.
+  const bool has_tiles = tiled_points > points / 8;
+  const bool abreast = bundle.abreast && !has_tiles;
+  const int64_t unroll = std::min<int64_t>(steps, abreast ? 16 : 4);
   const size_t words = Table::words_for(members, arguments);
-  return {schedule_of(bundle.abreast, bundle.abreast ? 256 : 128, 8, unroll, unroll, words),
+  return {schedule_of(abreast, abreast || has_tiles ? kTiledThreads : 128, 8, unroll, unroll, words),
           schedule_of(true, 32, 2, 2, 6, words), schedule_of(false, 8, 4, 1, 1, Table::words_for(2, 2 * longest))};
 }
 
 std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts, const Schedule& schedule,
                                        const Gpu& gpu, const Loader& load) {
   const bool abreast = schedule.knobs.at("abreast") != 0;
+  int64_t shared_bytes = kMaxSharedBytes;
   std::vector<Launch> functions;
   std::vector<Family> families;
   for (const auto& [body, members] : bundle.families) {
-    const auto [function, units] = lower_member(body, facts[families.size()], schedule, gpu);
+    const Facts& own = facts[families.size()];
+    const std::optional<Launch> tiled = lower_tiled(body, own, schedule, gpu, shared_bytes);
+    const auto [function, units] = tiled ? std::pair(*tiled, tiled->blocks) : lower_member(body, own, schedule, gpu);
     functions.push_back(function);
     functions.back().name = text("family", families.size());
     families.push_back({members, body.buffers.size(), body.sizes.size(), units, abreast ? function.blocks : 0});

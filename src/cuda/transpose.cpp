@@ -10,8 +10,8 @@
 namespace fusile::cuda {
 namespace {
 
-/// What any block may declare, less the quarter that gaps may add.
-constexpr int64_t kMaxTileBytes = (48 << 10) * 3 / 4;
+/// Gaps may add a quarter.
+constexpr int64_t kMaxTileBytes = kMaxSharedBytes * 3 / 4;
 constexpr int64_t kMinTilePoints = 256;
 constexpr int kCacheLineBytes = 128;
 constexpr int kSectorBytes = 32;
@@ -129,7 +129,8 @@ class Lowering {
       const int buffer = code_.allocate(Code::Buffer::Space::Shared, dtype, known->second.elements(tiles_));
       sent.push_back({term, buffer, known->second});
     }
-    if (!received.empty()) code_.append({ins::Barrier{}});
+    // Even with nothing to receive, it may overwrite what another thread read in the phase before.
+    if (&phase != phases_.data()) code_.append({ins::Barrier{}});
     for (size_t step = 0; step < steps.emitters.size(); ++step) {
       Emitter& emitter = steps.emitters[step];
       for (const auto& [term, buffer, layout] : received) {

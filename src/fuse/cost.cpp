@@ -1,6 +1,7 @@
 #include "fuse/cost.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernel/transposition.h"
 
@@ -17,20 +18,24 @@ constexpr double kExposedShare = 0.25;
 
 }  // namespace
 
+double distinct_bytes(const Body& body) {
+  std::vector<double> bytes(body.buffers.size());
+  for (const Access& access : accesses(body)) {
+    const Body::Buffer& buffer = body.buffers[access.buffer];
+    const double whole = static_cast<double>(buffer.span.hint()) * byte_size(buffer.dtype);
+    bytes[access.buffer] = std::min(bytes[access.buffer] + access.bytes, whole);
+  }
+  return std::accumulate(bytes.begin(), bytes.end(), 0.0);
+}
+
 double estimate_seconds(const Body& body, const Machine& machine) {
   const std::vector<int> order = memory_order(body);
   const auto is_scattered = [&](const Access& access) {
     const std::optional<Expr> stride = order.empty() ? std::nullopt : stride_along(body, access, order.back());
     return stride && !stride->mentions(Role::Axis) && !stride->mentions(Role::Data) && std::abs(stride->hint()) > 1;
   };
-  std::vector<double> bytes(body.buffers.size());
   double scattered_bytes = 0;
-  for (const Access& access : accesses(body)) {
-    const Body::Buffer& buffer = body.buffers[access.buffer];
-    const double whole = static_cast<double>(buffer.span.hint()) * byte_size(buffer.dtype);
-    bytes[access.buffer] = std::min(bytes[access.buffer] + access.bytes, whole);
-    if (is_scattered(access)) scattered_bytes += access.bytes;
-  }
+  for (const Access& access : accesses(body)) scattered_bytes += is_scattered(access) ? access.bytes : 0;
   // A tile brings its two groups in line.
   if (const auto transposition = scattered_bytes > 0 ? find_transposition(body) : std::nullopt) {
     for (const Transposition::Side& side : transposition->sides) {
@@ -38,8 +43,7 @@ double estimate_seconds(const Body& body, const Machine& machine) {
         scattered_bytes -= is_scattered(access) ? kTiledShare * access.bytes : 0;
     }
   }
-  double traffic = scattered_bytes * (kScatteredPenalty - 1);
-  for (const double moved : bytes) traffic += moved;
+  const double traffic = distinct_bytes(body) + scattered_bytes * (kScatteredPenalty - 1);
   const double moving = traffic / machine.bytes_per_second;
   const double computing = total_work(body) / machine.additions_per_second;
   return machine.launch_seconds + std::max(moving, computing) + kExposedShare * std::min(moving, computing);

@@ -5,6 +5,9 @@
 
 namespace fusile {
 
+/// What a kernel moves, if it touches no element twice.
+double distinct_bytes(const Body& body);
+
 /// The cost model: how long one call of the body's kernel is expected to take.
 double estimate_seconds(const Body& body, const Machine& machine);
 

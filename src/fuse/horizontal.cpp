@@ -9,7 +9,6 @@
 #include <set>
 
 #include "kernel/axis_order.h"
-#include "kernel/transposition.h"
 
 namespace fusile {
 namespace {
@@ -106,7 +105,7 @@ class Batcher {
 
     const bool is_small = step.seconds <= kSmallLaunches * targets_(body.device)->machine().launch_seconds;
     if (traits.reduces && order_axes(body).row_length.hint() > kMaxRowLength) return {};
-    if (!is_small && (traits.reduces || find_transposition(body))) return {};
+    if (traits.reduces && !is_small && order_axes(body).row_count != 1) return {};
     traits.joins_strangers = !traits.reduces && (is_small || in_place);
     for (const Place& place : step.buffers) {
       const StorageId memory = layouts_.storages[place.storage].memory;

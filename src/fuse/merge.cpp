@@ -20,13 +20,14 @@ constexpr int kSiblingWindow = 4;
 /// wait for a second round, and then merge with each other.
 constexpr size_t kLargeGroup = 32;
 
-/// Siblings merge if that saves this much of the time that one of their tensors takes.
+/// Siblings merge if that saves this much of the bytes of one of their tensors.
 constexpr double kLeastSharing = 0.2;
 
 /// What is known about a group, wherever in the graph it occurs.
 struct Verdict {
   std::shared_ptr<Plan::Source> source;
   double seconds = 0;
+  double bytes = 0;
   /// The points of the whole domain, and of its kept axes.
   Expr points = 1;
   Expr rows = 1;
@@ -177,7 +178,7 @@ class Merger {
     auto analysed = analyse(group);
     if (auto* refusal = std::get_if<Refusal>(&analysed)) return std::move(*refusal);
     Body& body = std::get<Body>(analysed);
-    Verdict verdict{.seconds = estimate_seconds(body, targets_(body.device)->machine())};
+    Verdict verdict{.seconds = estimate_seconds(body, targets_(body.device)->machine()), .bytes = distinct_bytes(body)};
     for (const Body::Axis& axis : body.axes) {
       verdict.points *= axis.extent;
       verdict.rows *= axis.reduced ? 1 : axis.extent;
@@ -193,11 +194,8 @@ class Merger {
         steps_.dependencies.predecessors(other).contains(step)) {
       return false;
     }
-    const double launch = targets_(body.device)->machine().launch_seconds;
-    const double ours = current_[step].verdict.seconds - launch;
-    const double theirs = current_[other].verdict.seconds - launch;
-    return ours + theirs - (merged.seconds - launch) <
-           kLeastSharing * (ours + theirs) / static_cast<double>(body.buffers.size());
+    const double saved = current_[step].verdict.bytes + current_[other].verdict.bytes - merged.bytes;
+    return saved < kLeastSharing * merged.bytes / static_cast<double>(body.buffers.size());
   }
 
   std::optional<Refusal> try_merge(int step, int other) {

@@ -26,7 +26,7 @@ struct Constant {
 struct Index {
   Expr value;
 };
-/// The float32 that has the low 32 bits of the expression.
+/// The number that has the low bits of the expression.
 struct Bits {
   Expr value;
 };

@@ -18,14 +18,11 @@ class Renumberer {
   Renumberer(Body body, Replace replace) : body_(std::move(body)), replace_(std::move(replace)) {}
 
   std::optional<Body> run() && {
-    for (Body::Axis& axis : body_.axes) {
-      // A reduction's schedule is made for the length of its rows.
-      if (!axis.reduced || !axis.extent.constant()) axis.extent = replace_(axis.extent, true);
-    }
+    for (Body::Axis& axis : body_.axes) axis.extent = replace_(axis.extent, true);
     for (Term& term : body_.terms) {
       const auto* constant = term.as<term::Constant>();
-      if (constant != nullptr && term.dtype == DType::Float32) {
-        const Expr bits = replace_(static_cast<int32_t>(to_bits(constant->value, term.dtype)), false);
+      if (constant != nullptr && term.dtype != DType::Bool) {
+        const Expr bits = replace_(static_cast<int64_t>(to_bits(constant->value, term.dtype)), false);
         if (!bits.constant()) term.op = term::Bits{bits};
       } else if (Expr* expr = expr_of(term)) {
         *expr = rebuild(*expr);

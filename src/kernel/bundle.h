@@ -33,7 +33,7 @@ std::string to_text(const Bundle& bundle);
 struct Pattern {
   Body body;        ///< over coalesced axes
   std::string key;  ///< equal for bodies that differ only in their numbers
-  Shape numbers;    ///< extents, strides, offsets, bounds of indices, and the bits of float32 constants
+  Shape numbers;    ///< extents, strides, offsets, bounds of indices, and the bits of constants
   Expr index_bound;
 };
 

@@ -32,7 +32,7 @@ namespace ins {
 struct Constant {
   Scalar value;
 };
-/// The kernel's size argument `id`, in the index dtype.
+/// The kernel's size argument `id`, in the index dtype or as int64.
 struct Size {
   int id;
 };

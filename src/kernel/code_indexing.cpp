@@ -66,7 +66,8 @@ Reg CodeBuilder::fold(ScalarOp op, std::span<const Expr> operands, DType dtype) 
 
 Reg CodeBuilder::compute(const Expr& value, DType dtype) {
   if (const auto fixed = value.constant()) return constant(*fixed, {dtype});
-  if (dtype != index_dtype() && (value.kind() == Expr::Kind::Variable || fits_32_bits(value))) {
+  const bool is_register = value.kind() == Expr::Kind::Variable && value.role() != Role::Size;
+  if (dtype != index_dtype() && (is_register || fits_32_bits(value))) {
     return cast(index(value), dtype);
   }
   const auto key = std::pair(value, dtype);

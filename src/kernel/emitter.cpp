@@ -1,6 +1,8 @@
 #include "kernel/emitter.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <numeric>
 
 #include "kernel/strided_load.h"
@@ -9,6 +11,14 @@
 #include "support/overloaded.h"
 
 namespace fusile {
+namespace {
+
+Reg from_bits(CodeBuilder& code, Reg bits, DType dtype) {
+  constexpr std::array kIntegers{DType::Int8, DType::Int16, DType::Int32, DType::Int64};
+  return code.bitcast(code.cast(bits, kIntegers[std::countr_zero<unsigned>(byte_size(dtype))]), dtype);
+}
+
+}  // namespace
 
 Code signature_of(const Body& body, const Facts& facts, std::span<const DType> scratch) {
   Code code{.size_count = static_cast<int>(body.sizes.size()),
@@ -87,9 +97,7 @@ Reg Emitter::compute(const Term& term) {
   return std::visit(Overloaded{
                         [&](const term::Constant& constant) { return code_->constant(constant.value, {term.dtype}); },
                         [&](const term::Index& index) { return code_->data(locate(index.value)); },
-                        [&](const term::Bits& bits) {
-                          return code_->bitcast(code_->cast(code_->index(bits.value), DType::Int32), term.dtype);
-                        },
+                        [&](const term::Bits& bits) { return from_bits(*code_, code_->data(bits.value), term.dtype); },
                         [&](const term::NonNegative& test) {
                           const Reg holds = code_->less(-1, locate(test.value));
                           return holds == kNoReg ? code_->constant(int64_t{1}, {DType::Bool}) : holds;

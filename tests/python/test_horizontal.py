@@ -94,7 +94,7 @@ def test_a_bad_index_in_one_member_raises():
 def test_producers_write_into_their_slices(device):
     x, y = random(64, 256, device=device), random(64, 128, device=device)
     report = explain(lambda x, y: torch.cat([x.softmax(1), y.softmax(1)], 1), x, y, assertion=assert_close)
-    assert schedules(report) == ["reduction", "reduction"]
+    assert schedules(report) in (["reduction", "reduction"], ["horizontal"])
     report = explain(lambda x, y: torch.cat([torch.stack([x, x * 2]), torch.cat([y, -y], 1)[None]]), x, y)
     assert len(report.kernels) == 1
 
@@ -127,6 +127,28 @@ def test_look_alikes_in_a_loop_share_one_piece_of_code(device):
     few, many = (explain(function, *xs[:count]).kernels for count in (6, 24))
     assert [kernel.schedule for kernel in many] == ["horizontal"]
     assert len(many[0].source) < 1.1 * len(few[0].source)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int64, torch.int8])
+def test_constants_of_any_dtype_go_into_the_table(dtype, device):
+    def function(*xs):
+        return [torch.where(x > 0, x * (-3 - i), 100 - i) for i, x in enumerate(xs)]
+
+    xs = [random(5 + i, dtype=dtype, device=device) for i in range(40)]
+    assert schedules(explain(function, *xs)) == ["horizontal"]
+
+
+@pytest.mark.parametrize("count", [2, 6])
+def test_transposed_pieces_are_tiled_within_the_launch(count, device):
+    xs = [random(300 + 8 * i, 520, device=device) for i in range(count)]
+    (kernel,) = explain(lambda *xs: torch.cat([xs[0].view(520, -1), *(x.t() for x in xs)], 1), *xs).kernels
+    assert kernel.schedule == "horizontal"
+    assert "__shared__" in kernel.source if device == "cuda" else "masked.gather" not in kernel.source
+
+
+def test_norms_of_many_lengths_share_a_launch(device):
+    xs = [random(40 + 97 * i, device=device) for i in range(60)]
+    assert schedules(explain(lambda *xs: torch._foreach_norm(xs), *xs, assertion=assert_close)) == ["horizontal"]
 
 
 def test_look_alike_reductions_share_a_launch(device):

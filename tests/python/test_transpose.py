@@ -140,6 +140,18 @@ def test_one_input_feeds_both_groups(device):
     assert schedules_of(lambda x, y: ((x + y.t()).sin(), y.cos()), x, y) == ["transpose"]
 
 
+def test_an_operand_in_no_group_is_read_before_it_is_overwritten(device):
+    def function(a, b, x):
+        products = a + x, b * x
+        x.add_(1)
+        return products
+
+    a, b = filled(1024, 1024, device=device), filled(1024, 1024, device=device).t()
+    ours, theirs = (filled(1024, 1024, 8, device=device)[..., 0] for _ in range(2))
+    assert_identical(torch.compile(function, backend="fusile")(a, b, ours)[0], function(a, b, theirs)[0])
+    assert_identical(ours, theirs)
+
+
 def test_a_reshape_that_straddles_the_transpose_is_tiled(device):
     x = filled(600, 1000, device=device)
     assert schedules_of(lambda x: x.t().reshape(400, 1500).relu(), x) == ["transpose"]

@@ -1,4 +1,4 @@
-// Tiles and bundles at sizes that random graphs do not reach, on the CPU and on emulated CUDA.
+// Shapes of program that random graphs seldom reach, on the CPU and on emulated CUDA.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -95,6 +95,30 @@ Graph pieces(Dice& dice, Device device) {
   return std::move(graph).finish();
 }
 
+/// The backward of a norm in small: a row's sum goes back into the row, and the columns are totalled.
+Graph rows_and_columns(Dice& dice, Device device) {
+  Builder graph(device);
+  const Shape sizes{dice.pick({2, 7, 40}), dice.pick({1, 3}), dice.pick({5, 32, 200, 1100})};
+  const ValueId x = graph.cast(graph.input(any_dtype(dice), sizes), DType::Float32);
+  const ValueId product = graph.times(x, graph.input(DType::Float32, sizes));
+  const ValueId scaled = graph.times(x, graph.reduce(ScalarOp::Max, product, {2}));
+  graph.output(scaled);
+  graph.output(graph.reduce(ScalarOp::Add, product, {0, 1}));
+  graph.output(graph.reduce(ScalarOp::Min, scaled, {0, 1}));
+  return std::move(graph).finish();
+}
+
+/// Rows that some schedules hold, and others sum online.
+Graph softmax(Dice& dice, Device device) {
+  Builder graph(device);
+  const Shape sizes{dice.pick({1, 6}), dice.pick({30, 256, 3001})};
+  const ValueId x = graph.input(DType::Float32, sizes);
+  const ValueId largest = graph.broadcast(graph.reduce(ScalarOp::Max, x, {1}), sizes);
+  const ValueId powers = graph.apply(ScalarOp::Exp, {graph.apply(ScalarOp::Sub, {x, largest})});
+  graph.output(graph.apply(ScalarOp::Div, {powers, graph.broadcast(graph.reduce(ScalarOp::Add, powers, {1}), sizes)}));
+  return std::move(graph).finish();
+}
+
 class BothTargets : public testing::TestWithParam<Device::Kind> {
  protected:
   /// All programs are compiled before any runs, which lets the emulator compile them at once.
@@ -130,6 +154,8 @@ INSTANTIATE_TEST_SUITE_P(, BothTargets, testing::Values(Device::Kind::Cpu, Devic
 
 TEST_P(BothTargets, TilePermutations) { check(permutation, 48, "transpose"); }
 TEST_P(BothTargets, BundlePiecesAndLookAlikes) { check(pieces, 12, "horizontal"); }
+TEST_P(BothTargets, TotalColumnsInThePassOverRows) { check(rows_and_columns, 24, "reduction"); }
+TEST_P(BothTargets, SumSoftmaxOnline) { check(softmax, 18, "reduction"); }
 
 TEST(TilesAndBundles, CompileForEveryArchitecture) {
   for (const int architecture : {75, 80, 90}) {
