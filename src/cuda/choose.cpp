@@ -201,8 +201,10 @@ Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu)
           .lanes = lanes,
           .team = team,
           .teams = power_of_two(teams, std::max(1, threads / team)),
-          .unroll = static_cast<int>(held ? steps_each
-                                          : std::min<int64_t>(steps_each, lanes == 1 ? 2 * kMaxUnroll : kMaxUnroll)),
+          .unroll = static_cast<int>(
+              held ? steps_each
+                   : std::min<int64_t>(steps_each, std::max(kMaxUnroll, steps_in_flight(body, lanes, kBytesInFlight,
+                                                                                        4 * kMaxUnroll)))),
           .split = static_cast<int>(std::max<int64_t>(split, 1))};
 }
 

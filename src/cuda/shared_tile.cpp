@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 #include <span>
 
 #include "cuda/gpu.h"
@@ -41,8 +42,8 @@ int turns_for(std::vector<int64_t>& words) {
 int count_turns(std::span<const Spot> spots, int lanes, const SharedLayout& layout, int element_bytes) {
   std::vector<int64_t> offsets;
   for (const Spot& spot : spots) offsets.push_back(spot.dense + spot.row / layout.rows_per_gap * layout.gap);
-  // The lanes that travel in one access.
-  int together = lanes;
+  // The lanes that travel in one access. Its alignment must hold after any number of gaps.
+  int together = layout.gap == 0 ? lanes : std::gcd<int, int>(lanes, static_cast<int>(layout.gap));
   for (size_t i = 0; i < offsets.size(); ++i) {
     if (offsets[i] - offsets[i - i % lanes] != i % lanes) together = 1;
   }

@@ -70,8 +70,8 @@ std::vector<TilePhase> starting_on(int side, const Body& body, const Transpositi
   }
   // Of equal cuts, a late one shares the most work with the first phase's own stores. But a CPU repeats the code before
   // the cut for each row of a square.
-  const bool late =
-      body.device.kind == Device::Kind::Cuda && element_count(extents(body, first.axes)).hint() >= kShortSide;
+  const bool late = body.device.kind == Device::Kind::Cuda && !phases[0].stores.empty() &&
+                    element_count(extents(body, first.axes)).hint() >= kShortSide;
   phases[1].receives = phases[0].sends = cut_between(body, first_loads, phases[1].results(body), needs_second, late);
   phases[2].receives = phases[1].sends;
   if (phases[2].stores.empty()) phases.pop_back();

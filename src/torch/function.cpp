@@ -1,9 +1,17 @@
 #include "torch/function.h"
 
+#include <utility>
+
 #include "support/error.h"
 #include "torch/host.h"
 
 namespace fusile::torch {
+namespace {
+
+/// The list of arguments has one, and a call takes another.
+constexpr Py_ssize_t kOwnReferences = 2;
+
+}  // namespace
 
 nb::object Function::call(nb::list arguments) const {
   const size_t expected = signature_.inputs.size() - signature_.constants.size();
@@ -15,7 +23,16 @@ nb::object Function::call(nb::list arguments) const {
   for (const nb::handle argument : arguments) objects.push_back(nb::borrow(argument));
   objects.insert(objects.end(), signature_.constants.begin(), signature_.constants.end());
 
+  // Dropping a tensor that Python knows takes the GIL. One that the caller holds too would not be freed by that, so
+  // it is only lent to the program, and dropped at the end.
+  std::vector<size_t> held_by_caller;
+  for (size_t i = 0; i < objects.size(); ++i) {
+    if (Py_REFCNT(objects[i].ptr()) > kOwnReferences) held_by_caller.push_back(i);
+  }
   std::vector<Handle> inputs = from_python(objects, signature_.inputs);
+  std::vector<Handle> lent;
+  lent.reserve(held_by_caller.size());
+  for (const size_t i : held_by_caller) lent.push_back(std::exchange(inputs[i], Handle(inputs[i].get(), [](void*) {})));
   std::vector<int64_t> sizes = read_sizes(objects, inputs);
   std::vector<nb::object> late_targets;
   for (const Signature::LateCopy& copy : signature_.late_copies) late_targets.push_back(objects[copy.input]);

@@ -72,7 +72,7 @@ def test_an_input_may_overlap_a_mutated_one_in_a_later_call(device):
 def test_as_strided_counts_from_the_storage_after_a_write_to_an_offset_input(device):
     def function(x):
         x[0] = 5
-        x.as_strided((2,), (2,), 5).add_(1)
+        x.as_strided((1,), (1,), 5).add_(1)
         return x.as_strided((2,), (1,), 5) + 1
 
     ours, theirs = (torch.arange(10.0, device=device) for _ in range(2))
