@@ -46,16 +46,6 @@ int inner_axes_of(const Body& body, std::span<const int> axes, int lanes) {
   return flatten ? merged + 1 : merged;
 }
 
-/// The hardware prefetcher stops at each page, and arithmetic keeps the core from running ahead to the next one. Many
-/// streams would evict one another, and past a short line may lie data that the kernel never reads.
-int64_t prefetch_distance(const Body& body, int64_t line_length) {
-  constexpr int64_t kDistance = 1024;
-  constexpr int kMostStreams = 4;
-  const bool pays = bytes_moved(body) >= kStreamingBytes / 2 && line_length >= kDistance / 2 &&
-                    std::ranges::count_if(accesses(body), is_large_load) <= kMostStreams;
-  return pays ? kDistance : 0;
-}
-
 /// Sets the knobs that lay vectors and tiles along `axes`, and returns the length of a line.
 int64_t lay_lines(const Body& body, std::span<const int> axes, int lanes, Knobs& knobs) {
   const int inner_axes = inner_axes_of(body, axes, lanes);
@@ -145,6 +135,16 @@ bool streams(const Body& body, int64_t line_length, int copies) {
   constexpr int64_t kMinLineLength = 64;
   return line_length >= kMinLineLength && copies * bytes_moved(body) >= kStreamingBytes &&
          std::ranges::none_of(body.buffers, &Body::Buffer::shares_memory);
+}
+
+/// The hardware prefetcher stops at each page, and arithmetic keeps the core from running ahead to the next one. Many
+/// streams would evict one another, and past a short line may lie data that the kernel never reads.
+int64_t prefetch_distance(const Body& body, int64_t line_length, int copies) {
+  constexpr int64_t kDistance = 1024;
+  constexpr int kMostStreams = 4;
+  const bool pays = copies * bytes_moved(body) >= kStreamingBytes / 2 && line_length >= kDistance / 2 &&
+                    std::ranges::count_if(accesses(body), is_large_load) <= kMostStreams;
+  return pays ? kDistance : 0;
 }
 
 Knobs choose_knobs(const Body& body, int lanes) {

@@ -20,6 +20,9 @@ int64_t grain_of(const Body& body, int64_t lanes);
 /// Whether stores should bypass the caches, when one launch runs so many copies of the body.
 bool streams(const Body& body, int64_t line_length, int copies = 1);
 
+/// How far ahead loads should be prefetched, likewise.
+int64_t prefetch_distance(const Body& body, int64_t line_length, int copies = 1);
+
 /// The schedule that is likely the fastest with vectors of `lanes` float32 values. It depends on the body's shape
 /// alone, never on the number of threads, so neither do the kernel's results.
 Knobs choose_knobs(const Body& body, int lanes);

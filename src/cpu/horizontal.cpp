@@ -13,6 +13,8 @@ namespace {
 constexpr int64_t kBandPoints = 1 << 15;
 /// Neighbours share the cache lines at the ends of shorter lines too often for stores to bypass the caches.
 constexpr int64_t kMinStreamedLine = 1024;
+/// In shorter lines, too many of the widest vectors would be masked or straddle cache lines.
+constexpr int64_t kMinWideLine = 128;
 /// Calling a member costs about as much as this many points do.
 constexpr int64_t kPointsPerCall = 256;
 
@@ -113,7 +115,8 @@ std::vector<Schedule> bundle_schedules(const Bundle& bundle, int lanes) {
   const Bundle::Family& heaviest = *std::ranges::max_element(bundle.families, {}, points_of);
   const int64_t line_length = order_by_output(heaviest.body).row_length.hint();
   const bool stream = line_length >= kMinStreamedLine && streams(heaviest.body, line_length, heaviest.members);
-  return {schedule_of(lanes, grain_of(heaviest.body, lanes), stream, bundle.abreast ? kBandPoints : 0),
+  return {schedule_of(bundle.abreast && line_length < kMinWideLine ? std::min(lanes, 8) : lanes,
+                      grain_of(heaviest.body, lanes), stream, bundle.abreast ? kBandPoints : 0),
           schedule_of(4, 1, false, 0), schedule_of(8, 100, true, 300)};
 }
 
@@ -134,7 +137,10 @@ std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Fac
     knobs.splits = 1;
     if (body.is_pointwise()) {
       knobs.stream = schedule.knobs.at("stream");
-      if (bands > 1) knobs.prefetch_below = 1;
+      knobs.prefetch_below = bands > 1 && knobs.stream == 0 ? 1 : 0;
+      if (bands == 1)
+        knobs.prefetch =
+            prefetch_distance(body, order_by_output(body).row_length.hint(), bundle.families[family].members);
       // No tile should reach into the next band.
       if (bands > 1) knobs.rows = std::clamp<int64_t>(order_by_output(body).row_count.hint() / bands, 1, knobs.rows);
     }

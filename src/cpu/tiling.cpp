@@ -1,6 +1,7 @@
 #include "cpu/tiling.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "cpu/heuristics.h"
@@ -105,7 +106,9 @@ bool Tiling::is_consecutive(const Access& access) const {
 void Tiling::prefetch(CodeBuilder& code, Emitter points, int64_t ahead) const {
   constexpr int kCacheLineBytes = 64;
   for (const Access& access : accesses(body_)) {
-    if (!is_large_load(access) || access.offset.mentions(Role::Data) || !is_consecutive(access)) continue;
+    const bool is_streamed = !access.is_store && std::popcount(access.axes) == body_.axes.size();
+    if (!(is_streamed || is_large_load(access)) || access.offset.mentions(Role::Data) || !is_consecutive(access))
+      continue;
     const int per_cache_line = kCacheLineBytes / byte_size(body_.buffers[access.buffer].dtype);
     for (int lane = 0; lane < lanes_; lane += per_cache_line) {
       const Expr offset = substitute(points.locate(access.offset), Role::Lane, Shape{lane}) + ahead;
@@ -116,8 +119,8 @@ void Tiling::prefetch(CodeBuilder& code, Emitter points, int64_t ahead) const {
 
 void Tiling::prefetch_below(CodeBuilder& code, Emitter& points) const {
   for (const Access& access : accesses(body_)) {
-    if (row_axis_.empty() || !is_consecutive(access) || access.is_store) continue;
-    prefetch_along(body_, code, points, access, row_axis_[0], tile_.rows);
+    if (row_axis_.empty() || !is_consecutive(access)) continue;
+    prefetch_along(body_, code, points, access, row_axis_[0], access.is_store ? 1 : tile_.rows);
   }
 }
 

@@ -54,9 +54,10 @@ class Tiling {
 
   /// Whether the access moves by one element for each step along a line.
   bool is_consecutive(const Access& access) const;
-  /// Prefetches what the body's large, consecutive loads read `ahead` elements past a vector of points.
+  /// Prefetches what the body's consecutive loads, but for small broadcast ones, read `ahead` elements past a vector of
+  /// points.
   void prefetch(CodeBuilder& code, Emitter points, int64_t ahead) const;
-  /// Prefetches what any consecutive load reads at these points of the tile below.
+  /// Prefetches what any consecutive load reads at these points of the tile below, and a store writes in the next row.
   void prefetch_below(CodeBuilder& code, Emitter& points) const;
 
  private:

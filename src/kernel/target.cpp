@@ -11,7 +11,8 @@ Body specialise(const Body& body, const Facts& facts, std::span<const int64_t> h
     const Range unbounded;
     const Range scaled{range.min == unbounded.min ? range.min : ceil_div(range.min, divisor).hint(),
                        range.max == unbounded.max ? range.max : floor_div(range.max, divisor).hint()};
-    sizes.push_back(divisor * Expr::size(id, scaled, hints[id] / divisor));
+    const bool is_fixed = range.min == range.max && range.min > 1;
+    sizes.push_back(is_fixed ? range.min : divisor * Expr::size(id, scaled, hints[id] / divisor));
   }
   Body result = body;
   const auto rewrite = [&](Expr& expr) { expr = substitute(expr, Role::Size, sizes); };

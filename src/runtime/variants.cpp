@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernel/transposition.h"
+
 namespace fusile {
 namespace {
 
 constexpr int64_t kMaxDivisor = 16;
+/// A transpose's side of up to this length, such as three channels, is only fast with that length built in.
+constexpr int64_t kMaxShortSide = 8;
 constexpr int64_t kMaxNarrowIndex = (int64_t{1} << 31) - (int64_t{1} << 24) - 1;
 
 int64_t power_of_two_divisor(int64_t size) {
@@ -42,6 +46,13 @@ Variants::Variants(Bundle bundle, std::shared_ptr<const Target> target)
       if (!axis.reduced) continue;
       for (const Expr& size : variables(axis.extent)) sizes_[first_size_fact + size.id()].shapes_a_reduction = true;
     }
+    if (const std::optional<Transposition> transposition = find_transposition(body)) {
+      for (const auto& axes : {transposition->sides[0].axes, transposition->sides[1].axes, transposition->common}) {
+        const Expr extent = element_count(extents(body, axes));
+        for (const Expr& size : variables(extent))
+          sizes_[first_size_fact + size.id()].shapes_a_tile |= extent.hint() <= kMaxShortSide;
+      }
+    }
   }
 }
 
@@ -61,7 +72,8 @@ void Variants::observe(std::span<void* const> buffers, std::span<const int64_t> 
                            });
     for (size_t i = 0; i < own_sizes.size(); ++i) {
       const Size& size = sizes_[first_size_fact + i];
-      const Range range = size.shapes_a_reduction ? size_class(own_sizes[i], size.range) : size.range;
+      Range range = size.shapes_a_reduction ? size_class(own_sizes[i], size.range) : size.range;
+      if (size.shapes_a_tile && own_sizes[i] > 1 && own_sizes[i] <= kMaxShortSide) range = {own_sizes[i], own_sizes[i]};
       Facts::Size& fact = facts.sizes[first_size_fact + i];
       fact = {std::min(fact.divisor, power_of_two_divisor(own_sizes[i])),
               {std::min(fact.range.min, range.min), std::max(fact.range.max, range.max)}};

@@ -57,6 +57,7 @@ class Variants {
   struct Size {
     Range range;
     bool shapes_a_reduction = false;
+    bool shapes_a_tile = false;
   };
   std::vector<Size> sizes_;
 
