@@ -62,7 +62,7 @@ int64_t lay_lines(const Body& body, std::span<const int> axes, int lanes, Knobs&
 }
 
 int64_t splits_of(int64_t tasks, int64_t most) {
-  return tasks >= kFewTasks ? 1 : std::clamp<int64_t>(most, 1, kSplitTasks / tasks);
+  return tasks >= kFewTasks ? 1 : std::clamp<int64_t>(most, 1, kSplitTasks / std::max<int64_t>(tasks, 1));
 }
 
 Knobs for_pointwise(const Body& body, const AxisOrder& order, int lanes) {

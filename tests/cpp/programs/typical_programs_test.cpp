@@ -157,6 +157,18 @@ TEST_P(BothTargets, BundlePiecesAndLookAlikes) { check(pieces, 12, "horizontal")
 TEST_P(BothTargets, TotalColumnsInThePassOverRows) { check(rows_and_columns, 24, "reduction"); }
 TEST_P(BothTargets, SumSoftmaxOnline) { check(softmax, 18, "reduction"); }
 
+TEST_P(BothTargets, ScheduleColumnSumsOfAnEmptyBatch) {
+  Builder graph({GetParam()});
+  graph.output(graph.reduce(ScalarOp::Add, graph.input(DType::Float32, {Expr::size(0, {0, 100}, 0), 5, 70}), {1}));
+  const Graph sums = std::move(graph).finish();
+  const CheckedProgram program(sums, GetParam() == Device::Kind::Cpu ? cpu::make_target() : cuda::make_emulator());
+  Dice dice(0);
+  for (const int64_t batch : {0, 16}) {
+    FencedHost host(1, FencedBlock::Side::Front);
+    program.check(host, reference::random_inputs(sums, std::array{batch}, dice), {batch});
+  }
+}
+
 TEST(TilesAndBundles, CompileForEveryArchitecture) {
   for (const int architecture : {75, 80, 90}) {
     const auto compile = [&](const std::string& source, const std::vector<std::string>& /*entries*/) {
