@@ -12,7 +12,6 @@ constexpr int64_t kTileBytes = 64 << 10;
 constexpr int64_t kMinTilePoints = 256;
 /// Gathering fewer points than this takes less time than a call from Python, and a tile takes longer to compile.
 constexpr double kMinPoints = 1 << 14;
-constexpr int kCacheLineBytes = 64;
 
 Schedule schedule_of(const Tiles& tiles, int64_t lanes, int64_t grain, bool stream, bool prefetch) {
   Schedule schedule = tiles.schedule();
@@ -37,17 +36,21 @@ std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Transpo
   const auto is_short = [&](const Transposition::Side& each) {
     return element_count(extents(body, each.axes)).hint() < 16;
   };
-  // Streaming part of a cache line is very slow. That happens at the ends of lines that start anywhere, so those must
-  // be longer still, and have vectors that fill a cache line or no ends at all.
+  // Lines that start anywhere must be longer still to be streamed. Whole rows may join up into one line.
   const int side = phases.back().side;
   const bool is_aligned = rows_are_aligned(body, transposition, side, kCacheLineBytes);
-  const int vector_bytes = lanes * byte_size(body.buffers[transposition.sides[side].accesses[0].buffer].dtype);
-  const bool fills_lines = is_aligned || vector_bytes >= kCacheLineBytes || fitted(kTileBytes).is_whole(side);
+  const Access& heaviest = transposition.sides[side].accesses[0];
+  const Tiles large = fitted(kTileBytes);
+  const bool joins_up = large.is_whole(side) &&
+                        is_linear(body, heaviest, std::array{large.axes(1 - side).back(), large.axes(side).front()});
+  const int64_t line_length =
+      large.length(side) * large.length(Tiles::kCommon) * (joins_up ? large.length(1 - side) : 1);
+  const bool fills_lines = is_aligned || has_rare_ends(line_length, byte_size(body.buffers[heaviest.buffer].dtype));
   const Tiles tiles = fitted(kTileBytes / (std::ranges::any_of(transposition.sides, is_short) ? 8
                                            : fills_lines && !is_aligned                       ? 1
                                                                                               : 4));
   // The hardware cannot prefetch the lines that these stores overwrite, so streaming pays from half the usual size.
-  return schedule_of(tiles, lanes, grain_of(body, lanes), fills_lines && streams(body, tiles.points(), 2), true);
+  return schedule_of(tiles, lanes, grain_of(body, lanes), fills_lines && streams(body, kTileBytes, 2), true);
 }
 
 std::vector<Schedule> alternative_transposes(const Body& body) {

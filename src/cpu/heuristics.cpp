@@ -133,7 +133,10 @@ int64_t grain_of(const Body& body, int64_t lanes) {
 /// A streaming store saves reading the cache line that it overwrites, unless the kernel reads that anyway.
 bool streams(const Body& body, int64_t line_length, int copies) {
   constexpr int64_t kMinLineLength = 64;
-  return line_length >= kMinLineLength && copies * bytes_moved(body) >= kStreamingBytes &&
+  const int element_bytes = byte_size(body.buffers[body.stores[0].buffer].dtype);
+  const bool fills_lines =
+      line_length * element_bytes % kCacheLineBytes == 0 || has_rare_ends(line_length, element_bytes);
+  return line_length >= kMinLineLength && fills_lines && copies * bytes_moved(body) >= kStreamingBytes &&
          std::ranges::none_of(body.buffers, &Body::Buffer::shares_memory);
 }
 
@@ -145,6 +148,11 @@ int64_t prefetch_distance(const Body& body, int64_t line_length, int copies) {
   const bool pays = copies * bytes_moved(body) >= kStreamingBytes / 2 && line_length >= kDistance / 2 &&
                     std::ranges::count_if(accesses(body), is_large_load) <= kMostStreams;
   return pays ? kDistance : 0;
+}
+
+bool has_rare_ends(int64_t line_length, int element_bytes) {
+  // The vectors of narrow elements are less than a cache line, so even the streaming ones leave some half written.
+  return line_length >= (element_bytes >= 4 ? 256 : 2048);
 }
 
 Knobs choose_knobs(const Body& body, int lanes) {

@@ -10,12 +10,16 @@ namespace fusile::cpu {
 /// What one core does in a second, roughly, on data that is in the last-level cache (Zen 5).
 constexpr double kBytesPerSecond = 40e9;
 constexpr double kInstructionsPerSecond = 6e9;
+constexpr int kCacheLineBytes = 64;
 
 /// Whether the access reads more than stays in a core's own caches.
 bool is_large_load(const Access& access);
 
 /// The least number of points that is worth a thread.
 int64_t grain_of(const Body& body, int64_t lanes);
+
+/// Whether lines that start anywhere are long enough to stream, which is very slow for part of a cache line.
+bool has_rare_ends(int64_t line_length, int element_bytes);
 
 /// Whether stores should bypass the caches, when one launch runs so many copies of the body.
 bool streams(const Body& body, int64_t line_length, int copies = 1);

@@ -104,7 +104,6 @@ bool Tiling::is_consecutive(const Access& access) const {
 }
 
 void Tiling::prefetch(CodeBuilder& code, Emitter points, int64_t ahead) const {
-  constexpr int kCacheLineBytes = 64;
   for (const Access& access : accesses(body_)) {
     const bool is_streamed = !access.is_store && std::popcount(access.axes) == body_.axes.size();
     if (!(is_streamed || is_large_load(access)) || access.offset.mentions(Role::Data) || !is_consecutive(access))

@@ -81,7 +81,8 @@ void check_random_graphs(const std::shared_ptr<const Target>& target, Device dev
     log.is_rehearsal = false;
     for (const Trial& trial : trials) trial.check();
   }
-  if (count >= usual_count) {
+  // Some knobs have a choice so seldom that a run of other seeds may miss it.
+  if (first == 0 && count >= usual_count) {
     EXPECT_THAT(log.untried(), testing::IsEmpty());
   }
 }
