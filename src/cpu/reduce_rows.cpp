@@ -71,7 +71,9 @@ class RowTask {
       const Type type{one_tile ? combiner.dtype : combiner.total_dtype, tiling_.lanes()};
       totals.push_back(code_.variable(combiner.identity(code_, type)));
     }
-    for_each_tile(code_, tiling_, split_, phase_.splits, [&](const Expr& tile) { emit_tile(pass, tile, totals); });
+    const auto fetch_ahead = [&](const Emitter& points) { prefetch(pass, points); };
+    for_each_tile(code_, tiling_, split_, phase_.splits,
+                  [&](const Expr& tile) { emit_tile(pass, tile, totals, fetch_ahead); });
     for (size_t i = 0; i < totals.size(); ++i) {
       const TermId reduction = pass.reductions[i];
       const Reg total = code_.combine_lanes(Combiner(body_, reduction).op, code_.read(totals[i]));
@@ -91,15 +93,16 @@ class RowTask {
     const Type type{sum.dtype, tiling_.lanes()};
     const Reg largest = code_.variable(maximum.identity(code_, {sum.dtype}));
     const Reg total = code_.variable(sum.identity(code_, {sum.total_dtype}));
-    const Stage for_maximum{.reductions = pass.reductions, .stores = pass.stores, .column_totals = pass.column_totals};
+    // The second sweep would leave memory idle.
+    const auto fetch_next_tile = [&](const Emitter& points) { tiling_.prefetch(code_, points, phase_.knobs.columns); };
     for_each_tile(code_, tiling_, 0, 1, [&](const Expr& tile) {
       const Reg in_tile = code_.variable(maximum.identity(code_, type));
-      emit_tile(for_maximum, tile, {in_tile}, true);
+      emit_tile(pass, tile, {in_tile}, [](const Emitter&) {});
       const Reg shift = OnlineSum::raise(code_, largest, total, code_.combine_lanes(maximum.op, code_.read(in_tile)));
       const Emitter row = emitter_;
       emitter_.bind(online.shift, shift);
       const Reg powers = code_.variable(sum.identity(code_, type));
-      emit_tile({.reductions = {online.sum}}, tile, {powers}, true);
+      emit_tile({.reductions = {online.sum}}, tile, {powers}, fetch_next_tile);
       emitter_ = row;
       sum.accumulate(code_, total, code_.combine_lanes(sum.op, code_.read(powers)));
     });
@@ -107,7 +110,8 @@ class RowTask {
     finish(online.sum, OnlineSum::rescaled(code_, largest, total, emitter_.value(online.shift)));
   }
 
-  void emit_tile(const Stage& pass, const Expr& tile, const std::vector<Reg>& totals, bool is_online = false) {
+  void emit_tile(const Stage& pass, const Expr& tile, const std::vector<Reg>& totals,
+                 const std::function<void(const Emitter&)>& fetch_ahead) {
     const int unroll = pass.reductions.empty() ? 1 : static_cast<int>(phase_.knobs.unroll);
     // As [unrolled][reduction].
     std::vector<std::vector<Reg>> accumulators(unroll);
@@ -121,13 +125,7 @@ class RowTask {
     const bool aligns = phase_.knobs.stream != 0 && pass.reductions.empty() && !pass.stores.empty();
     tiling_.for_each_segment(code_, emitter_, tile, [&](Segment& segment) {
       const auto visit = [&](Points& points) {
-        if (is_online) {
-          // The sum's sweep leaves memory idle, so it fetches the next tile.
-          if (pass.reductions[0] != phase_.passes[0].reductions[0])
-            tiling_.prefetch(code_, points.emitter, phase_.knobs.columns);
-        } else {
-          prefetch(pass, points.emitter);
-        }
+        fetch_ahead(points.emitter);
         const Expr kept_at = segment.line * padded_length_ + points.column;
         for (const TermId term : pass.reuses) {
           if (keeps_.contains(term)) points.emitter.bind(term, code_.load(keeps_.at(term), kept_at));

@@ -76,8 +76,10 @@ Tiles::Lengths fit_tile(const Body& body, const Transposition& transposition, in
     points = round_down(points * 3 / 2 / lengths[dimension]);
   };
   take(Tiles::kCommon, points);
+  // The common axes count towards the width, though a side should keep enough points for a vector.
   width = std::min(round_down(width * 3 / 2 / lengths[Tiles::kCommon]), points);
   width = std::max<int64_t>(width, std::min<int64_t>(points, 8));
+  // A short side goes first, and leaves its share to the other.
   const int first = whole.extent(1 - side).hint() < points / width ? 1 - side : side;
   take(first, first == side ? width : points / width);
   take(1 - first, points);
