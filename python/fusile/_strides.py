@@ -92,6 +92,7 @@ _EAGER_LAYOUTS: dict[Callable[..., _Layout | None], list[Any]] = {
     lambda gradient, x, _: _like_product(x, gradient): [aten.threshold_backward.default],
     lambda x, power: _like_product(x, power.contiguous()) if power.is_floating_point() else None: [aten.ldexp.Tensor],
     lambda x, _, dims=(): _like_input_on_cpu(x) if dims else None: [aten.roll.default],
+    lambda x, *_: _like_product(x, 1): [aten.index_fill.int_Scalar, aten.index_fill.int_Tensor],
     _dim_first: [aten.unique_dim.default],
 }
 _SCATTERS = (aten.diagonal_scatter.default, aten.select_scatter.default, aten.slice_scatter.default)

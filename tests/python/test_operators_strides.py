@@ -63,3 +63,12 @@ def test_roll_of_channels_last(dims, device):
 
     x = torch.randn(2, 4, 5, 6, device=device).contiguous(memory_format=torch.channels_last)
     assert torch.compile(function, backend="fusile")(x).stride() == function(x).stride()
+
+
+def test_a_result_after_filling_slices_of_a_permuted_input_with_gaps(device):
+    def function(x, at):
+        x[:, at] = 3
+        return x + 1
+
+    x = torch.randn(8, 3, 9, device=device)[..., :7].transpose(0, 1)
+    assert_like_eager(function, x, torch.tensor([1, 5], device=device))
