@@ -19,7 +19,7 @@ CTEST = LD_LIBRARY_PATH=$(NVIDIA_LIBRARIES)$(LD_LIBRARY_PATH) ctest --output-on-
 
 DEVICE ?= $(shell .venv/bin/python -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")')
 
-.PHONY: demo wheel install test test-cpp test-sanitized test-python test-opinfo bench lint format clean configure-tests
+.PHONY: demo wheel install test test-cpp test-sanitized test-threads test-python test-opinfo bench lint format clean configure-tests
 .NOTPARALLEL:
 
 demo: .venv/.has-run install
@@ -34,7 +34,7 @@ wheel: .venv/.has-build
 install: .venv/.has-run wheel
 	.venv/bin/python -m pip install --quiet --force-reinstall --no-deps dist/fusile-*.whl
 
-test: test-cpp test-sanitized test-python
+test: test-cpp test-sanitized test-threads test-python
 
 test-cpp: .venv/.has-run configure-tests
 	cmake --build build/release
@@ -46,6 +46,12 @@ test-sanitized: .venv/.has-run .venv/.has-build
 	cmake --build build/sanitized
 	$(CTEST) --test-dir build/sanitized
 
+test-threads: .venv/.has-build
+	@$(REQUIRE) g++ llvm-dev libgtest-dev libgmock-dev
+	cmake -B build/threads -DFUSILE_TESTS=ON -DCMAKE_CXX_FLAGS=-fsanitize=thread
+	cmake --build build/threads --target runtime_tests
+	build/threads/tests/cpp/runtime_tests --gtest_brief=1
+
 test-python: .venv/.has-dev install
 	.venv/bin/python -m pytest
 
@@ -55,10 +61,12 @@ test-opinfo: .venv/.has-dev install
 	.venv/bin/python tests/python/opinfo.py build/opinfo.jsonl
 	.venv/bin/python tools/document_operators.py build/opinfo.jsonl > docs/operators.md
 
-bench: .venv/.has-dev install
+bench: .venv/.has-dev .venv/.has-bench install
 	.venv/bin/python benchmarks/measure.py kernels --device $(DEVICE)
 	.venv/bin/python benchmarks/measure.py models --device $(DEVICE) --backends fusile inductor aot_eager
 	.venv/bin/python benchmarks/permutations.py --device $(DEVICE)
+	.venv/bin/python benchmarks/widths.py --device $(DEVICE) --plot build/widths.png
+	.venv/bin/python benchmarks/threads.py
 	.venv/bin/python benchmarks/optimiser.py --device $(DEVICE)
 	.venv/bin/python benchmarks/compile_time.py --device $(DEVICE)
 

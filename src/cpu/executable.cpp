@@ -1,5 +1,8 @@
 #include "cpu/executable.h"
 
+#include <bit>
+
+#include "cpu/heuristics.h"
 #include "support/error.h"
 
 namespace fusile::cpu {
@@ -21,6 +24,13 @@ Executable::Executable(std::span<const Launch> launches, const Processor& proces
     const auto entry = reinterpret_cast<EntryPoint>(code_.function(launch_name(functions_.size())));
     functions_.push_back({entry, launch.tasks, launch.points});
   }
+}
+
+int64_t first_task_of(int64_t share, int64_t shares, int64_t tasks) {
+  constexpr int64_t kStepsPerShare = 32;  // which bounds the imbalance
+  if (share == 0 || share == shares) return share == 0 ? 0 : tasks;
+  const auto step = std::bit_floor<uint64_t>(std::clamp<int64_t>(tasks / shares / kStepsPerShare, 1, kCacheLineBytes));
+  return tasks * share / shares & -static_cast<int64_t>(step);
 }
 
 void raise(Fault fault) {

@@ -31,6 +31,10 @@ class Executable {
   std::vector<Function> functions_;
 };
 
+/// Where one of `shares` nearly equal runs of tasks starts. A task may write as little as one element, so long runs
+/// start on cache lines of such elements.
+int64_t first_task_of(int64_t share, int64_t shares, int64_t tasks);
+
 /// Throws the error that eager does.
 void raise(Fault fault);
 
