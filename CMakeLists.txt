@@ -48,11 +48,13 @@ include(cmake/llvm.cmake)
 fusile_folder(cpu kernel llvm)
 fusile_folder(cuda kernel)
 fusile_folder(runtime fuse)
+fusile_folder(tune runtime)
+target_compile_definitions(fusile_tune PRIVATE FUSILE_VERSION="${PROJECT_VERSION}")
 
 # The whole pipeline. What links it sees every header.
 add_library(fusile_compile STATIC src/compile.cpp)
 target_include_directories(fusile_compile PUBLIC src)
-target_link_libraries(fusile_compile PUBLIC fusile_runtime fusile_cpu fusile_cuda)
+target_link_libraries(fusile_compile PUBLIC fusile_tune fusile_cpu fusile_cuda)
 
 if(FUSILE_PYTHON)
   include(cmake/python.cmake)

@@ -50,7 +50,7 @@ test-threads: .venv/.has-build
 	@$(REQUIRE) g++ llvm-dev libgtest-dev libgmock-dev
 	cmake -B build/threads -DFUSILE_TESTS=ON -DCMAKE_CXX_FLAGS=-fsanitize=thread
 	cmake --build build/threads --target runtime_tests
-	build/threads/tests/cpp/runtime_tests --gtest_brief=1
+	FUSILE_CACHE_MB=0 build/threads/tests/cpp/runtime_tests --gtest_brief=1
 
 test-python: .venv/.has-dev install
 	.venv/bin/python -m pytest

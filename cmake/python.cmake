@@ -15,6 +15,7 @@ install(TARGETS _fusile LIBRARY DESTINATION fusile)
 set(site ${PROJECT_BINARY_DIR}/python)
 set_target_properties(_fusile PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${site}/fusile)
 file(MAKE_DIRECTORY ${site}/fusile)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python/fusile/_pytorch ${site}/fusile/_pytorch SYMBOLIC)
 file(GLOB files CONFIGURE_DEPENDS LIST_DIRECTORIES false RELATIVE ${PROJECT_SOURCE_DIR}/python
      ${PROJECT_SOURCE_DIR}/python/fusile/*.py*)
 foreach(file IN LISTS files)

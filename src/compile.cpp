@@ -20,7 +20,7 @@ std::shared_ptr<const Target> native_target(Device device) {
   return target;
 }
 
-Program compile(Graph graph, const Targets& targets, const Interruption& interruption) {
+Program compile(Graph graph, const Targets& targets, const Interruption& interruption, const Planner& planner) {
   std::vector<Node> inputs;
   std::ranges::copy_if(graph.nodes, std::back_inserter(inputs), &Node::is<op::Input>);
 
@@ -31,7 +31,7 @@ Program compile(Graph graph, const Targets& targets, const Interruption& interru
   };
 
   // Layouts and destinations, then fusion, then an order for the steps.
-  const Plan plan = make_plan(std::move(graph), interruptible);
+  const Plan plan = planner(std::move(graph), interruptible);
   // Liveness, and a schedule and machine code for each distinct kernel.
   return {plan, inputs, targets, interruption};
 }

@@ -10,8 +10,12 @@ namespace fusile {
 /// The back end for a device of this machine. It is made on first use, and lasts as long as the process.
 std::shared_ptr<const Target> native_target(Device device);
 
+/// Makes a graph's plan, as `make_plan` does.
+using Planner = std::function<Plan(Graph graph, const Targets& targets)>;
+
 /// Compiles a graph, whose contract is complete, into a program.
 Program compile(
-    Graph graph, const Targets& targets = native_target, const Interruption& interruption = [] {});
+    Graph graph, const Targets& targets = native_target, const Interruption& interruption = [] {},
+    const Planner& planner = make_plan);
 
 }  // namespace fusile

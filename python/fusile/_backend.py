@@ -14,6 +14,8 @@ from fusile._decompositions import DECOMPOSITIONS
 from fusile._fusile import Function
 from fusile._graph_pass import run_graph_pass
 from fusile._options import Options, parse_options
+from fusile._tuning import Tuner
+from fusile._tuning_file import Decision
 from fusile._walk import compile_graph
 
 log = logging.getLogger("fusile")
@@ -23,6 +25,7 @@ class Backend:
     """A backend for Dynamo. `on_compiled` is told of each compiled graph, and of the seconds that it took.
 
     Tests force random plans and schedules with `schedule_seed`, and one kind of schedule with `schedule_kind` too.
+    With `always_fuse`, tuning starts from a cost model that always fuses, or never does.
     """
 
     __name__ = "fusile"
@@ -32,10 +35,12 @@ class Backend:
         on_compiled: Callable[[Function, float], None] | None = None,
         schedule_seed: int | None = None,
         schedule_kind: str = "",
+        always_fuse: bool | None = None,
     ) -> None:
         self._on_compiled = on_compiled
         self._schedule_seed = schedule_seed
         self._schedule_kind = schedule_kind
+        self._always_fuse = always_fuse
 
     def __call__(
         self,
@@ -49,13 +54,14 @@ class Backend:
         prefer_fused_attention(module)
         return _pytorch.compile_through_aten(module, example_inputs, compile_aten, DECOMPOSITIONS)
 
-    def _compile(self, module: fx.GraphModule, options: Options) -> Function:
+    def _compile(self, module: fx.GraphModule, gradients: list[int], options: Options) -> _pytorch.Run:
         if options.graph_pass is not None:
             module = run_graph_pass(module, options.graph_pass)
         log.debug("compiling %s", module.graph)
         start = time.perf_counter()
+        tuner = Tuner(options, self._always_fuse) if options.tunes else None
         try:
-            function = compile_graph(module, self._schedule_seed, self._schedule_kind)
+            function = compile_graph(module, self._schedule_seed, self._schedule_kind, tuner)
         except RuntimeError:
             log.error("failed to compile this graph:\n%s", module.print_readable(False, include_stride=True))
             raise
@@ -63,7 +69,17 @@ class Backend:
         log.info("compiled a graph of %d nodes in %.3f s", len(module.graph.nodes), seconds)
         if self._on_compiled:
             self._on_compiled(function, seconds)
-        return function
+        run = _pytorch.taking_gradients(function, gradients)
+        if not _pytorch.is_saving():
+            return run
+        recompile = functools.partial(recompile_saved, gradients=gradients, decided=tuner.decided if tuner else {})
+        return _pytorch.saveable(module, run, recompile)
+
+
+def recompile_saved(module: fx.GraphModule, gradients: list[int], decided: dict[str, list[Decision]]) -> _pytorch.Run:
+    """Users' saved functions name this function and its parameters."""
+    tuner = Tuner(Options(tuning_seconds=0), decided=decided) if decided else None
+    return _pytorch.taking_gradients(compile_graph(module, tuner=tuner), gradients)
 
 
 backend = Backend()

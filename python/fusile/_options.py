@@ -1,31 +1,59 @@
 """The `mode` and `options` arguments of `torch.compile`."""
 
+import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from fusile._graph_pass import GraphPass
 
-MODES = ("default",)
+DEFAULT_TUNING_SECONDS = 20.0
+
+# `torch.compile` takes a mode or options, never both, so a mode is only a name for some options.
+MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "max-autotune": {"tuning_seconds": DEFAULT_TUNING_SECONDS},
+    "max-autotune-no-cudagraphs": {"tuning_seconds": DEFAULT_TUNING_SECONDS},
+}
 
 
 @dataclass(frozen=True)
 class Options:
     graph_pass: GraphPass | None = None
+    tuning_seconds: float | None = None
+    tuning_file: str | os.PathLike[str] | None = None
+    tuning_log: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.graph_pass is not None and not callable(self.graph_pass):
-            raise TypeError(f"The option 'graph_pass' must be callable, not {type(self.graph_pass).__name__}.")
+        self._require("graph_pass", callable(self.graph_pass), "callable")
+        self._require("tuning_seconds", type(self.tuning_seconds) in (int, float), "a number")
+        for name in ("tuning_file", "tuning_log"):
+            self._require(name, isinstance(getattr(self, name), str | os.PathLike), "a path")
+        if not 0 <= self.search_seconds < math.inf:
+            raise ValueError(f"The option 'tuning_seconds' must be finite and at least 0, not {self.tuning_seconds}.")
+
+    @property
+    def tunes(self) -> bool:
+        return any(option is not None for option in (self.tuning_seconds, self.tuning_file, self.tuning_log))
+
+    @property
+    def search_seconds(self) -> float:
+        return DEFAULT_TUNING_SECONDS if self.tuning_seconds is None else self.tuning_seconds
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds and (value := getattr(self, name)) is not None:
+            raise TypeError(f"The option {name!r} must be {wanted}, not {type(value).__name__}.")
 
 
 def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
     if mode is not None and mode not in MODES:
-        raise ValueError(f"Fusile has no mode {mode!r}. Valid modes: {_listed(MODES)}.")
+        raise ValueError(f"Fusile has no mode {mode!r}. Valid modes: {_listed(tuple(MODES))}.")
     names = tuple(field.name for field in fields(Options))
     for name in options or {}:
         if name not in names:
             raise ValueError(f"Fusile has no option {name!r}. Valid options: {_listed(names)}.")
-    return Options(**(options or {}))
+    return Options(**{**MODES[mode or "default"], **(options or {})})
 
 
 def _listed(names: tuple[str, ...]) -> str:

@@ -9,6 +9,7 @@ from torch import fx
 from fusile import _pytorch
 from fusile._fusile import Function, Importer, Value
 from fusile._graph_pass import map_promised
+from fusile._tuning import Tuner
 
 
 def _is_literal(node: fx.Node, held: torch.Tensor) -> bool:
@@ -20,7 +21,9 @@ def _is_literal(node: fx.Node, held: torch.Tensor) -> bool:
     )
 
 
-def compile_graph(module: fx.GraphModule, schedule_seed: int | None = None, schedule_kind: str = "") -> Function:
+def compile_graph(
+    module: fx.GraphModule, schedule_seed: int | None = None, schedule_kind: str = "", tuner: Tuner | None = None
+) -> Function:
     placeholders = module.graph.find_nodes(op="placeholder")
     sizes = _pytorch.SymbolicSizes()
     importer = Importer(sizes.describe, [sizes.traced(node.meta.get("val", ...)) for node in placeholders])
@@ -73,4 +76,4 @@ def compile_graph(module: fx.GraphModule, schedule_seed: int | None = None, sche
         elif node.op not in ("placeholder", "output"):
             raise NotImplementedError(f"Fusile cannot compile a graph with a {node.op} node: {node.format_node()}")
     (outputs,), _ = map_promised(module.graph.output_node(), resolve_output)
-    return importer.compile(list(outputs), schedule_seed, schedule_kind)
+    return importer.compile(list(outputs), schedule_seed, schedule_kind, tuner)

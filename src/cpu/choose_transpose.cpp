@@ -7,8 +7,6 @@
 namespace fusile::cpu {
 namespace {
 
-/// The most that may cross one tile. The stack may hold it twice.
-constexpr int64_t kTileBytes = 64 << 10;
 constexpr int64_t kMinTilePoints = 256;
 /// Gathering fewer points than this takes less time than a call from Python, and a tile takes longer to compile.
 constexpr double kMinPoints = 1 << 14;

@@ -159,8 +159,11 @@ Knobs choose_knobs(const Body& body, int lanes) {
   const AxisOrder order = order_axes(body);
   if (body.is_ordered()) return for_ordered(body, order, lanes);
   if (!body.has_reduction()) return for_pointwise(body, order, lanes);
-  return order.innermost_is_kept && !body.totals_columns() ? for_columns(body, order, lanes)
-                                                           : for_rows(body, order, lanes);
+  return reduction_knobs(body, lanes, order.innermost_is_kept && !body.totals_columns());
+}
+
+Knobs reduction_knobs(const Body& body, int lanes, bool along_kept) {
+  return (along_kept ? for_columns : for_rows)(body, order_axes(body), lanes);
 }
 
 std::vector<Knobs> spread_of_knobs(const Body& body) {

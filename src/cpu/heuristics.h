@@ -31,6 +31,9 @@ int64_t prefetch_distance(const Body& body, int64_t line_length, int copies = 1)
 /// alone, never on the number of threads, so neither do the kernel's results.
 Knobs choose_knobs(const Body& body, int lanes);
 
+/// The same for a reduction whose vectors are to run along its kept axes, or along its rows.
+Knobs reduction_knobs(const Body& body, int lanes, bool along_kept);
+
 /// Schedules that reach every path of the lowering even when the body is small.
 std::vector<Knobs> spread_of_knobs(const Body& body);
 

@@ -8,12 +8,14 @@
 #include <llvm-c/Target.h>
 #include <llvm-c/TargetMachine.h>
 #include <llvm-c/Transforms/PassBuilder.h>
+#include <llvm/Config/llvm-config.h>
 
 #include <array>
 #include <bit>
 #include <mutex>
 
 #include "cpu/llvm_handle.h"
+#include "support/cache.h"
 #include "support/error.h"
 
 namespace fusile::cpu {
@@ -26,6 +28,9 @@ using MemoryBuffer = Handle<LLVMMemoryBufferRef, LLVMDisposeMemoryBuffer>;
 /// The source is already vectorised and simplified. InstCombine is left out on purpose: it narrows float32 arithmetic
 /// between float16 conversions to `half`, which most processors then run one lane at a time.
 constexpr const char* kPasses = "function(mem2reg,early-cse,simplifycfg,loop-mssa(loop-rotate,licm),adce)";
+/// Strength reduction takes a tenth of the compile time, to save address arithmetic that vector work hides anyway.
+/// This copy of LLVM is private, so its options affect nobody else.
+constexpr std::array kOptions{"fusile", "-disable-lsr"};
 
 void check(LLVMErrorRef error) {
   if (error == nullptr) return;
@@ -41,16 +46,16 @@ void check_call(const auto& call, std::string_view context) {
   if (failed) FUSILE_FAIL("LLVM: ", message.get(), "\n", context);
 }
 
-TargetMachine make_machine(const Processor& processor) {
+void initialise_llvm() {
   static std::once_flag initialised;
   std::call_once(initialised, [] {
     LLVMInitializeNativeTarget();
     LLVMInitializeNativeAsmPrinter();
-    // Strength reduction takes a tenth of the compile time, to save address arithmetic that vector work hides anyway.
-    // This copy of LLVM is private, so its options affect nobody else.
-    constexpr std::array kOptions{"fusile", "-disable-lsr"};
     LLVMParseCommandLineOptions(kOptions.size(), kOptions.data(), nullptr);
   });
+}
+
+TargetMachine make_machine(const Processor& processor) {
   const char* triple = processor.triple.c_str();
   LLVMTargetRef target = nullptr;
   check_call([&](char** why) { return LLVMGetTargetFromTriple(triple, &target, why); }, triple);
@@ -68,7 +73,7 @@ Module parse(const std::string& source, LLVMContextRef context) {
   return module;
 }
 
-MemoryBuffer compile_to_object(const std::string& source, const Processor& processor) {
+std::string compile_to_object(const std::string& source, const Processor& processor) {
   const TargetMachine machine = make_machine(processor);
   const Handle<LLVMContextRef, LLVMContextDispose> context(LLVMContextCreate());
   const Module module = parse(source, context.get());
@@ -85,13 +90,18 @@ MemoryBuffer compile_to_object(const std::string& source, const Processor& proce
         return LLVMTargetMachineEmitToMemoryBuffer(machine.get(), module.get(), LLVMObjectFile, why, &object);
       },
       source);
-  return MemoryBuffer(object);
+  const MemoryBuffer owner(object);
+  return {LLVMGetBufferStart(object), LLVMGetBufferSize(object)};
 }
 
 }  // namespace
 
 MachineCode::MachineCode(const std::string& source, const Processor& processor) {
-  MemoryBuffer object = compile_to_object(source, processor);
+  initialise_llvm();
+  const std::string key = text("LLVM " LLVM_VERSION_STRING " ", kPasses, ' ', kOptions[1], ' ', processor.triple, ' ',
+                               processor.name, ' ', processor.features, '\n', source);
+  const std::string object =
+      Cache::from_environment().find_or_make(key, [&] { return compile_to_object(source, processor); });
   LLVMOrcLLJITRef jit = nullptr;
   check(LLVMOrcCreateLLJIT(&jit, nullptr));
   jit_.reset(jit, [](LLVMOrcLLJITRef owned) { LLVMConsumeError(LLVMOrcDisposeLLJIT(owned)); });
@@ -102,7 +112,8 @@ MachineCode::MachineCode(const std::string& source, const Processor& processor) 
                                                              nullptr, nullptr));
   LLVMOrcJITDylibRef library = LLVMOrcLLJITGetMainJITDylib(jit);
   LLVMOrcJITDylibAddGenerator(library, process_symbols);
-  check(LLVMOrcLLJITAddObjectFile(jit, library, object.release()));
+  check(LLVMOrcLLJITAddObjectFile(jit, library,
+                                  LLVMCreateMemoryBufferWithMemoryRangeCopy(object.data(), object.size(), "kernel")));
 }
 
 void* MachineCode::function(const std::string& name) const {

@@ -6,7 +6,9 @@
 #include "cpu/heuristics.h"
 #include "cpu/horizontal.h"
 #include "cpu/transpose.h"
+#include "cpu/variations.h"
 #include "kernel/column_totals.h"
+#include "support/text.h"
 
 namespace fusile::cpu {
 namespace {
@@ -53,14 +55,17 @@ Lowered lower(const Body& body, const Facts& facts, const Schedule& schedule) {
 
 class CpuTarget final : public Target {
  public:
-  explicit CpuTarget(Processor processor) : processor_(std::move(processor)) {}
+  explicit CpuTarget(Processor processor)
+      : processor_(std::move(processor)),
+        hardware_(text(processor_.name, " CPU with ", processor_.lanes(), " lanes")) {}
 
   Machine machine() const override {
     return {.launch_seconds = 1e-6,
             .bytes_per_second = kBytesPerSecond,
             .additions_per_second = kInstructionsPerSecond * processor_.lanes(),
             .wide_alignment = 64,
-            .narrows_indices = false};
+            .narrows_indices = false,
+            .hardware = hardware_};
   }
 
   Schedule choose(const Body& body, const Facts& /*facts*/) const override {
@@ -73,6 +78,10 @@ class CpuTarget final : public Target {
     std::vector<Schedule> schedules = alternative_transposes(body);
     for (const Knobs& knobs : spread_of_knobs(body)) schedules.push_back(to_schedule(knobs, body));
     return schedules;
+  }
+
+  std::vector<Schedule> variations(const Body& body, const Facts& /*facts*/, const Schedule& schedule) const override {
+    return variations_of(body, schedule, processor_.lanes());
   }
 
   std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const override {
@@ -93,6 +102,7 @@ class CpuTarget final : public Target {
 
  private:
   Processor processor_;
+  std::string hardware_;
 };
 
 }  // namespace

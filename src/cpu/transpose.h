@@ -10,6 +10,9 @@
 // does not matter. The knobs are the tile's lengths, and `lanes`, `grain`, `stream` and `prefetch`.
 namespace fusile::cpu {
 
+/// The most that may cross one tile. The stack may hold it twice.
+constexpr int64_t kTileBytes = 64 << 10;
+
 /// The tiled schedule that should be fastest, or why the plain one is as good.
 std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Transposition& transposition, int lanes);
 

@@ -11,6 +11,7 @@
 #include "cuda/reduction.h"
 #include "cuda/scan.h"
 #include "cuda/transpose.h"
+#include "cuda/variations.h"
 #include "kernel/column_totals.h"
 #include "support/error.h"
 
@@ -70,20 +71,29 @@ class CudaKernel final : public Kernel {
 
 class Backend final : public Target {
  public:
-  Backend(const Gpu& gpu, Loader load) : gpu_(gpu), load_(std::move(load)) {}
+  Backend(const Gpu& gpu, Loader load)
+      : gpu_(gpu),
+        hardware_(text("sm_", gpu.architecture, " GPU with ", gpu.multiprocessors, " multiprocessors and ",
+                       static_cast<int64_t>(gpu.bytes_per_second / 1e9), " GB/s")),
+        load_(std::move(load)) {}
 
   Machine machine() const override {
     return {.launch_seconds = kLaunchSeconds,
             .bytes_per_second = gpu_.bytes_per_second,
             .additions_per_second = gpu_.cycles_per_second * gpu_.multiprocessors * kAdditionsPerCycle,
             .wide_alignment = kWidestAccess,
-            .narrows_indices = true};
+            .narrows_indices = true,
+            .hardware = hardware_};
   }
 
   Schedule choose(const Body& body, const Facts& facts) const override { return choose_schedule(body, facts, gpu_); }
 
   std::vector<Schedule> alternatives(const Body& body, const Facts& /*facts*/) const override {
     return alternative_schedules(body);
+  }
+
+  std::vector<Schedule> variations(const Body& body, const Facts& facts, const Schedule& schedule) const override {
+    return variations_of(body, facts, schedule, gpu_);
   }
 
   std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const override {
@@ -124,6 +134,7 @@ class Backend final : public Target {
     Module module;
   };
   Gpu gpu_;
+  std::string hardware_;
   Loader load_;
   mutable std::mutex mutex_;
   mutable std::unordered_map<std::string, Loaded> loaded_;

@@ -208,13 +208,17 @@ Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu)
           .split = static_cast<int>(std::max<int64_t>(split, 1))};
 }
 
+Pointwise choose_untiled(const Body& body, const Facts& facts, const Gpu& gpu) {
+  return made_legal(choose_pointwise(body, facts, gpu), body);
+}
+
 Schedule choose_schedule(const Body& body, const Facts& facts, const Gpu& gpu) {
   if (body.scan() != kNoTerm) return choose_scan(body).schedule();
   if (body.totals_columns()) return choose_totalling(body, facts, gpu).schedule();
   if (body.has_reduction()) return choose_reduction(body, facts, gpu).schedule();
-  return tiled_or(
-      made_legal(choose_pointwise(body, facts, gpu), body).schedule(), body,
-      [&](const Transposition& transposition) { return choose_transpose(body, facts, gpu, transposition); });
+  return tiled_or(choose_untiled(body, facts, gpu).schedule(), body, [&](const Transposition& transposition) {
+    return choose_transpose(body, facts, gpu, transposition);
+  });
 }
 
 std::vector<Schedule> alternative_schedules(const Body& body) {

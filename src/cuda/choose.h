@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "cuda/gpu.h"
+#include "cuda/pointwise.h"
 #include "cuda/reduction.h"
 
 namespace fusile::cuda {
@@ -13,6 +14,8 @@ int widest_lanes(const Body& body, const Facts& facts, std::span<const int> axes
 /// How many steps a thread must load at once to be waiting for so many bytes, up to `most`.
 int steps_in_flight(const Body& body, int lanes, int bytes, int most);
 
+/// For a body with neither a reduction nor a scan, whatever its layouts.
+Pointwise choose_untiled(const Body& body, const Facts& facts, const Gpu& gpu);
 Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu);
 
 /// The schedule that should be fastest at the hinted sizes. It is right at any size.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cuda/library.h"
+#include "support/cache.h"
 
 namespace fusile::cuda {
 namespace {
@@ -46,25 +47,10 @@ std::string fetch(void* program, int (*get_size)(void*, size_t*), int (*get)(voi
   return bytes;
 }
 
-/// Since 12.4, NVRTC can skip declaring textures and the device runtime, which is much of a small kernel's time.
-bool has_minimal_mode() {
-  int major = 0;
-  int minor = 0;
-  check(nvrtc().version(&major, &minor));
-  return std::pair(major, minor) >= std::pair(12, 4);
-}
-
-}  // namespace
-
-std::string compile_to_cubin(const std::string& source, int architecture) {
+std::string run_compiler(const std::string& source, const std::vector<const char*>& options, int architecture) {
   void* program = nullptr;
   check(nvrtc().create(&program, source.c_str(), "fusile.cu", 0, nullptr, nullptr));
   const std::unique_ptr<void, DestroyProgram> owner(program);
-
-  const std::string target = text("--gpu-architecture=sm_", architecture);
-  // Division and square root are IEEE by default, and subnormals are kept.
-  std::vector<const char*> options{target.c_str(), "--std=c++17", "--fmad=false", "--disable-warnings"};
-  if (has_minimal_mode()) options.push_back("--minimal");
 
   const int status = nvrtc().compile(program, static_cast<int>(options.size()), options.data());
   if (status == 0) return fetch(program, nvrtc().cubin_size, nvrtc().cubin);
@@ -72,6 +58,22 @@ std::string compile_to_cubin(const std::string& source, int architecture) {
   std::erase(log, '\0');
   if (status == kInvalidOption) throw Error(text("This NVRTC cannot compile for sm_", architecture, ": ", log));
   FUSILE_FAIL(nvrtc().describe(status), "\n", log, "\n", source);
+}
+
+}  // namespace
+
+std::string compile_to_cubin(const std::string& source, int architecture) {
+  int major = 0;
+  int minor = 0;
+  check(nvrtc().version(&major, &minor));
+  const std::string target = text("--gpu-architecture=sm_", architecture);
+  // Division and square root are IEEE by default, and subnormals are kept.
+  std::vector<const char*> options{target.c_str(), "--std=c++17", "--fmad=false", "--disable-warnings"};
+  // This skips declaring textures and the device runtime, which is much of a small kernel's time.
+  if (std::pair(major, minor) >= std::pair(12, 4)) options.push_back("--minimal");
+
+  const std::string key = text("NVRTC ", major, '.', minor, ' ', join(options, " "), '\n', source);
+  return Cache::from_environment().find_or_make(key, [&] { return run_compiler(source, options, architecture); });
 }
 
 }  // namespace fusile::cuda

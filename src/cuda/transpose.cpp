@@ -10,8 +10,6 @@
 namespace fusile::cuda {
 namespace {
 
-/// Gaps may add a quarter.
-constexpr int64_t kMaxTileBytes = kMaxSharedBytes * 3 / 4;
 constexpr int64_t kMinTilePoints = 256;
 constexpr int kCacheLineBytes = 128;
 constexpr int kSectorBytes = 32;

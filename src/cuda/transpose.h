@@ -10,6 +10,9 @@
 // The knobs are the tile's lengths, `threads`, and the `lanes_0` and `lanes_1` of each side, which divide its points.
 namespace fusile::cuda {
 
+/// The most that may cross one tile. Gaps may add a quarter.
+constexpr int64_t kMaxTileBytes = kMaxSharedBytes * 3 / 4;
+
 /// The tiled schedule that should be fastest, or why the plain one is as good.
 std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Facts& facts, const Gpu& gpu,
                                                  const Transposition& transposition);

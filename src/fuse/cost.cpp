@@ -28,7 +28,7 @@ double distinct_bytes(const Body& body) {
   return std::accumulate(bytes.begin(), bytes.end(), 0.0);
 }
 
-double estimate_seconds(const Body& body, const Machine& machine) {
+Features features_of(const Body& body) {
   const std::vector<int> order = memory_order(body);
   const auto is_scattered = [&](const Access& access) {
     const std::optional<Expr> stride = order.empty() ? std::nullopt : stride_along(body, access, order.back());
@@ -43,9 +43,14 @@ double estimate_seconds(const Body& body, const Machine& machine) {
         scattered_bytes -= is_scattered(access) ? kTiledShare * access.bytes : 0;
     }
   }
-  const double traffic = distinct_bytes(body) + scattered_bytes * (kScatteredPenalty - 1);
+  return {distinct_bytes(body), scattered_bytes, total_work(body)};
+}
+
+double estimate_seconds(const Body& body, const Machine& machine) {
+  const auto [bytes, scattered_bytes, work] = features_of(body);
+  const double traffic = bytes + scattered_bytes * (kScatteredPenalty - 1);
   const double moving = traffic / machine.bytes_per_second;
-  const double computing = total_work(body) / machine.additions_per_second;
+  const double computing = work / machine.additions_per_second;
   return machine.launch_seconds + std::max(moving, computing) + kExposedShare * std::min(moving, computing);
 }
 

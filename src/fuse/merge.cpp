@@ -9,6 +9,7 @@
 #include "fuse/cost.h"
 #include "graph/growth.h"
 #include "support/error.h"
+#include "support/hash.h"
 
 namespace fusile {
 namespace {
@@ -52,10 +53,12 @@ bool has_small_indices(const Graph& group) {
 
 class Merger {
  public:
-  Merger(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets)
+  Merger(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets,
+         Judge& judge)
       : graph_(graph),
         layouts_(layouts),
         targets_(targets),
+        judge_(judge),
         extractor_(graph, layouts, roots),
         steps_(find_steps(graph, layouts, roots)),
         step_of_(graph.size(), -1),
@@ -115,11 +118,7 @@ class Merger {
     return is_finished;
   }
 
-  std::string name_of(int step) const {
-    ValueId value = current_[step].step.values.back();
-    while (value >= layouts_.first_appended) value = graph_[value].operands[0];
-    return graph_[value].origin >= 0 ? graph_.origins[graph_[value].origin] : "a copy";
-  }
+  std::string name_of(int step) const { return layouts_.origin_of(graph_, current_[step].step.values.back()); }
 
   /// The kernels that `step` shares a tensor with, those that share the most bytes first.
   std::vector<int> partners(int step) const {
@@ -166,7 +165,7 @@ class Merger {
     if (members.size() > 1 && !has_small_indices(extract.group.graph)) return Refusal{"the kernel would be too large"};
 
     const auto [known, is_new] = verdicts_.try_emplace(to_text(extract.group));
-    if (is_new) known->second = judge(std::move(extract.group));
+    if (is_new) known->second = assess(std::move(extract.group));
     if (const auto* refusal = std::get_if<Refusal>(&known->second)) return *refusal;
     Verdict verdict = std::get<Verdict>(known->second);
     for (Expr* count : {&verdict.points, &verdict.rows}) *count = substitute(*count, Role::Size, extract.sizes);
@@ -174,7 +173,7 @@ class Merger {
                      verdict};
   }
 
-  std::variant<Verdict, Refusal> judge(Group group) const {
+  std::variant<Verdict, Refusal> assess(Group group) const {
     auto analysed = analyse(group);
     if (auto* refusal = std::get_if<Refusal>(&analysed)) return std::move(*refusal);
     Body& body = std::get<Body>(analysed);
@@ -198,6 +197,23 @@ class Merger {
     return saved < kLeastSharing * merged.bytes / static_cast<double>(body.buffers.size());
   }
 
+  /// Why a legal merge is not worth making, if it is not.
+  std::optional<Refusal> weigh(int step, int other, const Verdict& merged) {
+    const Verdict& ours = current_[step].verdict;
+    const Verdict& theirs = current_[other].verdict;
+    const char* objection = merged.seconds >= ours.seconds + theirs.seconds ? "one kernel would be no faster"
+                            : only_saves_a_launch(step, other, merged)      ? "they share too little memory"
+                                                                            : nullptr;
+    const auto identify = [&]() -> Judge::Identity {
+      const std::array parts{to_text(ours.source->body), to_text(theirs.source->body)};
+      return {fingerprint(text("merge ", std::ranges::min(parts), std::ranges::max(parts), merged.source->body)),
+              text(name_of(other), " and ", name_of(step), " over ", merged.points, " points")};
+    };
+    const double stake = std::min(ours.seconds, theirs.seconds);
+    if (judge_.keeps_together(Judge::Kind::Merge, objection == nullptr, stake, identify)) return {};
+    return Refusal{objection != nullptr ? objection : "they were timed, and are faster apart"};
+  }
+
   std::optional<Refusal> try_merge(int step, int other) {
     const Verdict& ours = current_[step].verdict;
     const Verdict& theirs = current_[other].verdict;
@@ -212,8 +228,7 @@ class Merger {
     auto merged = consider(std::move(members));
     if (auto* refusal = std::get_if<Refusal>(&merged)) return std::move(*refusal);
     Candidate& candidate = std::get<Candidate>(merged);
-    if (candidate.verdict.seconds >= ours.seconds + theirs.seconds) return Refusal{"one kernel would be no faster"};
-    if (only_saves_a_launch(step, other, candidate.verdict)) return Refusal{"they share too little memory"};
+    if (auto refusal = weigh(step, other, candidate.verdict)) return refusal;
 
     steps_.dependencies.merge(step, other, *reordering);
     for (const ValueId member : current_[other].step.values) step_of_[member] = step;
@@ -225,6 +240,7 @@ class Merger {
   const Graph& graph_;
   const Layouts& layouts_;
   const Targets& targets_;
+  Judge& judge_;
   Extractor extractor_;
   Steps steps_;
   std::vector<Candidate> current_;  ///< by step; empty once absorbed
@@ -238,8 +254,9 @@ class Merger {
 
 }  // namespace
 
-Fusion merge_roots(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets) {
-  return Merger(graph, layouts, roots, targets).run();
+Fusion merge_roots(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets,
+                   Judge& judge) {
+  return Merger(graph, layouts, roots, targets, judge).run();
 }
 
 }  // namespace fusile

@@ -26,7 +26,8 @@ struct Fusion {
 };
 
 /// Lets roots share a kernel with their producers, and with other readers of their inputs, wherever that is legal and
-/// the cost model expects a gain.
-Fusion merge_roots(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets);
+/// `judge` agrees.
+Fusion merge_roots(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets,
+                   Judge& judge);
 
 }  // namespace fusile

@@ -132,9 +132,14 @@ class PlanWriter {
 }  // namespace
 
 Plan make_plan(Graph graph, const Targets& targets) {
+  Judge cost_model;
+  return make_judged_plan(std::move(graph), targets, cost_model);
+}
+
+Plan make_judged_plan(Graph graph, const Targets& targets, Judge& judge) {
   const Layouts layouts = assign_layouts(graph);
-  const std::vector<bool> roots = choose_roots(graph, layouts, targets);
-  const Fusion fusion = merge_roots(graph, layouts, roots, targets);
+  const std::vector<bool> roots = choose_roots(graph, layouts, targets, judge);
+  const Fusion fusion = merge_roots(graph, layouts, roots, targets, judge);
   PlanWriter writer(graph, layouts, roots, targets);
   for (const std::vector<int>& launch : share_launches(fusion, layouts, targets)) writer.add(fusion, launch);
   return std::move(writer).finish(fusion.refusals);

@@ -4,6 +4,7 @@
 #include <variant>
 #include <vector>
 
+#include "fuse/judge.h"
 #include "graph/place.h"
 #include "kernel/target.h"
 
@@ -45,6 +46,8 @@ struct Plan {
   std::vector<Contract::Requirement> requirements;
   /// Why neighbouring kernels were left apart.
   std::vector<std::string> refusals;
+  /// Those on schedules apply when kernels are compiled.
+  Decisions decisions;
 
   /// The step's bundle, or its one body as a bundle of one.
   Bundle bundle_of(const KernelStep& step) const {
@@ -57,6 +60,8 @@ struct Plan {
 };
 
 /// Lays the graph out, fuses it, and orders the steps.
+Plan make_judged_plan(Graph graph, const Targets& targets, Judge& judge);
+/// The same, by the cost model alone.
 Plan make_plan(Graph graph, const Targets& targets);
 
 }  // namespace fusile

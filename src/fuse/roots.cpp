@@ -5,6 +5,7 @@
 
 #include "graph/growth.h"
 #include "support/hash.h"
+#include "support/text.h"
 
 namespace fusile {
 namespace {
@@ -40,8 +41,13 @@ bool is_free(const Node& node) { return node.is<op::View>() || node.is<op::Const
 
 class RootChooser {
  public:
-  RootChooser(const Graph& graph, const Layouts& layouts, const Targets& targets)
-      : graph_(graph), layouts_(layouts), targets_(targets), evaluations_(graph.size()), size_(graph.size()) {}
+  RootChooser(const Graph& graph, const Layouts& layouts, const Targets& targets, Judge& judge)
+      : graph_(graph),
+        layouts_(layouts),
+        targets_(targets),
+        judge_(judge),
+        evaluations_(graph.size()),
+        size_(graph.size()) {}
 
   /// From the last node to the first, so that each one knows everywhere that it would be computed.
   std::vector<bool> run() {
@@ -162,7 +168,8 @@ class RootChooser {
       read += std::min(distinct, elements);
       merges_back = merges_back && distinct == elements && count_of(loop_sizes(evaluation.root)) == elements;
     }
-    if (computed <= elements) return false;
+    const bool repeats = computed > elements;
+    if (!repeats && (!judge_.keeps_record() || elements <= 1)) return false;
 
     const Machine machine = targets_(node.device)->machine();
     const Upstream& upstream = upstream_[value];
@@ -173,12 +180,38 @@ class RootChooser {
     const double storing =
         merges_back ? read * byte_size(node.dtype) / machine.bytes_per_second
                     : machine.launch_seconds + (elements + read) * byte_size(node.dtype) / machine.bytes_per_second;
-    return storing < recomputing;
+    // Storing what is computed once spares nothing that the model knows of, so it is the last thing to try.
+    const double stake = repeats ? std::max(storing, recomputing) : storing / 100;
+    return !judge_.keeps_together(Judge::Kind::Value, !repeats || recomputing <= storing, stake,
+                                  [&] { return identify(value, evaluations); });
+  }
+
+  /// The value's last few operations. Equal layers of a model agree in those, though not in all that came before.
+  std::string ancestry(ValueId value, int depth) const {
+    constexpr size_t kMaxOperands = 3;
+    const Node& node = graph_[value];
+    if (layouts_.residence[value] == Residence::Given) {
+      return text(node.dtype, join(node.sizes), ';', join(layouts_.places[value].layout.strides));
+    }
+    std::string result = describe(node);
+    for (size_t k = 0; depth > 0 && k < std::min(node.operands.size(), kMaxOperands); ++k) {
+      result += text('(', ancestry(node.operands[k], depth - 1), ')');
+    }
+    return result;
+  }
+
+  Judge::Identity identify(ValueId value, const std::vector<Evaluation>& evaluations) const {
+    constexpr int kDepth = 3;
+    std::string identity = text("value ", ancestry(value, kDepth));
+    for (const Evaluation& use : evaluations) identity += text(" at ", join(use.index));
+    const Node& node = graph_[value];
+    return {fingerprint(identity), text(describe(node), " in ", layouts_.origin_of(graph_, value))};
   }
 
   const Graph& graph_;
   const Layouts& layouts_;
   const Targets& targets_;
+  Judge& judge_;
   std::vector<Upstream> upstream_;
   std::vector<std::vector<Evaluation>> evaluations_;
   /// By root: how many evaluations its kernel makes.
@@ -187,8 +220,8 @@ class RootChooser {
 
 }  // namespace
 
-std::vector<bool> choose_roots(const Graph& graph, const Layouts& layouts, const Targets& targets) {
-  return RootChooser(graph, layouts, targets).run();
+std::vector<bool> choose_roots(const Graph& graph, const Layouts& layouts, const Targets& targets, Judge& judge) {
+  return RootChooser(graph, layouts, targets, judge).run();
 }
 
 }  // namespace fusile

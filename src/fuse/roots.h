@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "fuse/judge.h"
 #include "graph/layouts.h"
 #include "kernel/target.h"
 
@@ -12,6 +13,6 @@ constexpr int kMaxGroupNodes = 320;
 
 /// Store or recompute: the values that are each computed in one place, by value. Every other value is computed again
 /// wherever it is used. A root is stored only if it is Required or has a user in another kernel.
-std::vector<bool> choose_roots(const Graph& graph, const Layouts& layouts, const Targets& targets);
+std::vector<bool> choose_roots(const Graph& graph, const Layouts& layouts, const Targets& targets, Judge& judge);
 
 }  // namespace fusile

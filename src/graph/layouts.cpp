@@ -201,6 +201,11 @@ std::optional<Place> view_of(const Place& place, const Node& view) {
   return Place{place.storage, place.dtype, view.sizes, *layout};
 }
 
+std::string Layouts::origin_of(const Graph& graph, ValueId value) const {
+  while (value >= first_appended) value = graph[value].operands[0];
+  return graph[value].origin >= 0 ? graph.origins[graph[value].origin] : "a copy";
+}
+
 Layouts assign_layouts(Graph& graph) { return LayoutPass(graph).run(); }
 
 }  // namespace fusile

@@ -39,6 +39,9 @@ struct Layouts {
   std::vector<Place> outputs;
   /// This node and all later ones were added by the pass.
   ValueId first_appended = 0;
+
+  /// The name of the user's operator that made the value, or what it is a copy of.
+  std::string origin_of(const Graph& graph, ValueId value) const;
 };
 
 /// Gives each value the layout that the contract or a library call needs, else eager's, else that of its operands.

@@ -20,6 +20,12 @@ std::vector<int> all_dims(size_t rank) {
 
 bool is_empty(const Shape& sizes) { return std::ranges::find(sizes, Expr(0)) != sizes.end(); }
 
+std::vector<int64_t> hinted(const Shape& sizes) {
+  std::vector<int64_t> values;
+  for (const Expr& size : sizes) values.push_back(size.hint());
+  return values;
+}
+
 Expr element_count(const Shape& sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), Expr(1), std::multiplies());
 }

@@ -14,6 +14,8 @@ using Shape = std::vector<Expr>;
 /// Whether a size is the constant 0.
 bool is_empty(const Shape& sizes);
 Expr element_count(const Shape& sizes);
+/// The value of each entry when every size has its hint.
+std::vector<int64_t> hinted(const Shape& sizes);
 /// The index that is variable `first_id + d` of `role` along each dimension d.
 Shape index_variables(Role role, const Shape& sizes, int first_id = 0);
 /// The sum of `index[d] * strides[d]`.

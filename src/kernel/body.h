@@ -42,6 +42,7 @@ struct Load {
 struct CheckedIndex {
   Expr bound;
   bool wraps;
+  bool faults = true;  ///< otherwise a bad index stands for 0, which lets made-up data be timed
 };
 /// A Copy may have further operands, which are computed only for their faults.
 struct Apply {

@@ -137,7 +137,7 @@ Reg Emitter::checked_index(Reg index, const term::CheckedIndex& how, Reg mask) {
     index = code.apply(ScalarOp::Select, {code.apply(ScalarOp::Lt, {index, zero}), from_end, index});
   }
   const Reg valid = code.both(code.apply(ScalarOp::Le, {zero, index}), code.apply(ScalarOp::Lt, {index, bound}));
-  check(valid, mask, Fault::IndexOutOfRange);
+  if (how.faults) check(valid, mask, Fault::IndexOutOfRange);
   // Index arithmetic must not overflow in the lanes that are masked off either.
   return code.apply(ScalarOp::Select, {valid, index, zero});
 }

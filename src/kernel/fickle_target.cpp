@@ -30,7 +30,14 @@ class FickleTarget final : public Target {
     const bool is_forced = !std::ranges::all_of(schedules, is_other);
     if (is_forced) std::erase_if(schedules, is_other);
     Schedule usual = target_->choose(body, facts);
-    if (bits % 4 == 0 && !(is_forced && is_other(usual))) return usual;
+    if (bits % 4 == 0 && !(is_forced && is_other(usual))) {
+      // As far from it as tuning might get.
+      for (uint64_t change = 0; change < bits / 4 % 4 && !is_forced; ++change) {
+        const std::vector<Schedule> near = target_->variations(body, facts, usual);
+        if (!near.empty()) usual = near[mix(bits, change) % near.size()];
+      }
+      return usual;
+    }
     return schedules[bits / 4 % schedules.size()];
   }
 

@@ -73,6 +73,8 @@ struct Machine {
   double additions_per_second;
   int wide_alignment;    ///< the alignment, in bytes, that is worth a variant
   bool narrows_indices;  ///< whether 32-bit indices are
+  /// Equal for devices whose timings carry over to each other. The target owns the text.
+  std::string_view hardware = {};
 };
 
 /// A back end for one device. Every method may be called from many threads at once.
@@ -84,6 +86,12 @@ class Target {
   virtual Schedule choose(const Body& body, const Facts& facts) const = 0;
   /// A spread of legal schedules, whatever their speed, including splits and grains that only large tensors would get.
   virtual std::vector<Schedule> alternatives(const Body& body, const Facts& facts) const = 0;
+  /// The legal schedules that are one change away from the heuristic's, or from one of these, and may be faster.
+  virtual std::vector<Schedule> variations(const Body& /*body*/, const Facts& /*facts*/,
+                                           const Schedule& /*schedule*/) const {
+    return {};
+  }
+
   virtual std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const = 0;
 
   /// The heuristic's choice for a bundle of specialised bodies, then a spread of other legal schedules.

@@ -141,7 +141,7 @@ class Execution {
     const Variants& variants = kernels_[launch.source];
     variants.observe(buffers_, sizes, facts_);
     const Variant& variant = variants.select(facts_, sizes);
-    variants.scale(variant, sizes, size_arguments_);
+    variants.scale(variant.facts, sizes, size_arguments_);
 
     const Handle event = host_.profile(launch.name);
     variant.kernel->run(buffers_, size_arguments_, host_);

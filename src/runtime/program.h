@@ -7,11 +7,9 @@
 
 #include "runtime/script.h"
 #include "runtime/variants.h"
+#include "support/parallel.h"
 
 namespace fusile {
-
-/// Called now and then on the thread that is compiling. It may throw, to end the compilation.
-using Interruption = std::function<void()>;
 
 /// A compiled graph. It may be run from many threads at once.
 class Program {

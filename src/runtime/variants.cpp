@@ -29,8 +29,11 @@ Range size_class(int64_t size, Range range) {
 Variants::Variants(Body body, std::shared_ptr<const Target> target)
     : Variants(Bundle{{{std::move(body)}}}, std::move(target)) {}
 
-Variants::Variants(Bundle bundle, std::shared_ptr<const Target> target)
-    : bundle_(std::move(bundle)), target_(std::move(target)), machine_(target_->machine()) {
+Variants::Variants(Bundle bundle, std::shared_ptr<const Target> target, std::shared_ptr<const Decisions> decisions)
+    : bundle_(std::move(bundle)),
+      target_(std::move(target)),
+      decisions_(std::move(decisions)),
+      machine_(target_->machine()) {
   size_t buffer_count = 0;
   size_t size_count = 0;
   for (const auto& [body, count] : bundle_.families) {
@@ -81,11 +84,22 @@ void Variants::observe(std::span<void* const> buffers, std::span<const int64_t> 
   }
 }
 
-void Variants::scale(const Variant& variant, std::span<const int64_t> sizes, std::vector<int64_t>& arguments) const {
+Facts Variants::expect(std::span<const Place> buffers, std::span<const int64_t> sizes) const {
+  std::vector<void*> addresses;
+  for (const Place& place : buffers) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): only its alignment is looked at
+    addresses.push_back(reinterpret_cast<void*>(place.layout.offset.hint() * byte_size(place.dtype)));
+  }
+  Facts facts;
+  observe(addresses, sizes, facts);
+  return facts;
+}
+
+void Variants::scale(const Facts& facts, std::span<const int64_t> sizes, std::vector<int64_t>& arguments) const {
   arguments.resize(sizes.size());
   for (const Member& member : members_) {
     for (size_t i = 0; i < member.body->sizes.size(); ++i) {
-      const auto divisor = static_cast<uint64_t>(variant.facts.sizes[member.first_size_fact + i].divisor);
+      const auto divisor = static_cast<uint64_t>(facts.sizes[member.first_size_fact + i].divisor);
       arguments[member.first_size + i] = sizes[member.first_size + i] >> std::countr_zero(divisor);
     }
   }
@@ -106,7 +120,7 @@ const Variant* Variants::find(const Facts& facts) const {
   return nullptr;
 }
 
-const Variant& Variants::add(const Facts& facts, std::span<const int64_t> sizes) const {
+Instance Variants::instantiate(const Facts& facts, std::span<const int64_t> sizes) const {
   // Each family is tuned for its largest member.
   Bundle bundle{.abreast = bundle_.abreast};
   std::vector<Facts> facts_by_family;
@@ -125,13 +139,14 @@ const Variant& Variants::add(const Facts& facts, std::span<const int64_t> sizes)
         {specialise(body, facts_by_family.back(), sizes.subspan(largest.first_size)), family.members});
     first += family.members;
   }
-  const bool is_alone = members_.size() == 1;
-  const Body& body = bundle.families[0].body;
-  const Schedule schedule = is_alone ? target_->choose(body, facts) : target_->bundle_schedules(bundle).front();
-  auto kernel =
-      is_alone ? target_->compile(body, facts, schedule) : target_->compile_bundle(bundle, facts_by_family, schedule);
+  return {std::move(bundle), std::move(facts_by_family), target_};
+}
+
+const Variant& Variants::add(const Facts& facts, std::span<const int64_t> sizes) const {
+  const Instance instance = instantiate(facts, sizes);
+  const Schedule schedule = instance.schedule(decisions_ ? instance.changes_in(*decisions_) : "").value();
   auto& variant = variants_[count_];
-  variant = std::make_unique<Variant>(Variant{facts, schedule, std::move(kernel)});
+  variant = std::make_unique<Variant>(Variant{facts, schedule, instance.compile(schedule)});
   count_.fetch_add(1, std::memory_order_release);
   return *variant;
 }

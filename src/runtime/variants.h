@@ -7,7 +7,9 @@
 #include <span>
 #include <vector>
 
-#include "kernel/target.h"
+#include "graph/place.h"
+#include "kernel/decisions.h"
+#include "runtime/instance.h"
 
 namespace fusile {
 
@@ -26,14 +28,20 @@ class Variants {
 
   Variants(Body body, std::shared_ptr<const Target> target);
   /// The facts of a bundle are those that hold for all members of a family, one family after another.
-  Variants(Bundle bundle, std::shared_ptr<const Target> target);
+  Variants(Bundle bundle, std::shared_ptr<const Target> target, std::shared_ptr<const Decisions> decisions = {});
 
   /// Sets `facts` to what holds for a call. It allocates nothing if `facts` has been used before.
   void observe(std::span<void* const> buffers, std::span<const int64_t> sizes, Facts& facts) const;
+  /// What holds for a call if every size has its hint and every storage is well aligned.
+  Facts expect(std::span<const Place> buffers, std::span<const int64_t> sizes) const;
+
+  /// What the variant for `facts` is compiled from, with `sizes` as its hints.
+  Instance instantiate(const Facts& facts, std::span<const int64_t> sizes) const;
+
   /// A variant that is right wherever `facts` hold. If one has to be compiled, `sizes` are its hints.
   const Variant& select(const Facts& facts, std::span<const int64_t> sizes) const;
-  /// Sets `arguments` to the sizes as the variant's kernel takes them.
-  void scale(const Variant& variant, std::span<const int64_t> sizes, std::vector<int64_t>& arguments) const;
+  /// Sets `arguments` to the sizes as the kernel that was compiled for `facts` takes them.
+  void scale(const Facts& facts, std::span<const int64_t> sizes, std::vector<int64_t>& arguments) const;
 
  private:
   const Variant* find(const Facts& facts) const;
@@ -52,6 +60,7 @@ class Variants {
   Bundle bundle_;
   std::vector<Member> members_;
   std::shared_ptr<const Target> target_;
+  std::shared_ptr<const Decisions> decisions_;
   Machine machine_;
   std::vector<int> element_bytes_;
   struct Size {

@@ -8,6 +8,7 @@
 #include "support/error.h"
 #include "torch/host_number.h"
 #include "torch/shim_call.h"
+#include "torch/tuning.h"
 
 namespace fusile::torch {
 namespace {
@@ -399,7 +400,7 @@ void Importer::add_output(const Value& value) {
 }
 
 Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed,
-                           const std::string& schedule_kind) {
+                           const std::string& schedule_kind, nb::handle tuner) {
   Holes holes;
   signature_.results = make_template(nb::tuple(nb::handle(outputs)), holes);
   std::unordered_map<int, const Value*> first_in_storage;
@@ -420,10 +421,12 @@ Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> sche
   const Targets targets = [&](Device device) {
     return schedule_seed ? make_fickle(native_target(device), *schedule_seed, schedule_kind) : native_target(device);
   };
+  const Planner planner = tuner.is_none() ? make_plan : plan_with(tuner, python_signals());
   std::unique_ptr<const Program> program;
   {
     const nb::gil_scoped_release without_gil;
-    program = std::make_unique<const Program>(fusile::compile(std::move(graph_).finish(), targets, python_signals()));
+    program = std::make_unique<const Program>(
+        fusile::compile(std::move(graph_).finish(), targets, python_signals(), planner));
   }
   return {std::move(signature_), std::move(program)};
 }

@@ -32,8 +32,9 @@ class Importer {
   /// two differ in dtype, device or sizes.
   nb::object laid_out_as(const Value& value, nb::handle traced);
   /// Fixes the contract and compiles. The importer is of no use afterwards. Tests force random schedules with
-  /// `schedule_seed`.
-  Function compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed, const std::string& schedule_kind);
+  /// `schedule_seed`. `tuner` is None, or as for `plan_with`.
+  Function compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed, const std::string& schedule_kind,
+                   nb::handle tuner);
 
  private:
   /// The Values that were taken out of a Template.

@@ -57,7 +57,7 @@ void define(nb::module_& module) {
       .def("constant", &Importer::constant)
       .def("call", &Importer::call)
       .def("laid_out_as", &Importer::laid_out_as)
-      .def("compile", &Importer::compile, nb::arg(), nb::arg().none(), nb::arg());
+      .def("compile", &Importer::compile, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none());
 
   module.def("lowered_operators", aten::lowered_operators);
 

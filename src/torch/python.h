@@ -13,7 +13,7 @@ namespace fusile::torch {
 
 namespace nb = nanobind;
 
-/// A function of `fusile._pytorch`, the one module that uses PyTorch's private Python APIs.
+/// A function of `fusile._pytorch`, the one package that uses PyTorch's private Python APIs.
 nb::object pytorch_helper(const char* name);
 
 bool profiler_is_running();

@@ -8,9 +8,11 @@ function(fusile_tests folder)
     target_include_directories(${folder}_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
     target_link_libraries(${folder}_tests PRIVATE ${ARGN} GTest::gtest_main GTest::gmock)
     add_test(NAME ${folder} COMMAND ${folder}_tests)
+    set_tests_properties(${folder} PROPERTIES ENVIRONMENT FUSILE_CACHE_MB=0)
   endif()
 endfunction()
 
+fusile_tests(support fusile_support)
 fusile_tests(index fusile_index)
 
 # The oracle, and the random graphs that are checked against it.
@@ -32,4 +34,5 @@ fusile_tests(cuda fusile_cuda_emulator fusile_reference)
 
 fusile_tests(runtime fusile_compile)
 
-fusile_tests(programs fusile_reference fusile_runtime fusile_cpu fusile_cuda_emulator)
+fusile_tests(tune fusile_compile)
+fusile_tests(programs fusile_reference fusile_tune fusile_cpu fusile_cuda_emulator)

@@ -1,7 +1,14 @@
+import os
+import tempfile
+
 import pytest
 import torch
 
 pytest.register_assert_rewrite("eager")
+
+# Tests neither read nor fill the user's cache.
+_cache = tempfile.TemporaryDirectory()
+os.environ["FUSILE_CACHE_DIR"] = _cache.name
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

@@ -100,7 +100,8 @@ TEST(GeneratedCode, IsTheSameForACandidateAsAfterFusion) {
   const Plan plan = make_plan(graph, cpu_target);
 
   const Layouts layouts = assign_layouts(graph);
-  const std::vector<bool> roots = choose_roots(graph, layouts, cpu_target);
+  Judge cost_model;
+  const std::vector<bool> roots = choose_roots(graph, layouts, cpu_target, cost_model);
   std::vector<ValueId> members;
   for (ValueId value = 0; value <= probabilities; ++value) {
     if (roots[value]) members.push_back(value);

@@ -64,9 +64,9 @@ void expect_layouts(const Graph& graph, const std::vector<Tensor>& outputs, cons
 
 }  // namespace
 
-CheckedProgram::CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target)
+CheckedProgram::CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target, Judge judge)
     : graph_(std::move(graph)),
-      plan_(make_plan(graph_, only(target))),
+      plan_(make_judged_plan(graph_, only(target), judge)),
       program_(plan_, inputs_of(graph_), only(target)) {}
 
 CheckedProgram::Run CheckedProgram::run(FencedHost& host, std::span<const Tensor> inputs,

@@ -11,7 +11,7 @@ namespace fusile {
 /// A graph compiled for one target, whatever device it names.
 class CheckedProgram {
  public:
-  CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target);
+  CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target, Judge judge = {});
 
   /// Tensors in the host's memory.
   struct Run {

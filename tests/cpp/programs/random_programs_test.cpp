@@ -33,7 +33,7 @@ class Trial {
   Trial(int seed, Device device) : seed_(seed), sample_(reference::random_graph(seed, device, identity_calls())) {}
 
   void rehearse(const std::shared_ptr<const Target>& target, ScheduleLog& log) {
-    attempt([&] { program_.emplace(sample_.graph, make_logged(make_fickle(target, seed_), log)); });
+    attempt([&] { program_.emplace(sample_.graph, make_logged(make_fickle(target, seed_), log), judge(target)); });
     for_each_run(
         [&](FencedHost& host, const auto& inputs, const auto& symbols) { program_->run(host, inputs, symbols); });
   }
@@ -44,6 +44,22 @@ class Trial {
   }
 
  private:
+  /// For a third of the graphs, some of the cost model's answers are reversed, as tuning might do.
+  Judge judge(const std::shared_ptr<const Target>& target) const {
+    if (seed_ % 3 != 0) return {};
+    reference::Dice dice(seed_);
+    Decisions decisions;
+    for (int round = 0; round < 3; ++round) {
+      Judge asked(decisions, {}, {});
+      make_judged_plan(
+          sample_.graph, [&](Device) { return make_fickle(target, seed_); }, asked);
+      for (const auto& [id, question] : asked.questions()) {
+        decisions.try_emplace(id, Decision{"", Judge::choice(question.kind, dice.between(0, 2) > 0)});
+      }
+    }
+    return {decisions, {}, {}};
+  }
+
   void attempt(const auto& work) const {
     std::clog << "seed " << seed_ << '\r';  // a stray access stops the process
     SCOPED_TRACE(text("seed ", seed_, "\n", sample_.graph));

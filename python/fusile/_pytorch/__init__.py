@@ -1,0 +1,47 @@
+"""Every use of PyTorch's private Python APIs."""
+
+from fusile._pytorch.calls import callee, custom_operator, prepare_call
+from fusile._pytorch.history import leaving_no_trace
+from fusile._pytorch.retracing import differ_only_in_layout, has_data_dependent_size, map_arguments, tracing_like
+from fusile._pytorch.saving import Run, is_saving, saveable
+from fusile._pytorch.sizes import SymbolicSizes, evaluator, is_known
+from fusile._pytorch.tensors import (
+    FLOAT8_SATURATES,
+    capsules_of,
+    elementwise_order,
+    is_profiling,
+    materialise,
+    suggest_memory_format,
+    tensors_of,
+    with_real_tensors,
+)
+from fusile._pytorch.tracing import UPSAMPLING, compile_through_aten, decompositions_of, taking_gradients
+
+__all__ = [
+    "FLOAT8_SATURATES",
+    "UPSAMPLING",
+    "Run",
+    "SymbolicSizes",
+    "callee",
+    "capsules_of",
+    "compile_through_aten",
+    "custom_operator",
+    "decompositions_of",
+    "differ_only_in_layout",
+    "elementwise_order",
+    "evaluator",
+    "has_data_dependent_size",
+    "is_known",
+    "is_profiling",
+    "is_saving",
+    "leaving_no_trace",
+    "map_arguments",
+    "materialise",
+    "prepare_call",
+    "saveable",
+    "suggest_memory_format",
+    "taking_gradients",
+    "tensors_of",
+    "tracing_like",
+    "with_real_tensors",
+]

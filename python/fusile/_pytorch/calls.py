@@ -1,0 +1,132 @@
+"""What the nodes of an ATen graph call."""
+
+# mypy: allow-untyped-calls, disable-error-code="attr-defined"
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import fx
+from torch._higher_order_ops import auto_functionalize
+from torch._library.custom_ops import _maybe_get_opdef
+from torch._library.utils import get_layout_constraint_tag
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils import _pytree as pytree
+
+from fusile._fusile import Callee, Layout
+
+aten = torch.ops.aten
+
+
+_LAYOUTS = {torch.Tag.flexible_layout: Layout.ANY, torch.Tag.needs_contiguous_strides: Layout.CONTIGUOUS}
+# A schema gives the defaults of these types as numbers. One that is not listed becomes an opaque argument.
+_ENUM_DEFAULTS: dict[str, dict[object, object]] = {
+    "ScalarType": {4: torch.int64},
+    "MemoryFormat": {0: torch.contiguous_format},
+    "Layout": {0: torch.strided},
+}
+
+
+@functools.cache
+def callee(target: Any, wrapped: OpOverload | None = None) -> Callee:
+    """`wrapped` is the custom operator that a higher-order one calls."""
+    if isinstance(target, HigherOrderOperator):
+        layout = Layout.CONTIGUOUS if wrapped and _layout(wrapped) == Layout.CONTIGUOUS else Layout.EXACT
+        return Callee(f"higher_order.{target.name()}", target, False, True, layout, [], True, 0)
+    if not isinstance(target, OpOverload):
+        is_arithmetic = getattr(target, "__module__", None) in ("_operator", "math", "builtins", "torch")
+        return Callee(target.__name__, target, False, not is_arithmetic, Layout.EXACT, [], True, 0)
+    schema = target._schema
+    is_aten = target.namespace == "aten"
+    # Another library's operator may be a collective, whose order matters.
+    is_pure = target.namespace in ("aten", "prims") and bool(schema.returns) and not schema.is_mutable
+    has_effects = not is_pure or torch.Tag.nondeterministic_seeded in target.tags
+    layout = _layout(target)
+    # Views depend on their operand's strides, and attention wants the padded rows that it was traced with.
+    sees_storage = target.is_view or any(word in schema.name for word in ("view", "as_strided"))
+    if sees_storage or "attention" in schema.name:
+        layout = Layout.EXACT
+    parameters = [(argument.name, _default(argument)) for argument in schema.arguments]
+    # Only `torch.library.custom_op` checks that a result is no view of an operand.
+    may_alias = sees_storage if is_aten else _maybe_get_opdef(target) is None
+    return Callee(
+        str(target), target._op if is_aten else target, is_aten, has_effects, layout, parameters, may_alias, 0
+    )
+
+
+def _layout(op: OpOverload) -> Layout:
+    return _LAYOUTS.get(get_layout_constraint_tag(op), Layout.EXACT)
+
+
+def _wrapped_operator(target: object, arguments: Sequence[object]) -> OpOverload | None:
+    if not isinstance(target, HigherOrderOperator):
+        return None
+    return next((argument for argument in arguments[:2] if isinstance(argument, OpOverload)), None)
+
+
+def custom_operator(node: fx.Node) -> object:
+    """What the node calls, if that is opaque code, which may depend on the strides that it is handed."""
+    if isinstance(node.target, HigherOrderOperator):
+        return _wrapped_operator(node.target, node.args) or node.target
+    is_custom = isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims")
+    return node.target if is_custom else None
+
+
+def prepare_call(target: Any, arguments: Any, keywords: Any) -> tuple[Callee, tuple[object, ...], dict[str, object]]:
+    """What to call for a node, and with what."""
+    # PyTorch adds these after decompositions have run, when it turns Python floats into tensors.
+    if target is torch.ops.prims.convert_element_type.default and len(arguments) == 2:
+        return callee(aten._to_copy.default), arguments[:1], {"dtype": arguments[1]}
+    wrapped = _wrapped_operator(target, arguments)
+    if wrapped and isinstance(target, auto_functionalize.AutoFunctionalized | auto_functionalize.AutoFunctionalizedV2):
+        rest = dict(keywords)
+        names, _ = auto_functionalize.get_mutable_args(wrapped)
+        bases = rest.pop("_all_bases") if "_all_bases" in rest else [rest.pop(name) for name in names]
+        offsets = [getattr(base, "traced_offset", None) for base in bases]
+        if bases and all(offsets):
+            return _in_place_callee(wrapped, len(bases), "_all_bases" in keywords), (bases, offsets), rest
+    return callee(target, wrapped), arguments, keywords
+
+
+@functools.cache
+def _in_place_callee(op: OpOverload, base_count: int, has_views: bool) -> Callee:
+    """Undoes the functional wrapper of a mutating operator. With `has_views`, keywords say which parts of the bases."""
+    names, types = auto_functionalize.get_mutable_args(op)
+    layout = _layout(op)
+
+    def run(bases: list[torch.Tensor], traced_offsets: list[int], /, **keywords: Any) -> tuple[object, ...]:
+        def regenerate(view: Any) -> Any:
+            if isinstance(view, auto_functionalize.AsStridedViewInfo):
+                view.storage_offset += int(bases[view.base_index].storage_offset()) - traced_offsets[view.base_index]
+            return view.regenerate_view(bases)
+
+        if has_views:
+            views = auto_functionalize.read_view_information_from_args(names, types, keywords, bases)
+            mutated = pytree.tree_map_only(auto_functionalize.ViewInfo, regenerate, views)
+        else:
+            mutated = dict(zip(names, bases, strict=True))
+        result = (_call_with_contiguous if layout == Layout.CONTIGUOUS else _call)(op, mutated, keywords)
+        return result if isinstance(result, tuple) else (result,)
+
+    return Callee(str(op), run, False, True, layout, [], False, base_count)
+
+
+def _call(op: OpOverload, mutated: dict[str, Any], keywords: dict[str, Any]) -> object:
+    return op(**mutated, **keywords)
+
+
+def _call_with_contiguous(op: OpOverload, mutated: dict[str, Any], keywords: dict[str, Any]) -> object:
+    stand_ins = pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, mutated)
+    result = _call(op, stand_ins, keywords)
+    for tensor, stand_in in zip(pytree.tree_leaves(mutated), pytree.tree_leaves(stand_ins), strict=True):
+        if tensor is not stand_in:
+            tensor.copy_(stand_in)
+    return result
+
+
+def _default(argument: Any) -> object:
+    names = _ENUM_DEFAULTS.get(str(argument.real_type).removeprefix("Optional[").removesuffix("]"))
+    value = argument.default_value
+    return value if names is None or value is None else names.get(value, ...)

@@ -1,0 +1,58 @@
+"""Tracing again, after a user's pass."""
+
+# mypy: allow-untyped-calls, disable-error-code="attr-defined"
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import (
+    compute_unbacked_bindings,
+    has_free_unbacked_symbols,
+)
+from torch.utils import _pytree as pytree
+
+from fusile._pytorch.sizes import is_known
+
+
+def map_arguments(node: fx.Node, convert: Callable[[object, fx.Node], object]) -> tuple[Any, Any]:
+    """The node's args and kwargs, with each node among them converted, given a key for its position."""
+    arguments, keywords = pytree.tree_map_with_path(
+        lambda path, leaf: convert(path, leaf) if isinstance(leaf, fx.Node) else leaf, (node.args, node.kwargs)
+    )
+    return arguments, keywords
+
+
+def differ_only_in_layout(value: object, tensor: torch.Tensor) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    alike = (value.dtype, value.device, value.dim()) == (tensor.dtype, tensor.device, tensor.dim())
+    return alike and all(is_known(left == right) for left, right in zip(value.shape, tensor.shape, strict=True))
+
+
+def has_data_dependent_size(tensor: torch.Tensor) -> bool:
+    return has_free_unbacked_symbols(tensor)
+
+
+@contextlib.contextmanager
+def tracing_like(values: Sequence[object]) -> Iterator[Callable[..., None]]:
+    """Yields a function that sets a node's traced value by making a call on traced values. It adds no guard."""
+    mode = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None) or FakeTensorMode()
+
+    def retrace(node: fx.Node, function: Any, arguments: Any, keywords: Any) -> None:
+        if node.meta.get("unbacked_bindings"):
+            return  # tracing again would give its data-dependent sizes new names
+        node.meta["val"] = value = function(*arguments, **keywords)
+        if isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor):
+            node.meta["val"] = mode.from_tensor(value, static_shapes=True)
+        if bindings := compute_unbacked_bindings(mode.shape_env, value):
+            node.meta["unbacked_bindings"] = bindings
+
+    without_guards = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    with mode, without_guards, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield retrace

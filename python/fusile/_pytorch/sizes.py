@@ -1,0 +1,90 @@
+"""The traced values of an ATen graph, and their symbolic sizes."""
+
+# mypy: allow-untyped-calls, disable-error-code="attr-defined"
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import (
+    is_nested_int,
+    resolve_unbacked_bindings,
+    statically_known_true,
+)
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from fusile._fusile import TracedFloat, TracedInteger, TracedTensor
+
+
+def is_known(condition: bool) -> bool:
+    """Whether a condition on traced sizes holds for all of them. It adds no guard."""
+    return statically_known_true(condition)
+
+
+class SymbolicSizes:
+    """Describes the traced values of one graph, whose symbolic integers become sympy expressions."""
+
+    _LIMIT = 2**63 - 1
+    _DATA_DEPENDENT_HINT = 1024
+
+    def __init__(self) -> None:
+        self._shape_env: Any = None  # that of the symbolic integers seen so far
+
+    def traced(self, value: object) -> object:
+        if isinstance(value, torch.Tensor) and _is_plain(value):
+            return TracedTensor(
+                value.dtype,
+                getattr(value, "fake_device", None) or value.device,
+                tuple(map(self._integer, value.shape)),
+                tuple(map(self._integer, value.stride())),
+                self._integer(value.storage_offset()),
+                torch._C._storage_address(value),
+            )
+        if (isinstance(value, torch.SymInt) and not is_nested_int(value)) or type(value) is int:
+            return TracedInteger(self._integer(value))
+        if isinstance(value, torch.SymFloat):
+            return TracedFloat()
+        return None if value is None else ...
+
+    def _integer(self, value: int | torch.SymInt) -> object:
+        if isinstance(value, int):
+            return value
+        self._shape_env = value.node.shape_env
+        return value.node.expr
+
+    def bound_by(self, node: fx.Node) -> list[tuple[object, Callable[[object], object]]]:
+        """Each data-dependent size that `node` reveals, and how to read it from the node's result."""
+        if self._shape_env is None:
+            return []
+        paths = resolve_unbacked_bindings(self._shape_env, node.meta.get("unbacked_bindings")) or {}
+        return [(size, functools.partial(pytree.key_get, kp=path)) for size, path in paths.items() if size.is_integer]
+
+    def describe(self, size: Any) -> tuple[int, int, int]:
+        """The least value of an expression, the greatest, and a typical one."""
+        bounds = self._shape_env.bound_sympy(size)
+        least = int(bounds.lower) if bounds.lower > -self._LIMIT else -self._LIMIT - 1
+        most = int(bounds.upper) if bounds.upper < self._LIMIT else self._LIMIT
+        example = size.xreplace(self._shape_env.backed_var_to_val)
+        hint = int(example) if example.is_number else self._DATA_DEPENDENT_HINT
+        return least, most, min(max(hint, least), most)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    hidden_state = tensor.is_neg() or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor()
+    return tensor.layout == torch.strided and not hidden_state
+
+
+def evaluator(expression: Any) -> tuple[Callable[..., object], list[object]]:
+    """A function that computes a sympy expression, and the symbols that are its parameters."""
+    symbols = list(expression.free_symbols)
+
+    @functools.lru_cache(maxsize=256)
+    def evaluate(*values: int) -> object:
+        return sympy_interp(PythonReferenceAnalysis, dict(zip(symbols, values, strict=True)), expression)
+
+    return evaluate, symbols

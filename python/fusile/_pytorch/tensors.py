@@ -1,0 +1,43 @@
+"""Tensors as the C ABI and eager's allocator see them."""
+
+# mypy: allow-untyped-calls, disable-error-code="attr-defined"
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+import torch._dynamo
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch.utils._python_dispatch import _disable_current_modes
+
+FLOAT8_SATURATES = bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
+
+is_profiling = torch._C._autograd._profiler_enabled
+
+# Tensors as handles of the C ABI.
+
+capsules_of = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
+tensors_of = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
+
+
+def materialise(tensor: torch.Tensor) -> torch.Tensor:
+    """An equal tensor whose memory holds its values."""
+    if not (tensor._is_zerotensor() or tensor.is_neg()):
+        return tensor
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.as_strided([span if tensor.numel() else 0], [1])
+    values = memory.resolve_neg() if tensor.is_neg() else torch.zeros(span, dtype=tensor.dtype, device=tensor.device)
+    return values.as_strided(tensor.shape, tensor.stride())
+
+
+@contextlib.contextmanager
+def with_real_tensors() -> Iterator[None]:
+    """A backend is called while tracing's modes still intercept every operator."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
+
+
+def elementwise_order(*operands: torch.Tensor) -> list[int]:
+    """The dimensions of the result that eager would allocate for these operands, outermost first."""
+    return compute_elementwise_output_logical_to_physical_perm(*operands)[0]

@@ -1,0 +1,130 @@
+"""From Dynamo's graph to graphs of ATen operators."""
+
+# mypy: allow-untyped-calls, disable-error-code="attr-defined"
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch import fx
+from torch._decomp import decomposition_table
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch import config as autograd_config
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._ops import OpOverload
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fusile._pytorch.saving import Run, sharing_no_cache_entry
+from fusile._pytorch.tensors import materialise
+
+aten = torch.ops.aten
+
+
+def compile_through_aten(
+    module: fx.GraphModule,
+    example_inputs: Sequence[object],
+    compile_graph: Callable[[fx.GraphModule, list[int]], Run],
+    decompositions: Mapping[Any, Callable[..., object]],
+) -> Callable[..., Any]:
+    """Has AOTAutograd trace `module`, and `compile_graph` compile the inference graph, or the forward and backward.
+
+    It is also given the positions of the arguments that are gradients.
+    """
+    if any(isinstance(argument, list | tuple | dict) for argument in example_inputs):
+        again = functools.partial(compile_through_aten, compile_graph=compile_graph, decompositions=decompositions)
+        return flatten_graph_inputs(module, example_inputs, again)
+
+    def forward(graph: fx.GraphModule, _: object) -> Run:
+        # No saved tensor is overwritten, so `retain_graph` need not be refused.
+        if (context := torch._guards.TracingContext.try_get()) and context.fw_metadata:
+            context.fw_metadata.bw_donated_idxs = []
+        return compile_graph(graph, [])
+
+    def backward(graph: fx.GraphModule, _: object) -> Run:
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        return compile_graph(graph, [position for position, node in enumerate(placeholders) if _is_tangent(node)])
+
+    compilers: dict[str, Any] = {"fw_compiler": forward, "bw_compiler": torch._dynamo.disable(backward)}
+    with _keeping_upsampling_whole(), sharing_no_cache_entry():
+        compiled = aot_module_simplified(
+            module,
+            example_inputs,
+            **compilers,
+            partition_fn=_partition,
+            decompositions=dict(decompositions),
+            keep_inference_input_mutations=True,
+        )
+    untraced: Callable[..., Any] = torch._dynamo.disable(compiled)
+    return untraced
+
+
+def taking_gradients(function: Run, positions: Sequence[int]) -> Run:
+    """`function`, for autograd to call with gradients at these positions."""
+    if not positions:
+        return function
+
+    def run(arguments: list[Any]) -> object:
+        # Nothing guards a gradient against being a lazily negated view.
+        for position in positions:
+            if isinstance(arguments[position], torch.Tensor):
+                arguments[position] = materialise(arguments[position])
+        return function(arguments)
+
+    untraced: Run = torch._dynamo.disable(run)
+    untraced._boxed_call = True
+    return untraced
+
+
+def decompositions_of(ops: Sequence[OpOverload]) -> dict[Any, Callable[..., object]]:
+    return {op: decomposition_table[op] for op in ops}
+
+
+UPSAMPLING = [
+    *(
+        getattr(aten, f"{name}{dims}d")
+        for name in ("upsample_nearest", "_upsample_nearest_exact")
+        for dims in (1, 2, 3)
+    ),
+    *(getattr(aten, f"upsample_{name}") for name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
+]
+
+
+def _upsample_to_size(op: OpOverload, image: torch.Tensor, size: object, *options: Any) -> object:
+    """The overload that takes either a size or factors, in terms of `op`, which takes both."""
+    *flags, factors = options
+    return op(image, upsample_compute_output_size(image.shape, size, factors), *flags, *(factors or ()))
+
+
+@contextlib.contextmanager
+def _keeping_upsampling_whole() -> Iterator[None]:
+    """Tracing would replace it by indexing, with positions that are rounded otherwise than eager's."""
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    with contextlib.ExitStack() as stack:
+        for packet in UPSAMPLING:
+            for op in (packet.default, packet.vec):
+                stack.enter_context(mock.patch.dict(op.py_kernels))
+                stack.enter_context(mock.patch.dict(op._dispatch_cache, clear=True))
+            for key in keys:
+                packet.default.py_kernels.pop(key, None)
+                packet.vec.py_kernels[key] = functools.partial(_upsample_to_size, packet.default)
+        yield
+
+
+def _is_tangent(placeholder: fx.Node) -> bool:
+    return placeholder.name.startswith("tangents")
+
+
+def _partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    # Left alone, the partitioner saves an input in place of its clone, even if the input is then overwritten.
+    for clone in joint.graph.find_nodes(op="call_function", target=aten.clone.default):
+        if clone.args[0].op == "placeholder" and not _is_tangent(clone.args[0]):
+            clone.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    # Its search for common subexpressions imports all of Inductor, and has merged random draws. Fusile does its own.
+    with autograd_config.patch(cse=False):
+        return min_cut_rematerialization_partition(joint, *arguments, **keywords)

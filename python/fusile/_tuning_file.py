@@ -1,0 +1,91 @@
+"""The file in which a team keeps the decisions of tuning. docs/tuning.md gives its format."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypedDict
+
+FORMAT = "fusile-tuning"
+VERSION = 1
+MAX_BYTES = 64 << 20
+
+
+class Decision(TypedDict):
+    id: str
+    subject: str
+    choice: str
+
+
+class Entry(TypedDict):
+    graph: str
+    hardware: str
+    decisions: list[Decision]
+
+
+class TuningFile:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).resolve()
+        if not self.path.parent.is_dir():
+            raise FileNotFoundError(f"The folder of the tuning file {self.path} does not exist.")
+
+    def entries(self) -> list[Entry]:
+        entries: list[Entry] = self._read()["graphs"]
+        return entries
+
+    def add(self, entry: Entry) -> None:
+        """Keeps all that the file holds. The caller has the lock."""
+        document = self._read()
+        document["graphs"].append(entry)
+        document["graphs"].sort(key=lambda each: (each["graph"], each["hardware"]))
+        draft = self.path.with_name(f".{self.path.name}.draft")
+        try:
+            draft.write_text(json.dumps(document, indent=2) + "\n")
+            draft.replace(self.path)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise OSError(error.errno, f"Cannot write the tuning file {self.path}: {error.strerror}") from error
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The lock is on the folder, since writing replaces the file."""
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(folder)
+
+    def _read(self) -> dict[str, Any]:
+        if not self.path.exists():
+            return {"format": FORMAT, "version": VERSION, "graphs": []}
+        try:
+            if self.path.stat().st_size > MAX_BYTES:
+                raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
+            return _validated(json.loads(self.path.read_bytes()))
+        except (ValueError, RecursionError, OSError) as error:
+            raise ValueError(f"Cannot read the tuning file {self.path}: {error}") from error
+
+
+def _validated(document: Any) -> dict[str, Any]:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f'it does not have "format": "{FORMAT}"')
+    _require(document, "the file", version=int)
+    if document["version"] != VERSION:
+        origin = "is from a newer Fusile" if document["version"] > VERSION else "does not exist"
+        raise ValueError(f"its version, {document['version']}, {origin}; this one reads version {VERSION}")
+    _require(document, "the file", graphs=list)
+    for number, entry in enumerate(document["graphs"]):
+        _require(entry, f"graphs[{number}]", graph=str, hardware=str, decisions=list)
+        for position, decision in enumerate(entry["decisions"]):
+            _require(decision, f"graphs[{number}].decisions[{position}]", id=str, subject=str, choice=str)
+    return document
+
+
+def _require(value: object, where: str, **fields: type) -> None:
+    names = {int: "a whole number", str: "a string", list: "a list"}
+    for name, kind in fields.items():
+        if not isinstance(value, dict) or type(value.get(name)) is not kind:
+            raise ValueError(f'{where} must have "{name}", {names[kind]}')

@@ -1,0 +1,57 @@
+#include "cuda/variations.h"
+
+#include "cuda/choose.h"
+#include "cuda/transpose.h"
+#include "kernel/axis_order.h"
+#include "kernel/tiles.h"
+#include "kernel/variations.h"
+
+namespace fusile::cuda {
+namespace {
+
+constexpr int kMaxUnroll = 16;
+
+void vary_reduction(const Body& body, const Reduction& how, Variations& variations) {
+  const AxisOrder order = order_axes(body);
+  const int64_t steps = order.row_length.hint() / (how.across ? 1 : how.lanes);
+  const int threads = how.team * how.teams;
+  // A team of another size covers as much of the row at once.
+  const auto resize_team = [&](int team, int unroll) {
+    Reduction other = how;
+    other.team = team;
+    other.teams = std::max(1, threads / team);
+    other.unroll = std::min(unroll, kMaxUnroll);
+    if (order.kept.empty()) other.teams = 1;
+    variations.add(other.schedule());
+  };
+  if (how.team < kMaxBlockThreads && how.team < steps) resize_team(2 * how.team, (how.unroll + 1) / 2);
+  if (how.team > 1) resize_team(how.team / 2, 2 * how.unroll);
+  if (!order.kept.empty()) variations.scale("teams", 2, 1, kMaxBlockThreads / how.team);
+  if (order.reduced.empty()) return;
+  variations.scale("unroll", 2, 1, std::clamp<int64_t>((steps + how.team - 1) / how.team, 1, kMaxUnroll));
+  if (body.totals_columns()) return variations.scale("blocks", 2, 1, std::max<int64_t>(order.row_count.hint(), 1));
+  variations.scale("split", 4, 1, std::clamp<int64_t>(steps / how.team / how.unroll, 1, 512));
+}
+
+}  // namespace
+
+std::vector<Schedule> variations_of(const Body& body, const Facts& facts, const Schedule& schedule, const Gpu& gpu) {
+  Variations variations(schedule);
+  if (schedule.kind == Reduction::kKind) {
+    vary_reduction(body, Reduction::from(schedule), variations);
+  } else if (schedule.kind == Tiles::kKind) {
+    variations.add(choose_untiled(body, facts, gpu).schedule());
+    variations.scale("threads", 2, 64, 512);
+    vary_tiles(body, schedule, kMaxTileBytes, variations);
+  } else if (schedule.kind == Pointwise::kKind) {
+    variations.scale("unroll", 2, 1, 8);
+    variations.scale("threads", 2, 64, 512);
+    // Fewer lanes are always legal, and more may not be.
+    variations.scale("lanes", 2, 1, schedule.knobs.at("lanes"));
+  } else {
+    variations.scale("unroll", 2, 1, 8);
+  }
+  return std::move(variations).finish();
+}
+
+}  // namespace fusile::cuda

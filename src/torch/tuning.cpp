@@ -1,0 +1,104 @@
+#include "torch/tuning.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "fuse/cost.h"
+#include "support/text.h"
+#include "torch/host.h"
+#include "tune/tune.h"
+
+namespace fusile::torch {
+namespace {
+
+using namespace nb::literals;
+
+nb::dict record(const auto&... fields) {
+  nb::dict dict;
+  ((dict[fields.name_] = fields.value), ...);
+  return dict;
+}
+
+nb::list as_records(const Decisions& decisions) {
+  nb::list records;
+  for (const auto& [id, decision] : decisions)
+    records.append(record("id"_a = id, "subject"_a = decision.subject, "choice"_a = decision.choice));
+  return records;
+}
+
+Decisions from_records(nb::handle records) {
+  Decisions decisions;
+  for (const nb::handle each : records) {
+    decisions[nb::cast<std::string>(each["id"])] = {nb::cast<std::string>(each["subject"]),
+                                                    nb::cast<std::string>(each["choice"])};
+  }
+  return decisions;
+}
+
+nb::object describe(const tune::Call& call) {
+  Features total{};
+  for (const auto& [body, members] : call.instance->bundle.families) {
+    const auto [bytes, scattered_bytes, work] = features_of(body);
+    total = {total.bytes + members * bytes, total.scattered_bytes + members * scattered_bytes,
+             total.work + members * work};
+  }
+  return record("ops"_a = call.ops, "launches"_a = call.count, "group"_a = to_text(call.instance->bundle),
+                "schedule"_a = to_text(call.instance->schedule(call.changes).value()), "bytes"_a = total.bytes,
+                "scattered_bytes"_a = total.scattered_bytes, "work"_a = total.work);
+}
+
+nb::object describe(const tune::Measurement& measurement) {
+  const auto& [contest, id, subject, choices, outcome, failure] = measurement;
+  nb::list sides;
+  for (const int side : {0, 1}) {
+    nb::list kernels;
+    for (const tune::Call& call : contest[side].calls) kernels.append(describe(call));
+    sides.append(record("choice"_a = choices[side], "predicted_seconds"_a = contest[side].predicted_seconds(),
+                        "measured_seconds"_a = failure.empty() ? std::optional(outcome.seconds[side]) : std::nullopt,
+                        "kernels"_a = kernels));
+  }
+  return record("id"_a = id, "subject"_a = subject, "accepted"_a = outcome.challenger_wins, "rounds"_a = outcome.rounds,
+                "failure"_a = failure.empty() ? std::nullopt : std::optional(failure), "incumbent"_a = sides[0],
+                "challenger"_a = sides[1]);
+}
+
+}  // namespace
+
+Planner plan_with(nb::handle tuner, Interruption interruption) {
+  return [tuner, interruption = std::move(interruption)](Graph graph, const Targets& targets) {
+    const std::string identity = tune::identity_of(graph);
+    const std::string hardware = tune::hardware_of(graph, targets);
+    const nb::gil_scoped_acquire gil;
+    const auto always_fuse = nb::cast<std::optional<bool>>(tuner.attr("always_fuse"));
+    const Judge::Leaning model{always_fuse, always_fuse};
+
+    const auto search = [&](double seconds, nb::handle on_measured) {
+      Decisions decisions;
+      {
+        const nb::gil_scoped_release without_gil;
+        TorchHost host(false);
+        const std::unique_ptr<tune::Timer> timer = tune::make_stopwatch(host);
+        const auto report = [&](const tune::Measurement& measurement) {
+          const nb::gil_scoped_acquire again;
+          on_measured(describe(measurement));
+        };
+        // Plans are made on several threads, of which only this one may run Python's signal handlers.
+        decisions = tune::search(
+            graph, native_target,
+            {seconds, timer.get(), host.thread_count(), Cache::from_environment(), model, report, interruption});
+      }
+      return as_records(decisions);
+    };
+    const Decisions decisions = from_records(tuner.attr("decide")(identity, hardware, nb::cpp_function(search)));
+
+    tune::Replay replay = [&] {
+      const nb::gil_scoped_release without_gil;
+      return tune::replay(std::move(graph), targets, decisions, model);
+    }();
+    if (!replay.unapplied.empty()) tuner.attr("notice_unapplied")(as_records(replay.unapplied));
+    return std::move(replay.plan);
+  };
+}
+
+}  // namespace fusile::torch

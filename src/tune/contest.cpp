@@ -1,0 +1,93 @@
+#include "tune/contest.h"
+
+#include <algorithm>
+#include <deque>
+#include <numeric>
+
+#include "fuse/cost.h"
+#include "runtime/variants.h"
+#include "support/text.h"
+
+namespace fusile::tune {
+
+std::string Call::key() const { return text(id, ' ', changes, " [", join(sizes), ']'); }
+
+double Call::predicted_seconds() const {
+  const Machine machine = instance->target->machine();
+  double seconds = machine.launch_seconds;
+  for (const auto& [body, members] : instance->bundle.families) {
+    seconds += members * (estimate_seconds(body, machine) - machine.launch_seconds);
+  }
+  return seconds;
+}
+
+double Side::predicted_seconds() const {
+  double seconds = 0;
+  for (const Call& call : calls) seconds += static_cast<double>(call.count) * call.predicted_seconds();
+  return seconds;
+}
+
+Side kernels_of(const Plan& plan, const Targets& targets) {
+  Side side{.storages = std::make_shared<const std::vector<Storage>>(plan.storages)};
+  std::map<int, Variants> kernels;
+  // Working out an instance is the costly part, so launches that are plainly alike are spared it.
+  std::map<std::string, size_t> by_launch;
+  std::map<std::string, size_t> by_key;
+  for (const Plan::Step& any : plan.steps) {
+    const auto* step = std::get_if<Plan::KernelStep>(&any);
+    if (step == nullptr) continue;
+    const int number = plan.kernel_of(*step);
+    if (!kernels.contains(number)) {
+      const Bundle bundle = plan.bundle_of(*step);
+      kernels.try_emplace(number, bundle, targets(bundle.families[0].body.device));
+    }
+    const Variants& kernel = kernels.at(number);
+    const std::vector<int64_t> sizes = hinted(step->sizes);
+    const Facts facts = kernel.expect(step->buffers, sizes);
+    const auto [known, is_new] = by_launch.try_emplace(text(number, ';', join(facts.alignments), ';', join(sizes)));
+    if (is_new) {
+      const auto instance = std::make_shared<const Instance>(kernel.instantiate(facts, sizes));
+      Call call{instance, instance->id(), instance->changes_in(plan.decisions), {}, step->buffers, step->ops, 0};
+      kernel.scale(facts, sizes, call.sizes);
+      known->second = by_key.try_emplace(call.key(), side.calls.size()).first->second;
+      if (known->second == side.calls.size()) side.calls.push_back(std::move(call));
+    }
+    ++side.calls[known->second].count;
+  }
+  return side;
+}
+
+Contest contest_between(const Side& incumbent, const Side& challenger) {
+  std::map<std::string, int64_t> surplus;
+  for (const Call& call : incumbent.calls) surplus[call.key()] += call.count;
+  for (const Call& call : challenger.calls) surplus[call.key()] -= call.count;
+  int64_t repeats = 0;
+  for (const auto& [key, count] : surplus) repeats = std::gcd(repeats, count);
+
+  const auto own_part = [&](const Side& side, int sign) {
+    Side part{.storages = side.storages};
+    for (const Call& call : side.calls) {
+      const int64_t count = sign * surplus.at(call.key());
+      if (count > 0) part.calls.emplace_back(call).count = count / repeats;
+    }
+    return part;
+  };
+  return {own_part(incumbent, 1), own_part(challenger, -1)};
+}
+
+std::string to_text(const Contest& contest) {
+  std::string result;
+  for (const Side& side : contest) {
+    std::map<StorageId, size_t> numbers;
+    for (const Call& call : side.calls) {
+      result += text(call.count, " x ", call.key(), " on");
+      for (const Place& place : call.buffers)
+        result += text(' ', numbers.try_emplace(place.storage, numbers.size()).first->second);
+      result += '\n';
+    }
+    result += '\n';
+  }
+  return result;
+}
+
+}  // namespace fusile::tune

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+
+#include "fuse/plan.h"
+#include "runtime/instance.h"
+
+namespace fusile::tune {
+
+/// A kernel as a plan launches it when every size has its hint.
+struct Call {
+  std::shared_ptr<const Instance> instance;
+  std::string id;  ///< the instance's
+  std::string changes;
+  std::vector<int64_t> sizes;
+  /// These two are of its first launch.
+  std::vector<Place> buffers;
+  std::vector<std::string> ops;
+  int64_t count = 1;
+
+  /// Equal for calls that do the same work.
+  std::string key() const;
+  /// What the cost model expects of one launch.
+  double predicted_seconds() const;
+};
+
+/// Some of a plan's kernels, in the order of their first launches.
+struct Side {
+  std::vector<Call> calls;
+  std::shared_ptr<const std::vector<Storage>> storages;
+
+  double predicted_seconds() const;
+};
+
+/// Two ways to do the same work: the incumbent, then its challenger.
+using Contest = std::array<Side, 2>;
+
+/// All the kernels of a plan, with the schedules that were decided on.
+Side kernels_of(const Plan& plan, const Targets& targets);
+
+/// What differs between two plans' kernels. A difference that repeats, as in equal layers, is in it once.
+Contest contest_between(const Side& incumbent, const Side& challenger);
+
+/// Equal for contests that are bound to end alike on one machine.
+std::string to_text(const Contest& contest);
+
+}  // namespace fusile::tune

@@ -1,0 +1,150 @@
+#include "tune/scratch.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "support/error.h"
+#include "support/hash.h"
+
+namespace fusile::tune {
+namespace {
+
+/// A pointer keeps the alignment that it has in the plan, up to this.
+constexpr int64_t kAlignment = 256;
+/// A block repeats this many made-up elements.
+constexpr int64_t kPatternLength = 1 << 16;
+/// Copies of the inputs stop at either limit. The bytes are more than a last-level cache holds.
+constexpr int64_t kMaxCopies = 8;
+constexpr int64_t kMaxCopiedBytes = 256 << 20;
+
+/// By buffer: the least bound that an index which is computed from it is checked against, or 0.
+std::vector<int64_t> index_bounds_of(const Body& body) {
+  std::vector<int64_t> by_term(body.terms.size());
+  std::vector<int64_t> by_buffer(body.buffers.size());
+  const auto tighten = [](int64_t& bound, int64_t other) {
+    if (other > 0) bound = bound == 0 ? other : std::min(bound, other);
+  };
+  for (auto id = static_cast<TermId>(body.terms.size()) - 1; id >= 0; --id) {
+    const Term& term = body.terms[id];
+    if (const auto* check = term.as<term::CheckedIndex>()) by_term[id] = check->bound.hint();
+    if (const auto* load = term.as<term::Load>()) {
+      tighten(by_buffer[load->buffer], by_term[id]);
+    } else {
+      for (const TermId operand : term.operands) tighten(by_term[operand], by_term[id]);
+    }
+  }
+  return by_buffer;
+}
+
+uint64_t made_up_bits(DType dtype, int64_t index_bound, uint64_t random) {
+  if (is_float(dtype)) return to_bits(convert(0.5 + static_cast<double>(random % 1024) / 1024, dtype), dtype);
+  if (dtype == DType::Bool) return random % 2;
+  // No divisor is zero.
+  return index_bound > 0 ? random % index_bound : 1 + random % 15;
+}
+
+int64_t first_byte(const Place& place) { return place.layout.offset.hint() * byte_size(place.dtype); }
+
+int64_t input_bytes(const std::vector<Storage>& storages) {
+  int64_t bytes = 0;
+  for (const Storage& storage : storages) {
+    if (storage.kind == Storage::Kind::Input && storage.dtype != DType::Opaque)
+      bytes += storage.elements.hint() * byte_size(storage.dtype);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+/// The part of a storage that one side touches.
+struct Scratch::Need {
+  Kind kind;
+  int64_t begin;  ///< in bytes
+  int64_t end;
+  bool is_input;
+};
+
+std::map<StorageId, Scratch::Need> Scratch::needs_of(const Side& side) {
+  std::map<StorageId, Need> needs;
+  for (const Call& call : side.calls) {
+    auto place = call.buffers.begin();
+    for (const auto& [body, members] : call.instance->bundle.families) {
+      const std::vector<int64_t> bounds = index_bounds_of(body);
+      for (size_t i = 0; i < members * body.buffers.size(); ++i, ++place) {
+        const Storage& storage = (*side.storages)[place->storage];
+        const int64_t begin = first_byte(*place) / kAlignment * kAlignment;
+        const Kind kind{storage.device.kind, storage.device.index, place->dtype, 0, 0, false};
+        Need& need = needs.try_emplace(place->storage, Need{kind, begin, begin, storage.kind == Storage::Kind::Input})
+                         .first->second;
+        need.begin = std::min(need.begin, begin);
+        need.end = std::max(need.end, first_byte(*place) + span_of(place->sizes, place->layout.strides).hint() *
+                                                               byte_size(place->dtype));
+        need.kind.is_written |= body.buffers[i % body.buffers.size()].written;
+        need.kind.index_bound = std::max(need.kind.index_bound, bounds[i % bounds.size()]);
+        need.kind.elements = (need.end - need.begin) / byte_size(need.kind.dtype) + 1;
+      }
+    }
+  }
+  return needs;
+}
+
+Handle Scratch::make_block(const Kind& kind, int number) const {
+  const int bytes = byte_size(kind.dtype);
+  const int64_t length = std::min(kind.elements, kPatternLength);
+  std::vector<uint64_t> pattern(length);
+  for (int64_t i = 0; i < length; ++i) {
+    const uint64_t bits = made_up_bits(kind.dtype, kind.index_bound, mix(mix(number, i), kind.elements));
+    std::memcpy(reinterpret_cast<std::byte*>(pattern.data()) + i * bytes, &bits, bytes);
+  }
+  // As bytes, which any host can copy.
+  const std::array<int64_t, 2> sizes{(kind.elements + length - 1) / length, length * bytes};
+  Handle block =
+      host_.allocate({kind.device_kind, kind.device_index}, {DType::UInt8, sizes, std::array<int64_t, 2>{sizes[1], 1}});
+  if (kind.device_kind == Device::Kind::Cpu) prefer_huge_pages(host_.data(block, true), sizes[0] * sizes[1]);
+  host_.copy(block, host_.wrap(pattern.data(), {DType::UInt8, sizes, std::array<int64_t, 2>{0, 1}}));
+  return block;
+}
+
+std::array<std::vector<Scratch::Pointers>, 2> Scratch::provide(const Contest& contest) {
+  const std::array needs{needs_of(contest[0]), needs_of(contest[1])};
+  int64_t own_input_bytes = 1;
+  for (const auto& [storage, need] : needs[0]) own_input_bytes += need.is_input ? need.end - need.begin : 0;
+  const int64_t copies = std::clamp<int64_t>(
+      std::min(input_bytes(*contest[0].storages), kMaxCopiedBytes) / own_input_bytes, 1, kMaxCopies);
+
+  // By side, copy and storage.
+  std::array<std::vector<std::map<StorageId, Blocks::key_type>>, 2> chosen;
+  Blocks wanted;
+  for (const int side : {0, 1}) {
+    std::map<Kind, int> taken;
+    for (int64_t copy = 0; copy < copies; ++copy) {
+      auto& own = chosen[side].emplace_back();
+      for (const auto& [storage, need] : needs[side]) {
+        own[storage] =
+            copy == 0 || need.is_input ? std::pair(need.kind, taken[need.kind]++) : chosen[side][0].at(storage);
+        if (!wanted.insert(blocks_.extract(own[storage])).inserted) wanted.try_emplace(own[storage]);
+      }
+    }
+  }
+  blocks_ = std::move(wanted);
+  for (auto& [key, block] : blocks_) {
+    if (!block) block = make_block(key.first, key.second);
+  }
+
+  std::array<std::vector<Pointers>, 2> result;
+  for (const int side : {0, 1}) {
+    for (const auto& own : chosen[side]) {
+      Pointers& pointers = result[side].emplace_back();
+      for (const Call& call : contest[side].calls) {
+        pointers.emplace_back();
+        for (const Place& place : call.buffers) {
+          auto* block = static_cast<std::byte*>(host_.data(blocks_.at(own.at(place.storage)), true));
+          pointers.back().push_back(block + (first_byte(place) - needs[side].at(place.storage).begin));
+        }
+      }
+    }
+  }
+  return result;
+}
+
+}  // namespace fusile::tune

@@ -1,0 +1,130 @@
+#include <algorithm>
+#include <chrono>
+
+#include "support/error.h"
+#include "tune/scratch.h"
+#include "tune/timer.h"
+
+namespace fusile::tune {
+namespace {
+
+/// A sample repeats its side for about this long, which dwarfs reading the clock and waiting for a GPU.
+constexpr double kSampleSeconds = 1e-3;
+constexpr int64_t kMaxRepeats = 1000;
+
+std::string code_of(const Call& call) { return text(call.id, ' ', call.changes); }
+
+/// A GPU that fails an assertion is lost to the process, so no index that made-up data leads to may be a fault.
+std::unique_ptr<Kernel> compile_without_faults(const Call& call) {
+  Instance instance = *call.instance;
+  const Schedule schedule = instance.schedule(call.changes).value();
+  for (Bundle::Family& family : instance.bundle.families) {
+    for (Term& term : family.body.terms) {
+      if (auto* check = std::get_if<term::CheckedIndex>(&term.op)) check->faults = false;
+    }
+  }
+  return instance.compile(schedule);
+}
+
+class Stopwatch final : public Timer {
+ public:
+  explicit Stopwatch(Host& host) : host_(host), scratch_(host) {}
+
+  void prepare(std::span<const Contest> contests, const Interruption& interruption) override {
+    std::vector<std::pair<const Call*, Compiled*>> missing;
+    for (const Contest& contest : contests) {
+      for (const Side& side : contest) {
+        for (const Call& call : side.calls) {
+          const auto [entry, is_new] = compiled_.try_emplace(code_of(call));
+          if (is_new) missing.emplace_back(&call, &entry->second);
+        }
+      }
+    }
+    const auto compile = [&](size_t number) {
+      const auto [call, compiled] = missing[number];
+      try {
+        compiled->kernel = compile_without_faults(*call);
+      } catch (const std::exception& failure) {
+        compiled->failure = failure.what();
+      }
+    };
+    run_in_parallel(missing.size(), compile, interruption);
+  }
+
+  Sampler start(const Contest& contest) override {
+    std::array<std::vector<Scratch::Pointers>, 2> pointers = scratch_.provide(contest);
+    for (const int side : {0, 1}) {
+      Runner& runner = runners_[side] = {.side = &contest[side], .pointers = std::move(pointers[side])};
+      for (const Call& call : contest[side].calls) {
+        const auto& [kernel, failure] = compiled_.at(code_of(call));
+        if (kernel == nullptr) throw Error(failure);
+        runner.kernels.push_back(kernel.get());
+      }
+      time(runner, 1);
+      runner.repeats = std::min(static_cast<int64_t>(kSampleSeconds / time(runner, 1)) + 1, kMaxRepeats);
+    }
+    return [this](int side) {
+      // The first run pays for what the other side left in the caches.
+      time(runners_[side], 1);
+      return time(runners_[side], runners_[side].repeats);
+    };
+  }
+
+ private:
+  struct Compiled {
+    std::unique_ptr<Kernel> kernel;
+    std::string failure;
+  };
+  struct Runner {
+    const Side* side = nullptr;
+    std::vector<Scratch::Pointers> pointers;
+    std::vector<const Kernel*> kernels = {};
+    int64_t repeats = 1;
+    size_t runs = 0;
+  };
+
+  void run(Runner& runner) {
+    const std::vector<Call>& calls = runner.side->calls;
+    const int64_t rounds = std::ranges::max_element(calls, {}, &Call::count)->count;
+    for (int64_t round = 0; round < rounds; ++round) {
+      const Scratch::Pointers& pointers = runner.pointers[runner.runs++ % runner.pointers.size()];
+      for (size_t i = 0; i < calls.size(); ++i) {
+        if (round >= calls[i].count) continue;
+        runner.kernels[i]->run(pointers[i], calls[i].sizes, host_);
+        host_.release_scratch();
+      }
+    }
+  }
+
+  /// A copy to the CPU returns once all earlier work on the stream is done.
+  void wait_for(Device device) {
+    if (device.kind == Device::Kind::Cpu) return;
+    uint8_t byte = 0;
+    const Geometry scalar{DType::UInt8, {}, {}};
+    host_.copy(host_.wrap(&byte, scalar), host_.allocate(device, scalar));
+  }
+
+  double time(Runner& runner, int64_t repeats) {
+    std::vector<Device> devices;
+    for (const Call& call : runner.side->calls) {
+      const Device device = call.instance->bundle.families[0].body.device;
+      if (std::ranges::find(devices, device) == devices.end()) devices.push_back(device);
+    }
+    const auto start = std::chrono::steady_clock::now();
+    for (int64_t repeat = 0; repeat < repeats; ++repeat) run(runner);
+    for (const Device device : devices) wait_for(device);
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    return std::max(elapsed.count() / static_cast<double>(repeats), 1e-9);
+  }
+
+  Host& host_;
+  Scratch scratch_;
+  std::map<std::string, Compiled> compiled_;
+  std::array<Runner, 2> runners_;
+};
+
+}  // namespace
+
+std::unique_ptr<Timer> make_stopwatch(Host& host) { return std::make_unique<Stopwatch>(host); }
+
+}  // namespace fusile::tune
