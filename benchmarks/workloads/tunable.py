@@ -3,7 +3,6 @@
 Each takes a device and returns `(fn, args)`, as in `kernels`.
 """
 
-import torch
 import torch.nn.functional as F
 
 from workloads.kernels import _rand, _rows

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from fusile import _pytorch
+from fusile import _pytorch, _random
 from fusile._attention import prefer_fused_attention
 from fusile._decompositions import DECOMPOSITIONS
 from fusile._fusile import Function
@@ -50,11 +50,14 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, object] | None = None,
     ) -> Callable[..., Any]:
-        compile_aten = functools.partial(self._compile, options=parse_options(mode, options))
+        parsed = parse_options(mode, options)
+        compile_aten = functools.partial(self._compile, options=parsed)
+        decompositions = DECOMPOSITIONS if parsed.eager_random else {**DECOMPOSITIONS, **_random.DECOMPOSITIONS}
         prefer_fused_attention(module)
-        return _pytorch.compile_through_aten(module, example_inputs, compile_aten, DECOMPOSITIONS)
+        return _pytorch.compile_through_aten(module, example_inputs, compile_aten, decompositions)
 
     def _compile(self, module: fx.GraphModule, gradients: list[int], options: Options) -> _pytorch.Run:
+        _random.draw_seeds_together(module)
         if options.graph_pass is not None:
             module = run_graph_pass(module, options.graph_pass)
         log.debug("compiling %s", module.graph)

@@ -21,12 +21,14 @@ MODES: dict[str, dict[str, Any]] = {
 @dataclass(frozen=True)
 class Options:
     graph_pass: GraphPass | None = None
+    eager_random: bool = False
     tuning_seconds: float | None = None
     tuning_file: str | os.PathLike[str] | None = None
     tuning_log: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         self._require("graph_pass", callable(self.graph_pass), "callable")
+        self._require("eager_random", isinstance(self.eager_random, bool), "True or False")
         self._require("tuning_seconds", type(self.tuning_seconds) in (int, float), "a number")
         for name in ("tuning_file", "tuning_log"):
             self._require(name, isinstance(getattr(self, name), str | os.PathLike), "a path")

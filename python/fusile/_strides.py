@@ -64,7 +64,20 @@ _EAGER_LAYOUTS: dict[Callable[..., _Layout | None], list[Any]] = {
         aten.replication_pad3d.default,
     ],
     _contiguous_on_cpu: [aten.log_sigmoid_forward.default],
+    lambda _, x, *__: _like_input_on_cpu(x): [
+        aten.native_batch_norm_backward.default,
+        aten.reflection_pad2d_backward.default,
+        aten.reflection_pad3d_backward.default,
+        aten.replication_pad2d_backward.default,
+        aten.replication_pad3d_backward.default,
+    ],
     _contiguous: [
+        aten._log_softmax_backward_data.default,
+        aten._softmax_backward_data.default,
+        aten.glu_backward.default,
+        aten.huber_loss_backward.default,
+        aten.mse_loss_backward.default,
+        aten.smooth_l1_loss_backward.default,
         aten.nll_loss2d_forward.default,
         aten.normal.Tensor_Tensor,
         aten.normal.Tensor_float,
@@ -108,7 +121,9 @@ def _trace_uncorrected(op: Any, *arguments: object, **keywords: object) -> Any:
         _correcting.reset(token)
 
 
-def _laid_out(tensor: torch.Tensor, layout: _Layout) -> torch.Tensor:
+def _laid_out(tensor: torch.Tensor | None, layout: _Layout) -> torch.Tensor | None:
+    if tensor is None:  # a gradient that was not asked for
+        return None
     if isinstance(layout, torch.memory_format):
         return tensor.contiguous(memory_format=layout)
     return tensor.permute(list(layout)).contiguous().permute([layout.index(dim) for dim in range(tensor.dim())])

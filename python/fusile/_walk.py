@@ -50,9 +50,11 @@ def compile_graph(
             return arguments[0][arguments[1]]
         example = node.meta.get("val", ...)
         is_sequence = isinstance(example, list | tuple)
+        # An opaque result is never read, not even to copy it into the layout that it was traced with.
+        describe = (lambda _: ...) if _pytorch.is_in_flight(node) else sizes.traced
         results = importer.call(
             *_pytorch.prepare_call(node.target, arguments, keywords),
-            [sizes.traced(item) for item in (example if is_sequence else [example])],
+            [describe(item) for item in (example if is_sequence else [example])],
             is_sequence,
             sizes.bound_by(node),
         )

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "aten/value.h"
+#include "aten/call.h"
 
 namespace fusile::aten {
 
@@ -23,6 +23,9 @@ Selection select_slices(Value source, const Dims& dims, std::vector<Value> indic
 Selection select_by_indices(Value source, const std::vector<std::optional<Value>>& given);
 /// One element for each of `indices`, which have the source's rank and give the position along `dim`.
 Selection select_elements(Value source, int dim, Value indices);
+
+/// `base` with `values`, which are broadcast to the selection, written or combined into it.
+Value put(const Call& call, Value base, const Selection& selection, Value values, std::optional<ScalarOp> combine = {});
 
 inline Value at_least_1d(Value x) { return x.rank() == 0 ? x.unsqueeze(0) : x; }
 

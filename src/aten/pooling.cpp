@@ -1,5 +1,7 @@
 // Pooling. A small window is unrolled into shifted views, which makes a pointwise kernel. A large one is a reduction.
 
+#include "aten/pooling.h"
+
 #include <numeric>
 
 #include "aten/rules.h"
@@ -30,7 +32,7 @@ Axes sliding_axes(const Call& call, int count, const Shape& dilations) {
   const Shape strides = call.integers(call.integers(2).empty() ? 1 : 2);
   Axes axes;
   for (int k = 0, dim = call.rank() - count; k < count; ++k, ++dim) {
-    const auto own = [&](const Shape& numbers) { return numbers.size() == 1 ? numbers[0] : numbers.at(k); };
+    const auto own = [&](const Shape& numbers) { return along_axis(numbers, k); };
     const Expr taps = own(call.integers(1));
     const Expr padding = own(call.integers(3));
     const Expr span = (taps - 1) * own(dilations) + 1;
@@ -40,11 +42,6 @@ Axes sliding_axes(const Call& call, int count, const Shape& dilations) {
         {dim, start, start + span, taps, own(dilations), padding, max(last_end - call.tensor(0).size(dim), 0)});
   }
   return axes;
-}
-
-Expr longest_adaptive_window(const Expr& size, const Expr& windows) {
-  if (const auto even = exact_div(size, windows)) return *even;
-  return ceil_div(size + windows - std::gcd(known_divisor(size), known_divisor(windows)), windows);
 }
 
 Axes adaptive_axes(const Call& call, int count) {
@@ -77,23 +74,11 @@ Value over_windows(const Call& call, const Axes& axes, ScalarOp combine, ScalarO
     x = padded(x, axis.dim, axis.padding, axis.overhang, fill);
     window.push_back(axis.taps);
   }
-  const auto term_at = [&](const Shape& index, const Shape& sizes) {
+  return over_taps(call, window, combine, [&](const Shape& index, const Shape& sizes) {
     Shape map = index_of(call.sizes());
     for (size_t k = 0; k < axes.size(); ++k) map[axes[k].dim] = axes[k].position(index[k]) + axes[k].padding;
     return term({index, sizes, x.view(sizes, map)});
-  };
-
-  if (const auto taps = element_count(window).constant(); taps && *taps <= kMaxUnrolledTaps) {
-    Value result = term_at(Shape(axes.size()), call.sizes());
-    for (int64_t tap = 1; tap < *taps; ++tap) {
-      result = apply(combine, {result, term_at(unflatten_index(tap, window), call.sizes())});
-    }
-    return result.widened();
-  }
-  Shape sizes = call.sizes();
-  sizes.insert(sizes.end(), window.begin(), window.end());
-  const Dims dims = dim_range(call.rank(), static_cast<int>(sizes.size()));
-  return term_at(index_variables(Role::Dim, window, call.rank()), sizes).reduce(combine, dims).squeeze(dims);
+  });
 }
 
 /// The position of the first maximum in each window, or of the last NaN, counted within the pooled dimensions.
@@ -163,6 +148,25 @@ auto adaptive_average_pool(int count) {
 }
 
 }  // namespace
+
+Expr longest_adaptive_window(const Expr& size, const Expr& windows) {
+  if (const auto even = exact_div(size, windows)) return *even;
+  return ceil_div(size + windows - std::gcd(known_divisor(size), known_divisor(windows)), windows);
+}
+
+Value over_taps(const Call& call, const Shape& window, ScalarOp combine,
+                const std::function<Value(const Shape& tap, const Shape& sizes)>& term) {
+  if (const auto taps = element_count(window).constant(); taps && *taps <= kMaxUnrolledTaps) {
+    Value result = term(Shape(window.size()), call.sizes());
+    for (int64_t tap = 1; tap < *taps; ++tap)
+      result = apply(combine, {result, term(unflatten_index(tap, window), call.sizes())});
+    return result.widened();
+  }
+  Shape sizes = call.sizes();
+  sizes.insert(sizes.end(), window.begin(), window.end());
+  const Dims dims = dim_range(call.rank(), static_cast<int>(sizes.size()));
+  return term(index_variables(Role::Dim, window, call.rank()), sizes).reduce(combine, dims).squeeze(dims);
+}
 
 // Pooling in one dimension is traced as pooling in two.
 Rules pooling_rules() {

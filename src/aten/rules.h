@@ -32,6 +32,8 @@ Rules math_rules();
 Rules normalization_rules();
 Rules normalization_backward_rules();
 Rules pooling_rules();
+Rules pooling_backward_rules();
+Rules random_rules();
 Rules reduction_rules();
 Rules scan_rules();
 Rules scatter_rules();

@@ -10,24 +10,6 @@ namespace {
 
 using Combine = std::optional<ScalarOp>;
 
-/// `values` broadcast to the selection.
-Value put(const Call& call, Value base, const Selection& selection, Value values, Combine combine = {}) {
-  const DType dtype = base.dtype();
-  values = values.to(dtype);
-  decline_unless(!combine || !is_float8(dtype));
-  if (!call.on_cpu()) {
-    // Threads race where indices repeat. ATen sorts them when asked to be deterministic.
-    decline_unless(!call.settings().deterministic || values.literal() || (combine && !is_float(dtype)));
-    if (combine && byte_size(dtype) < 4) {
-      return put(call, base.to(is_float(dtype) ? DType::Float32 : DType::Int32), selection, values, combine).to(dtype);
-    }
-  }
-  if (combine && dtype == DType::Bool)
-    combine = *combine == ScalarOp::Add || *combine == ScalarOp::Max ? ScalarOp::Or : ScalarOp::And;
-  const ValueId updates = values.broadcast(selection.sizes()).id();
-  return base.with(base.graph().scatter(base.id(), updates, selection.index_ids(), selection.where, combine));
-}
-
 /// Combines `values` into `base` as the reduction that PyTorch calls `name`.
 Value put_reduced(const Call& call, Value base, const Selection& selection, Value values, std::string_view name,
                   bool include_self) {
@@ -154,6 +136,23 @@ Value reduce(const Call& call, const Target& target) {
 }
 
 }  // namespace
+
+Value put(const Call& call, Value base, const Selection& selection, Value values, Combine combine) {
+  const DType dtype = base.dtype();
+  values = values.to(dtype);
+  decline_unless(!combine || !is_float8(dtype));
+  if (!call.on_cpu()) {
+    // Threads race where indices repeat. ATen sorts them when asked to be deterministic.
+    decline_unless(!call.settings().deterministic || values.literal() || (combine && !is_float(dtype)));
+    if (combine && byte_size(dtype) < 4) {
+      return put(call, base.to(is_float(dtype) ? DType::Float32 : DType::Int32), selection, values, combine).to(dtype);
+    }
+  }
+  if (combine && dtype == DType::Bool)
+    combine = *combine == ScalarOp::Add || *combine == ScalarOp::Max ? ScalarOp::Or : ScalarOp::And;
+  const ValueId updates = values.broadcast(selection.sizes()).id();
+  return base.with(base.graph().scatter(base.id(), updates, selection.index_ids(), selection.where, combine));
+}
 
 Rules scatter_rules() {
   const auto plain_slices = [](const Call& call) { return slices(call); };

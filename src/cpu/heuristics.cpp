@@ -67,7 +67,10 @@ int64_t splits_of(int64_t tasks, int64_t most) {
 
 Knobs for_pointwise(const Body& body, const AxisOrder& order, int lanes) {
   Knobs knobs;
-  lay_lines(body, order.kept, lanes, knobs);
+  const int64_t length = lay_lines(body, order.kept, lanes, knobs);
+  // Long chains of arithmetic wait for each other's results. Two registers to a vector interleave two such chains.
+  if (lanes <= 8 && work_per_point(body) >= 24 && length % (2 * lanes) == 0 && all_points(body) >= 8 * kTilePoints)
+    knobs.lanes = 2 * knobs.lanes;
   return knobs;
 }
 

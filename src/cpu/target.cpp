@@ -60,11 +60,13 @@ class CpuTarget final : public Target {
         hardware_(text(processor_.name, " CPU with ", processor_.lanes(), " lanes")) {}
 
   Machine machine() const override {
+    // Fitted to two Zen 3 cores by benchmarks/calibrate.py, but for the launch, which is the cost of waking a thread.
     return {.launch_seconds = 1e-6,
-            .bytes_per_second = kBytesPerSecond,
-            .additions_per_second = kInstructionsPerSecond * processor_.lanes(),
+            .bytes_per_second = 45e9,
+            .additions_per_second = 7.5e9 * processor_.lanes(),
             .wide_alignment = 64,
             .narrows_indices = false,
+            .distant_penalty = 20,
             .hardware = hardware_};
   }
 

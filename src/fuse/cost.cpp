@@ -13,6 +13,9 @@ constexpr double kScatteredPenalty = 3;
 /// How much of that a transposing tile saves.
 constexpr double kTiledShare = 0.9;
 
+/// An access is distant if its lanes are a line apart, and its lines do not stay in the cache for their neighbours.
+constexpr int64_t kLineBytes = 64;
+constexpr double kCachedBytes = 256 << 10;
 /// Arithmetic mostly hides behind memory traffic, or the reverse. This much of the lesser still shows.
 constexpr double kExposedShare = 0.25;
 
@@ -30,25 +33,30 @@ double distinct_bytes(const Body& body) {
 
 Features features_of(const Body& body) {
   const std::vector<int> order = memory_order(body);
-  const auto is_scattered = [&](const Access& access) {
+  const auto stride_of = [&](const Access& access) {
     const std::optional<Expr> stride = order.empty() ? std::nullopt : stride_along(body, access, order.back());
-    return stride && !stride->mentions(Role::Axis) && !stride->mentions(Role::Data) && std::abs(stride->hint()) > 1;
+    return stride && !stride->mentions(Role::Axis) && !stride->mentions(Role::Data) ? std::abs(stride->hint()) : 0;
   };
-  double scattered_bytes = 0;
-  for (const Access& access : accesses(body)) scattered_bytes += is_scattered(access) ? access.bytes : 0;
+  Features features{distinct_bytes(body), 0, 0, total_work(body)};
+  const auto count = [&](const Access& access, double scattered_share, double distant_share) {
+    const int64_t stride = stride_of(access);
+    if (stride > 1) features.scattered_bytes += scattered_share * access.bytes;
+    if (stride * byte_size(body.buffers[access.buffer].dtype) >= kLineBytes && access.bytes > kCachedBytes)
+      features.distant_bytes += distant_share * access.bytes;
+  };
+  for (const Access& access : accesses(body)) count(access, 1, 1);
   // A tile brings its two groups in line.
-  if (const auto transposition = scattered_bytes > 0 ? find_transposition(body) : std::nullopt) {
+  if (const auto transposition = features.scattered_bytes > 0 ? find_transposition(body) : std::nullopt) {
     for (const Transposition::Side& side : transposition->sides) {
-      for (const Access& access : side.accesses)
-        scattered_bytes -= is_scattered(access) ? kTiledShare * access.bytes : 0;
+      for (const Access& access : side.accesses) count(access, -kTiledShare, -1);
     }
   }
-  return {distinct_bytes(body), scattered_bytes, total_work(body)};
+  return features;
 }
 
 double estimate_seconds(const Body& body, const Machine& machine) {
-  const auto [bytes, scattered_bytes, work] = features_of(body);
-  const double traffic = bytes + scattered_bytes * (kScatteredPenalty - 1);
+  const auto [bytes, scattered_bytes, distant_bytes, work] = features_of(body);
+  const double traffic = bytes + scattered_bytes * (kScatteredPenalty - 1) + distant_bytes * machine.distant_penalty;
   const double moving = traffic / machine.bytes_per_second;
   const double computing = work / machine.additions_per_second;
   return machine.launch_seconds + std::max(moving, computing) + kExposedShare * std::min(moving, computing);

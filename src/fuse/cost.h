@@ -12,6 +12,7 @@ double distinct_bytes(const Body& body);
 struct Features {
   double bytes;            ///< `distinct_bytes`
   double scattered_bytes;  ///< those for which neighbouring lanes do not touch neighbouring elements
+  double distant_bytes;    ///< those of them for which each lane touches a cache line of its own
   double work;             ///< in additions
 };
 Features features_of(const Body& body);

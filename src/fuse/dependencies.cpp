@@ -1,6 +1,7 @@
 #include "fuse/dependencies.h"
 
 #include <algorithm>
+#include <limits>
 #include <queue>
 #include <utility>
 
@@ -31,6 +32,11 @@ std::vector<int> Dependencies::sort() {
   for (int step = 0; step < steps_.size(); ++step) {
     if (steps_[step].absorbed) continue;
     ++remaining;
+    if (steps_[step].is_postponed) {
+      int& priority = steps_[step].priority = std::numeric_limits<int>::max();
+      for (const int next : steps_[step].after) priority = std::min(priority, steps_[next].priority);
+      steps_[step].gate = priority;
+    }
     waiting[step] = steps_[step].before.size();
     if (waiting[step] == 0) ready.emplace(steps_[step].priority, step);
   }
@@ -41,6 +47,7 @@ std::vector<int> Dependencies::sort() {
     steps_[step].rank = static_cast<int>(order.size());
     order.push_back(step);
     for (const int next : steps_[step].after) {
+      steps_[next].gate = std::max(steps_[next].gate, steps_[step].gate);
       if (--waiting[next] == 0) ready.emplace(steps_[next].priority, next);
     }
   }
@@ -87,6 +94,7 @@ void Dependencies::merge(int kept, int absorbed, const Reordering& reordering) {
   Step& gone = steps_[absorbed];
   gone.absorbed = true;
   steps_[kept].priority = std::max(steps_[kept].priority, gone.priority);
+  steps_[kept].gate = std::max(steps_[kept].gate, gone.gate);
   for (const int before : std::exchange(gone.before, {})) {
     steps_[before].after.erase(absorbed);
     add(before, kept);

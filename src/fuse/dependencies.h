@@ -16,11 +16,21 @@ class Dependencies {
 
   /// All edges are added before the first merge.
   void add(int before, int after);
+  /// The step is to run only just before the first that needs it.
+  void postpone(int step) { steps_[step].is_postponed = true; }
   const std::set<int>& predecessors(int step) const { return steps_[step].before; }
 
   /// The steps that remain, in an order that respects every edge.
   std::vector<int> sort();
   bool is_before(int left, int right) const { return steps_[left].rank < steps_[right].rank; }
+
+  /// Whether one of the two follows a postponed step, before which the other would have run.
+  bool straddle_a_wait(int left, int right) const {
+    const auto precedes = [&](int early, int late) {
+      return steps_[early].gate < steps_[late].gate && steps_[early].priority < steps_[late].gate;
+    };
+    return precedes(left, right) || precedes(right, left);
+  }
 
   /// The steps that must change sides for two others to become neighbours.
   struct Reordering {
@@ -38,6 +48,8 @@ class Dependencies {
     int priority;
     int rank = 0;
     bool absorbed = false;
+    bool is_postponed = false;
+    int gate = -1;  ///< the highest priority among the postponed steps that it follows
     std::set<int> before = {};
     std::set<int> after = {};
   };

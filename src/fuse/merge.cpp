@@ -220,6 +220,8 @@ class Merger {
     if (ours.points != theirs.points && ours.points != theirs.rows && ours.rows != theirs.points) {
       return Refusal{"their sizes differ"};
     }
+    if (steps_.dependencies.straddle_a_wait(step, other))
+      return Refusal{"one can run while the other waits for a collective"};
     const auto reordering = steps_.dependencies.plan_merge(step, other);
     if (!reordering) return Refusal{"another step must run between them"};
 

@@ -21,7 +21,7 @@ std::vector<std::string> operator_names(const Graph& graph, const std::vector<Va
     if (works && graph[value].origin >= 0) origins.insert(graph[value].origin);
   }
   std::vector<std::string> names;
-  for (const int origin : origins) names.push_back(graph.origins[origin]);
+  for (const int origin : origins) names.push_back(graph.origins[origin].name);
   if (names.empty()) names.emplace_back("copy");
   return names;
 }

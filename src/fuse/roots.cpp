@@ -1,6 +1,7 @@
 #include "fuse/roots.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "graph/growth.h"
@@ -19,6 +20,10 @@ constexpr double kExposedWork = 0.5;
 /// A stored value must still be loaded at every use. That costs as much as loading a narrower one and widening it.
 constexpr double kReloadWork = 2;
 
+/// Loads that are consecutive along a shorter dimension than this are not far apart along another.
+constexpr int64_t kLongDimension = 16;
+constexpr double kManyElements = 1 << 16;
+
 /// One computation of a value: in the loops of `root`, at `index`.
 struct Evaluation {
   ValueId root;
@@ -34,6 +39,8 @@ struct Evaluation {
 struct Upstream {
   double work = 0;
   double bytes = 0;
+  /// The long dimensions along which one or another of the loads is consecutive, a bit for each.
+  uint64_t inner_dims = 0;
 };
 
 double count_of(const Shape& sizes) { return static_cast<double>(element_count(sizes).hint()); }
@@ -76,6 +83,27 @@ class RootChooser {
            byte_size(graph_[node.operands[0]].dtype) < byte_size(node.dtype);
   }
 
+  uint64_t inner_dim_of(ValueId value) const {
+    const Place& place = layouts_.places[value];
+    for (size_t dim = 0; dim < place.sizes.size(); ++dim) {
+      if (place.layout.strides[dim] == 1 && place.sizes[dim].hint() >= kLongDimension) return uint64_t{1} << dim;
+    }
+    return 0;
+  }
+
+  /// Some dimensions of the node's operand, as its own.
+  static uint64_t through(const Node& node, uint64_t dims) {
+    const auto* view = node.as<op::View>();
+    if (view == nullptr) return node.is<op::Apply>() ? dims : 0;
+    uint64_t own = 0;
+    for (size_t dim = 0; dim < view->map.size(); ++dim) {
+      const Expr& entry = view->map[dim];
+      if ((dims >> dim & 1) != 0 && entry.kind() == Expr::Kind::Variable && entry.role() == Role::Dim)
+        own |= uint64_t{1} << entry.id();
+    }
+    return own;
+  }
+
   void measure_upstream() {
     std::vector<int> users(graph_.size());
     for (const Node& node : graph_.nodes) {
@@ -99,6 +127,7 @@ class RootChooser {
         const double share = std::min(1.0, count_of(source.sizes) / std::max(count_of(node.sizes), 1.0));
         own.work += part.work * (node.is<op::Cat>() ? 1 : share);
         own.bytes += part.bytes * share;
+        if (share == 1) own.inner_dims |= through(node, is_loaded ? inner_dim_of(operand) : part.inner_dims);
       }
       upstream_.push_back(own);
     }
@@ -168,20 +197,26 @@ class RootChooser {
       read += std::min(distinct, elements);
       merges_back = merges_back && distinct == elements && count_of(loop_sizes(evaluation.root)) == elements;
     }
-    const bool repeats = computed > elements;
+    // A reduction cannot tile, so it would gather one of two operands that disagree about their layout.
+    const bool gathers =
+        std::popcount(upstream_[value].inner_dims) > 1 && elements >= kManyElements &&
+        std::ranges::any_of(evaluations, [&](const Evaluation& use) { return graph_[use.root].is<op::Reduce>(); });
+    const bool repeats = computed > elements || gathers;
     if (!repeats && (!judge_.keeps_record() || elements <= 1)) return false;
 
     const Machine machine = targets_(node.device)->machine();
     const Upstream& upstream = upstream_[value];
     const double spared_work = std::max(0.0, upstream.work - kReloadWork);
     const double recomputing = kExposedWork * (computed - elements) * spared_work / machine.additions_per_second +
-                               (read - elements) * upstream.bytes / machine.bytes_per_second;
+                               ((read - elements) * upstream.bytes +
+                                (gathers ? elements * byte_size(node.dtype) * machine.distant_penalty : 0)) /
+                                   machine.bytes_per_second;
     // A root that its users read element for element can share a kernel with one of them.
     const double storing =
         merges_back ? read * byte_size(node.dtype) / machine.bytes_per_second
                     : machine.launch_seconds + (elements + read) * byte_size(node.dtype) / machine.bytes_per_second;
     // Storing what is computed once spares nothing that the model knows of, so it is the last thing to try.
-    const double stake = repeats ? std::max(storing, recomputing) : storing / 100;
+    const double stake = repeats ? std::max(storing, recomputing) : storing / 10;
     return !judge_.keeps_together(Judge::Kind::Value, !repeats || recomputing <= storing, stake,
                                   [&] { return identify(value, evaluations); });
   }

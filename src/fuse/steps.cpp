@@ -70,8 +70,8 @@ std::set<int> sizes_used(const Graph& graph, const Layouts& layouts, const std::
   return ids;
 }
 
-/// Calls with effects keep their order. A step that uses a data-dependent size waits for the call that binds it, and
-/// for the assertions about it that the user's program has made by then.
+/// Calls with effects keep their order, but for waits. A step that uses a data-dependent size waits for the call that
+/// binds it, and for the assertions about it that the user's program has made by then.
 void order_by_effects(Steps& steps, const Graph& graph, const Layouts& layouts, const Extractor& extractor) {
   std::map<int, int> binders;
   std::map<ValueId, int> effects;
@@ -79,7 +79,8 @@ void order_by_effects(Steps& steps, const Graph& graph, const Layouts& layouts, 
     const auto* call = graph[steps.values[step]].as<op::Call>();
     if (call == nullptr) continue;
     for (const int id : call->sizes_bound) binders[id] = step;
-    if (!call->has_effects) continue;
+    if (call->waits) steps.dependencies.postpone(step);
+    if (!call->has_effects || call->waits) continue;
     if (!effects.empty()) steps.dependencies.add(effects.rbegin()->second, step);
     effects[steps.values[step]] = step;
   }

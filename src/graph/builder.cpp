@@ -54,14 +54,14 @@ ValueId GraphBuilder::share(Node node) {
   return entry->second;
 }
 
-void GraphBuilder::begin_operator(std::string name) { graph_.origins.push_back(std::move(name)); }
+void GraphBuilder::begin_operator(std::string name, int number) { graph_.origins.push_back({std::move(name), number}); }
 
 bool GraphBuilder::require_at_most(const Expr& left, const Expr& right, std::string_view complaint) {
   if (known_less(right, left)) return false;
   const Expr excess = left - right;
   std::vector<Contract::Requirement>& known = graph_.contract.requirements;
   if (!known_at_most(left, right) && std::ranges::count(known, excess, &Contract::Requirement::excess) == 0) {
-    known.push_back({excess, text(graph_.origins.empty() ? "" : graph_.origins.back() + ": ", complaint)});
+    known.push_back({excess, text(graph_.origins.empty() ? "" : graph_.origins.back().name + ": ", complaint)});
   }
   return true;
 }

@@ -18,7 +18,7 @@ class GraphBuilder {
   Graph finish() && { return std::move(graph_); }
 
   /// Nodes added from now on are credited to the user's operator `name`.
-  void begin_operator(std::string name);
+  void begin_operator(std::string name, int number = -1);
   /// Has each call check that `left <= right`, if that is not proven. False if it never holds.
   [[nodiscard]] bool require_at_most(const Expr& left, const Expr& right, std::string_view complaint);
   void prefer_strides(ValueId value, Shape strides);
@@ -45,6 +45,8 @@ class GraphBuilder {
   /// The pieces have one dtype and rank.
   ValueId cat(std::vector<ValueId> pieces, int dim);
   ValueId reduce(ScalarOp combine, ValueId value, std::vector<int> dims);
+  /// The sum along `dims` of the products of two tensors of equal sizes, as a matrix product.
+  ValueId sum_of_products(ValueId left, ValueId right, std::vector<int> dims);
   ValueId scan(ScalarOp combine, ValueId value, int dim);
   /// `values` and `indices` have equal sizes, in whose variables `where` is written.
   ValueId scatter(ValueId base, ValueId values, const std::vector<ValueId>& indices, op::Gather where,

@@ -62,6 +62,8 @@ struct Cat {
 struct Reduce {
   ScalarOp combine;  ///< Add, Mul, Min or Max; And or Or for bool
   std::vector<int> dims;
+  /// A matrix product: the operand is a Mul of two views, and a product need not be rounded before it is added.
+  bool contracts = false;
 };
 
 /// Running totals along `dim`, each including its own element. Never on a 16-bit float.
@@ -97,6 +99,7 @@ struct Call {
   bool has_effects = false;            ///< never dropped, and kept in order with other such calls
   std::vector<Expr> sizes_read;        ///< the symbolic integers among its arguments
   std::vector<int> sizes_bound;        ///< ids of the data-dependent sizes that are known once it has run
+  bool waits = false;                  ///< for work that another call began, so the later it runs the better
   bool fills_result = false;           ///< it is handed the memory for its one result
 };
 
@@ -162,12 +165,17 @@ struct Contract {
   std::vector<Requirement> requirements;
 };
 
+/// One of the user's operators, for reports.
+struct Origin {
+  std::string name;
+  int number = -1;  ///< the front end's, by which it knows where in the user's program that is
+};
+
 /// A functional program over tensors. Operands come before their users.
 struct Graph {
   std::vector<Node> nodes;
   Contract contract;
-  /// The names of the user's operators, for reports.
-  std::vector<std::string> origins;
+  std::vector<Origin> origins;
 
   const Node& operator[](ValueId value) const { return nodes[value]; }
   ValueId size() const { return static_cast<ValueId>(nodes.size()); }

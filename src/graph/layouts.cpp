@@ -203,7 +203,7 @@ std::optional<Place> view_of(const Place& place, const Node& view) {
 
 std::string Layouts::origin_of(const Graph& graph, ValueId value) const {
   while (value >= first_appended) value = graph[value].operands[0];
-  return graph[value].origin >= 0 ? graph.origins[graph[value].origin] : "a copy";
+  return graph[value].origin >= 0 ? graph.origins[graph[value].origin].name : "a copy";
 }
 
 Layouts assign_layouts(Graph& graph) { return LayoutPass(graph).run(); }

@@ -30,6 +30,7 @@ constexpr auto kScalarOps = std::to_array<ScalarOpInfo>({
     {"div", 2, 8},    {"fmod", 2, 40},   {"min", 2, 2},     {"max", 2, 2},
     {"eq", 2, 1},     {"ne", 2, 1},      {"lt", 2, 1},      {"le", 2, 1},
     {"not", 1, 1},    {"and", 2, 1},     {"or", 2, 1},      {"xor", 2, 1},      {"shl", 2, 1},    {"shr", 2, 1},
+    {"threefry", 3, 100},
     {"fma", 3, 1},    {"sqrt", 1, 8},    {"floor", 1, 1},   {"ceil", 1, 1},     {"trunc", 1, 1},  {"rint", 1, 1},
     {"rsqrt", 1, 12}, {"exp", 1, 14},    {"exp2", 1, 12},   {"expm1", 1, 20},   {"log", 1, 22},   {"log2", 1, 22},
     {"log10", 1, 22}, {"log1p", 1, 30},  {"sigmoid", 1, 22}, {"erf", 1, 26},    {"erfc", 1, 60},

@@ -73,6 +73,8 @@ enum class ScalarOp : uint8_t {
   Not, And, Or, Xor,
   // Integers. The count is within [0, bits); Shr copies the sign of a signed dtype.
   Shl, Shr,
+
+  Threefry,  ///< int32: (key, key, counter) to random bits, the first word of Threefry-2x32-20 for (counter, 0).
   // Floats, exact.
   Fma, Sqrt, Floor, Ceil, Trunc,
   Round,  ///< to nearest even

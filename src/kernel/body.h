@@ -51,6 +51,7 @@ struct Apply {
 /// Its operand, combined over all the reduced axes.
 struct Reduce {
   ScalarOp combine;
+  bool contracts = false;  ///< as in the graph
 };
 /// Its operand, combined over the points of the ordered axes up to and including this one.
 struct Scan {

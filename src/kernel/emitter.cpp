@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "kernel/strided_load.h"
+#include "kernel/threefry.h"
 #include "kernel/traffic.h"
 #include "support/error.h"
 #include "support/overloaded.h"
@@ -111,6 +112,7 @@ Reg Emitter::compute(const Term& term) {
                         },
                         [&](const term::CheckedIndex& how) { return checked_index(operands[0], how, active()); },
                         [&](const term::Apply& apply) {
+                          if (apply.op == ScalarOp::Threefry) return threefry(*code_, operands);
                           if (apply.op == ScalarOp::Cast) return code_->cast(operands[0], term.dtype);
                           if (apply.op == ScalarOp::Bitcast) return code_->bitcast(operands[0], term.dtype);
                           if (is_integer_division(apply.op, term.dtype)) {

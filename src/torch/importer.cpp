@@ -228,9 +228,10 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
   python->keywords = make_template(keywords, holes);
   python->returns_sequence = returns_sequence;
   python->keeps_operands = !callee.is_aten;
-  // Arithmetic on Python's numbers leaves no operator to ATen.
+  // Arithmetic on Python's numbers, and drawing seeds, leave no operator to ATen.
   const bool gives_number = traced_integer != nullptr || (results.size() == 1 && as<TracedFloat>(results[0]));
-  python->is_reported = callee.is_aten || callee.has_effects || !gives_number;
+  python->is_reported =
+      (callee.is_aten || callee.has_effects || !gives_number) && callee.name != "fusile.seeds.default";
   for (const nb::handle binding : bindings) bind_size(*python, binding[0], binding[1]);
   if (traced_integer != nullptr && !returns_sequence) bind_size(*python, traced_integer->value, to_int());
 
@@ -330,6 +331,7 @@ ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::
                 .needs_exact_strides = callee.operand_layout != Callee::Layout::Any,
                 .has_effects = callee.has_effects || !python.bindings.empty(),
                 .sizes_read = arguments.integers};
+  call.waits = callee.name.ends_with("c10d_functional.wait_tensor.default");
   call.fills_result = call.callee->traits().fills_result;
   for (const PythonCall::Binding& binding : python.bindings) {
     if (!binding.size.constant()) call.sizes_bound.push_back(binding.size.id());

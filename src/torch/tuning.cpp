@@ -39,13 +39,15 @@ Decisions from_records(nb::handle records) {
 nb::object describe(const tune::Call& call) {
   Features total{};
   for (const auto& [body, members] : call.instance->bundle.families) {
-    const auto [bytes, scattered_bytes, work] = features_of(body);
-    total = {total.bytes + members * bytes, total.scattered_bytes + members * scattered_bytes,
-             total.work + members * work};
+    const Features own = features_of(body);
+    for (double Features::*each :
+         {&Features::bytes, &Features::scattered_bytes, &Features::distant_bytes, &Features::work})
+      total.*each += members * own.*each;
   }
-  return record("ops"_a = call.ops, "launches"_a = call.count, "group"_a = to_text(call.instance->bundle),
+  return record("ops"_a = call.ops, "launches"_a = call.count(), "group"_a = to_text(call.instance->bundle),
                 "schedule"_a = to_text(call.instance->schedule(call.changes).value()), "bytes"_a = total.bytes,
-                "scattered_bytes"_a = total.scattered_bytes, "work"_a = total.work);
+                "scattered_bytes"_a = total.scattered_bytes, "distant_bytes"_a = total.distant_bytes,
+                "work"_a = total.work);
 }
 
 nb::object describe(const tune::Measurement& measurement) {

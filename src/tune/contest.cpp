@@ -1,7 +1,6 @@
 #include "tune/contest.h"
 
 #include <algorithm>
-#include <deque>
 #include <numeric>
 
 #include "fuse/cost.h"
@@ -23,7 +22,7 @@ double Call::predicted_seconds() const {
 
 double Side::predicted_seconds() const {
   double seconds = 0;
-  for (const Call& call : calls) seconds += static_cast<double>(call.count) * call.predicted_seconds();
+  for (const Call& call : calls) seconds += static_cast<double>(call.count()) * call.predicted_seconds();
   return seconds;
 }
 
@@ -47,20 +46,25 @@ Side kernels_of(const Plan& plan, const Targets& targets) {
     const auto [known, is_new] = by_launch.try_emplace(text(number, ';', join(facts.alignments), ';', join(sizes)));
     if (is_new) {
       const auto instance = std::make_shared<const Instance>(kernel.instantiate(facts, sizes));
-      Call call{instance, instance->id(), instance->changes_in(plan.decisions), {}, step->buffers, step->ops, 0};
+      Call call{instance, instance->id(), instance->changes_in(plan.decisions), {}, step->ops};
       kernel.scale(facts, sizes, call.sizes);
       known->second = by_key.try_emplace(call.key(), side.calls.size()).first->second;
       if (known->second == side.calls.size()) side.calls.push_back(std::move(call));
     }
-    ++side.calls[known->second].count;
+    std::vector<std::vector<Place>>& launches = side.calls[known->second].launches;
+    launches.push_back(step->buffers);
+    for (size_t i = 0; i < step->buffers.size(); ++i) {
+      if (plan.storages[step->buffers[i].storage].kind != Storage::Kind::Input)
+        launches.back()[i] = launches.front()[i];
+    }
   }
   return side;
 }
 
 Contest contest_between(const Side& incumbent, const Side& challenger) {
   std::map<std::string, int64_t> surplus;
-  for (const Call& call : incumbent.calls) surplus[call.key()] += call.count;
-  for (const Call& call : challenger.calls) surplus[call.key()] -= call.count;
+  for (const Call& call : incumbent.calls) surplus[call.key()] += call.count();
+  for (const Call& call : challenger.calls) surplus[call.key()] -= call.count();
   int64_t repeats = 0;
   for (const auto& [key, count] : surplus) repeats = std::gcd(repeats, count);
 
@@ -68,7 +72,7 @@ Contest contest_between(const Side& incumbent, const Side& challenger) {
     Side part{.storages = side.storages};
     for (const Call& call : side.calls) {
       const int64_t count = sign * surplus.at(call.key());
-      if (count > 0) part.calls.emplace_back(call).count = count / repeats;
+      if (count > 0) part.calls.emplace_back(call).launches.resize(count / repeats);
     }
     return part;
   };
@@ -80,8 +84,8 @@ std::string to_text(const Contest& contest) {
   for (const Side& side : contest) {
     std::map<StorageId, size_t> numbers;
     for (const Call& call : side.calls) {
-      result += text(call.count, " x ", call.key(), " on");
-      for (const Place& place : call.buffers)
+      result += text(call.count(), " x ", call.key(), " on");
+      for (const Place& place : call.launches[0])
         result += text(' ', numbers.try_emplace(place.storage, numbers.size()).first->second);
       result += '\n';
     }

@@ -13,11 +13,11 @@ struct Call {
   std::string id;  ///< the instance's
   std::string changes;
   std::vector<int64_t> sizes;
-  /// These two are of its first launch.
-  std::vector<Place> buffers;
-  std::vector<std::string> ops;
-  int64_t count = 1;
+  std::vector<std::string> ops;  ///< of its first launch
+  /// The buffers of each launch. All use the first one's temporaries, as the program's memory pool would have them do.
+  std::vector<std::vector<Place>> launches = {};
 
+  int64_t count() const { return static_cast<int64_t>(launches.size()); }
   /// Equal for calls that do the same work.
   std::string key() const;
   /// What the cost model expects of one launch.

@@ -67,22 +67,27 @@ struct Scratch::Need {
 std::map<StorageId, Scratch::Need> Scratch::needs_of(const Side& side) {
   std::map<StorageId, Need> needs;
   for (const Call& call : side.calls) {
-    auto place = call.buffers.begin();
+    // By buffer: its index bound, and whether it is written.
+    std::vector<std::pair<int64_t, bool>> uses;
     for (const auto& [body, members] : call.instance->bundle.families) {
       const std::vector<int64_t> bounds = index_bounds_of(body);
-      for (size_t i = 0; i < members * body.buffers.size(); ++i, ++place) {
-        const Storage& storage = (*side.storages)[place->storage];
-        const int64_t begin = first_byte(*place) / kAlignment * kAlignment;
-        const Kind kind{storage.device.kind, storage.device.index, place->dtype, 0, 0, false};
-        Need& need = needs.try_emplace(place->storage, Need{kind, begin, begin, storage.kind == Storage::Kind::Input})
-                         .first->second;
-        need.begin = std::min(need.begin, begin);
-        need.end = std::max(need.end, first_byte(*place) + span_of(place->sizes, place->layout.strides).hint() *
-                                                               byte_size(place->dtype));
-        need.kind.is_written |= body.buffers[i % body.buffers.size()].written;
-        need.kind.index_bound = std::max(need.kind.index_bound, bounds[i % bounds.size()]);
-        need.kind.elements = (need.end - need.begin) / byte_size(need.kind.dtype) + 1;
-      }
+      for (size_t i = 0; i < members * bounds.size(); ++i)
+        uses.emplace_back(bounds[i % bounds.size()], body.buffers[i % bounds.size()].written);
+    }
+    for (size_t i = 0; i < call.launches.size() * uses.size(); ++i) {
+      const Place& place = call.launches[i / uses.size()][i % uses.size()];
+      const auto [index_bound, is_written] = uses[i % uses.size()];
+      const Storage& storage = (*side.storages)[place.storage];
+      const int64_t begin = first_byte(place) / kAlignment * kAlignment;
+      const Kind kind{storage.device.kind, storage.device.index, place.dtype, 0, 0, false};
+      Need& need = needs.try_emplace(place.storage, Need{kind, begin, begin, storage.kind == Storage::Kind::Input})
+                       .first->second;
+      need.begin = std::min(need.begin, begin);
+      need.end = std::max(
+          need.end, first_byte(place) + span_of(place.sizes, place.layout.strides).hint() * byte_size(place.dtype));
+      need.kind.is_written |= is_written;
+      need.kind.index_bound = std::max(need.kind.index_bound, index_bound);
+      need.kind.elements = (need.end - need.begin) / byte_size(need.kind.dtype) + 1;
     }
   }
   return needs;
@@ -109,8 +114,8 @@ std::array<std::vector<Scratch::Pointers>, 2> Scratch::provide(const Contest& co
   const std::array needs{needs_of(contest[0]), needs_of(contest[1])};
   int64_t own_input_bytes = 1;
   for (const auto& [storage, need] : needs[0]) own_input_bytes += need.is_input ? need.end - need.begin : 0;
-  const int64_t copies = std::clamp<int64_t>(
-      std::min(input_bytes(*contest[0].storages), kMaxCopiedBytes) / own_input_bytes, 1, kMaxCopies);
+  const int64_t between_uses = std::min(input_bytes(*contest[0].storages), kMaxCopiedBytes);
+  const int64_t copies = std::clamp<int64_t>((between_uses + own_input_bytes * 3 / 4) / own_input_bytes, 1, kMaxCopies);
 
   // By side, copy and storage.
   std::array<std::vector<std::map<StorageId, Blocks::key_type>>, 2> chosen;
@@ -134,13 +139,15 @@ std::array<std::vector<Scratch::Pointers>, 2> Scratch::provide(const Contest& co
   std::array<std::vector<Pointers>, 2> result;
   for (const int side : {0, 1}) {
     for (const auto& own : chosen[side]) {
+      const auto pointer_to = [&](const Place& place) -> void* {
+        auto* block = static_cast<std::byte*>(host_.data(blocks_.at(own.at(place.storage)), true));
+        return block + (first_byte(place) - needs[side].at(place.storage).begin);
+      };
       Pointers& pointers = result[side].emplace_back();
       for (const Call& call : contest[side].calls) {
         pointers.emplace_back();
-        for (const Place& place : call.buffers) {
-          auto* block = static_cast<std::byte*>(host_.data(blocks_.at(own.at(place.storage)), true));
-          pointers.back().push_back(block + (first_byte(place) - needs[side].at(place.storage).begin));
-        }
+        for (const std::vector<Place>& buffers : call.launches)
+          std::ranges::transform(buffers, std::back_inserter(pointers.back().emplace_back()), pointer_to);
       }
     }
   }

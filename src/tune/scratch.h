@@ -9,8 +9,8 @@ namespace fusile::tune {
 /// is a random valid one.
 class Scratch {
  public:
-  /// By call, and then by buffer.
-  using Pointers = std::vector<std::vector<void*>>;
+  /// By call, launch and buffer.
+  using Pointers = std::vector<std::vector<std::vector<void*>>>;
 
   explicit Scratch(Host& host) : host_(host) {}
 

@@ -16,6 +16,8 @@ namespace {
 
 /// Fusion is settled first, but must leave the schedules their time. It gets what they leave.
 constexpr double kFusionShare = 0.5;
+/// Work that is less than this share of all the kernels' is not worth a decision.
+constexpr double kNegligibleShare = 0.005;
 /// A stored value may be merged back into its user, and each such merge must then be undone too.
 constexpr int kMaxFollowUps = 3;
 
@@ -93,9 +95,10 @@ class Search {
 
   /// Tries the open questions that have the most at stake. False if there are none.
   bool try_reversals() {
+    const double negligible = kNegligibleShare * best_.kernels.predicted_seconds();
     std::vector<std::string> ids;
     for (const auto& [id, question] : best_.questions) {
-      if (!settled_.contains(id)) ids.push_back(id);
+      if (!settled_.contains(id) && question.stake > negligible) ids.push_back(id);
     }
     std::ranges::stable_sort(ids, std::greater(), [&](const std::string& id) { return best_.questions.at(id).stake; });
     ids.resize(std::min(ids.size(), batch_size()));
@@ -125,8 +128,10 @@ class Search {
   bool try_schedules() {
     std::map<std::string, double> stakes;
     for (const Call& call : best_.kernels.calls) {
-      if (!settled_.contains(call.id)) stakes[call.id] += static_cast<double>(call.count) * call.predicted_seconds();
+      if (!settled_.contains(call.id)) stakes[call.id] += static_cast<double>(call.count()) * call.predicted_seconds();
     }
+    const double negligible = kNegligibleShare * best_.kernels.predicted_seconds();
+    std::erase_if(stakes, [&](const auto& entry) { return entry.second < negligible; });
     if (stakes.empty()) return false;
     const std::string id = std::ranges::max_element(stakes, {}, &decltype(stakes)::value_type::second)->first;
     settled_.insert(id);

@@ -11,6 +11,8 @@ namespace {
 /// A sample repeats its side for about this long, which dwarfs reading the clock and waiting for a GPU.
 constexpr double kSampleSeconds = 1e-3;
 constexpr int64_t kMaxRepeats = 1000;
+/// About what a program spends on a step besides its kernel: finding memory, and checking the variant's facts.
+constexpr double kStepSeconds = 2e-7;
 
 std::string code_of(const Call& call) { return text(call.id, ' ', call.changes); }
 
@@ -85,12 +87,12 @@ class Stopwatch final : public Timer {
 
   void run(Runner& runner) {
     const std::vector<Call>& calls = runner.side->calls;
-    const int64_t rounds = std::ranges::max_element(calls, {}, &Call::count)->count;
+    const int64_t rounds = std::ranges::max_element(calls, {}, &Call::count)->count();
+    const Scratch::Pointers& pointers = runner.pointers[runner.runs++ % runner.pointers.size()];
     for (int64_t round = 0; round < rounds; ++round) {
-      const Scratch::Pointers& pointers = runner.pointers[runner.runs++ % runner.pointers.size()];
       for (size_t i = 0; i < calls.size(); ++i) {
-        if (round >= calls[i].count) continue;
-        runner.kernels[i]->run(pointers[i], calls[i].sizes, host_);
+        if (round >= calls[i].count()) continue;
+        runner.kernels[i]->run(pointers[i][round], calls[i].sizes, host_);
         host_.release_scratch();
       }
     }
@@ -106,7 +108,9 @@ class Stopwatch final : public Timer {
 
   double time(Runner& runner, int64_t repeats) {
     std::vector<Device> devices;
+    double step_seconds = 0;
     for (const Call& call : runner.side->calls) {
+      step_seconds += kStepSeconds * static_cast<double>(call.count());
       const Device device = call.instance->bundle.families[0].body.device;
       if (std::ranges::find(devices, device) == devices.end()) devices.push_back(device);
     }
@@ -114,7 +118,7 @@ class Stopwatch final : public Timer {
     for (int64_t repeat = 0; repeat < repeats; ++repeat) run(runner);
     for (const Device device : devices) wait_for(device);
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    return std::max(elapsed.count() / static_cast<double>(repeats), 1e-9);
+    return elapsed.count() / static_cast<double>(repeats) + step_seconds;
   }
 
   Host& host_;

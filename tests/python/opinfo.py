@@ -21,8 +21,8 @@ import torch._dynamo
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 
-import fusile
 from against_eager import assert_close
+from fusile._backend import Backend
 
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 MODES = {
@@ -31,6 +31,8 @@ MODES = {
     "bfloat16": torch.bfloat16,
     "int64": torch.int64,
     "bool": torch.bool,
+    "gradients": torch.float32,
+    "permuted gradients": torch.float32,
 }
 SAMPLES_PER_ENTRY = 5
 SECONDS_PER_ENTRY = 300
@@ -45,20 +47,24 @@ def map_tensors(function, tree):
 def permuted(x):
     """The same values, channels-last from four dimensions on, and otherwise with the dimensions in reverse order."""
     order = [0, *range(2, x.dim()), 1] if x.dim() >= 4 else list(reversed(range(x.dim())))
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype).copy_(x)
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype).copy_(x.detach()).requires_grad_(x.requires_grad)
 
 
 def can_be_permuted(sample):
-    tensors = [x for x in pytree.tree_leaves(sample) if isinstance(x, torch.Tensor)]
-    return any(sum(size > 1 for size in x.shape) > 1 for x in tensors)
+    return any(sum(size > 1 for size in x.shape) > 1 for x in tensors_in(sample))
 
 
 def choose_samples(entry, mode):
     """Some (args, kwargs) that eager accepts."""
     torch.manual_seed(0)
-    samples = [((s.input, *s.args), s.kwargs) for s in entry.sample_inputs("cpu", MODES[mode])]
+    differentiates = mode.endswith("gradients")
+    samples = [
+        ((s.input, *s.args), s.kwargs) for s in entry.sample_inputs("cpu", MODES[mode], requires_grad=differentiates)
+    ]
+    if differentiates:
+        samples = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad), samples)
     random.Random(f"{entry.full_name} {mode}").shuffle(samples)
-    if mode == "permuted":
+    if mode.startswith("permuted"):
         samples = (map_tensors(permuted, sample) for sample in samples if can_be_permuted(sample))
     chosen = []
     for sample in samples:
@@ -76,8 +82,23 @@ def attempt(function, *args):
         return error
 
 
+def tensors_in(tree):
+    return [x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def gradients(result, sample):
+    """Zeros stand for none, which is what a compiled graph gives for an input that only other results depend on."""
+    leaves, outputs = ([x for x in tensors_in(tree) if x.requires_grad] for tree in (sample, result))
+    if not (leaves and outputs):
+        return []
+    upstream = [torch.empty_like(x).copy_(torch.linspace(-1, 2, x.numel()).view(x.shape)) for x in outputs]
+    return torch.autograd.grad(outputs, leaves, upstream, retain_graph=True, materialize_grads=True)
+
+
 def observe(entry, samples, run):
-    """For each sample, its results and then its arguments after the call. `run` calls a function of all samples."""
+    """For each sample, its results, its arguments after the call, and their gradients.
+
+    `run` calls a function of all samples."""
     op, samples, results = entry.op, map_tensors(copy.deepcopy, samples), []
 
     def call_each(samples):
@@ -87,7 +108,7 @@ def observe(entry, samples, run):
     torch.manual_seed(0)
     run(call_each, samples)
     return [
-        [*pytree.tree_leaves(result), *(x for x in pytree.tree_leaves(sample) if isinstance(x, torch.Tensor))]
+        [*pytree.tree_leaves(result), *tensors_in(sample), *gradients(result, sample)]
         for result, sample in zip(results, samples, strict=True)
     ]
 
@@ -96,17 +117,19 @@ def run_eagerly(entry, samples):
     return observe(entry, samples, lambda function, samples: function(samples))
 
 
-def run_aot_eager(entry, samples):
+def run_compiled(entry, samples, **options):
     torch.compiler.reset()
-    options = {"backend": "aot_eager", "fullgraph": True, "dynamic": False}
+    options = {"fullgraph": True, "dynamic": False, **options}
     return observe(entry, samples, lambda function, samples: torch.compile(function, **options)(samples))
 
 
-def run_fusile(entry, samples, fallbacks):
-    def run(function, samples):
-        fallbacks.update(fusile.explain(function, samples, fullgraph=True, dynamic=False).fallbacks)
+def run_aot_eager(entry, samples):
+    return run_compiled(entry, samples, backend="aot_eager")
 
-    return observe(entry, samples, run)
+
+def run_fusile(entry, samples, fallbacks):
+    backend = Backend(lambda graph, _: fallbacks.update(graph.library_calls))
+    return run_compiled(entry, samples, backend=backend, options={"eager_random": True})
 
 
 def strides_of(x):
@@ -119,7 +142,14 @@ def is_about_as_accurate(entry, sample, position, actual, expected):
     """Whether the result at `position` is at most twice as far from its value in float64 as eager's is."""
     if not actual.is_floating_point() or (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return False
-    exact = run_eagerly(entry, [map_tensors(lambda x: x.double() if x.is_floating_point() else x, sample)])[0][position]
+    exact = run_eagerly(
+        entry,
+        [
+            map_tensors(
+                lambda x: x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x, sample
+            )
+        ],
+    )[0][position]
     differs = ~torch.isclose(actual, expected, rtol=0, atol=0, equal_nan=True)
     return bool((actual - exact)[differs].abs().max() <= 2 * (expected - exact)[differs].abs().max())
 
@@ -196,7 +226,9 @@ def select_jobs(options):
         (name, mode)
         for mode in options.modes
         for name, entry in ENTRIES.items()
-        if entry.supports_dtype(MODES[mode], "cpu") and any(fnmatch.fnmatchcase(name, glob) for glob in options.only)
+        if (entry.supports_autograd or not mode.endswith("gradients"))
+        and entry.supports_dtype(MODES[mode], "cpu")
+        and any(fnmatch.fnmatchcase(name, glob) for glob in options.only)
     ]
     return random.Random(0).sample(jobs, options.sample) if options.sample else jobs
 

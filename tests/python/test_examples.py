@@ -29,6 +29,27 @@ def test_demo_reports_a_small_error_for_each_workload():
     assert [row for row in rows if not last_number(row) <= bound] == []
 
 
+def test_training_learns_alone_and_under_torchrun():
+    download("distilbert/distilgpt2")
+    arguments = "--steps", "4", "--layers", "1"
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+
+    alone = printed_lines("train.py", *arguments)
+    together = subprocess.check_output(
+        [*torchrun, EXAMPLES / "train.py", *arguments, "--device", "cpu"], text=True
+    ).splitlines()
+
+    for first, *_, last in (alone, together):
+        assert last_number(last) < last_number(first)
+
+
 def test_semantic_search_ranks_the_related_sentence_first():
     download("sentence-transformers/all-MiniLM-L6-v2")
 

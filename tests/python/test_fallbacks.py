@@ -66,7 +66,7 @@ FUNCTIONS = {
     "complex view": lambda x: torch.view_as_real(torch.view_as_complex((x + 1).view(4, 3, 2)) * 2j) + 1,
     "float8": lambda x: (x * 2).to(torch.float8_e4m3fn).float() + 1,
     "another device": lambda x: (x + 1).to("meta").sum().dim() + x,
-    "random draws stay apart": lambda x: (torch.rand_like(x) - torch.rand_like(x), F.dropout(x + 1), torch.randperm(5)),
+    "random draws stay apart": lambda x: torch.randperm(5) - torch.randperm(5),
     "cond": lambda x: torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (x * 2,)) + 1,
     "while loop": lambda x: torch.while_loop(lambda y: y.sum() < 999, lambda y: (y * 2,), (x.abs(),))[0] + 1,
     "map": lambda x: control_flow.map(lambda row, y: row.sin() + y, x * 2, x[0] + 1) + 1,

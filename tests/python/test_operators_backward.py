@@ -42,6 +42,19 @@ LOSSES = {
     "pixels": lambda x, w, b, at: F.nll_loss(x, at[:, None].expand(-1, x.shape[2]), reduction="none"),
     "errors": lambda x, w, b, at: F.mse_loss(w, b) + F.huber_loss(w, b, "none", 0.5) + F.smooth_l1_loss(w, b, beta=2),
 }
+POOLING = {
+    "maximum": lambda x, w, b, at: F.max_pool2d(x, 3, 2, 1) + F.max_pool2d(x.mT, 3, 2, 1).mT,
+    "dilated maximum": lambda x, w, b, at: F.max_pool2d(x, (2, 3), (1, 4), 0, 2, ceil_mode=True),
+    "3d maximum": lambda x, w, b, at: F.max_pool3d(x[None], 2, padding=1),
+    "average": lambda x, w, b, at: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "sparse average": lambda x, w, b, at: F.avg_pool1d(x, 2, 5, 1, ceil_mode=True),
+    "large average": lambda x, w, b, at: F.avg_pool2d(x, (6, 7), 1, 2, divisor_override=5),
+    "3d average": lambda x, w, b, at: F.avg_pool3d(x[None], 2, 1, 1),
+    "adaptive maximum": lambda x, w, b, at: F.adaptive_max_pool2d(x, (4, 25)),
+    "adaptive average": lambda x, w, b, at: (
+        F.adaptive_avg_pool2d(x, (4, 25)) + F.adaptive_avg_pool3d(x[None], (1, 4, 1))[0]
+    ),
+}
 
 
 def gradients(results, leaves):
@@ -51,7 +64,9 @@ def gradients(results, leaves):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("cases", [VIEWS, ACTIVATIONS, NORMS, LOSSES], ids=["views", "activations", "norms", "losses"])
+@pytest.mark.parametrize(
+    "cases", [VIEWS, ACTIVATIONS, NORMS, LOSSES, POOLING], ids=["views", "activations", "norms", "losses", "pooling"]
+)
 def test_gradients_are_generated(device, cases, dynamic):
     def function(leaves, at):
         return [case(*own, at) for case, own in zip(cases.values(), leaves, strict=True)]

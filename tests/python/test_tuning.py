@@ -60,7 +60,7 @@ def test_tuning_spares_the_users_tensors_and_random_state(always_fuse, device, t
         totals.add_(F.layer_norm(table[ids - 1000], [64]))
         return totals.sum(0) + torch.rand(64, device=device)
 
-    options = {"tuning_seconds": 2, "tuning_log": tmp_path / "log"}
+    options = {"tuning_seconds": 2, "tuning_log": tmp_path / "log", "eager_random": True}
     compiled = torch.compile(fn, backend=Backend(always_fuse=always_fuse), options=options)
     ids = torch.randint(1000, 1009, [30], device=device)
     assert_like_eager(fn, torch.randn(9, 64, device=device), ids, torch.zeros(30, 64, device=device), compiled=compiled)

@@ -1,6 +1,6 @@
 """Every use of PyTorch's private Python APIs."""
 
-from fusile._pytorch.calls import callee, custom_operator, prepare_call
+from fusile._pytorch.calls import callee, custom_operator, is_in_flight, prepare_call
 from fusile._pytorch.history import leaving_no_trace
 from fusile._pytorch.retracing import differ_only_in_layout, has_data_dependent_size, map_arguments, tracing_like
 from fusile._pytorch.saving import Run, is_saving, saveable
@@ -31,6 +31,7 @@ __all__ = [
     "elementwise_order",
     "evaluator",
     "has_data_dependent_size",
+    "is_in_flight",
     "is_known",
     "is_profiling",
     "is_saving",

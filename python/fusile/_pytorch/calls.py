@@ -3,6 +3,7 @@
 # mypy: allow-untyped-calls, disable-error-code="attr-defined"
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ def callee(target: Any, wrapped: OpOverload | None = None) -> Callee:
     schema = target._schema
     is_aten = target.namespace == "aten"
     # Another library's operator may be a collective, whose order matters.
-    is_pure = target.namespace in ("aten", "prims") and bool(schema.returns) and not schema.is_mutable
+    is_pure = target.namespace in ("aten", "prims", "fusile") and bool(schema.returns) and not schema.is_mutable
     has_effects = not is_pure or torch.Tag.nondeterministic_seeded in target.tags
     layout = _layout(target)
     # Views depend on their operand's strides, and attention wants the padded rows that it was traced with.
@@ -70,8 +71,21 @@ def custom_operator(node: fx.Node) -> object:
     """What the node calls, if that is opaque code, which may depend on the strides that it is handed."""
     if isinstance(node.target, HigherOrderOperator):
         return _wrapped_operator(node.target, node.args) or node.target
-    is_custom = isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims")
+    is_custom = isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims", "fusile")
     return node.target if is_custom else None
+
+
+def is_in_flight(node: fx.Node) -> bool:
+    """Whether the node gives what a collective is still writing, and the graph does nothing with it but wait."""
+
+    def is_wait(user: fx.Node) -> bool:
+        return str(user.target).endswith("c10d_functional.wait_tensor.default")
+
+    def only_waits(user: fx.Node) -> bool:
+        return is_wait(user) or (user.target is operator.getitem and all(map(is_wait, user.users)))
+
+    is_collective = isinstance(node.target, OpOverload) and "c10d_functional" in node.target.namespace
+    return is_collective and not is_wait(node) and all(map(only_waits, node.users))
 
 
 def prepare_call(target: Any, arguments: Any, keywords: Any) -> tuple[Callee, tuple[object, ...], dict[str, object]]:

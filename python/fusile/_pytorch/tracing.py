@@ -13,13 +13,11 @@ import torch._dynamo
 from torch import fx
 from torch._decomp import decomposition_table
 from torch._decomp.decompositions import upsample_compute_output_size
-from torch._dynamo.utils import flatten_graph_inputs
-from torch._functorch import config as autograd_config
+from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import OpOverload
-from torch.utils.checkpoint import CheckpointPolicy
 
+from fusile._pytorch.partition import is_tangent, partition
 from fusile._pytorch.saving import Run, sharing_no_cache_entry
 from fusile._pytorch.tensors import materialise
 
@@ -48,15 +46,17 @@ def compile_through_aten(
 
     def backward(graph: fx.GraphModule, _: object) -> Run:
         placeholders = graph.graph.find_nodes(op="placeholder")
-        return compile_graph(graph, [position for position, node in enumerate(placeholders) if _is_tangent(node)])
+        return compile_graph(graph, [position for position, node in enumerate(placeholders) if is_tangent(node)])
 
+    # From this, Dynamo's optimiser for DDP learns that the result's first call gives fake tensors, and makes that call.
+    counters["aot_autograd"]["total"] += 1
     compilers: dict[str, Any] = {"fw_compiler": forward, "bw_compiler": torch._dynamo.disable(backward)}
     with _keeping_upsampling_whole(), sharing_no_cache_entry():
         compiled = aot_module_simplified(
             module,
             example_inputs,
             **compilers,
-            partition_fn=_partition,
+            partition_fn=partition,
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,
         )
@@ -114,17 +114,3 @@ def _keeping_upsampling_whole() -> Iterator[None]:
                 packet.default.py_kernels.pop(key, None)
                 packet.vec.py_kernels[key] = functools.partial(_upsample_to_size, packet.default)
         yield
-
-
-def _is_tangent(placeholder: fx.Node) -> bool:
-    return placeholder.name.startswith("tangents")
-
-
-def _partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    # Left alone, the partitioner saves an input in place of its clone, even if the input is then overwritten.
-    for clone in joint.graph.find_nodes(op="call_function", target=aten.clone.default):
-        if clone.args[0].op == "placeholder" and not _is_tangent(clone.args[0]):
-            clone.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    # Its search for common subexpressions imports all of Inductor, and has merged random draws. Fusile does its own.
-    with autograd_config.patch(cse=False):
-        return min_cut_rematerialization_partition(joint, *arguments, **keywords)

@@ -22,6 +22,7 @@ bool takes(ScalarOp op, DType dtype) {
   if (is_comparison(op)) return true;
   if (op >= Not && op <= Xor) return !is_float(dtype);
   if (op == Shl || op == Shr) return is_integer(dtype);
+  if (op == Threefry) return dtype == DType::Int32;
   return op >= Fma ? is_float(dtype) : dtype != Bool;
 }
 

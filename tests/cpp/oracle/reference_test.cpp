@@ -6,6 +6,7 @@
 #include <set>
 
 #include "graph/builder.h"
+#include "reference/arithmetic.h"
 #include "reference/evaluator.h"
 #include "reference/random_graph.h"
 #include "support/error.h"
@@ -72,6 +73,10 @@ TEST_F(Reference, InexactOperationsAdmitAFewUnits) {
   EXPECT_FALSE(admits(one, {std::nan("")}));
   EXPECT_TRUE(admits(builder.apply(Floor, {one}), {0}));
   EXPECT_FALSE(admits(builder.apply(Floor, {one}), {3}));
+}
+
+TEST(Arithmetic, ThreefryGivesThePublishedAnswerForZeros) {
+  EXPECT_EQ(compute(ScalarOp::Threefry, {}, DType::Int32, DType::Int32), Scalar(int64_t{0x6b200159}));
 }
 
 TEST(RandomGraphs, CoverThePrimitivesAndLeaveLittleUnspecified) {

@@ -1,6 +1,7 @@
 #include "reference/arithmetic.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "support/error.h"
@@ -81,6 +82,21 @@ double float_result(ScalarOp op, double x, double y) {
   }
 }
 
+uint32_t threefry(uint32_t key_low, uint32_t key_high, uint32_t counter) {
+  const std::array<uint32_t, 3> key{key_low, key_high, key_low ^ key_high ^ 0x1BD11BDA};
+  uint32_t x = counter + key_low;
+  uint32_t y = key_high;
+  for (uint32_t block = 1; block <= 5; ++block) {
+    for (const int count : block % 2 == 1 ? std::array{13, 15, 26, 6} : std::array{17, 29, 16, 24}) {
+      x += y;
+      y = std::rotl(y, count) ^ x;
+    }
+    x += key[block % 3];
+    y += key[(block + 1) % 3] + block;
+  }
+  return x;
+}
+
 template <class Number>
 Number fused(const std::array<Scalar, 3>& operands) {
   const auto at = [&](int i) { return static_cast<Number>(std::get<double>(operands[i])); };
@@ -100,6 +116,7 @@ Scalar compute(ScalarOp op, const std::array<Scalar, 3>& operands, DType from, D
     case Ne: return int64_t{x != y};
     case Lt: return int64_t{x < y};
     case Le: return int64_t{x <= y};
+    case Threefry: return from_bits(threefry(to_bits(x, from), to_bits(y, from), to_bits(z, from)), to);
     case Fma: return to == DType::Float32 ? fused<float>(operands) : fused<double>(operands);
     default: break;
   }

@@ -24,7 +24,7 @@ class PretendTimer final : public Timer {
     ++contests;
     return [this, &contest](int side) {
       double total = 0;
-      for (const Call& call : contest[side].calls) total += static_cast<double>(call.count) * seconds_(call);
+      for (const Call& call : contest[side].calls) total += static_cast<double>(call.count()) * seconds_(call);
       return total;
     };
   }
@@ -157,8 +157,8 @@ TEST(Scratch, HoldsIndicesThatAreValidAndVaried) {
   const Side side = rows_picked_by([](Planning&, ValueId ids) { return ids; });
   PlainHost host;
   Scratch scratch(host);
-  const std::vector<void*> pointers = scratch.provide({side, side})[0].at(0).at(0);
-  const std::vector<Place>& buffers = side.calls.at(0).buffers;
+  const std::vector<void*> pointers = scratch.provide({side, side})[0].at(0).at(0).at(0);
+  const std::vector<Place>& buffers = side.calls.at(0).launches.at(0);
   const auto* ids = static_cast<const int64_t*>(
       pointers.at(std::ranges::find(buffers, DType::Int64, &Place::dtype) - buffers.begin()));
   EXPECT_THAT(std::set(ids, ids + 1000), testing::ElementsAre(0, 1, 2, 3, 4, 5, 6));
