@@ -64,7 +64,7 @@ class Backend:
         start = time.perf_counter()
         tuner = Tuner(options, self._always_fuse) if options.tunes else None
         try:
-            function = compile_graph(module, self._schedule_seed, self._schedule_kind, tuner)
+            function = compile_graph(module, self._schedule_seed, self._schedule_kind, tuner, options.matmul)
         except RuntimeError:
             log.error("failed to compile this graph:\n%s", module.print_readable(False, include_stride=True))
             raise
@@ -75,14 +75,18 @@ class Backend:
         run = _pytorch.taking_gradients(function, gradients)
         if not _pytorch.is_saving():
             return run
-        recompile = functools.partial(recompile_saved, gradients=gradients, decided=tuner.decided if tuner else {})
+        recompile = functools.partial(
+            recompile_saved, gradients=gradients, decided=tuner.decided if tuner else {}, matmul=options.matmul
+        )
         return _pytorch.saveable(module, run, recompile)
 
 
-def recompile_saved(module: fx.GraphModule, gradients: list[int], decided: dict[str, list[Decision]]) -> _pytorch.Run:
+def recompile_saved(
+    module: fx.GraphModule, gradients: list[int], decided: dict[str, list[Decision]], matmul: str
+) -> _pytorch.Run:
     """Users' saved functions name this function and its parameters."""
     tuner = Tuner(Options(tuning_seconds=0), decided=decided) if decided else None
-    return _pytorch.taking_gradients(compile_graph(module, tuner=tuner), gradients)
+    return _pytorch.taking_gradients(compile_graph(module, tuner=tuner, matmul=matmul), gradients)
 
 
 backend = Backend()

@@ -9,6 +9,7 @@ from typing import Any
 from fusile._graph_pass import GraphPass
 
 DEFAULT_TUNING_SECONDS = 20.0
+MATMULS = ("auto", "generated", "aten")
 
 # `torch.compile` takes a mode or options, never both, so a mode is only a name for some options.
 MODES: dict[str, dict[str, Any]] = {
@@ -22,6 +23,7 @@ MODES: dict[str, dict[str, Any]] = {
 class Options:
     graph_pass: GraphPass | None = None
     eager_random: bool = False
+    matmul: str = "auto"
     tuning_seconds: float | None = None
     tuning_file: str | os.PathLike[str] | None = None
     tuning_log: str | os.PathLike[str] | None = None
@@ -32,6 +34,8 @@ class Options:
         self._require("tuning_seconds", type(self.tuning_seconds) in (int, float), "a number")
         for name in ("tuning_file", "tuning_log"):
             self._require(name, isinstance(getattr(self, name), str | os.PathLike), "a path")
+        if self.matmul not in MATMULS:
+            raise ValueError(f"The option 'matmul' must be one of {_listed(MATMULS)}, not {self.matmul!r}.")
         if not 0 <= self.search_seconds < math.inf:
             raise ValueError(f"The option 'tuning_seconds' must be finite and at least 0, not {self.tuning_seconds}.")
 

@@ -3,6 +3,8 @@
 The function fuses like any other, and a checkpoint can compute it again. src/aten/random.cpp lowers it.
 """
 
+# mypy: allow-untyped-calls
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +28,7 @@ def _empty(
     return seed.new_empty_strided(size, stride, dtype=dtype)
 
 
-def _in_eager(fill: Callable[..., torch.Tensor], seed: torch.Tensor, *arguments: Any) -> torch.Tensor:
+def _in_eager(fill: Any, seed: torch.Tensor, *arguments: Any) -> Any:
     """For the bodies of higher-order operators, which Fusile does not compile."""
     return fill(_empty(seed, *arguments), *arguments[3:], generator=torch.Generator(seed.device).manual_seed(int(seed)))
 
@@ -134,7 +136,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
 
 def draw_seeds_together(module: fx.GraphModule) -> None:
     """Leaves the graph one call of PyTorch's generator for each device."""
-    by_device: dict[object, list[fx.Node]] = {}
+    by_device: dict[Any, list[fx.Node]] = {}
     for node in module.graph.find_nodes(op="call_function", target=SEEDS):
         by_device.setdefault(node.args[1], []).append(node)
     for device, nodes in by_device.items():

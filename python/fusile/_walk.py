@@ -22,11 +22,15 @@ def _is_literal(node: fx.Node, held: torch.Tensor) -> bool:
 
 
 def compile_graph(
-    module: fx.GraphModule, schedule_seed: int | None = None, schedule_kind: str = "", tuner: Tuner | None = None
+    module: fx.GraphModule,
+    schedule_seed: int | None = None,
+    schedule_kind: str = "",
+    tuner: Tuner | None = None,
+    matmul: str = "auto",
 ) -> Function:
     placeholders = module.graph.find_nodes(op="placeholder")
     sizes = _pytorch.SymbolicSizes()
-    importer = Importer(sizes.describe, [sizes.traced(node.meta.get("val", ...)) for node in placeholders])
+    importer = Importer(sizes.describe, [sizes.traced(node.meta.get("val", ...)) for node in placeholders], matmul)
     values: dict[fx.Node, Any] = dict(zip(placeholders, importer.inputs, strict=True))
     laid_out: dict[tuple[fx.Node, int], Value | None] = {}
 

@@ -25,10 +25,16 @@ void add_rule(Table& table, const Rule& rule) {
 const Table& rules() {
   static const Table table = [] {
     Table all;
-    for (const auto family : {activation_rules, activation_backward_rules, arithmetic_rules, assembly_rules,
-                              factory_rules, indexing_rules, logic_rules, loss_rules, math_rules, normalization_rules,
-                              normalization_backward_rules, pooling_rules, pooling_backward_rules, random_rules,
-                              reduction_rules, scan_rules, scatter_rules, upsampling_rules, view_rules}) {
+    for (const auto family : {activation_rules,    activation_backward_rules,
+                              arithmetic_rules,    assembly_rules,
+                              factory_rules,       indexing_rules,
+                              logic_rules,         loss_rules,
+                              math_rules,          matmul_rules,
+                              normalization_rules, normalization_backward_rules,
+                              pooling_rules,       pooling_backward_rules,
+                              random_rules,        reduction_rules,
+                              scan_rules,          scatter_rules,
+                              upsampling_rules,    view_rules}) {
       for (const Rule& rule : family()) add_rule(all, rule);
     }
     return all;

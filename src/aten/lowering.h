@@ -35,6 +35,8 @@ struct Argument {
 
 /// What eager's behaviour depends on, besides an operator's arguments.
 struct Settings {
+  /// Who computes the matrix products that Fusile can.
+  enum class Matmul : uint8_t { Aten, GeneratedUnlessTiny, Generated } matmul = Matmul::Aten;
   bool deterministic = false;            ///< under `torch.use_deterministic_algorithms`
   DType default_float = DType::Float32;  ///< what a Python float promotes an integer tensor to
   bool float8_saturates = false;         ///< this differs between releases of PyTorch

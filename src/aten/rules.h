@@ -29,6 +29,7 @@ Rules indexing_rules();
 Rules logic_rules();
 Rules loss_rules();
 Rules math_rules();
+Rules matmul_rules();
 Rules normalization_rules();
 Rules normalization_backward_rules();
 Rules pooling_rules();

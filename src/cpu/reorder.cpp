@@ -39,7 +39,7 @@ class Reorderer {
  private:
   Reg load(const Expr& row, const Expr& position) { return from_(matrix_, row, position + CodeBuilder::lane(lanes_)); }
   void store(const Expr& offset, Reg value) {
-    code_.store(to_, matrix_ * size_ + offset + CodeBuilder::lane(lanes_), value);
+    code_.store(to_, m_.start + matrix_ * size_ + offset + CodeBuilder::lane(lanes_), value);
   }
 
   std::vector<Reg> load_in_line(const Expr& row, int64_t count) {

@@ -14,6 +14,7 @@ struct Matrices {
   Expr used_count;
   Expr used_rows;
   Expr used_columns;
+  Expr start = 0;  ///< in the buffer that they are written to
 
   enum class Method : uint8_t {
     Tiny,          ///< vectors run across matrices

@@ -5,6 +5,7 @@
 #include "cpu/executable.h"
 #include "cpu/heuristics.h"
 #include "cpu/horizontal.h"
+#include "cpu/matmul.h"
 #include "cpu/transpose.h"
 #include "cpu/variations.h"
 #include "kernel/column_totals.h"
@@ -47,6 +48,7 @@ class CpuKernel final : public Kernel {
 
 Lowered lower(const Body& body, const Facts& facts, const Schedule& schedule) {
   if (schedule.kind == Tiles::kKind) return lower_transpose(body, facts, schedule);
+  if (schedule.kind == Matmul::kKind) return lower_matmul(body, facts, Matmul::from(schedule));
   const Knobs knobs = to_knobs(schedule, body);
   return (body.has_reduction() ? lower_reduction
           : body.is_ordered()  ? lower_ordered
@@ -67,17 +69,23 @@ class CpuTarget final : public Target {
             .wide_alignment = 64,
             .narrows_indices = false,
             .distant_penalty = 20,
-            .hardware = hardware_};
+            .hardware = hardware_,
+            // Only AMD's processors have SSE4a, and the library that PyTorch multiplies with is slow on those.
+            .outruns_blas = processor_.has("sse4a") && processor_.has("avx2") && processor_.has("fma")};
   }
 
   Schedule choose(const Body& body, const Facts& /*facts*/) const override {
     const int lanes = processor_.lanes();
+    const std::optional<Product> product = find_product(body);
+    if (product && product->reuses_both()) return choose_matmul(body, *product, lanes).schedule();
     return tiled_or(to_schedule(choose_knobs(body, lanes), body), body,
                     [&](const Transposition& transposition) { return choose_transpose(body, transposition, lanes); });
   }
 
   std::vector<Schedule> alternatives(const Body& body, const Facts& /*facts*/) const override {
-    std::vector<Schedule> schedules = alternative_transposes(body);
+    const std::optional<Product> product = find_product(body);
+    std::vector<Schedule> schedules =
+        product && product->reuses_both() ? alternative_matmuls() : alternative_transposes(body);
     for (const Knobs& knobs : spread_of_knobs(body)) schedules.push_back(to_schedule(knobs, body));
     return schedules;
   }

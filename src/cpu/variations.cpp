@@ -1,6 +1,7 @@
 #include "cpu/variations.h"
 
 #include "cpu/heuristics.h"
+#include "cpu/matmul.h"
 #include "cpu/transpose.h"
 #include "kernel/axis_order.h"
 #include "kernel/online.h"
@@ -53,6 +54,16 @@ std::vector<Schedule> variations_of(const Body& body, const Schedule& schedule, 
   // Either all threads or one.
   const bool is_threaded = points >= 2 * static_cast<double>(schedule.knobs.at("grain"));
   if (points < 8 * kCachedPoints) variations.set("grain", is_threaded ? static_cast<int64_t>(points) + 1 : 1);
+  if (schedule.kind == Matmul::kKind) {
+    variations.add(
+        choose_matmul(body, find_product(body).value(), lanes, schedule.knobs.at("packed") == 0 ? 1 : 0).schedule());
+    variations.toggle("shared");
+    variations.toggle("prefetch");
+    variations.scale("rows", 2, 24, 288);
+    variations.scale("columns", 2, 32, 128);
+    variations.scale("depth", 2, 64, 768);
+    return std::move(variations).finish();
+  }
   if (points >= kUncachedPoints && !body.is_ordered()) variations.toggle("stream");
 
   if (schedule.kind == Tiles::kKind) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernel/product.h"
 #include "kernel/transposition.h"
 
 namespace fusile {
@@ -32,7 +33,10 @@ double distinct_bytes(const Body& body) {
 }
 
 Features features_of(const Body& body) {
-  const std::vector<int> order = memory_order(body);
+  // A matrix product packs its factors, and then walks its results.
+  const std::optional<Product> product = find_product(body);
+  const std::vector<int> order =
+      product && product->reuses_both() ? product->factors[product->inner_factor(body)].axes : memory_order(body);
   const auto stride_of = [&](const Access& access) {
     const std::optional<Expr> stride = order.empty() ? std::nullopt : stride_along(body, access, order.back());
     return stride && !stride->mentions(Role::Axis) && !stride->mentions(Role::Data) ? std::abs(stride->hint()) : 0;
@@ -44,7 +48,9 @@ Features features_of(const Body& body) {
     if (stride * byte_size(body.buffers[access.buffer].dtype) >= kLineBytes && access.bytes > kCachedBytes)
       features.distant_bytes += distant_share * access.bytes;
   };
-  for (const Access& access : accesses(body)) count(access, 1, 1);
+  for (const Access& access : accesses(body)) {
+    if (!product || (access.axes & body.reduced_axes()) == 0) count(access, 1, 1);
+  }
   // A tile brings its two groups in line.
   if (const auto transposition = features.scattered_bytes > 0 ? find_transposition(body) : std::nullopt) {
     for (const Transposition::Side& side : transposition->sides) {

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "kernel/axis_order.h"
+#include "kernel/product.h"
 
 namespace fusile {
 namespace {
@@ -92,7 +93,9 @@ class Batcher {
 
   /// Nothing for a step that runs alone.
   std::optional<Traits> traits_of(const FusedStep& step) const {
-    if (step.source == nullptr || step.source->body.is_ordered() || step.source->body.totals_columns()) return {};
+    if (step.source == nullptr || step.source->body.is_ordered() || step.source->body.totals_columns() ||
+        contracts(step.source->body))
+      return {};
     const auto& [group, body, pattern] = *step.source;
     Traits traits{.device = body.device, .pattern = pattern ? pattern->key : to_text(body)};
     traits.reduces = body.has_reduction();

@@ -8,6 +8,7 @@
 
 #include "fuse/cost.h"
 #include "graph/growth.h"
+#include "kernel/product.h"
 #include "support/error.h"
 #include "support/hash.h"
 
@@ -230,6 +231,9 @@ class Merger {
     auto merged = consider(std::move(members));
     if (auto* refusal = std::get_if<Refusal>(&merged)) return std::move(*refusal);
     Candidate& candidate = std::get<Candidate>(merged);
+    const Body& body = candidate.verdict.source->body;
+    if (contracts(body) && !find_product(body))
+      return Refusal{"a matrix product takes in only elementwise work on its results"};
     if (auto refusal = weigh(step, other, candidate.verdict)) return refusal;
 
     steps_.dependencies.merge(step, other, *reordering);

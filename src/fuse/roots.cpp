@@ -178,7 +178,11 @@ class RootChooser {
   bool should_store(ValueId value, const std::vector<Evaluation>& evaluations) const {
     const Node& node = graph_[value];
     if (accumulates(node)) return true;
-    if (is_free(node)) return false;
+    const auto multiplies = [&](const Evaluation& use) {
+      const Node& root = graph_[use.root];
+      return root.is<op::Reduce>() && root.as<op::Reduce>()->contracts && root.operands[0] == value;
+    };
+    if (is_free(node) || std::ranges::any_of(evaluations, multiplies)) return false;
     // The next view may multiply the growth once more.
     if (std::ranges::any_of(evaluations, [](const Evaluation& use) { return use.growth > kMaxIndexGrowth / 4; }))
       return true;

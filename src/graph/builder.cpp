@@ -213,6 +213,14 @@ ValueId GraphBuilder::reduce(ScalarOp combine, ValueId value, std::vector<int> d
   return share({op::Reduce{combine, std::move(dims)}, node.dtype, node.device, std::move(sizes), {value}});
 }
 
+ValueId GraphBuilder::sum_of_products(ValueId left, ValueId right, int dim) {
+  const ValueId products = apply(ScalarOp::Mul, {left, right});
+  Node sum = graph_[products];
+  if (sum.sizes[dim] == 1 || is_empty(sum.sizes)) return reduce(ScalarOp::Add, products, {dim});
+  sum.sizes[dim] = 1;
+  return share({op::Reduce{ScalarOp::Add, {dim}, true}, sum.dtype, sum.device, sum.sizes, {products}});
+}
+
 ValueId GraphBuilder::scan(ScalarOp combine, ValueId value, int dim) {
   const Node& node = graph_[value];
   FUSILE_CHECK(!is_half(node.dtype), "a scan of ", node.dtype);

@@ -28,7 +28,9 @@ std::string describe_op(const Node& node) {
                         list(updates.target_sizes), " at ", describe_indexing(updates.where));
           },
           [](const op::Cat& cat) { return text("cat ", cat.dim); },
-          [](const op::Reduce& reduce) { return text("reduce ", info(reduce.combine).name, ' ', list(reduce.dims)); },
+          [](const op::Reduce& reduce) {
+            return text(reduce.contracts ? "contract " : "reduce ", info(reduce.combine).name, ' ', list(reduce.dims));
+          },
           [](const op::Reinterpret& how) {
             return text("reinterpret ", list(how.operand_strides), " as ", list(how.layout.strides), " at ",
                         how.layout.offset);

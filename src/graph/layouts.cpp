@@ -68,6 +68,10 @@ class LayoutPass {
     } else {
       placer_.settle(value, placer_.new_place(node, placer_.natural_strides(node)), Residence::Optional);
     }
+    // A matrix product reads each element of its factors many times.
+    if (node.is<op::Reduce>() && node.as<op::Reduce>()->contracts) {
+      for (const ValueId factor : graph_[node.operands[0]].operands) placer_.require(factor);
+    }
   }
 
   void place_operands(ValueId value, const Node& node) {

@@ -19,7 +19,9 @@ std::string describe(const Term& term) {
           [](const term::CheckedIndex& how) { return text(how.wraps ? "wrap" : "check", " below ", how.bound); },
           [](const term::Apply& apply) { return text(info(apply.op).name); },
           [](const term::Scan& scan) { return text("scan ", info(scan.combine).name); },
-          [](const term::Reduce& reduce) { return text("reduce ", info(reduce.combine).name); },
+          [](const term::Reduce& reduce) {
+            return text(reduce.contracts ? "contract " : "reduce ", info(reduce.combine).name);
+          },
       },
       term.op);
 }

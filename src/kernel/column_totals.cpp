@@ -88,7 +88,7 @@ std::vector<ColumnView> column_views(const Group& group) {
   for (size_t output = 0; output < group.outputs.size(); ++output) {
     const ValueId value = group.outputs[output].value;
     const auto* reduce = graph[value].as<op::Reduce>();
-    if (reduce == nullptr || is_used[value]) continue;
+    if (reduce == nullptr || reduce->contracts || is_used[value]) continue;
     const Shape& sizes = graph[graph[value].operands[0]].sizes;
     ColumnView& view = by_shape[text(join(sizes), ';', join(reduce->dims))];
     if (view.combines.empty()) view = {group, std::vector<std::optional<ScalarOp>>(group.outputs.size())};

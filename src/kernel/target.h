@@ -77,6 +77,7 @@ struct Machine {
   double distant_penalty = 0;
   /// Equal for devices whose timings carry over to each other. The target owns the text.
   std::string_view hardware = {};
+  bool outruns_blas = false;  ///< with its generated matrix products
 };
 
 /// A back end for one device. Every method may be called from many threads at once.

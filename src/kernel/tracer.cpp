@@ -65,7 +65,8 @@ TermId Tracer::accumulate(ValueId value, const Shape& operand_index) {
   const TermId operand = trace(node.operands[0], operand_index);
   if (const auto* scan = node.as<op::Scan>())
     return accumulated_[value] = add({term::Scan{scan->combine}, node.dtype, {operand}});
-  return accumulated_[value] = add({term::Reduce{node.as<op::Reduce>()->combine}, node.dtype, {operand}});
+  return accumulated_[value] = add(
+             {term::Reduce{node.as<op::Reduce>()->combine, node.as<op::Reduce>()->contracts}, node.dtype, {operand}});
 }
 
 std::pair<Shape, TermId> Tracer::update(const Node& updates, const Shape& index) {

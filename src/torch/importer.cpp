@@ -52,9 +52,14 @@ nb::object mutated(const nb::tuple& arguments) {
   return wrap({std::move(result)});
 }
 
-aten::Settings current_settings() {
+aten::Settings current_settings(std::string_view matmul) {
+  using enum aten::Settings::Matmul;
+  const bool is_faster = matmul == "auto" && native_target({})->machine().outruns_blas;
   const nb::module_ torch = nb::module_::import_("torch");
-  return {.deterministic = nb::cast<bool>(torch.attr("are_deterministic_algorithms_enabled")()),
+  return {.matmul = matmul == "generated" ? Generated
+                    : is_faster           ? GeneratedUnlessTiny
+                                          : Aten,
+          .deterministic = nb::cast<bool>(torch.attr("are_deterministic_algorithms_enabled")()),
           .default_float = dtype_from_python(torch.attr("get_default_dtype")()).value(),
           .float8_saturates = nb::cast<bool>(pytorch_helper("FLOAT8_SATURATES"))};
 }
@@ -75,8 +80,8 @@ Interruption python_signals() {
 
 }  // namespace
 
-Importer::Importer(nb::object describe_size, const nb::list& inputs)
-    : settings_(current_settings()), symbols_(std::move(describe_size)) {
+Importer::Importer(nb::object describe_size, const nb::list& inputs, std::string_view matmul)
+    : settings_(current_settings(matmul)), symbols_(std::move(describe_size)) {
   bind_input_sizes(inputs, true);
   // A backward graph may be given a product of sizes without its factors.
   bind_input_sizes(inputs, false);

@@ -18,8 +18,9 @@ namespace fusile::torch {
 /// opaque object. Arguments are Values and Python constants, in any containers.
 class Importer {
  public:
-  /// `describe_size` is as for Symbols. `inputs` are the traced arguments of the graph.
-  Importer(nb::object describe_size, const nb::list& inputs);
+  /// `describe_size` is as for Symbols. `inputs` are the traced arguments of the graph. `matmul` is the option of that
+  /// name.
+  Importer(nb::object describe_size, const nb::list& inputs, std::string_view matmul);
 
   const nb::list& inputs() const { return inputs_; }
   /// A tensor that the graph holds. It becomes one more input.

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "support/error.h"
@@ -52,7 +53,7 @@ void define(nb::module_& module) {
   nb::class_<Value>(module, "Value").def_prop_ro("traced_offset", traced_offset);
 
   nb::class_<Importer>(module, "Importer")
-      .def(nb::init<nb::object, const nb::list&>())
+      .def(nb::init<nb::object, const nb::list&, std::string_view>())
       .def_prop_ro("inputs", &Importer::inputs)
       .def("constant", &Importer::constant)
       .def("call", &Importer::call)

@@ -19,6 +19,8 @@ aten = torch.ops.aten
 
 # Parts of the names of operators that fuse, but take too many passes or too much work to be computed twice.
 _COSTLY = ("norm", "pool", "scatter", "index_", "cum", "upsample", "loss", "_foreach", "embedding_dense", "fusile")
+# Their operands must be in memory, as a library's are.
+_MATMULS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
 
 
 def is_tangent(placeholder: fx.Node) -> bool:
@@ -30,6 +32,7 @@ def _operator_classes() -> Any:
     """The partitioner knows only the operators that Inductor decomposes others into."""
     usual = partitioners.get_default_op_list()
     names = {name.rpartition(".")[0] for name in lowered_operators()}
+    names -= _MATMULS
     packets = {name: getattr(aten, name) for name in sorted(names) if "." not in name and hasattr(aten, name)}
     cheap = [packet for name, packet in packets.items() if not any(part in name for part in _COSTLY)]
     return dataclasses.replace(

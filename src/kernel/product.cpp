@@ -1,0 +1,63 @@
+#include "kernel/product.h"
+
+#include <algorithm>
+
+namespace fusile {
+namespace {
+
+bool is_sum(const Term& term) { return term.as<term::Reduce>() != nullptr; }
+
+/// The axes of the set, from the largest stride of the access to the smallest.
+std::vector<int> by_stride(const Body& body, const Access& access, AxisSet set) {
+  std::vector<int> axes;
+  for (int axis = 0; axis < body.axes.size(); ++axis) {
+    if ((set >> axis & 1) != 0) axes.push_back(axis);
+  }
+  std::ranges::stable_sort(axes, std::greater(), [&](int axis) { return typical_stride(body, access, axis); });
+  return axes;
+}
+
+}  // namespace
+
+int Product::inner_factor(const Body& body) const {
+  const Access store{body.stores[0].buffer, body.stores[0].offset, body.stores[0].axes};
+  return !factors[0].axes.empty() && stride_along(body, store, factors[0].axes.back()) == 1 ? 0 : 1;
+}
+
+bool contracts(const Body& body) {
+  return std::ranges::any_of(body.terms,
+                             [](const Term& term) { return is_sum(term) && term.as<term::Reduce>()->contracts; });
+}
+
+std::optional<Product> find_product(const Body& body) {
+  const AxisSet depth = body.reduced_axes();
+  if (!contracts(body) || depth == 0 || std::ranges::count_if(body.terms, is_sum) > 1) return {};
+  if (std::ranges::any_of(body.stores, [&](const Body::Store& store) { return (store.axes & depth) != 0; })) return {};
+
+  Product product{static_cast<TermId>(std::ranges::find_if(body.terms, is_sum) - body.terms.begin())};
+  const Term& multiplication = body.terms[body.terms[product.sum].operands[0]];
+  if (multiplication.as<term::Apply>() == nullptr || multiplication.as<term::Apply>()->op != ScalarOp::Mul) return {};
+  const std::vector<Access> all = accesses(body);
+  for (const int side : {0, 1}) {
+    const auto load = std::ranges::find_if(
+        all, [&](const Access& access) { return !access.is_store && access.id == multiplication.operands[side]; });
+    if (load == all.end() || !body.terms[load->id].operands.empty()) return {};
+    product.factors[side].load = *load;
+  }
+
+  auto& [first, second] = product.factors;
+  AxisSet outer = ~depth;
+  for (Product::Factor& factor : product.factors) {
+    std::vector<int>& axes = factor.axes =
+        by_stride(body, factor.load, factor.load.axes & (first.load.axes ^ second.load.axes) & ~depth);
+    while (!is_linear(body, factor.load, axes)) axes.erase(axes.begin());
+    for (const int axis : axes) outer &= ~(AxisSet{1} << axis);
+  }
+  product.outer = by_stride(body, all.back(), outer);
+  product.depth = by_stride(body, (first.load.bytes > second.load.bytes ? first : second).load, depth);
+  for (Product::Factor& factor : product.factors)
+    factor.runs_along_depth = stride_along(body, factor.load, product.depth.back()) == 1;
+  return product;
+}
+
+}  // namespace fusile
