@@ -12,6 +12,7 @@ namespace fusile::cpu {
 namespace {
 
 constexpr int kUnroll = 4;
+constexpr double kUncachedBytes = 1 << 20;
 constexpr int64_t kLineElements = kCacheLineBytes / sizeof(float);
 
 /// Some axes as one, cut into blocks.
@@ -29,6 +30,13 @@ struct Dimension {
   Expr extent;
   int64_t block;
   Expr blocks;
+};
+
+/// One block of a dimension.
+struct Span {
+  const Dimension& dimension;
+  Expr first;
+  Expr used;
 };
 
 /// Which block, by its number along each dimension.
@@ -190,6 +198,7 @@ class MatmulWriter {
     const Expr depth = depth_.used(block.depth);
     const auto multiply_tile = [&](const Expr& panel) {
       if (how_.prefetch != 0) prefetch(code, outer, block, strip, panel);
+      prefetch_results(code, outer, block, strip * (columns_.block / width_) + panel);
       std::vector<Reg> tile(how_.height * how_.vectors);
       for (Reg& sum : tile) sum = code.variable(code.constant(0.0, {DType::Float32, lanes_}));
       const auto step = [&](const Expr& k) {
@@ -252,11 +261,44 @@ class MatmulWriter {
     }
   }
 
+  /// Likewise for the large tensors that `finish` will touch, whose lines are too short for the hardware to follow.
+  void prefetch_results(CodeBuilder& code, const Emitter& outer, const Block& block, const Expr& tile) const {
+    const Span across = result_span(block, false);
+    const Span along = result_span(block, true);
+    const int64_t lines_along = (along.dimension.block + kLineElements - 1) / kLineElements;
+    const Expr lines =
+        ceil_div(lines_along * across.dimension.block, rows_.block / how_.height * (columns_.block / width_));
+    for (const Access& access : accesses(body_)) {
+      if ((access.axes & body_.reduced_axes()) != 0 || access.bytes < kUncachedBytes ||
+          access.offset.mentions(Role::Data))
+        continue;
+      code.when(code.less(depth_.blocks - 2, block.depth), [&] {
+        code.loop(0, lines, [&](const Expr& line) {
+          const auto [number, part] = divide(tile * lines + line, lines_along);
+          const Expr offset = outer.at(across.dimension.axes, across.first + number)
+                                  .at(along.dimension.axes, along.first + part * kLineElements)
+                                  .locate(access.offset);
+          code.append({ins::Prefetch{access.buffer, true}, {}, {code.index(offset)}});
+        });
+      });
+    }
+  }
+
+  bool transposes_results() const { return product_.inner_factor(body_) != how_.packed; }
+
+  /// The block in the dimension that the results' lines lie along, or in the one that they lie across.
+  Span result_span(const Block& block, bool along) const {
+    const bool is_rows = along == transposes_results();
+    const Dimension& dimension = is_rows ? rows_ : columns_;
+    const Expr& number = is_rows ? block.row : block.column;
+    return {dimension, number * dimension.block, dimension.used(number)};
+  }
+
   /// The rest of the body, in vectors along the dimension that its results are stored along.
   void finish(CodeBuilder& code, Emitter& outer, const Block& block, int sums) const {
-    std::pair across{&rows_, block.row};
-    std::pair along{&columns_, block.column};
-    if (product_.inner_factor(body_) != how_.packed) {
+    const Span across = result_span(block, false);
+    const Span along = result_span(block, true);
+    if (transposes_results()) {
       const Matrices matrix{1, rows_.block, columns_.block, 1, 1, rows_.used(block.row), columns_.used(block.column)};
       const int transposed = local(code, matrix.buffer_elements(lanes_));
       const auto read = [&](const Expr& /*matrix*/, const Expr& row, const Expr& columns) {
@@ -264,14 +306,12 @@ class MatmulWriter {
       };
       emit_reorder(code, read, transposed, matrix, lanes_);
       sums = transposed;
-      std::swap(across, along);
     }
-    const Dimension& line = *along.first;
+    const Dimension& line = along.dimension;
     const Tiling tiling(body_, line.axes, {std::ssize(line.axes), 1, line.block, lanes_});
     outer.hoist();
     const auto finish_line = [&](const Expr& number) {
-      Segment segment{outer.at(across.first->axes, across.second * across.first->block + number), 0,
-                      along.second * line.block, line.used(along.second),
+      Segment segment{outer.at(across.dimension.axes, across.first + number), 0, along.first, along.used,
                       std::gcd(known_divisor(line.extent), line.block)};
       segment.emitter.hoist();
       tiling.sweep(code, segment, 1, [&](Points& points) {
@@ -279,7 +319,7 @@ class MatmulWriter {
         points.emitter.store_all();
       });
     };
-    code.loop(0, across.first->used(across.second), finish_line, 1, across.first->block);
+    code.loop(0, across.used, finish_line, 1, across.dimension.block);
   }
 
   const Body& body_;

@@ -168,7 +168,7 @@ class Printer {
     const bool scattered = operand(position).type.lanes > 1;
     std::optional<IrValue> mask;
     if (std::ssize(instruction().operands) > position + 1) mask = ir_.splat(operand(position + 1), type.lanes);
-    const IrValue pointer = element_pointer(id, operand(position));
+    const IrValue pointer = element_pointer(id, instruction().operands[position]);
     const std::string element = element_of(id).mangled();
     const std::string vector = text('v', type.lanes, element);
     if (scattered) {
@@ -179,9 +179,15 @@ class Printer {
     return {whole, i32(alignment), mask, false, text(vector, ".p0", vector)};
   }
 
-  IrValue element_pointer(int id, const IrValue& offset) {
-    return ir_.define(offset.type.with(buffer(id).type.element),
-                      text("getelementptr ", element_of(id), ", ", buffer(id), ", ", offset));
+  /// A sum is taken a term at a time, so that what is the same throughout a loop becomes one pointer outside it.
+  IrValue element_pointer(int id, Reg offset) {
+    const Instruction& source = code_.instructions[offset];
+    const auto* math = std::get_if<ins::IndexMath>(&source.op);
+    const bool is_sum = math != nullptr && math->op == ScalarOp::Add && source.type.lanes == 1;
+    const IrValue base = is_sum ? element_pointer(id, source.operands[0]) : buffer(id);
+    const IrValue& step = values_[is_sum ? source.operands[1] : offset];
+    return ir_.define(step.type.with(buffer(id).type.element),
+                      text("getelementptr ", element_of(id), ", ", base, ", ", step));
   }
 
   /// A masked scalar goes to a spare stack slot when its mask is false, and so needs no branch.
@@ -222,7 +228,7 @@ class Printer {
   }
 
   IrValue write(const ins::Prefetch& prefetch) {
-    const IrValue pointer = ir_.cast("bitcast", element_pointer(prefetch.buffer, operand(0)), "i8*");
+    const IrValue pointer = ir_.cast("bitcast", element_pointer(prefetch.buffer, instruction().operands[0]), "i8*");
     const IrValue for_reading = i32(0);
     const IrValue locality = i32(prefetch.is_for_later ? 2 : 3);
     const IrValue data_cache = i32(1);
