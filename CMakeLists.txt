@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Fusile VERSION 0.1.0 LANGUAGES C CXX)
 
 option(FUSILE_PYTHON "Build the Python extension" OFF)
+option(FUSILE_FUZZ "Build the fuzzer of the text form, with Clang" OFF)
 option(FUSILE_TESTS "Build the C++ tests" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -39,9 +40,11 @@ function(fusile_folder name)
 endfunction()
 
 fusile_folder(support)
+target_include_directories(fusile_support PUBLIC include)
 fusile_folder(index support)
 fusile_folder(graph index)
 fusile_folder(aten graph)
+fusile_folder(text graph)
 fusile_folder(kernel graph)
 fusile_folder(fuse kernel)
 include(cmake/llvm.cmake)
@@ -49,12 +52,21 @@ fusile_folder(cpu kernel llvm)
 fusile_folder(cuda kernel)
 fusile_folder(runtime fuse)
 fusile_folder(tune runtime)
-target_compile_definitions(fusile_tune PRIVATE FUSILE_VERSION="${PROJECT_VERSION}")
 
 # The whole pipeline. What links it sees every header.
 add_library(fusile_compile STATIC src/compile.cpp)
 target_include_directories(fusile_compile PUBLIC src)
-target_link_libraries(fusile_compile PUBLIC fusile_tune fusile_cpu fusile_cuda)
+target_link_libraries(fusile_compile PUBLIC fusile_tune fusile_text fusile_cpu fusile_cuda)
+
+fusile_folder(standalone compile)
+fusile_folder(cli standalone)
+set_property(TARGET fusile_tune fusile_cli APPEND PROPERTY COMPILE_DEFINITIONS FUSILE_VERSION="${PROJECT_VERSION}")
+include(cmake/library.cmake)
+
+if(FUSILE_FUZZ)
+  add_executable(fuzz_read_graph tests/fuzz/read_graph.cpp)
+  target_link_libraries(fuzz_read_graph PRIVATE fusile_text -fsanitize=fuzzer)
+endif()
 
 if(FUSILE_PYTHON)
   include(cmake/python.cmake)

@@ -11,7 +11,7 @@ export CCACHE_NOHASHDIR := 1
 
 REQUIRE := PYTHON=$(PYTHON) tools/require-packages
 SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
-CPP_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find include src tests examples -name '*.cpp' -o -name '*.h')
 
 # The C++ tests run without PyTorch, so they are told where its wheels keep NVRTC.
 NVIDIA_LIBRARIES = $(shell printf '%s:' $(VENV)/lib/python*/site-packages/nvidia/*/lib)
@@ -19,7 +19,7 @@ CTEST = LD_LIBRARY_PATH=$(NVIDIA_LIBRARIES)$(LD_LIBRARY_PATH) ctest --output-on-
 
 DEVICE ?= $(shell .venv/bin/python -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")')
 
-.PHONY: demo wheel install test test-cpp test-sanitized test-threads test-python test-opinfo bench lint format clean configure-tests
+.PHONY: demo wheel install test test-cpp test-sanitized test-threads test-python test-opinfo fuzz bench lint format clean configure-tests
 .NOTPARALLEL:
 
 demo: .venv/.has-run install
@@ -53,6 +53,7 @@ test-threads: .venv/.has-build
 	FUSILE_CACHE_MB=0 build/threads/tests/cpp/runtime_tests --gtest_brief=1
 
 test-python: .venv/.has-dev install
+	@$(REQUIRE) chromium
 	.venv/bin/python -m pytest
 
 # All of PyTorch's OpInfo database, where test-python runs a sample. The results become docs/operators.md.
@@ -61,12 +62,24 @@ test-opinfo: .venv/.has-dev install
 	.venv/bin/python tests/python/opinfo.py build/opinfo.jsonl
 	.venv/bin/python tools/document_operators.py build/opinfo.jsonl > docs/operators.md
 
+# What it finds is left in build/fuzz. FUZZ_SECONDS bounds the run.
+FUZZ_SECONDS ?= 1200
+fuzz: .venv/.has-build
+	@$(REQUIRE) clang-14 libclang-rt-14-dev llvm-dev
+	CC=clang-14 CXX=clang++-14 cmake -B build/fuzz -DFUSILE_FUZZ=ON -DCMAKE_CXX_FLAGS='$(SANITIZE) -fsanitize=fuzzer-no-link'
+	cmake --build build/fuzz --target fuzz_read_graph
+	mkdir -p build/fuzz/corpus && cp examples/*.graph tests/cpp/text/*.graph build/fuzz/corpus
+	cd build/fuzz && ./fuzz_read_graph corpus -max_total_time=$(FUZZ_SECONDS) -timeout=5 -max_len=4096
+
 bench: .venv/.has-dev .venv/.has-bench install
 	.venv/bin/python benchmarks/measure.py kernels --device $(DEVICE)
 	.venv/bin/python benchmarks/measure.py models --device $(DEVICE) --backends fusile inductor aot_eager
 	.venv/bin/python benchmarks/permutations.py --device $(DEVICE)
 	.venv/bin/python benchmarks/widths.py --device $(DEVICE) --plot build/widths.png
 	.venv/bin/python benchmarks/threads.py
+	.venv/bin/python benchmarks/matmuls.py
+	.venv/bin/python benchmarks/decoding.py --device $(DEVICE)
+	.venv/bin/python benchmarks/measure.py tunable --device $(DEVICE) --backends fusile:max-autotune fusile inductor
 	.venv/bin/python benchmarks/optimiser.py --device $(DEVICE)
 	.venv/bin/python benchmarks/compile_time.py --device $(DEVICE)
 

@@ -35,14 +35,13 @@ def rms_norm_backward(x, weight, gradient):
 TENSORS_MOVED = {softmax: 2, rms_norm: 2, rms_norm_backward: 3}
 
 
-def shares_of_copy(function, width, backends, device):
+def shares_of_copy(function, width, backends, device, rate):
     elements, dtype = (2**27, torch.bfloat16) if device == "cuda" else (2**23, torch.float32)
     x, gradient = torch.randn(2, elements // width, width, dtype=dtype, device=device)
     arguments = x.clone(), torch.randn(width, dtype=dtype, device=device), gradient.clone()
     torch.compiler.reset()
     calls = {backend: lambda run=compiled(function, backend): run(*arguments) for backend in backends}  # noqa: B008
-    seconds, rate = medians(calls, device, 5), copy_rate(device)
-    return [TENSORS_MOVED[function] * x.nbytes / seconds[backend] / rate for backend in backends]
+    return [TENSORS_MOVED[function] * x.nbytes / seconds / rate for seconds in medians(calls, device, 5).values()]
 
 
 def plot(shares, backends, path):
@@ -69,11 +68,15 @@ def main():
     if options.device == "cpu":
         level_the_cpu_field(options.backends)
 
+    rate = statistics.median(copy_rate(options.device) for _ in range(5))
+    print(f"copy {rate / 1e9:.0f} GB/s")
     print(f"{'':20}{'width':>8}" + "".join(f"{name:>10}" for name in options.backends))
     shares = {function.__name__: {} for function in TENSORS_MOVED}
     for function in TENSORS_MOVED:
         for width in options.widths:
-            row = shares[function.__name__][width] = shares_of_copy(function, width, options.backends, options.device)
+            row = shares[function.__name__][width] = shares_of_copy(
+                function, width, options.backends, options.device, rate
+            )
             print(f"{function.__name__:20}{width:8}" + "".join(f"{share:10.0%}" for share in row), flush=True)
     columns = zip(*(row for by_width in shares.values() for row in by_width.values()), strict=True)
     print(f"{'median':28}" + "".join(f"{statistics.median(column):10.0%}" for column in columns))

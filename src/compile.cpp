@@ -6,7 +6,10 @@
 
 #include "cpu/target.h"
 #include "cuda/target.h"
-#include "fuse/plan.h"
+#include "fuse/describe.h"
+#include "support/dump.h"
+#include "support/error.h"
+#include "text/text_form.h"
 
 namespace fusile {
 
@@ -20,10 +23,11 @@ std::shared_ptr<const Target> native_target(Device device) {
   return target;
 }
 
-Program compile(Graph graph, const Targets& targets, const Interruption& interruption, const Planner& planner) {
+Program compile(const Graph& graph, const Targets& targets, const Interruption& interruption,
+                const Planner& planner) try {
+  dump("lowered.graph", [&] { return write_graph(graph); });
   std::vector<Node> inputs;
   std::ranges::copy_if(graph.nodes, std::back_inserter(inputs), &Node::is<op::Input>);
-
   // Planning asks for a target at each of its decisions.
   const auto interruptible = [&](Device device) {
     interruption();
@@ -31,9 +35,13 @@ Program compile(Graph graph, const Targets& targets, const Interruption& interru
   };
 
   // Layouts and destinations, then fusion, then an order for the steps.
-  const Plan plan = planner(std::move(graph), interruptible);
+  const Plan plan = planner(graph, interruptible);
+  dump("plan.txt", [&] { return to_text(plan); });
   // Liveness, and a schedule and machine code for each distinct kernel.
   return {plan, inputs, targets, interruption};
+} catch (const InternalError& error) {
+  const std::string path = write_temporary(".graph", write_graph(graph));
+  throw InternalError(text(error.what(), "\nThis reproduces it: fusile compile ", path));
 }
 
 }  // namespace fusile

@@ -13,9 +13,9 @@ std::shared_ptr<const Target> native_target(Device device);
 /// Makes a graph's plan, as `make_plan` does.
 using Planner = std::function<Plan(Graph graph, const Targets& targets)>;
 
-/// Compiles a graph, whose contract is complete, into a program.
+/// Compiles a graph, whose contract is complete, into a program. An InternalError names a file with the graph.
 Program compile(
-    Graph graph, const Targets& targets = native_target, const Interruption& interruption = [] {},
+    const Graph& graph, const Targets& targets = native_target, const Interruption& interruption = [] {},
     const Planner& planner = make_plan);
 
 }  // namespace fusile

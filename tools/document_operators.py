@@ -32,8 +32,8 @@ samples of each entry. Values, strides and the arguments after the call are comp
 {table}
 
 "permuted" is float32 with the dimensions of each input reordered in memory. An entry has no sample if eager accepts
-none, or if none has dimensions to reorder. "gradients" is float32 with a backward pass, whose gradients are compared too.
-Random operators run with `eager_random`.
+none, or if none has dimensions to reorder. "gradients" is float32 with a backward pass, whose gradients are compared
+too. Random operators run with `eager_random`.
 
 ## Compiled
 

@@ -1,6 +1,8 @@
 """A tensor fusion compiler behind `torch.compile(backend="fusile")`."""
 
 from fusile._explain import explain
-from fusile._report import Kernel, Report
+from fusile._lines import Line
+from fusile._report import Report
+from fusile._steps import Call, Kernel
 
-__all__ = ["Kernel", "Report", "explain"]
+__all__ = ["Call", "Kernel", "Line", "Report", "explain"]

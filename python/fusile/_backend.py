@@ -16,6 +16,7 @@ from fusile._graph_pass import run_graph_pass
 from fusile._options import Options, parse_options
 from fusile._tuning import Tuner
 from fusile._tuning_file import Decision
+from fusile._verify import Verifier
 from fusile._walk import compile_graph
 
 log = logging.getLogger("fusile")
@@ -63,22 +64,37 @@ class Backend:
         log.debug("compiling %s", module.graph)
         start = time.perf_counter()
         tuner = Tuner(options, self._always_fuse) if options.tunes else None
+        verifier = Verifier(module) if options.verify else None
         try:
-            function = compile_graph(module, self._schedule_seed, self._schedule_kind, tuner, options.matmul)
+            function = compile_graph(
+                module,
+                self._schedule_seed,
+                self._schedule_kind,
+                tuner,
+                options.matmul,
+                verifier.watch if verifier else None,
+            )
         except RuntimeError:
             log.error("failed to compile this graph:\n%s", module.print_readable(False, include_stride=True))
             raise
         seconds = time.perf_counter() - start
         log.info("compiled a graph of %d nodes in %.3f s", len(module.graph.nodes), seconds)
-        if self._on_compiled:
-            self._on_compiled(function, seconds)
-        run = _pytorch.taking_gradients(function, gradients)
+        run = self._adopt(module, function, seconds)
+        if verifier:
+            verifier.function, run = function, verifier
+        run = _pytorch.taking_gradients(run, gradients)
         if not _pytorch.is_saving():
             return run
         recompile = functools.partial(
             recompile_saved, gradients=gradients, decided=tuner.decided if tuner else {}, matmul=options.matmul
         )
         return _pytorch.saveable(module, run, recompile)
+
+    def _adopt(self, module: fx.GraphModule, function: Function, seconds: float) -> _pytorch.Run:
+        """What is to run in the place of a function that has just been compiled."""
+        if self._on_compiled:
+            self._on_compiled(function, seconds)
+        return function
 
 
 def recompile_saved(

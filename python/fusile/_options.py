@@ -23,6 +23,7 @@ MODES: dict[str, dict[str, Any]] = {
 class Options:
     graph_pass: GraphPass | None = None
     eager_random: bool = False
+    verify: bool = False
     matmul: str = "auto"
     tuning_seconds: float | None = None
     tuning_file: str | os.PathLike[str] | None = None
@@ -30,7 +31,8 @@ class Options:
 
     def __post_init__(self) -> None:
         self._require("graph_pass", callable(self.graph_pass), "callable")
-        self._require("eager_random", isinstance(self.eager_random, bool), "True or False")
+        for name in ("eager_random", "verify"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("tuning_seconds", type(self.tuning_seconds) in (int, float), "a number")
         for name in ("tuning_file", "tuning_log"):
             self._require(name, isinstance(getattr(self, name), str | os.PathLike), "a path")

@@ -1,57 +1,78 @@
 """What `explain` returns."""
 
+import html
+import os
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
-
-@dataclass(frozen=True)
-class Kernel:
-    """One launch of generated code."""
-
-    schedule: str
-    """How it runs, such as "pointwise", "reduction" or "transpose"."""
-    ops: list[str]
-    """The operators that it computes, such as "aten.add.Tensor"."""
-    source: str = field(repr=False)
-    """Its LLVM IR or CUDA C++."""
-    remark: str = ""
-    """Why another schedule was passed over, if one was."""
+from fusile._page import render_page
+from fusile._steps import Call, Kernel, Step, counted, gather_alike
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What Fusile made of a function. It prints as a table."""
+    """What Fusile made of a function. It prints as a table, and shows as a page in a notebook."""
 
-    kernels: list[Kernel]
-    """In the order that they run."""
-    fallbacks: list[str]
-    """The name of each call that is left to ATen, such as "aten.mm.default", in the order that they run."""
+    steps: list[Step]
+    """The kernels and the calls that are left to PyTorch, in the order that they run."""
+    refusals: list[str]
+    """Why neighbouring kernels were not fused."""
     compile_seconds: float
     """Fusile's own share of the first call, without PyTorch's tracing."""
+    copy_rates: dict[str, float] = field(default_factory=dict)
+    """If it was measured, the bytes a second that a copy moves, by device."""
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [step for step in self.steps if isinstance(step, Call)]
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The name of each of the calls, such as "aten.mm.default"."""
+        return [call.name for call in self.calls]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML page that needs no other file."""
+        Path(path).write_text(self._page(), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's styles and the notebook's apart.
+        return (
+            f'<iframe sandbox srcdoc="{html.escape(self._page())}" style="width:100%;height:40rem;border:0"></iframe>'
+        )
 
     def __repr__(self) -> str:
-        rows = Counter((kernel.schedule, _describe(kernel)) for kernel in self.kernels)
-        rows.update(("ATen", _short(name)) for name in self.fallbacks)
+        return "\n".join([*self._details(), self._totals()] if self.copy_rates else [*self._summary(), self._totals()])
+
+    def _page(self) -> str:
+        return render_page(self.steps, self.refusals, self._totals(), self.copy_rates)
+
+    def _totals(self) -> str:
+        counts = f"{counted(len(self.kernels), 'kernel')}, {counted(len(self.calls), 'fallback')}"
+        return f"{counts}, compiled in {self.compile_seconds:.3f} s"
+
+    def _summary(self) -> list[str]:
+        rows = Counter(
+            (kernel.schedule, kernel.title + (f" ({kernel.remark})" if kernel.remark else ""))
+            for kernel in self.kernels
+        )
+        rows.update(("ATen", call.title) for call in self.calls)
         table = [("calls", "schedule", "operators"), *((str(count), *row) for row, count in rows.items())]
         width = max(len(schedule) for _, schedule, _ in table)
-        lines = [f"{count:>5}  {schedule:<{width}}  {ops}" for count, schedule, ops in table]
-        totals = f"{_counted(len(self.kernels), 'kernel')}, {_counted(len(self.fallbacks), 'fallback')}"
-        return "\n".join([*lines, f"{totals}, compiled in {self.compile_seconds:.3f} s"])
+        return [f"{count:>5}  {schedule:<{width}}  {ops}" for count, schedule, ops in table]
 
-
-def _short(name: str) -> str:
-    return name.split(".")[1] if name.startswith("aten.") else name
-
-
-def _summarise(ops: Iterable[str]) -> str:
-    counts = Counter(map(_short, ops))
-    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
-
-
-def _describe(kernel: Kernel) -> str:
-    return _summarise(kernel.ops) + (f" ({kernel.remark})" if kernel.remark else "")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    def _details(self) -> list[str]:
+        lines = [f"{'calls':>5}{'ms':>9}{'MB':>9}{'of copy':>9}  {'schedule':<10}  operators"]
+        for alike in sorted(gather_alike(self.steps), key=lambda each: -each.seconds):
+            step = alike.step
+            share = "" if alike.bandwidth is None else f"{alike.bandwidth:.0%}"
+            figures = f"{alike.count:5}{alike.seconds * 1e3:9.3f}{alike.bytes / 1e6:9.2f}{share:>9}"
+            lines.append(f"{figures}  {alike.kind:<10}  {step.title}")
+            notes = [*map(str, step.lines), step.remark if isinstance(step, Kernel) else step.reason]
+            lines += [f"{'':46}{note}" for note in notes if note]
+        return lines + [f"not fused: {refusal}" for refusal in self.refusals]

@@ -1,6 +1,7 @@
 """One walk over an FX graph of ATen operators, which hands each node to the compiler."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,7 +28,9 @@ def compile_graph(
     schedule_kind: str = "",
     tuner: Tuner | None = None,
     matmul: str = "auto",
+    watch: Callable[[Importer, dict[fx.Node, Any]], None] | None = None,
 ) -> Function:
+    """Reports know a node by its position in the graph. `watch` sees what each became, before that is compiled."""
     placeholders = module.graph.find_nodes(op="placeholder")
     sizes = _pytorch.SymbolicSizes()
     importer = Importer(sizes.describe, [sizes.traced(node.meta.get("val", ...)) for node in placeholders], matmul)
@@ -74,7 +77,8 @@ def compile_graph(
         options = {"dtype": held.dtype, "device": held.device}
         return importer.call(make, (held.tolist(),), options, [sizes.traced(held)], False, [])[0]
 
-    for node in module.graph.nodes:
+    for position, node in enumerate(module.graph.nodes):
+        importer.move_to(position)
         if node.op == "call_function":
             values[node] = call(node)
         elif node.op == "get_attr":
@@ -82,4 +86,6 @@ def compile_graph(
         elif node.op not in ("placeholder", "output"):
             raise NotImplementedError(f"Fusile cannot compile a graph with a {node.op} node: {node.format_node()}")
     (outputs,), _ = map_promised(module.graph.output_node(), resolve_output)
+    if watch:
+        watch(importer, values)
     return importer.compile(list(outputs), schedule_seed, schedule_kind, tuner)

@@ -116,6 +116,8 @@ MachineCode::MachineCode(const std::string& source, const Processor& processor) 
                                   LLVMCreateMemoryBufferWithMemoryRangeCopy(object.data(), object.size(), "kernel")));
 }
 
+std::string_view llvm_version() { return LLVM_VERSION_STRING; }
+
 void* MachineCode::function(const std::string& name) const {
   LLVMOrcExecutorAddress address = 0;
   check(LLVMOrcLLJITLookup(jit_.get(), &address, name.c_str()));

@@ -20,4 +20,6 @@ class MachineCode {
   std::shared_ptr<LLVMOrcOpaqueLLJIT> jit_;
 };
 
+std::string_view llvm_version();
+
 }  // namespace fusile::cpu

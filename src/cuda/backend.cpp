@@ -1,5 +1,6 @@
 #include "cuda/backend.h"
 
+#include <algorithm>
 #include <limits>
 #include <mutex>
 #include <unordered_map>
@@ -29,6 +30,20 @@ Launches lower(const Body& body, const Facts& facts, const Schedule& schedule) {
   if (schedule.kind == Scan::kKind) return lower(body, facts, Scan::from(schedule));
   if (schedule.kind == Reduction::kKind) return lower(body, facts, Reduction::from(schedule));
   FUSILE_FAIL("no such CUDA schedule: ", schedule);
+}
+
+/// For Nsight, such as "_max_exp_add". Equal groups share a kernel, so it cannot be named after the user's operators.
+std::string landmarks_of(const Body& body) {
+  constexpr size_t kMaxWords = 5;
+  std::vector<std::string_view> words;
+  for (const Term& term : body.terms) {
+    const auto* apply = term.as<term::Apply>();
+    const auto* reduce = term.as<term::Reduce>();
+    const ScalarOp op = reduce != nullptr ? reduce->combine : apply != nullptr ? apply->op : ScalarOp::Copy;
+    if (op > ScalarOp::Select && words.size() < kMaxWords && std::ranges::count(words, info(op).name) == 0)
+      words.push_back(info(op).name);
+  }
+  return words.empty() ? "" : "_" + join(words, "_");
 }
 
 class CudaKernel final : public Kernel {
@@ -97,7 +112,8 @@ class Backend final : public Target {
   }
 
   std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const override {
-    const Launches lowered = lower(body, facts_for_parts(body, facts, machine()), schedule);
+    Launches lowered = lower(body, facts_for_parts(body, facts, machine()), schedule);
+    for (Launch& launch : lowered.launches) launch.name += landmarks_of(body);
     std::string source = print(lowered.launches);
     std::vector<std::string> entries;
     for (const Launch& launch : lowered.launches) entries.push_back(launch.name);

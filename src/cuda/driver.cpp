@@ -21,6 +21,7 @@ struct Driver {
   int (*init)(unsigned flags) = library["cuInit"];
   int (*describe)(int status, const char** message) = library["cuGetErrorString"];
   int (*get_version)(int* version) = library["cuDriverGetVersion"];
+  int (*get_count)(int* count) = library["cuDeviceGetCount"];
   int (*get_device)(int* device, int index) = library["cuDeviceGet"];
   int (*get_attribute)(int* value, Attribute attribute, int device) = library["cuDeviceGetAttribute"];
   int (*retain_context)(void** context, int device) = library["cuDevicePrimaryCtxRetain"];
@@ -29,6 +30,10 @@ struct Driver {
   int (*pop_context)(void** context) = library["cuCtxPopCurrent_v2"];
   int (*load_module)(void** module, const void* image) = library["cuModuleLoadData"];
   int (*get_function)(void** function, void* module, const char* name) = library["cuModuleGetFunction"];
+  int (*allocate)(void** memory, size_t bytes, void* stream) = library["cuMemAllocAsync"];
+  int (*release)(void* memory, void* stream) = library["cuMemFreeAsync"];
+  int (*copy)(void* to, const void* from, size_t bytes, void* stream) = library["cuMemcpyAsync"];
+  int (*wait)(void* stream) = library["cuStreamSynchronize"];
   int (*launch)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
                 unsigned block_z, unsigned shared_bytes, void* stream, void** arguments,
                 void** extra) = library["cuLaunchKernel"];
@@ -45,18 +50,6 @@ void check(int status, const char* action) {
   driver().describe(status, &message);
   throw Error(text("CUDA error ", status, " while ", action, ": ", message != nullptr ? message : "unknown error"));
 }
-
-/// Makes a context current for a scope. The threads that compile have none.
-class CurrentContext {
- public:
-  explicit CurrentContext(void* context) { check(driver().push_context(context), "entering the device's context"); }
-  ~CurrentContext() {
-    void* popped = nullptr;
-    driver().pop_context(&popped);
-  }
-  CurrentContext(const CurrentContext&) = delete;
-  CurrentContext& operator=(const CurrentContext&) = delete;
-};
 
 }  // namespace
 
@@ -75,18 +68,16 @@ Gpu Context::describe() const {
     return value;
   };
   const double transfers_per_second = 2e3 * get(Attribute::MemoryClockKilohertz);  // one on each edge of the clock
-  int version = 0;
-  check(driver().get_version(&version), "querying the driver");
   return {.architecture = 10 * get(Attribute::CapabilityMajor) + get(Attribute::CapabilityMinor),
           .multiprocessors = get(Attribute::Multiprocessors),
           .threads_per_multiprocessor = get(Attribute::ThreadsPerMultiprocessor),
           .cycles_per_second = 1e3 * get(Attribute::ClockKilohertz),
           .bytes_per_second = transfers_per_second * get(Attribute::MemoryBusBits) / 8,
-          .parameter_bytes = version >= 12010 ? size_t{32764} : size_t{4096}};  // the limit rose in CUDA 12.1
+          .parameter_bytes = driver_version() >= 12010 ? size_t{32764} : size_t{4096}};  // the limit rose in CUDA 12.1
 }
 
 std::vector<void*> Context::load(const std::string& cubin, const std::vector<std::string>& names) const {
-  const CurrentContext current(handle_);
+  const CurrentContext current(*this);
   void* module = nullptr;
   check(driver().load_module(&module, cubin.data()), "loading a kernel");
   std::vector<void*> functions(names.size());
@@ -94,6 +85,39 @@ std::vector<void*> Context::load(const std::string& cubin, const std::vector<std
     check(driver().get_function(&functions[i], module, names[i].c_str()), "loading a kernel");
   }
   return functions;
+}
+
+CurrentContext::CurrentContext(const Context& context) {
+  check(driver().push_context(context.handle_), "entering the device's context");
+}
+
+CurrentContext::~CurrentContext() {
+  void* popped = nullptr;
+  driver().pop_context(&popped);
+}
+
+int driver_version() {
+  int version = 0;
+  check(driver().get_version(&version), "querying the driver");
+  return version;
+}
+
+int device_count() {
+  int count = 0;
+  check(driver().init(0), "starting the driver");
+  check(driver().get_count(&count), "counting the devices");
+  return count;
+}
+
+std::shared_ptr<void> allocate_on_stream(size_t bytes, void* stream) {
+  void* memory = nullptr;
+  check(driver().allocate(&memory, bytes, stream), "allocating memory");
+  return {memory, [stream](void* own) { driver().release(own, stream); }};
+}
+
+void copy_and_wait(void* to, const void* from, size_t bytes, void* stream) {
+  check(driver().copy(to, from, bytes, stream), "copying");
+  check(driver().wait(stream), "waiting for the stream");
 }
 
 void launch(void* function, unsigned blocks, unsigned threads, void** arguments, void* stream) {

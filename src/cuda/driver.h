@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -23,9 +24,29 @@ class Context {
   std::vector<void*> load(const std::string& cubin, const std::vector<std::string>& names) const;
 
  private:
+  friend class CurrentContext;
+
   int device_ = 0;
   void* handle_ = nullptr;
 };
+
+/// Makes a context current on this thread for a scope.
+class CurrentContext {
+ public:
+  explicit CurrentContext(const Context& context);
+  ~CurrentContext();
+  CurrentContext(const CurrentContext&) = delete;
+  CurrentContext& operator=(const CurrentContext&) = delete;
+};
+
+/// Such as 12040 for CUDA 12.4.
+int driver_version();
+int device_count();
+
+/// Memory that is allocated, and freed, in the order of the stream's work. Its context must be current for both.
+std::shared_ptr<void> allocate_on_stream(size_t bytes, void* stream);
+/// Between any two kinds of memory, after the stream's earlier work.
+void copy_and_wait(void* to, const void* from, size_t bytes, void* stream);
 
 /// Queues a launch and returns. The arguments are copied. The function's context must be current.
 void launch(void* function, unsigned blocks, unsigned threads, void** arguments, void* stream);

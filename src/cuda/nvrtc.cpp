@@ -60,19 +60,25 @@ std::string run_compiler(const std::string& source, const std::vector<const char
   FUSILE_FAIL(nvrtc().describe(status), "\n", log, "\n", source);
 }
 
-}  // namespace
-
-std::string compile_to_cubin(const std::string& source, int architecture) {
+std::pair<int, int> version() {
   int major = 0;
   int minor = 0;
   check(nvrtc().version(&major, &minor));
+  return {major, minor};
+}
+
+}  // namespace
+
+std::string nvrtc_version() { return text(version().first, '.', version().second); }
+
+std::string compile_to_cubin(const std::string& source, int architecture) {
   const std::string target = text("--gpu-architecture=sm_", architecture);
   // Division and square root are IEEE by default, and subnormals are kept.
   std::vector<const char*> options{target.c_str(), "--std=c++17", "--fmad=false", "--disable-warnings"};
   // This skips declaring textures and the device runtime, which is much of a small kernel's time.
-  if (std::pair(major, minor) >= std::pair(12, 4)) options.push_back("--minimal");
+  if (version() >= std::pair(12, 4)) options.push_back("--minimal");
 
-  const std::string key = text("NVRTC ", major, '.', minor, ' ', join(options, " "), '\n', source);
+  const std::string key = text("NVRTC ", nvrtc_version(), ' ', join(options, " "), '\n', source);
   return Cache::from_environment().find_or_make(key, [&] { return run_compiler(source, options, architecture); });
 }
 

@@ -8,4 +8,7 @@ namespace fusile::cuda {
 /// Throws Error if NVRTC is missing or does not know the architecture.
 std::string compile_to_cubin(const std::string& source, int architecture);
 
+/// Such as "13.0". Throws Error if NVRTC is missing.
+std::string nvrtc_version();
+
 }  // namespace fusile::cuda

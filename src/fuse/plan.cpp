@@ -4,26 +4,31 @@
 #include <map>
 #include <set>
 
+#include "fuse/describe.h"
 #include "fuse/families.h"
 #include "fuse/horizontal.h"
+#include "fuse/probes.h"
 #include "fuse/roots.h"
 #include "kernel/seams.h"
+#include "support/dump.h"
+#include "support/text.h"
 
 namespace fusile {
 namespace {
 
-/// The user's operators behind some values, in program order. Views and constants do no work, and are shared
+/// Sets the user's operators behind some values, in program order. Views and constants do no work, and are shared
 /// between operators, so they are left out.
-std::vector<std::string> operator_names(const Graph& graph, const std::vector<ValueId>& values) {
+void credit(Plan::KernelStep& step, const Graph& graph, const std::vector<ValueId>& values) {
   std::set<int> origins;
   for (const ValueId value : values) {
     const bool works = !graph[value].is<op::View>() && !graph[value].is<op::Constant>();
     if (works && graph[value].origin >= 0) origins.insert(graph[value].origin);
   }
-  std::vector<std::string> names;
-  for (const int origin : origins) names.push_back(graph.origins[origin].name);
-  if (names.empty()) names.emplace_back("copy");
-  return names;
+  for (const int origin : origins) {
+    step.ops.push_back(graph.origins[origin].name);
+    step.origins.push_back(graph.origins[origin].number);
+  }
+  if (step.ops.empty()) step.ops.emplace_back("copy");
 }
 
 /// Keeps one storage for each block of memory that the plan touches. Values that are never stored have none.
@@ -46,6 +51,7 @@ void collect_storages(Plan& plan, const Layouts& layouts) {
     }
   }
   for (Place& place : plan.outputs) keep(place);
+  for (Plan::Probe& probe : plan.probes) keep(probe.place);
 }
 
 /// Turns the launches of a fusion into the steps of a plan.
@@ -56,6 +62,7 @@ class PlanWriter {
         layouts_(layouts),
         targets_(targets),
         extractor_(graph, layouts, roots),
+        probes_(graph, layouts),
         plan_{.outputs = layouts.outputs, .requirements = graph.contract.requirements} {
     for (ValueId value = 0; value < graph.size(); ++value) {
       const auto* result = graph[value].as<op::Result>();
@@ -67,7 +74,10 @@ class PlanWriter {
   void add(const Fusion& fusion, const std::vector<int>& launch) {
     if (const FusedStep& step = fusion.steps[launch[0]]; step.source == nullptr) {
       const ValueId call = step.values[0];
-      plan_.steps.emplace_back(Plan::CallStep{*graph_[call].as<op::Call>(), layouts_.calls.at(call), results_[call]});
+      const int origin = graph_[call].origin < 0 ? -1 : graph_.origins[graph_[call].origin].number;
+      probes_.after_call(call, plan_);
+      plan_.steps.emplace_back(
+          Plan::CallStep{*graph_[call].as<op::Call>(), layouts_.calls.at(call), results_[call], origin});
       return;
     }
     std::vector<FusedStep> members;
@@ -79,7 +89,8 @@ class PlanWriter {
     }
     std::ranges::sort(values);
     Plan::KernelStep step = members.size() == 1 ? alone(members[0]) : together(members);
-    step.ops = operator_names(graph_, extractor_.cone_of(values).computed);
+    credit(step, graph_, extractor_.cone_of(values).computed);
+    probes_.after_kernel(values, step.buffers, plan_);
     plan_.steps.emplace_back(std::move(step));
   }
 
@@ -122,6 +133,7 @@ class PlanWriter {
   const Layouts& layouts_;
   const Targets& targets_;
   Extractor extractor_;
+  ProbeFinder probes_;
   Plan plan_;
   std::map<ValueId, std::vector<Plan::CallStep::Result>> results_;
   std::map<const Plan::Source*, std::vector<std::shared_ptr<Plan::Source>>> parts_;
@@ -131,15 +143,34 @@ class PlanWriter {
 
 }  // namespace
 
+std::vector<bool> Plan::written_by(const KernelStep& step) const {
+  std::vector<bool> written;
+  const auto add = [&](const Body& body, int members) {
+    for (size_t i = 0; i < members * body.buffers.size(); ++i)
+      written.push_back(body.buffers[i % body.buffers.size()].written);
+  };
+  if (!step.is_bundle) add(sources[step.source].body, 1);
+  for (size_t i = 0; step.is_bundle && i < bundles[step.source].families.size(); ++i)
+    add(bundles[step.source].families[i].body, bundles[step.source].families[i].members);
+  return written;
+}
+
 Plan make_plan(Graph graph, const Targets& targets) {
   Judge cost_model;
   return make_judged_plan(std::move(graph), targets, cost_model);
 }
 
 Plan make_judged_plan(Graph graph, const Targets& targets, Judge& judge) {
+  // Tuning makes hundreds of plans that never run.
+  const auto show = [&](std::string_view pass, const std::function<std::string()>& contents) {
+    if (!judge.keeps_record()) dump(pass, contents);
+  };
   const Layouts layouts = assign_layouts(graph);
+  show("layouts.txt", [&] { return describe(graph, layouts); });
   const std::vector<bool> roots = choose_roots(graph, layouts, targets, judge);
+  show("roots.txt", [&] { return describe(graph, layouts, roots); });
   const Fusion fusion = merge_roots(graph, layouts, roots, targets, judge);
+  show("groups.txt", [&] { return to_text(fusion); });
   PlanWriter writer(graph, layouts, roots, targets);
   for (const std::vector<int>& launch : share_launches(fusion, layouts, targets)) writer.add(fusion, launch);
   return std::move(writer).finish(fusion.refusals);

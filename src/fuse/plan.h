@@ -24,6 +24,7 @@ struct Plan {
     std::vector<Expr> sizes;       ///< the graph's size behind each of the group's
     std::vector<std::string> ops;  ///< the user's operators that it computes
     bool is_bundle = false;
+    std::vector<int> origins = {};  ///< the front end's numbers for those operators
   };
   struct CallStep {
     op::Call call;
@@ -35,8 +36,16 @@ struct Plan {
       bool may_alias;
     };
     std::vector<Result> results;
+    int origin = -1;
   };
   using Step = std::variant<KernelStep, CallStep>;
+
+  /// Where one of the contract's probes lies once a step has run.
+  struct Probe {
+    size_t step;
+    int number;
+    Place place;
+  };
 
   std::vector<Storage> storages;  ///< only those that a step or an output touches
   std::vector<Source> sources;
@@ -44,6 +53,7 @@ struct Plan {
   std::vector<Step> steps;
   std::vector<Place> outputs;  ///< by position
   std::vector<Contract::Requirement> requirements;
+  std::vector<Probe> probes;
   /// Why neighbouring kernels were left apart.
   std::vector<std::string> refusals;
   /// Those on schedules apply when kernels are compiled.
@@ -53,6 +63,8 @@ struct Plan {
   Bundle bundle_of(const KernelStep& step) const {
     return step.is_bundle ? bundles[step.source] : Bundle{{{sources[step.source].body}}};
   }
+  /// For each of the step's buffers.
+  std::vector<bool> written_by(const KernelStep& step) const;
   /// The step's number among the distinct kernels: the sources, then the bundles.
   int kernel_of(const KernelStep& step) const {
     return step.source + (step.is_bundle ? static_cast<int>(sources.size()) : 0);

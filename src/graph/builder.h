@@ -15,6 +15,7 @@ class GraphBuilder {
  public:
   const Node& operator[](ValueId value) const { return graph_[value]; }
   Contract& contract() { return graph_.contract; }
+  const Graph& graph() const { return graph_; }
   Graph finish() && { return std::move(graph_); }
 
   /// Nodes added from now on are credited to the user's operator `name`.

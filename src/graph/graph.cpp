@@ -97,12 +97,17 @@ std::string to_text(const Graph& graph) {
     for (const ValueId operand : graph[value].operands) result += text(" %", operand);
     result += '\n';
   }
-  for (const Contract::Output& output : graph.contract.outputs) {
+  return result + to_text(graph.contract);
+}
+
+std::string to_text(const Contract& contract) {
+  std::string result;
+  for (const Contract::Output& output : contract.outputs) {
     const std::string storage = output.input ? text('%', *output.input) : text("storage ", output.storage);
     result += text("output %", output.value, " in ", storage, " strides ", list(output.layout.strides), " at ",
                    output.layout.offset, '\n');
   }
-  for (const Contract::Mutation& mutation : graph.contract.mutations) {
+  for (const Contract::Mutation& mutation : contract.mutations) {
     result += text("update %", mutation.input, " with %", mutation.value, '\n');
   }
   return result;

@@ -101,6 +101,7 @@ struct Call {
   std::vector<int> sizes_bound;        ///< ids of the data-dependent sizes that are known once it has run
   bool waits = false;                  ///< for work that another call began, so the later it runs the better
   bool fills_result = false;           ///< it is handed the memory for its one result
+  std::string reason = {};             ///< for reports: why no kernel does this
 };
 
 /// One result of the Call that is its operand. The program sees to it that the result has `strides`.
@@ -163,6 +164,8 @@ struct Contract {
   std::vector<Output> outputs;
   std::vector<Mutation> mutations;
   std::vector<Requirement> requirements;
+  /// Values to show to the host, wherever one happens to be in memory. They change no plan.
+  std::vector<ValueId> probes = {};
 };
 
 /// One of the user's operators, for reports.
@@ -190,6 +193,8 @@ Shape operand_index(const Graph& graph, const Node& node, int operand, const Sha
 
 /// A node without its operands, such as "bf16[8, s0] reduce add [1]". Nodes that compute alike read alike.
 std::string describe(const Node& node);
+/// Its outputs and mutations.
+std::string to_text(const Contract& contract);
 std::string to_text(const Graph& graph);
 
 }  // namespace fusile

@@ -39,7 +39,7 @@ constexpr auto kScalarOps = std::to_array<ScalarOpInfo>({
     {"pow", 2, 80},   {"atan2", 2, 80},
 });
 // clang-format on
-static_assert(kScalarOps.size() == static_cast<size_t>(ScalarOp::Atan2) + 1);
+static_assert(kScalarOps.size() == static_cast<size_t>(kLastScalarOp) + 1);
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 

@@ -5,39 +5,18 @@
 #include <string_view>
 #include <variant>
 
+#include "fusile/basics.h"
+
 namespace fusile {
 
-/// The 8-bit floats are only bits here: they can be moved and bitcast, and `is_float` does not count them.
-/// Opaque is anything that only library calls handle: a complex or sparse tensor, a token, any Python object.
-enum class DType : uint8_t {
-  Bool,
-  UInt8,
-  Int8,
-  Int16,
-  Int32,
-  Int64,
-  Float16,
-  BFloat16,
-  Float32,
-  Float64,
-  Float8E4M3,
-  Float8E5M2,
-  Opaque
-};
-
 int byte_size(DType dtype);
+/// The 8-bit floats do not count, since kernels see only their bits.
 constexpr bool is_float(DType dtype) { return dtype >= DType::Float16 && dtype <= DType::Float64; }
 constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
 constexpr bool is_float8(DType dtype) { return dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2; }
 constexpr bool is_integer(DType dtype) { return dtype >= DType::UInt8 && dtype <= DType::Int64; }
 std::string to_text(DType dtype);
 
-struct Device {
-  enum class Kind : uint8_t { Cpu, Cuda };
-  Kind kind = Kind::Cpu;
-  int index = 0;
-  bool operator==(const Device&) const = default;
-};
 std::string to_text(Device device);
 
 /// One element: a double for the floating-point dtypes, an integer for the others.
@@ -83,6 +62,8 @@ enum class ScalarOp : uint8_t {
   Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Pow, Atan2,
 };
 // clang-format on
+
+constexpr ScalarOp kLastScalarOp = ScalarOp::Atan2;
 
 struct ScalarOpInfo {
   std::string_view name;  ///< the C library's name for the double version, where it has one

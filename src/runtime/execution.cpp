@@ -37,6 +37,8 @@ class Execution {
     for (const Script::Step& step : script_.steps) {
       for (const StorageId storage : step.allocates) allocate(storage);
       std::visit([&](const auto& work) { perform(work); }, step.work);
+      for (const auto& [probe, tensor] : step.probes) host_.inspect(step_number_, probe, make_tensor(tensor));
+      ++step_number_;
       check(step.requirements);
       for (const StorageId storage : step.frees) storages_[storage] = {};
     }
@@ -111,7 +113,7 @@ class Execution {
     const Script::Memory& memory = script_.storages[storage];
     Live& live = storages_[storage];
     const int element_bytes = byte_size(memory.holder.dtype);
-    if (memory.source == Script::Memory::Source::Pooled) {
+    if (memory.source == Script::Memory::Source::Pooled && !host_.lends_cpu_memory()) {
       live.block = PooledBlock(evaluate(memory.elements, sizes_), element_bytes);
       live.data = static_cast<std::byte*>(live.block.data());
       if (live.data != nullptr) return;
@@ -143,13 +145,14 @@ class Execution {
     const Variant& variant = variants.select(facts_, sizes);
     variants.scale(variant.facts, sizes, size_arguments_);
 
-    const Handle event = host_.profile(launch.name);
+    const Handle event = host_.begin_step(step_number_, launch.name);
     variant.kernel->run(buffers_, size_arguments_, host_);
     host_.release_scratch();
   }
 
   void perform(const Script::Call& call) {
     if (call.traits.fills_result && call.results.empty()) return;  // that is all it does, and nothing wants it
+    const Handle event = host_.begin_step(step_number_, {});
     for (const Script::Tensor& operand : call.operands) operands_.push_back(make_tensor(operand));
     results_.resize(call.traits.result_count);
     if (call.traits.fills_result) {
@@ -196,6 +199,7 @@ class Execution {
   Host& host_;
   std::span<int64_t> sizes_;
   std::vector<Live> storages_;
+  size_t step_number_ = 0;
 
   std::vector<int64_t> numbers_;
   std::vector<int64_t> size_arguments_;

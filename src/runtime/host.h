@@ -56,9 +56,15 @@ class Host : public Launcher {
   /// The tensors have equal sizes and dtypes.
   virtual void copy(const Handle& to, const Handle& from) = 0;
 
-  /// If a profiler is running, it records an event that lasts as long as the handle.
-  virtual Handle profile(const std::string& /*name*/) { return {}; }
+  /// Whether the CPU's temporaries must come from `allocate`, and not from Fusile's own pool.
+  virtual bool lends_cpu_memory() const { return false; }
+  /// The step lasts as long as the handle. `name` is its kernel's, or empty for a library call.
+  virtual Handle begin_step(size_t /*number*/, const std::string& /*name*/) { return {}; }
+  /// Shows what a step has left in one of the contract's probes.
+  virtual void inspect(size_t /*step*/, int /*probe*/, const Handle& /*tensor*/) {}
 
+  /// Returns once the work that was queued on the device is done.
+  void wait_for(Device device);
   void* scratch(Device device, int64_t bytes) final;
   /// Ends the step that asked for scratch memory.
   void release_scratch();
@@ -77,8 +83,6 @@ class LibraryCall {
     bool fills_result = false;
     /// It may hold on to an operand after it returns, so none may lie in memory that the program reuses.
     bool keeps_operands = false;
-    /// False for the program's own bookkeeping, which is no fallback.
-    bool is_reported = true;
   };
 
   virtual ~LibraryCall() = default;

@@ -46,12 +46,17 @@ void copy_from_dim(const PlainTensor& to, int64_t to_offset, const PlainTensor& 
 
 }  // namespace
 
-Handle PlainHost::allocate(Device device, const Geometry& geometry) {
+std::shared_ptr<void> PlainHost::allocate_bytes(Device device, int64_t bytes) {
   if (device.kind != Device::Kind::Cpu) refuse(device);
+  return {::operator new(bytes, kAlignment), [](void* block) { ::operator delete(block, kAlignment); }};
+}
+
+Handle PlainHost::allocate(Device device, const Geometry& geometry) {
   const Shape sizes(geometry.sizes.begin(), geometry.sizes.end());
   const Shape strides(geometry.strides.begin(), geometry.strides.end());
-  void* memory = ::operator new(span_of(sizes, strides).hint() * byte_size(geometry.dtype), kAlignment);
-  return make_tensor({memory, [](void* block) { ::operator delete(block, kAlignment); }}, memory, geometry);
+  const std::shared_ptr<void> memory =
+      allocate_bytes(device, (span_of(sizes, strides) * byte_size(geometry.dtype)).hint());
+  return make_tensor(memory, memory.get(), geometry);
 }
 
 Handle PlainHost::wrap(void* data, const Geometry& geometry) { return make_tensor(nullptr, data, geometry); }

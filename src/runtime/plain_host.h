@@ -5,7 +5,7 @@
 namespace fusile {
 
 /// A host for the CPU that needs only the standard library.
-class PlainHost final : public Host {
+class PlainHost : public Host {
  public:
   explicit PlainHost(int threads = 1) : threads_(threads) {}
 
@@ -20,6 +20,10 @@ class PlainHost final : public Host {
   int thread_count() override { return threads_; }
   void parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& work) override;
   void* stream(Device device) override;
+
+ protected:
+  /// Aligned to 64 bytes.
+  virtual std::shared_ptr<void> allocate_bytes(Device device, int64_t bytes);
 
  private:
   int threads_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,14 +15,16 @@ namespace fusile {
 /// A compiled graph. It may be run from many threads at once.
 class Program {
  public:
-  /// What a program does for arguments like the example's.
-  struct Report {
-    struct Launch {
-      const Variant* variant;  ///< owned by the program
-      std::vector<std::string> ops;
-    };
-    std::vector<Launch> launches;
-    std::vector<std::string> library_calls;
+  /// What one step does for arguments like the example's.
+  struct Step {
+    const Variant* variant;  ///< owned by the program, or null for a library call
+    std::vector<std::string> ops;
+    std::vector<int> origins;
+    std::set<size_t> follows = {};  ///< the steps that wrote what it reads
+    Device device = {};
+    double bytes = 0;
+    /// Why it is left to a library. Empty for a kernel, and for the program's own bookkeeping.
+    std::string reason = {};
   };
 
   /// Compiles the kernels that the hints of the sizes call for, in parallel. `inputs` are the graph's Input nodes.
@@ -32,12 +35,17 @@ class Program {
   /// after its last use. `sizes` holds every symbolic size by id; the run fills in those that depend on data.
   std::vector<Handle> run(Host& host, std::vector<Handle> inputs, std::span<int64_t> sizes) const;
 
-  const Report& report() const { return report_; }
+  const std::vector<Step>& report() const { return report_; }
+  /// Why neighbouring kernels were left apart.
+  const std::vector<std::string>& refusals() const { return refusals_; }
+  const std::vector<Device>& devices() const { return devices_; }
 
  private:
   Script script_;
   std::deque<Variants> kernels_;
-  Report report_;
+  std::vector<Step> report_;
+  std::vector<std::string> refusals_;
+  std::vector<Device> devices_;
 };
 
 }  // namespace fusile

@@ -41,6 +41,8 @@ class ScriptWriter {
     for (const Plan::Step& step : plan_.steps) {
       script_.steps.push_back(std::visit([&](const auto& work) { return Script::Step{prepare(work)}; }, step));
     }
+    for (const auto& [step, number, place] : plan_.probes)
+      script_.steps[step].probes.emplace_back(number, tensor(place));
     for (const Place& place : plan_.outputs) {
       script_.outputs.push_back(tensor(place));
       uses_[place.storage].is_output = true;
@@ -104,11 +106,7 @@ class ScriptWriter {
 
   Script::Launch prepare(const Plan::KernelStep& step) {
     Script::Launch launch{.source = plan_.kernel_of(step), .sizes = Numbers(step.sizes), .name = kernel_name(step.ops)};
-    std::vector<bool> written;
-    for (const auto& [body, members] : plan_.bundle_of(step).families) {
-      for (size_t i = 0; i < members * body.buffers.size(); ++i)
-        written.push_back(body.buffers[i % body.buffers.size()].written);
-    }
+    const std::vector<bool> written = plan_.written_by(step);
     Shape byte_offsets;
     for (size_t i = 0; i < step.buffers.size(); ++i) {
       const StorageId storage = step.buffers[i].storage;

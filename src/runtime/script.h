@@ -59,6 +59,7 @@ struct Script {
     std::vector<StorageId> allocates = {};                 ///< before the work
     std::vector<StorageId> frees = {};                     ///< after it
     std::vector<Contract::Requirement> requirements = {};  ///< of the sizes that it binds
+    std::vector<std::pair<int, Tensor>> probes = {};       ///< what it has written, by the numbers of the contract
   };
 
   std::vector<Memory> storages;

@@ -4,6 +4,8 @@
 #include <bit>
 
 #include "kernel/transposition.h"
+#include "support/dump.h"
+#include "support/text.h"
 
 namespace fusile {
 namespace {
@@ -147,6 +149,9 @@ const Variant& Variants::add(const Facts& facts, std::span<const int64_t> sizes)
   const Schedule schedule = instance.schedule(decisions_ ? instance.changes_in(*decisions_) : "").value();
   auto& variant = variants_[count_];
   variant = std::make_unique<Variant>(Variant{facts, schedule, instance.compile(schedule)});
+  const bool is_llvm = bundle_.families[0].body.device.kind == Device::Kind::Cpu;
+  dump(is_llvm ? "kernel.ll" : "kernel.cu",
+       [&] { return text(is_llvm ? "; " : "// ", schedule, '\n', variant->kernel->source()); });
   count_.fetch_add(1, std::memory_order_release);
   return *variant;
 }

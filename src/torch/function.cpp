@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include <nanobind/stl/vector.h>
+
 #include "support/error.h"
 #include "torch/host.h"
 
@@ -13,7 +15,15 @@ constexpr Py_ssize_t kOwnReferences = 2;
 
 }  // namespace
 
-nb::object Function::call(nb::list arguments) const {
+nb::object Function::call(nb::list arguments) const { return run(std::move(arguments), nullptr); }
+
+nb::tuple Function::call_observed(nb::list arguments, nb::handle inspect) const {
+  Observation observation{program_->devices(), inspect, std::vector<double>(program_->report().size())};
+  const nb::object results = run(std::move(arguments), &observation);
+  return nb::make_tuple(results, observation.seconds);
+}
+
+nb::object Function::run(nb::list arguments, Observation* observation) const {
   const size_t expected = signature_.inputs.size() - signature_.constants.size();
   if (arguments.size() != expected) {
     throw Error(text("the graph takes ", expected, " arguments, but was given ", arguments.size()));
@@ -43,8 +53,8 @@ nb::object Function::call(nb::list arguments) const {
   {
     const bool is_profiled = profiler_is_running();
     const nb::gil_scoped_release without_gil;
-    TorchHost host(is_profiled);
-    outputs = program_->run(host, std::move(inputs), sizes);
+    const auto run_on = [&](Host&& host) { return program_->run(host, std::move(inputs), sizes); };
+    outputs = observation != nullptr ? run_on(ObservingHost(*observation)) : run_on(TorchHost(is_profiled));
   }
 
   objects = to_python(outputs, signature_.outputs);

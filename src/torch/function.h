@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "runtime/program.h"
+#include "torch/observing_host.h"
 #include "torch/python_call.h"
 
 namespace fusile::torch {
@@ -43,9 +44,13 @@ class Function {
 
   /// Empties `arguments`, so that each can be freed after its last use.
   nb::object call(nb::list arguments) const;
+  /// The same, and calls `inspect(step, probe, tensor)` for each probe. Returns the results, and the seconds of each
+  /// step.
+  nb::tuple call_observed(nb::list arguments, nb::handle inspect) const;
   const Program& program() const { return *program_; }
 
  private:
+  nb::object run(nb::list arguments, Observation* observation) const;
   std::vector<int64_t> read_sizes(std::span<const nb::object> objects, std::span<const Handle> inputs) const;
 
   Signature signature_;

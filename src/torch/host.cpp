@@ -90,8 +90,8 @@ void TorchHost::copy(const Handle& to, const Handle& from) {
   check(abi_.copy(to.get(), from.get(), 0), "copy a tensor");
 }
 
-Handle TorchHost::profile(const std::string& name) {
-  if (!is_profiled_) return {};
+Handle TorchHost::begin_step(size_t /*number*/, const std::string& name) {
+  if (!is_profiled_ || name.empty()) return {};
   return {query<void*>(abi_.begin_event, name.c_str(), nullptr, nullptr, 0),
           [](void* event) { abi().end_event(event); }};
 }

@@ -12,7 +12,7 @@ namespace fusile::torch {
 Handle own_tensor(RawTensor tensor);
 
 /// PyTorch as a host. A handle holds a RawTensor or, for an opaque value, a PyObject. No method needs the GIL.
-class TorchHost final : public Host {
+class TorchHost : public Host {
  public:
   explicit TorchHost(bool is_profiled) : is_profiled_(is_profiled) {}
 
@@ -24,7 +24,7 @@ class TorchHost final : public Host {
   Geometry geometry(const Handle& tensor) override;
   void* data(const Handle& tensor, bool for_writing) override;
   void copy(const Handle& to, const Handle& from) override;
-  Handle profile(const std::string& name) override;
+  Handle begin_step(size_t number, const std::string& name) override;
 
   int thread_count() override;
   void parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& work) override;

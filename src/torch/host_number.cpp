@@ -17,7 +17,7 @@ class NumberReader final : public LibraryCall {
  public:
   NumberReader(DType dtype, std::vector<int> size_ids) : dtype_(dtype), size_ids_(std::move(size_ids)) {}
 
-  Traits traits() const override { return {.result_count = 0, .is_reported = false}; }
+  Traits traits() const override { return {.result_count = 0}; }
 
   void run(Host& host, std::span<const Handle> operands, std::span<Handle> /*results*/,
            std::span<int64_t> sizes) const override {

@@ -6,6 +6,7 @@
 #include "compile.h"
 #include "kernel/fickle_target.h"
 #include "support/error.h"
+#include "text/text_form.h"
 #include "torch/host_number.h"
 #include "torch/shim_call.h"
 #include "torch/tuning.h"
@@ -62,6 +63,18 @@ aten::Settings current_settings(std::string_view matmul) {
           .deterministic = nb::cast<bool>(torch.attr("are_deterministic_algorithms_enabled")()),
           .default_float = dtype_from_python(torch.attr("get_default_dtype")()).value(),
           .float8_saturates = nb::cast<bool>(pytorch_helper("FLOAT8_SATURATES"))};
+}
+
+/// Why no kernel does the call's work.
+const char* reason_for(const Callee& callee, bool has_opaque_operand) {
+  const std::string_view name = std::string_view(callee.name).substr(callee.name.find('.') + 1);
+  if (!callee.is_aten) return "it is not an ATen operator, so Fusile cannot see inside it";
+  if (!aten::has_lowering(name)) return "Fusile generates no code for this operator";
+  if (has_opaque_operand) return "an operand has a type, a layout or a device that kernels cannot hold";
+  if (name.ends_with("mm.default") || name == "convolution.default") {
+    return "only float32 products and 1x1 convolutions on the CPU are generated, as the option 'matmul' says";
+  }
+  return "Fusile generates this operator, but not for these arguments or this mix of devices";
 }
 
 nb::object to_int() { return nb::borrow(reinterpret_cast<PyObject*>(&PyLong_Type)); }
@@ -137,6 +150,14 @@ nb::object Importer::laid_out_as(const Value& value, nb::handle traced) {
   result.meta = *meta;
   return wrap({std::move(result)});
 }
+
+std::optional<int> Importer::probe(const Value& value) {
+  if (tensor_in(&value) == nullptr) return {};
+  graph_.contract().probes.push_back(node_of(value));
+  return static_cast<int>(graph_.contract().probes.size()) - 1;
+}
+
+std::string Importer::graph_text() const { return write_graph(graph_.graph()); }
 
 Expr Importer::integer(nb::handle traced) {
   if (const std::optional<Expr> known = symbols_.translate(traced)) return *known;
@@ -249,7 +270,7 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
       for (const nb::handle traced : results) {
         if (std::optional<aten::TensorMeta> meta = meta_of(traced)) op.results.push_back(std::move(*meta));
       }
-      graph_.begin_operator(callee.name);
+      graph_.begin_operator(callee.name, origin_);
       if (std::optional<nb::list> lowered = lower(op, results, holes)) return *lowered;
       const bool has_opaque_operand = !std::ranges::all_of(holes.operands, tensor_in);
       if (!op.results.empty() && !has_opaque_operand) runner = fastest_call(op, python);
@@ -336,6 +357,7 @@ ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::
                 .needs_exact_strides = callee.operand_layout != Callee::Layout::Any,
                 .has_effects = callee.has_effects || !python.bindings.empty(),
                 .sizes_read = arguments.integers};
+  if (python.is_reported) call.reason = reason_for(callee, !std::ranges::all_of(arguments.operands, tensor_in));
   call.waits = callee.name.ends_with("c10d_functional.wait_tensor.default");
   call.fills_result = call.callee->traits().fills_result;
   for (const PythonCall::Binding& binding : python.bindings) {
@@ -352,7 +374,7 @@ ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::
       strides = contiguous ? contiguous_strides(tensor->meta.sizes) : tensor->meta.layout.strides;
     }
   }
-  graph_.begin_operator(callee.name);
+  graph_.begin_operator(callee.name, origin_);
   return graph_.call(std::move(call), std::move(operands));
 }
 
@@ -432,8 +454,7 @@ Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> sche
   std::unique_ptr<const Program> program;
   {
     const nb::gil_scoped_release without_gil;
-    program = std::make_unique<const Program>(
-        fusile::compile(std::move(graph_).finish(), targets, python_signals(), planner));
+    program = std::make_unique<const Program>(fusile::compile(graph_.graph(), targets, python_signals(), planner));
   }
   return {std::move(signature_), std::move(program)};
 }

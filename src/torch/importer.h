@@ -25,6 +25,13 @@ class Importer {
   const nb::list& inputs() const { return inputs_; }
   /// A tensor that the graph holds. It becomes one more input.
   nb::object constant(nb::object tensor, nb::handle traced);
+  /// Reports credit the calls that follow to this number.
+  void move_to(int origin) { origin_ = origin; }
+  /// Has the value shown to observed calls, as the probe whose number is returned. Nothing unless kernels can hold it.
+  std::optional<int> probe(const Value& value);
+  /// The graph so far, in the text form.
+  std::string graph_text() const;
+
   /// Returns a Value or None for each of the traced `results`. `bindings` pairs each data-dependent size that the
   /// call reveals with a function that reads it from what was returned.
   nb::list call(const Callee& callee, const nb::tuple& arguments, const nb::dict& keywords, const nb::list& results,
@@ -32,7 +39,7 @@ class Importer {
   /// The same elements, which an output or a call is to have with the layout and the storage of `traced`. None if the
   /// two differ in dtype, device or sizes.
   nb::object laid_out_as(const Value& value, nb::handle traced);
-  /// Fixes the contract and compiles. The importer is of no use afterwards. Tests force random schedules with
+  /// Fixes the contract and compiles. Nothing can be added afterwards. Tests force random schedules with
   /// `schedule_seed`. `tuner` is None, or as for `plan_with`.
   Function compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed, const std::string& schedule_kind,
                    nb::handle tuner);
@@ -70,6 +77,7 @@ class Importer {
   OwnStorages own_storages_;
   nb::list inputs_;
   int storage_count_ = 0;
+  int origin_ = -1;
   /// By traced storage: an input that lies in it, or else the first tensor that `laid_out_as` put there.
   std::unordered_map<int64_t, Value::Tensor> storage_owners_;
   /// By host number and GPU, or -1 for the CPU: what `pass_as_parameters` gave.

@@ -1,10 +1,12 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "cli/cli.h"
 #include "support/error.h"
 #include "torch/importer.h"
 
@@ -25,12 +27,33 @@ nb::object traced_offset(const Value& value) {
   return tensor == nullptr ? nb::none() : nb::cast(Value{tensor->meta.layout.offset});
 }
 
-nb::list kernels_of(const Function& function) {
-  nb::list kernels;
-  for (const auto& [variant, ops] : function.program().report().launches) {
-    kernels.append(nb::make_tuple(variant->schedule.kind, ops, variant->kernel->source(), variant->schedule.remark));
+nb::list steps_of(const Function& function) {
+  nb::list steps;
+  for (const Program::Step& step : function.program().report()) {
+    nb::dict fields;
+    fields["ops"] = step.ops;
+    fields["origins"] = step.origins;
+    fields["follows"] = std::vector(step.follows.begin(), step.follows.end());
+    fields["device"] = to_text(step.device);
+    fields["bytes"] = static_cast<int64_t>(step.bytes);
+    fields["reason"] = step.reason;
+    if (step.variant != nullptr) {
+      fields["schedule"] = step.variant->schedule.kind;
+      fields["knobs"] = step.variant->schedule.knobs;
+      fields["remark"] = step.variant->schedule.remark;
+      fields["source"] = step.variant->kernel->source();
+    }
+    steps.append(fields);
   }
-  return kernels;
+  return steps;
+}
+
+std::vector<std::string> library_calls_of(const Function& function) {
+  std::vector<std::string> names;
+  for (const Program::Step& step : function.program().report()) {
+    if (!step.reason.empty()) names.push_back(step.ops[0]);
+  }
+  return names;
 }
 
 void define(nb::module_& module) {
@@ -57,15 +80,21 @@ void define(nb::module_& module) {
       .def_prop_ro("inputs", &Importer::inputs)
       .def("constant", &Importer::constant)
       .def("call", &Importer::call)
+      .def("move_to", &Importer::move_to)
+      .def("probe", &Importer::probe)
+      .def("graph_text", &Importer::graph_text)
       .def("laid_out_as", &Importer::laid_out_as)
       .def("compile", &Importer::compile, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none());
 
+  module.def("main", cli::main, nb::call_guard<nb::gil_scoped_release>());
   module.def("lowered_operators", aten::lowered_operators);
 
   nb::class_<Function>(module, "Function")
       .def("__call__", &Function::call)
-      .def_prop_ro("kernels", kernels_of)
-      .def_prop_ro("library_calls", [](const Function& function) { return function.program().report().library_calls; })
+      .def("call_observed", &Function::call_observed, nb::arg(), nb::arg().none())
+      .def_prop_ro("steps", steps_of)
+      .def_prop_ro("library_calls", library_calls_of)
+      .def_prop_ro("refusals", [](const Function& function) { return function.program().refusals(); })
       // Tells AOTAutograd to pass the arguments as one list.
       .def_prop_ro("_boxed_call", [](const Function& /*function*/) { return true; });
 }

@@ -31,7 +31,7 @@ struct PythonCall final : LibraryCall {
     nb::object read;
   };
 
-  Traits traits() const override { return {static_cast<int>(result_kinds.size()), false, keeps_operands, is_reported}; }
+  Traits traits() const override { return {static_cast<int>(result_kinds.size()), false, keeps_operands}; }
   void run(Host& host, std::span<const Handle> operands, std::span<Handle> results,
            std::span<int64_t> sizes) const override;
 
@@ -43,7 +43,7 @@ struct PythonCall final : LibraryCall {
   std::vector<Kind> result_kinds;
   bool returns_sequence = false;
   bool keeps_operands = false;
-  bool is_reported = true;
+  bool is_reported = true;  ///< false for the program's own bookkeeping, which is no fallback
   std::vector<Binding> bindings;
 };
 

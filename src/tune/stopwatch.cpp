@@ -98,14 +98,6 @@ class Stopwatch final : public Timer {
     }
   }
 
-  /// A copy to the CPU returns once all earlier work on the stream is done.
-  void wait_for(Device device) {
-    if (device.kind == Device::Kind::Cpu) return;
-    uint8_t byte = 0;
-    const Geometry scalar{DType::UInt8, {}, {}};
-    host_.copy(host_.wrap(&byte, scalar), host_.allocate(device, scalar));
-  }
-
   double time(Runner& runner, int64_t repeats) {
     std::vector<Device> devices;
     double step_seconds = 0;
@@ -116,7 +108,7 @@ class Stopwatch final : public Timer {
     }
     const auto start = std::chrono::steady_clock::now();
     for (int64_t repeat = 0; repeat < repeats; ++repeat) run(runner);
-    for (const Device device : devices) wait_for(device);
+    for (const Device device : devices) host_.wait_for(device);
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     return elapsed.count() / static_cast<double>(repeats) + step_seconds;
   }

@@ -23,6 +23,8 @@ target_link_libraries(fusile_reference PUBLIC fusile_graph)
 fusile_tests(oracle fusile_reference)
 
 fusile_tests(graph fusile_graph)
+fusile_tests(text fusile_text fusile_reference)
+target_compile_definitions(text_tests PRIVATE FUSILE_TESTS_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
 
 fusile_tests(fuse fusile_fuse)
 fusile_tests(canonical fusile_fuse fusile_cpu fusile_cuda fusile_reference)
@@ -36,3 +38,8 @@ fusile_tests(runtime fusile_compile)
 
 fusile_tests(tune fusile_compile)
 fusile_tests(programs fusile_reference fusile_tune fusile_cpu fusile_cuda_emulator)
+
+fusile_tests(api fusile)
+add_test(NAME installed COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
+                                "-DFLAGS=${CMAKE_CXX_FLAGS}" -P ${CMAKE_CURRENT_SOURCE_DIR}/installed.cmake)
+set_tests_properties(installed PROPERTIES ENVIRONMENT FUSILE_CACHE_MB=0)

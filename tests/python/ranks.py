@@ -48,7 +48,7 @@ def assert_trains_like_one_process(model, part):
     torch.testing.assert_close(
         train(torch.compile(model, backend=backend), model.parameters(), part), train(alone, alone.parameters())
     )
-    assert sum(len(graph.kernels) for graph in graphs) >= 4
+    assert sum("source" in step for graph in graphs for step in graph.steps) >= 4
 
 
 def ddp(rank):

@@ -77,3 +77,48 @@ def test_does_not_make_later_compilations_dynamic():
 
     torch.compile(attend, backend=backend)(torch.randn(9, 16), torch.randn(9, 16))
     assert seen == [torch.Tensor, torch.Tensor]
+
+
+def two_sums(x, y):
+    hidden = (x + y).tanh()
+    return hidden.sum(0).sort().values, hidden.amax(1).cumsum(0)
+
+
+def test_each_step_has_its_lines_bytes_and_inputs(device):
+    report = fusile.explain(two_sums, *torch.randn(2, 64, 32, device=device).clone().unbind())
+    first, (sort,) = report.kernels[0], report.calls
+    assert first.lines[0] == (__file__, two_sums.__code__.co_firstlineno + 1, "hidden = (x + y).tanh()")
+    assert 2 * 64 * 32 * 4 < first.bytes <= 3 * 64 * 32 * 4 + 1000
+    assert (first.seconds, first.bandwidth) == (None, None)
+    assert (sort.name, sort.reason) == ("aten.sort.default", "Fusile generates no code for this operator")
+    assert ["aten.sum.dim_IntList" in report.steps[earlier].ops for earlier in sort.follows] == [True]
+    assert any("aten.cumsum.default" in refusal for refusal in report.refusals)
+
+
+def test_a_line_is_the_users_and_not_pytorchs():
+    norm = torch.nn.LayerNorm(8)
+    (kernel,) = fusile.explain(lambda x: norm(x), torch.randn(4, 8)).kernels
+    assert [line.file for line in kernel.lines] == [__file__]
+
+
+def test_measuring_times_every_step_and_changes_the_arguments_once(device):
+    def fn(x):
+        return x.add_(1).sort().values
+
+    x = torch.zeros(100, 100, device=device)
+    report = fusile.explain(fn, x, measure=True)
+    assert torch.equal(x, torch.ones_like(x))
+    assert len(report.steps) == 2
+    assert all(step.seconds > 0 for step in report.steps)
+    (kernel,), (rate,) = report.kernels, report.copy_rates.values()
+    assert kernel.bandwidth == pytest.approx(kernel.bytes / kernel.seconds / rate)
+    assert "x.add_(1).sort().values" in str(report)
+    assert "Fusile generates no code" in str(report)
+
+
+def test_one_variable_dumps_every_pass(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSILE_DUMP", str(tmp_path / "new"))
+    fusile.explain(lambda x: x.exp(), torch.ones(4))
+    files = {path.name.split("-")[2]: path.read_text() for path in sorted((tmp_path / "new").iterdir())}
+    assert list(files) == ["lowered.graph", "layouts.txt", "roots.txt", "groups.txt", "plan.txt", "kernel.ll"]
+    assert all("exp" in text for name, text in files.items() if name != "kernel.ll")

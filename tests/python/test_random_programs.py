@@ -59,7 +59,7 @@ def test_random_programs_match_eager(seeds, device):
     kinds, failures = set(), []
 
     def note_kinds(function, _):
-        kinds.update(kind for kind, *_ in function.kernels)
+        kinds.update(step["schedule"] for step in function.steps if "schedule" in step)
 
     for seed in seeds:
         program = random_program(seed, device)

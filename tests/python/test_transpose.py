@@ -77,7 +77,7 @@ def check_permutation(seed, device, kinds):
     dynamic = dice.random() < 0.25
 
     def note_kinds(function, _):
-        kinds.extend(kind for kind, *_ in function.kernels)
+        kinds.extend(step["schedule"] for step in function.steps if "schedule" in step)
 
     torch.compiler.reset()
     compiled = torch.compile(program, backend=Backend(note_kinds, seed, "transpose"), fullgraph=True, dynamic=dynamic)

@@ -3,12 +3,14 @@
 # mypy: allow-untyped-calls, disable-error-code="attr-defined"
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch._dynamo
 from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
 from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 FLOAT8_SATURATES = bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
@@ -36,6 +38,10 @@ def with_real_tensors() -> Iterator[None]:
     """A backend is called while tracing's modes still intercept every operator."""
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         yield
+
+
+def map_tensors(convert: Callable[[torch.Tensor], object], tree: object) -> Any:
+    return pytree.tree_map_only(torch.Tensor, convert, tree)
 
 
 def elementwise_order(*operands: torch.Tensor) -> list[int]:

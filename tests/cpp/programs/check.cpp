@@ -102,10 +102,9 @@ void CheckedProgram::check(FencedHost& host, std::span<const Tensor> inputs, con
 /// The kernels, with the schedules that they have for aligned inputs of the hinted sizes.
 std::string CheckedProgram::description() const {
   std::string result;
-  auto launch = program_.report().launches.begin();
-  for (const Plan::Step& step : plan_.steps) {
-    if (const auto* kernel = std::get_if<Plan::KernelStep>(&step)) {
-      result += text("\n", launch++->variant->schedule, "\n", plan_.bundle_of(*kernel));
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    if (const auto* kernel = std::get_if<Plan::KernelStep>(&plan_.steps[i])) {
+      result += text("\n", program_.report()[i].variant->schedule, "\n", plan_.bundle_of(*kernel));
     }
   }
   return result;

@@ -4,10 +4,13 @@
 
 #include <thread>
 
+#include <fstream>
+
 #include "compile.h"
 #include "graph/builder.h"
 #include "runtime/plain_host.h"
 #include "support/error.h"
+#include "text/text_form.h"
 
 namespace fusile {
 namespace {
@@ -73,11 +76,29 @@ Floats run(const Program& program, const Floats& input) {
   return run(program, vector_of(host, input));
 }
 
+TEST(Program, AnInternalErrorLeavesAGraphThatCanBeCompiled) {
+  GraphBuilder graph;
+  const ValueId x = graph.input(0, DType::Float32, {}, {4}, {1});
+  graph.contract().outputs.push_back({graph.apply(ScalarOp::Exp, {x}), 0, {{1}, 0}});
+  std::string message;
+  try {
+    compile(graph.graph(), [](Device) -> std::shared_ptr<const Target> { FUSILE_FAIL("planted"); });
+  } catch (const InternalError& error) {
+    message = error.what();
+  }
+  ASSERT_THAT(message, testing::ContainsRegex("planted\nThis reproduces it: fusile compile .*graph$"));
+  const std::string path = message.substr(message.rfind(' ') + 1);
+  std::ifstream file(path);
+  EXPECT_EQ(compile(read_graph(std::string(std::istreambuf_iterator<char>(file), {}), path)).report().size(), 1);
+  EXPECT_EQ(std::remove(path.c_str()), 0);
+}
+
 TEST(Program, ALibraryWritesIntoPlannedMemory) {
   const Program program = around(Library(copy_into_result, {.fills_result = true}));
   EXPECT_THAT(run(program, {1, 2, 3, 4}), ElementsAre(1, 2, 3, 4));
-  EXPECT_THAT(program.report().library_calls, ElementsAre("library"));
-  EXPECT_EQ(program.report().launches.size(), 2);
+  ASSERT_EQ(program.report().size(), 3);
+  EXPECT_THAT(program.report()[1].ops, ElementsAre("library"));
+  EXPECT_THAT(program.report()[2].follows, ElementsAre(1));
 }
 
 TEST(Program, AResultInAnotherLayoutIsCopied) {

@@ -1,0 +1,67 @@
+#!/usr/bin/env python3
+"""Decode token by token with a pretrained language model and a static cache, and report tokens a second.
+
+It downloads the model (270 MB) from huggingface.co on first use. Every backend is fed the tokens that eager chose, and
+the last column says how often it would have chosen the same.
+"""
+
+import argparse
+import statistics
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache
+
+from measure import compiled, level_the_cpu_field, seconds
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "A compiler that fuses loops makes programs faster because"
+
+
+class Decoder:
+    def __init__(self, model, prompt, backend, tokens):
+        self.model, self.prompt, self.tokens = model, prompt, tokens
+        self.cache = StaticCache(config=model.config, max_cache_len=prompt.shape[1] + tokens)
+        self.step = compiled(self.choose, backend)
+
+    def choose(self, tokens):
+        return self.model(tokens, past_key_values=self.cache, use_cache=True).logits[:, -1:].argmax(-1)
+
+    def decode(self, forced=None):
+        """The seconds after the prompt, and the tokens that it chose."""
+        self.cache.reset()
+        chosen = [self.choose(self.prompt)]
+
+        def go_on():
+            for position in range(self.tokens):
+                chosen.append(self.step((forced or chosen)[position]).clone())
+
+        return seconds(go_on, self.prompt.device.type), chosen
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--backends", nargs="+", default=["fusile", "inductor"], metavar="BACKEND")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--tokens", type=int, default=32)
+    options = parser.parse_args()
+    if options.device == "cpu":
+        level_the_cpu_field(options.backends)
+
+    dtype = torch.bfloat16 if options.device == "cuda" else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(options.device)
+    prompt = AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt").input_ids.to(options.device)
+    decoders = {backend: Decoder(model, prompt, backend, options.tokens) for backend in ["eager", *options.backends]}
+    _, expected = decoders["eager"].decode()
+    first = {backend: decoder.decode(expected) for backend, decoder in decoders.items()}
+    rounds = [{backend: decoder.decode(expected)[0] for backend, decoder in decoders.items()} for _ in range(5)]
+
+    print(f"{'':24}{'tokens/s':>10}{'first run, s':>14}{'as eager':>10}")
+    for backend, (first_seconds, chosen) in first.items():
+        rate = options.tokens / statistics.median(each[backend] for each in rounds)
+        agreed = statistics.fmean(map(torch.equal, chosen, expected))
+        print(f"{backend:24}{rate:10.1f}{first_seconds:14.1f}{agreed:10.0%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.25)
+project(Softmax LANGUAGES CXX)
+
+find_package(Fusile REQUIRED)
+add_executable(softmax softmax.cpp)
+target_link_libraries(softmax PRIVATE Fusile::fusile)

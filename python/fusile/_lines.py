@@ -1,0 +1,34 @@
+"""Where in the user's program an operator came from."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in .*\n?(?! *File ") *(.*)', re.MULTILINE)
+_PYTORCH = Path(torch.__file__).parent
+
+
+class Line(NamedTuple):
+    """A line of source."""
+
+    file: str
+    number: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}: {self.text}"
+
+
+def lines_of(nodes: Iterable[fx.Node]) -> list[Line]:
+    """For each node the innermost line that is not PyTorch's own, without repeats."""
+    lines = []
+    for node in nodes:
+        frames = [
+            Line(file, int(number), text) for file, number, text in _FRAME.findall(node.meta.get("stack_trace") or "")
+        ]
+        lines += ([frame for frame in frames if not Path(frame.file).is_relative_to(_PYTORCH)] or frames)[-1:]
+    return list(dict.fromkeys(lines))

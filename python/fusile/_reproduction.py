@@ -1,0 +1,82 @@
+"""Writes a script that runs some nodes of an ATen graph through Fusile, and needs no other file."""
+
+import base64
+import io
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+_MOST_BYTES_KEPT = 64 << 10
+
+_SCRIPT = '''\
+"""A kernel of Fusile's diverged from ATen on these operators, with PyTorch {version}. This raises if it still does."""
+
+import base64
+import io
+import math
+import operator
+from math import inf, nan
+
+import torch
+from torch import device
+
+
+def saved(text):
+    return torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
+
+
+def like(size, stride, dtype, device, least, most):
+    """It stands in for a tensor that was too large to keep."""
+    values = least + (most - least) * torch.rand(size, dtype=torch.float64)
+    tensor = torch.empty_strided(size, stride, dtype=dtype, device=device)
+    return tensor.copy_(values if dtype.is_floating_point else values.round())
+
+{function}
+
+inputs = [
+{inputs}]
+torch.compile(forward, backend="fusile", options={{"verify": True, "matmul": "generated"}})(None, *inputs)
+'''
+
+
+def write_reproduction(
+    module: fx.GraphModule, nodes: list[fx.Node], known: dict[fx.Node, Any], graph_text: str
+) -> Path:
+    """The last of `nodes` is the result. `graph_text` is written beside the script, with the suffix ".graph"."""
+    graph = fx.Graph()
+    inputs: list[str] = []
+    copies: dict[fx.Node, Any] = {}
+
+    def as_input(node: fx.Node, value: object) -> None:
+        copies[node] = graph.placeholder(f"input_{len(inputs)}") if isinstance(value, torch.Tensor) else value
+        inputs.extend([_spelled(value)] if isinstance(value, torch.Tensor) else [])
+
+    for node in dict.fromkeys(each for user in nodes for each in user.all_input_nodes):
+        if node.op == "get_attr":
+            as_input(node, fx.Interpreter(module).fetch_attr(str(node.target)))
+        elif node in known:
+            as_input(node, known[node])
+    for node in nodes:
+        if node.op != "get_attr":
+            copies[node] = graph.call_function(node.target, *fx.map_arg((node.args, node.kwargs), copies.__getitem__))  # type: ignore[arg-type]
+    graph.output(copies[nodes[-1]])
+
+    function = graph.python_code("self").src.replace("_operator.", "operator.").strip()
+    source = _SCRIPT.format(
+        version=torch.__version__, function=f"\n{function}\n", inputs="".join(f"    {each},\n" for each in inputs)
+    )
+    folder = Path(tempfile.mkdtemp(prefix="fusile-"))
+    (folder / "divergence.graph").write_text(graph_text)
+    (folder / "divergence.py").write_text(source)
+    return folder / "divergence.py"
+
+
+def _spelled(tensor: torch.Tensor) -> str:
+    if tensor.nbytes <= _MOST_BYTES_KEPT:
+        torch.save(tensor, file := io.BytesIO())
+        return f"saved({base64.b64encode(file.getvalue()).decode()!r})"
+    least, most = (bound.item() for bound in tensor.double().nan_to_num(0, 0, 0).aminmax())
+    return f"like({tuple(tensor.shape)}, {tensor.stride()}, {tensor.dtype}, {str(tensor.device)!r}, {least}, {most})"

@@ -1,0 +1,136 @@
+"""The option `verify`: holds each kernel to ATen on the tensors that it is really given.
+
+The program shows every value of the ATen graph that it leaves in memory. ATen computes each again from the values that
+were shown before it, so an error is laid at the kernel that made it, and rounding does not add up from one to the next.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusile._fusile import Function, Importer, Value
+from fusile._lines import lines_of
+from fusile._reproduction import write_reproduction
+
+aten = torch.ops.aten
+log = logging.getLogger("fusile")
+
+# What a kernel may be off by, as a share of the largest expected value: the rounding of a few dozen operators.
+_TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+_Known = dict[fx.Node, Any]
+
+
+class Verifier:
+    """Runs a compiled graph in the place of its Function."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._boxed_call = True
+        self._module = module
+        self._nodes = list(module.graph.nodes)
+        self._probed: dict[int, fx.Node] = {}
+        self._graph_text: Callable[[], str] = str
+        self.function: Function
+
+    def watch(self, importer: Importer, values: _Known) -> None:
+        """Must be called before the graph is compiled."""
+        for node, value in values.items():
+            if node.op == "call_function" and isinstance(value, Value) and (probe := importer.probe(value)) is not None:
+                self._probed[probe] = node
+        self._graph_text = importer.graph_text
+
+    def __call__(self, arguments: list[Any]) -> object:
+        placeholders = self._module.graph.find_nodes(op="placeholder")
+        known: _Known = {node: _kept(argument) for node, argument in zip(placeholders, arguments, strict=True)}
+        steps = self.function.steps
+
+        def inspect(step: int, probe: int, actual: torch.Tensor) -> None:
+            node = self._probed[probe]
+            if "source" in steps[step] and node not in known:
+                self._check(step, steps[step], node, actual, known)
+            known.setdefault(node, actual.clone())
+
+        with torch.no_grad():
+            return self.function.call_observed(arguments, inspect)[0]
+
+    def _check(self, step: int, kernel: dict[str, Any], node: fx.Node, actual: torch.Tensor, known: _Known) -> None:
+        cone = _cone_of(node, known)
+        if obstacle := next((each for each in cone if not _can_be_repeated(each)), None):
+            log.info("verify skips %s, since %s cannot be run twice alike", node, obstacle.target)
+            return
+        expected = self._evaluate(cone, known, lambda value: value)
+        if not _diverges(actual, expected, lambda: self._evaluate(cone, known, _widened)):
+            return
+        worst = tuple(map(int, torch.unravel_index(_errors(actual, expected).argmax(), actual.shape)))
+        script = write_reproduction(self._module, cone, known, self._graph_text())
+        lines = lines_of(self._nodes[origin] for origin in kernel["origins"] if origin >= 0)
+        message = (
+            f"Step {step}, the {kernel['schedule']} kernel for {', '.join(kernel['ops'])}, diverges from ATen: "
+            f"{node.target} gives {actual[worst].item()} at {list(worst)}, where ATen gives {expected[worst].item()}.\n"
+            + "".join(f"  {line}\n" for line in lines)
+            + f"To reproduce it, run {script}. {script.with_suffix('.graph')} holds the graph for the fusile command."
+        )
+        raise RuntimeError(message)
+
+    def _evaluate(self, cone: list[fx.Node], known: _Known, convert: Callable[[Any], Any]) -> Any:
+        interpreter = fx.Interpreter(self._module, garbage_collect_values=False)
+        interpreter.env = {
+            each: convert(known[each]) for node in cone for each in node.all_input_nodes if each in known
+        }
+        for node in cone:
+            if node.target in (aten.view.default, aten._unsafe_view.default):
+                # What was shown may have other strides than it was traced with.
+                interpreter.env[node] = aten.reshape(*interpreter.fetch_args_kwargs_from_env(node)[0])
+            else:
+                interpreter.env[node] = interpreter.run_node(node)
+        return interpreter.env[cone[-1]]
+
+
+def _kept(value: object) -> object:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def _widened(value: Any) -> Any:
+    return value.double() if isinstance(value, torch.Tensor) and value.dtype in _TOLERANCES else value
+
+
+def _cone_of(node: fx.Node, known: _Known) -> list[fx.Node]:
+    """The nodes that lead to this one from those that are known, in order."""
+    cone, pending = {node}, [node]
+    while pending:
+        fresh = {each for each in pending.pop().all_input_nodes if each not in known and each not in cone}
+        cone |= fresh
+        pending += fresh
+    return sorted(cone)
+
+
+def _can_be_repeated(node: fx.Node) -> bool:
+    namespace = getattr(node.target, "namespace", "aten")
+    # A copy keeps a tensor's elements, but not what lies around them.
+    depends_on_storage = "as_strided" in str(node.target) or "empty" in str(node.target)
+    return namespace in ("aten", "prims") and not depends_on_storage and not node.is_impure()
+
+
+def _errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Equal NaNs and infinities are no error, and unequal ones an endless one."""
+    ours, theirs = actual.double(), expected.double()
+    is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    return torch.where(is_same, 0, (ours - theirs).abs().nan_to_num(torch.inf, torch.inf))
+
+
+def _diverges(actual: torch.Tensor, expected: torch.Tensor, in_float64: Callable[[], torch.Tensor]) -> bool:
+    if actual.numel() == 0 or not (error := _errors(actual, expected).max()):
+        return False
+    if actual.dtype not in _TOLERANCES:
+        return True
+    if error <= _TOLERANCES[actual.dtype] * expected.double().nan_to_num(0, 0, 0).abs().max():
+        return False
+    # Where terms cancel, ATen's own result is far off too.
+    try:
+        exact = in_float64()
+    except RuntimeError:  # the graph names a narrower type, which then meets float64
+        return True
+    return bool(_errors(actual, exact).max() > 4 * _errors(expected, exact).max() or error == torch.inf)

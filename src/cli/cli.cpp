@@ -1,0 +1,167 @@
+#include "cli/cli.h"
+
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+#include <fstream>
+#include <iostream>
+
+#include "cli/doctor.h"
+#include "cli/trial.h"
+#include "support/cache.h"
+#include "support/error.h"
+#include "text/text_form.h"
+
+namespace fusile::cli {
+namespace {
+
+constexpr std::string_view kUsage = R"(usage: fusile COMMAND [FILE] [OPTION...]
+
+For a FILE that holds a graph in the text form, or - for standard input:
+  print      check the graph, and print it in its usual spelling
+  compile    compile it, and list its steps
+  run        run it on made-up inputs, and summarise its outputs
+  time       time it on made-up inputs
+
+  --device cpu|cuda:N    for all its values, in place of the devices that it names
+  --size sN=VALUE        run and time: in place of the example of a symbolic size
+  --threads N            run and time: on the CPU; by default, one for each core
+  --code                 compile: also print each kernel's LLVM IR or CUDA C++
+
+And without one:
+  doctor         show what was found on this machine
+  cache [size]   show where the cache is, and how full
+  cache clear    empty it
+  --version, --help
+)";
+
+struct WrongUse : Error {
+  using Error::Error;
+};
+
+struct Request {
+  std::string file;
+  std::optional<Device> device;
+  std::map<int, int64_t> sizes;
+  int threads = 0;
+  bool shows_code = false;
+};
+
+template <class Number>
+Number number_after(std::string_view prefix, std::string_view word, std::string_view complaint) {
+  Number value = 0;
+  const auto [end, failure] = std::from_chars(word.begin() + std::min(prefix.size(), word.size()), word.end(), value);
+  if (!word.starts_with(prefix) || failure != std::errc() || end != word.end()) throw WrongUse(std::string(complaint));
+  return value;
+}
+
+Request parse(std::span<const std::string> words) {
+  Request request;
+  for (size_t i = 0; i < words.size(); ++i) {
+    const std::string& word = words[i];
+    const auto value = [&] {
+      return ++i < words.size() ? std::string_view(words[i]) : throw WrongUse(word + " needs a value");
+    };
+    if (word == "--code") {
+      request.shows_code = true;
+    } else if (word == "--threads") {
+      const std::string_view count = value();
+      request.threads = number_after<uint16_t>("", count, text("--threads takes a number, not '", count, "'"));
+    } else if (word == "--device") {
+      const std::string_view name = value();
+      const std::string complaint = text("--device takes cpu or cuda:N, not '", name, "'");
+      request.device = name == "cpu" ? Device{}
+                                     : Device{Device::Kind::Cuda,
+                                              name == "cuda" ? 0 : number_after<uint8_t>("cuda:", name, complaint)};
+    } else if (word == "--size") {
+      const std::string_view setting = value();
+      const size_t sign = std::min(setting.find('='), setting.size());
+      const std::string complaint = text("--size takes sN=VALUE, not '", setting, "'");
+      request.sizes[number_after<int>("s", setting.substr(0, sign), complaint)] =
+          number_after<int64_t>("=", setting.substr(sign), complaint);
+    } else if (word.starts_with("--") || !request.file.empty()) {
+      throw WrongUse(text("unexpected '", word, "'"));
+    } else {
+      request.file = word;
+    }
+  }
+  if (request.file.empty()) throw WrongUse("which file?");
+  return request;
+}
+
+Graph load(const Request& request) {
+  std::ifstream file(request.file == "-" ? "/dev/stdin" : request.file, std::ios::binary);
+  // One byte more than the limit is enough to refuse a file of any size.
+  std::string source(file ? kMaxTextBytes + 1 : 0, '\0');
+  file.read(source.data(), std::ssize(source));
+  if (!file.is_open() || file.bad())
+    throw Error(text("cannot read ", request.file, ": ", std::generic_category().message(errno)));
+  source.resize(file.gcount());
+  Graph graph = read_graph(source, request.file);
+  return request.device ? moved_to(std::move(graph), *request.device) : graph;
+}
+
+void list_steps(const Request& request) {
+  Graph graph = load(request);
+  const auto start = std::chrono::steady_clock::now();
+  const Standalone compiled(std::move(graph));
+  const std::chrono::duration<double, std::milli> elapsed = std::chrono::steady_clock::now() - start;
+  for (const Program::Step& step : compiled.program().report()) {
+    std::cout << (step.variant != nullptr ? to_text(step.variant->schedule) : "call") << ": " << join(step.ops) << '\n';
+    if (request.shows_code && step.variant != nullptr) std::cout << step.variant->kernel->source() << '\n';
+  }
+  std::cout << "compiled in " << static_cast<int64_t>(elapsed.count()) << " ms\n";
+}
+
+void manage_cache(std::span<const std::string> words) {
+  const std::string action = words.empty() ? "size" : words[0];
+  if (words.size() > 1 || (action != "size" && action != "clear")) throw WrongUse("cache takes size or clear");
+  const Cache cache = Cache::from_environment();
+  if (action == "clear" && cache.shrink_to(0) > 0)
+    throw Error(text("cannot remove all that is in ", cache.folder().string()));
+  std::cout << describe(cache) << '\n';
+}
+
+void dispatch(const std::string& command, std::span<const std::string> words, const std::string& pytorch) {
+  if (command == "cache") return manage_cache(words);
+  if (command == "compile") return list_steps(parse(words));
+  if (command == "run" || command == "time") {
+    const Request request = parse(words);
+    const Standalone compiled(load(request));
+    Trial trial(compiled, request.sizes, request.threads);
+    std::cout << (command == "run" ? trial.summarise() : trial.time());
+  } else if (command == "print") {
+    std::cout << write_graph(load(parse(words)));
+  } else if (command == "doctor" && words.empty()) {
+    std::cout << diagnose(pytorch);
+  } else if (command == "--version") {
+    std::cout << "fusile " FUSILE_VERSION "\n";
+  } else {
+    throw WrongUse(command == "doctor" ? "doctor takes no arguments" : text("there is no command '", command, "'"));
+  }
+}
+
+}  // namespace
+
+int main(const std::vector<std::string>& words, const std::string& pytorch) {
+  try {
+    if (words.empty()) throw WrongUse("which command?");
+    if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0) {
+      std::cout << kUsage;
+    } else {
+      dispatch(words[0], std::span(words).subspan(1), pytorch);
+    }
+    if (!std::cout.flush()) throw Error("cannot write the output");
+    return 0;
+  } catch (const WrongUse& error) {
+    std::cerr << "fusile: " << error.what() << "\n\n" << kUsage;
+    return 2;
+  } catch (const std::bad_alloc&) {
+    std::cerr << "fusile: out of memory\n";
+  } catch (const std::exception& error) {
+    std::cerr << "fusile: " << error.what() << '\n';
+  }
+  return 1;
+}
+
+}  // namespace fusile::cli

@@ -1,0 +1,120 @@
+#include "cli/trial.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <sstream>
+
+#include "support/error.h"
+#include "support/hash.h"
+
+namespace fusile::cli {
+namespace {
+
+std::vector<std::byte> made_up(DType dtype, int64_t bytes, uint64_t seed) {
+  std::vector<std::byte> memory(bytes);
+  for (int64_t at = 0; at < bytes; at += byte_size(dtype)) {
+    const uint64_t random = mix(mix(seed, at), 0);
+    const uint64_t bits = is_float(dtype) ? to_bits(convert(static_cast<double>(random % 256) / 128 - 1, dtype), dtype)
+                          : dtype == DType::Bool ? random % 2
+                                                 : 1;
+    std::memcpy(&memory[at], &bits, byte_size(dtype));
+  }
+  return memory;
+}
+
+}  // namespace
+
+Trial::Trial(const Standalone& compiled, const std::map<int, int64_t>& sizes, int threads)
+    : compiled_(compiled), environment_{.threads = threads}, host_(environment_, compiled.gpu()) {
+  for (const auto& [id, size] : compiled.sizes()) {
+    sizes_.resize(id + 1);
+    sizes_[id] = sizes.contains(id) ? sizes.at(id) : size.hint();
+  }
+  for (const auto& [id, value] : sizes) {
+    if (!compiled.sizes().contains(id)) throw Error(text("the graph has no size s", id));
+  }
+  compiled.check(sizes_);
+  for (const Node& argument : compiled.arguments()) {
+    const int64_t bytes = bytes_of(argument);
+    const int64_t stride = 1;
+    arguments_.push_back(host_.data(
+        memory_.emplace_back(host_.allocate(argument.device, {DType::UInt8, {&bytes, 1}, {&stride, 1}})), true));
+    copy(arguments_.back(), made_up(argument.dtype, bytes, arguments_.size()).data(), bytes);
+  }
+}
+
+/// Arithmetic on expressions notices an overflow.
+Shape Trial::evaluated(const Shape& shape) const {
+  Shape result;
+  for (const Expr& entry : shape) result.push_back(substitute(entry, Role::Size, Shape(sizes_.begin(), sizes_.end())));
+  return result;
+}
+
+int64_t Trial::bytes_of(const Node& argument) const {
+  if (argument.dtype == DType::Opaque) return 0;
+  return (span_of(evaluated(argument.sizes), evaluated(argument.as<op::Input>()->strides)) * byte_size(argument.dtype))
+      .hint();
+}
+
+void Trial::copy(void* to, void* from, int64_t bytes) {
+  const int64_t stride = 1;
+  const Geometry flat{DType::UInt8, {&bytes, 1}, {&stride, 1}};
+  host_.copy(host_.wrap(to, flat), host_.wrap(from, flat));
+}
+
+std::string Trial::summarise() {
+  constexpr int64_t kShown = 6;
+  compiled_.run(host_, arguments_, sizes_);
+  std::ostringstream lines;
+  for (size_t i = compiled_.input_count(); i < arguments_.size(); ++i) {
+    const Node& output = compiled_.arguments()[i];
+    std::vector<std::byte> memory(bytes_of(output));
+    copy(memory.data(), arguments_[i], std::ssize(memory));
+    const std::vector<int64_t> sizes = hinted(evaluated(output.sizes));
+    const std::vector<int64_t> strides = hinted(evaluated(output.as<op::Input>()->strides));
+    const int64_t count = memory.empty() ? 0 : element_count(evaluated(output.sizes)).hint();
+
+    lines << text("output ", i - compiled_.input_count(), ": ", output.dtype, '[', join(sizes), "] = [");
+    double sum = 0;
+    for (int64_t position = 0; position < count; ++position) {
+      int64_t offset = 0;
+      for (int64_t dim = std::ssize(sizes) - 1, rest = position; dim >= 0; rest /= sizes[dim--])
+        offset += rest % sizes[dim] * strides[dim];
+      uint64_t bits = 0;
+      std::memcpy(&bits, &memory[offset * byte_size(output.dtype)], byte_size(output.dtype));
+      std::visit(
+          [&](auto element) {
+            sum += static_cast<double>(element);
+            if (position < kShown) lines << (position > 0 ? ", " : "") << element;
+          },
+          from_bits(bits, output.dtype));
+    }
+    lines << (count > kShown ? ", ...]" : "]") << ", sum " << sum << '\n';
+  }
+  return lines.str();
+}
+
+std::string Trial::time() {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::milliseconds kDuration(300);
+  constexpr size_t kMinRuns = 5;
+  std::vector<double> seconds;
+  for (const auto first = Clock::now(); seconds.size() < kMinRuns || Clock::now() - first < kDuration;) {
+    const auto start = Clock::now();
+    compiled_.run(host_, arguments_, sizes_);
+    for (const Device device : compiled_.program().devices()) host_.wait_for(device);
+    seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+  }
+  std::ranges::sort(seconds);
+  double bytes = 0;
+  for (const Node& argument : compiled_.arguments()) bytes += static_cast<double>(bytes_of(argument));
+  const double median = seconds[seconds.size() / 2];
+  std::ostringstream line;
+  line.precision(4);
+  line << median * 1e6 << " us, the median of " << seconds.size() << " runs; " << bytes / median / 1e9
+       << " GB/s of inputs and outputs\n";
+  return line.str();
+}
+
+}  // namespace fusile::cli

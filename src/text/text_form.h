@@ -1,0 +1,22 @@
+#pragma once
+
+#include <map>
+
+#include "graph/graph.h"
+
+// Graphs as users store them. docs/graph-text.md gives the format.
+
+namespace fusile {
+
+constexpr int kTextVersion = 1;
+constexpr size_t kMaxTextBytes = size_t{16} << 20;
+
+std::string write_graph(const Graph& graph);
+
+/// The symbolic sizes that the graph mentions, by id.
+std::map<int, Expr> sizes_in(const Graph& graph);
+
+/// A verified graph, whose calls have no callee. Throws Error with a message that starts "name:line:column: ".
+Graph read_graph(std::string_view source, std::string_view name);
+
+}  // namespace fusile

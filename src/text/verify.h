@@ -1,0 +1,17 @@
+#pragma once
+
+#include "graph/graph.h"
+
+// What the passes take for granted, checked for a graph that no lowering made. Each function throws Error, and expects
+// `graph` to hold what came earlier, verified. Indices are checked for the examples of the symbolic sizes.
+
+namespace fusile {
+
+void verify(const Graph& graph, const Node& node);
+void verify(const Graph& graph, const Contract::Output& output);
+void verify(const Graph& graph, const Contract::Mutation& mutation);
+
+/// Whether the operation is defined on operands of that type. For Select, it is that of the alternatives.
+bool is_defined_on(ScalarOp op, DType dtype);
+
+}  // namespace fusile

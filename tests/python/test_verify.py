@@ -1,0 +1,88 @@
+"""The option `verify`. A fault is planted by giving one of ATen's operators another result than Fusile's."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+import processes
+from eager import assert_like_eager, compile_whole
+
+VERIFY = {"verify": True}
+
+
+@contextlib.contextmanager
+def planted(name, device="cpu"):
+    with warnings.catch_warnings(action="ignore"), torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(name, lambda x, *_: x * 0.5, device.upper())
+        yield
+
+
+def three_kernels(x, weight):
+    first = x.softmax(-1).sort().values
+    second = (first * weight).atan() + 1
+    return second.sort().values.atan()
+
+
+@pytest.mark.parametrize("rows", [4, 4000])
+def test_the_first_kernel_that_diverges_is_named_and_can_be_reproduced(rows, device, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with planted("atan", device), pytest.raises(RuntimeError, match="diverges from ATen") as raised:
+        compile_whole(three_kernels, options=VERIFY)(torch.randn(rows, 8, device=device), torch.randn(8, device=device))
+    message = str(raised.value)
+    assert message.startswith("Step 2, the pointwise kernel for aten.mul.Tensor, aten.atan.default, aten.add.Tensor")
+    assert f"{__file__}:{three_kernels.__code__.co_firstlineno + 2}: second = (first * weight).atan() + 1" in message
+
+    script = Path(re.search(r"run (\S+\.py)", message)[1])
+    assert script.stat().st_size < 10_000
+    assert "softmax" not in script.read_text()
+    processes.run(script.read_text())
+    plant = "import torch; fault = torch.library.Library('aten', 'IMPL')\n"
+    plant += f"fault.impl('atan', lambda x: x / 2, {device.upper()!r})\n"
+    assert "diverges from ATen" in processes.start(plant + script.read_text()).communicate()[1]
+    command = [Path(sys.executable).with_name("fusile"), "compile", script.with_suffix(".graph")]
+    assert "aten.atan.default" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.atan().sum(0),
+        lambda x: x.copy_(x.atan()).size(0),
+        lambda x: torch.cat([x + k for k in range(5)] + [x.atan()]),
+        lambda x: x.new_zeros(9, 8).index_add(0, torch.arange(4), x.atan()),
+        lambda x: (x.atan() > 0.3 * x).T.contiguous(),
+    ],
+)
+def test_a_fault_is_seen_wherever_its_result_goes(fn, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with planted("atan"), pytest.raises(RuntimeError, match=r"aten\.atan\.default.*diverges"):
+        compile_whole(fn, options=VERIFY)(10 * torch.randn(4, 8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_training_a_sound_model_raises_no_alarm(dtype, device):
+    config = transformers.BertConfig(
+        vocab_size=99, hidden_size=64, num_hidden_layers=1, num_attention_heads=2, intermediate_size=128
+    )
+    model = transformers.BertForMaskedLM(config).to(device, dtype)
+    tokens = torch.randint(99, (2, 16), device=device)
+    torch.compile(model, backend="fusile", options=VERIFY)(tokens, labels=tokens).loss.backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+def test_cancellation_data_dependent_sizes_and_writes_raise_no_alarm(device):
+    def fn(x, total):
+        total[1:].add_(F.normalize(x[:3], dim=0))
+        return (x - x.mean()).sum() * 0, x[x > 0].exp(), x.view(-1)[::2].log()
+
+    x = torch.randn(500, 64, device=device)
+    assert_like_eager(fn, x, torch.ones(4, 64, device=device), compiled=compile_whole(fn, dynamic=True, options=VERIFY))
+    compile_whole(lambda x: (x - x.mean()).sum(), options=VERIFY)(x)
