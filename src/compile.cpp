@@ -12,6 +12,15 @@
 #include "text/text_form.h"
 
 namespace fusile {
+namespace {
+
+std::string reproduction_of(const Graph& graph) try {
+  return "This reproduces it: fusile compile " + write_temporary(".graph", write_graph(graph)).string();
+} catch (const Error& error) {
+  return text("No reproduction was saved: ", error.what());
+}
+
+}  // namespace
 
 std::shared_ptr<const Target> native_target(Device device) {
   static std::mutex mutex;
@@ -40,8 +49,7 @@ Program compile(const Graph& graph, const Targets& targets, const Interruption& 
   // Liveness, and a schedule and machine code for each distinct kernel.
   return {plan, inputs, targets, interruption};
 } catch (const InternalError& error) {
-  const std::string path = write_temporary(".graph", write_graph(graph));
-  throw InternalError(text(error.what(), "\nThis reproduces it: fusile compile ", path));
+  throw InternalError(text(error.what(), '\n', reproduction_of(graph)));
 }
 
 }  // namespace fusile

@@ -76,9 +76,9 @@ def explain(fn: Callable[..., Any], *args: object, measure: bool = False, **comp
 
 
 def _copies_of(args: tuple[object, ...]) -> Any:
-    """They keep their strides and which of them share memory, so that nothing is compiled again."""
+    """Leaves keep their strides and which of them share memory, so that nothing is compiled again."""
     memo: dict[int, object] = {}
-    return _pytorch.map_tensors(lambda x: x if x.requires_grad else copy.deepcopy(x, memo), args)
+    return _pytorch.map_tensors(lambda x: copy.deepcopy(x, memo) if x.is_leaf else x.clone(), args)
 
 
 def _add_steps(steps: list[Step], graph: _Graph, copy_rates: Mapping[str, float]) -> None:

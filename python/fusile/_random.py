@@ -93,8 +93,14 @@ def _sized(op: Any, size: Sequence[int], a: Any, b: Any, pin_memory: bool | None
     return NotImplemented if pin_memory else _like(op, torch.empty(size, **options), a, b)
 
 
-def _chance(like: torch.Tensor) -> torch.Tensor:
-    return _draw(ops.uniform, torch.empty_like(like), 0, 1, torch.promote_types(like.dtype, torch.float32))
+def _chance(like: torch.Tensor, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
+    return _draw(
+        ops.uniform,
+        torch.empty_like(like, memory_format=memory_format),
+        0,
+        1,
+        torch.promote_types(like.dtype, torch.float32),
+    )
 
 
 def _bernoulli(x: torch.Tensor, p: Any, generator: object = None) -> object:
@@ -104,7 +110,7 @@ def _bernoulli(x: torch.Tensor, p: Any, generator: object = None) -> object:
         or not (_are_numbers(p) and 0 <= p <= 1)
     ):
         return NotImplemented
-    return (_chance(x) < p).to(x.dtype)
+    return (_chance(x, torch.contiguous_format) < p).to(x.dtype)
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> object:

@@ -38,12 +38,11 @@ class Tuner:
     def _replay_or_search(self, graph: str, hardware: str, search: Search) -> list[Decision]:
         if self._file is None:
             return self._search(graph, hardware, search)
+        if hardware in (recorded := self._file.decisions_for(graph)):
+            return recorded[hardware]
         # One process searches, on a quiet machine, while the others wait for its decisions.
         with self._file.locked():
-            recorded = {
-                entry["hardware"]: entry["decisions"] for entry in self._file.entries() if entry["graph"] == graph
-            }
-            if hardware in recorded:
+            if hardware in (recorded := self._file.decisions_for(graph)):
                 return recorded[hardware]
             for other in recorded:
                 log.warning("%s: ignoring the entry for a %s, since this is a %s", self._file.path, other, hardware)

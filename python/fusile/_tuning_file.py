@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import json
 import os
+import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypedDict
@@ -31,18 +33,20 @@ class TuningFile:
         if not self.path.parent.is_dir():
             raise FileNotFoundError(f"The folder of the tuning file {self.path} does not exist.")
 
-    def entries(self) -> list[Entry]:
-        entries: list[Entry] = self._read()["graphs"]
-        return entries
+    def decisions_for(self, graph: str) -> dict[str, list[Decision]]:
+        """By hardware."""
+        return {entry["hardware"]: entry["decisions"] for entry in self._read()["graphs"] if entry["graph"] == graph}
 
     def add(self, entry: Entry) -> None:
         """Keeps all that the file holds. The caller has the lock."""
         document = self._read()
         document["graphs"].append(entry)
         document["graphs"].sort(key=lambda each: (each["graph"], each["hardware"]))
-        draft = self.path.with_name(f".{self.path.name}.draft")
+        draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
         try:
             draft.write_text(json.dumps(document, indent=2) + "\n")
+            if self.path.exists():
+                shutil.copymode(self.path, draft)
             draft.replace(self.path)
         except OSError as error:
             draft.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ were shown before it, so an error is laid at the kernel that made it, and roundi
 """
 
 import logging
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,9 @@ from fusile._reproduction import write_reproduction
 aten = torch.ops.aten
 log = logging.getLogger("fusile")
 
-# What a kernel may be off by, as a share of the largest expected value: the rounding of a few dozen operators.
+# What a kernel may be off by, as a share of the expected value and of a typical one: the rounding of a few dozen operators.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_MOST_FLIPPED = 1e-3
 
 _Known = dict[fx.Node, Any]
 
@@ -33,6 +35,7 @@ class Verifier:
         self._nodes = list(module.graph.nodes)
         self._probed: dict[int, fx.Node] = {}
         self._graph_text: Callable[[], str] = str
+        self._skipped: set[fx.Node] = set()
         self.function: Function
 
     def watch(self, importer: Importer, values: _Known) -> None:
@@ -59,12 +62,23 @@ class Verifier:
     def _check(self, step: int, kernel: dict[str, Any], node: fx.Node, actual: torch.Tensor, known: _Known) -> None:
         cone = _cone_of(node, known)
         if obstacle := next((each for each in cone if not _can_be_repeated(each)), None):
-            log.info("verify skips %s, since %s cannot be run twice alike", node, obstacle.target)
+            if node not in self._skipped:
+                log.warning("verify cannot check %s, since ATen cannot repeat %s", node, obstacle.target)
+            self._skipped.add(node)
             return
         expected = self._evaluate(cone, known, lambda value: value)
-        if not _diverges(actual, expected, lambda: self._evaluate(cone, known, _widened)):
+        if actual.dtype in _TOLERANCES:
+            is_wrong = _wrong_floats(actual, expected, lambda: self._evaluate(cone, known, _widened))
+        else:
+            is_wrong = _errors(actual, expected) > 0
+            # Rounding a float to an integer, or comparing two, magnifies a last bit.
+            has_floats = any(getattr(each.meta.get("val"), "dtype", None) in _TOLERANCES for each in cone)
+            is_wrong &= is_wrong.sum() > (_MOST_FLIPPED * actual.numel() if has_floats else 0)
+        if not is_wrong.any():
             return
-        worst = tuple(map(int, torch.unravel_index(_errors(actual, expected).argmax(), actual.shape)))
+        worst = tuple(
+            map(int, torch.unravel_index(_errors(actual, expected).where(is_wrong, 0).argmax(), actual.shape))
+        )
         script = write_reproduction(self._module, cone, known, self._graph_text())
         lines = lines_of(self._nodes[origin] for origin in kernel["origins"] if origin >= 0)
         message = (
@@ -76,17 +90,20 @@ class Verifier:
         raise RuntimeError(message)
 
     def _evaluate(self, cone: list[fx.Node], known: _Known, convert: Callable[[Any], Any]) -> Any:
-        interpreter = fx.Interpreter(self._module, garbage_collect_values=False)
-        interpreter.env = {
-            each: convert(known[each]) for node in cone for each in node.all_input_nodes if each in known
-        }
+        values = {each: known[each] for node in cone for each in node.all_input_nodes if each in known}
         for node in cone:
-            if node.target in (aten.view.default, aten._unsafe_view.default):
-                # What was shown may have other strides than it was traced with.
-                interpreter.env[node] = aten.reshape(*interpreter.fetch_args_kwargs_from_env(node)[0])
-            else:
-                interpreter.env[node] = interpreter.run_node(node)
-        return interpreter.env[cone[-1]]
+            if node.op == "get_attr":
+                values[node] = operator.attrgetter(str(node.target))(self._module)
+                continue
+            arguments, keywords = fx.node.map_aggregate(
+                fx.map_arg((node.args, node.kwargs), values.__getitem__), convert
+            )
+            # What was shown may have other strides than it was traced with.
+            function: Any = (
+                aten.reshape if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
+            )
+            values[node] = function(*arguments, **keywords)
+        return values[cone[-1]]
 
 
 def _kept(value: object) -> object:
@@ -94,6 +111,8 @@ def _kept(value: object) -> object:
 
 
 def _widened(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value in _TOLERANCES:
+        return torch.float64
     return value.double() if isinstance(value, torch.Tensor) and value.dtype in _TOLERANCES else value
 
 
@@ -121,16 +140,20 @@ def _errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return torch.where(is_same, 0, (ours - theirs).abs().nan_to_num(torch.inf, torch.inf))
 
 
-def _diverges(actual: torch.Tensor, expected: torch.Tensor, in_float64: Callable[[], torch.Tensor]) -> bool:
-    if actual.numel() == 0 or not (error := _errors(actual, expected).max()):
-        return False
-    if actual.dtype not in _TOLERANCES:
-        return True
-    if error <= _TOLERANCES[actual.dtype] * expected.double().nan_to_num(0, 0, 0).abs().max():
-        return False
+def _wrong_floats(actual: torch.Tensor, expected: torch.Tensor, in_float64: Callable[[], torch.Tensor]) -> torch.Tensor:
+    sizes = expected.double().nan_to_num(0, 0, 0).abs()
+    # Masks stand far above the values that matter, and may be most of the tensor.
+    distinct = sizes[sizes > 0].unique()
+    typical = distinct.median() if distinct.numel() else 0
+    allowed = _TOLERANCES[actual.dtype] * (sizes + typical)
+    is_off = _errors(actual, expected) > allowed
+    if not is_off.any():
+        return is_off
     # Where terms cancel, ATen's own result is far off too.
     try:
         exact = in_float64()
-    except RuntimeError:  # the graph names a narrower type, which then meets float64
-        return True
-    return bool(_errors(actual, exact).max() > 4 * _errors(expected, exact).max() or error == torch.inf)
+    except RuntimeError:  # an operator that has no float64
+        return is_off
+    atens = _errors(expected, exact).nan_to_num(0, 0, 0)
+    noise = atens.where(sizes <= 100 * typical, 0).max()
+    return is_off & (_errors(actual, exact) > allowed + 4 * (atens + noise))

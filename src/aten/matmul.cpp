@@ -53,7 +53,7 @@ Value product(const Call& call, int first) {
 
 /// With a `beta` of zero, not even a NaN in the addend shows.
 Value product_with_addend(const Call& call) {
-  decline_unless(call.tensor(0).dtype() == call.dtype());
+  decline_unless(call.tensor(0).dtype() == call.dtype() && call.real(4) != 0);
   const Value addend = call.tensor(0).broadcast(call.sizes());
   const double beta = call.real(3);
   const Value scaled = call.real(4) == 1 ? product(call, 1) : product(call, 1) * call.real(4);

@@ -24,7 +24,7 @@ For a FILE that holds a graph in the text form, or - for standard input:
   time       time it on made-up inputs
 
   --device cpu|cuda:N    for all its values, in place of the devices that it names
-  --size sN=VALUE        run and time: in place of the example of a symbolic size
+  --size sN=VALUE        in place of the example of a symbolic size
   --threads N            run and time: on the CPU; by default, one for each core
   --code                 compile: also print each kernel's LLVM IR or CUDA C++
 
@@ -97,7 +97,10 @@ Graph load(const Request& request) {
   if (!file.is_open() || file.bad())
     throw Error(text("cannot read ", request.file, ": ", std::generic_category().message(errno)));
   source.resize(file.gcount());
-  Graph graph = read_graph(source, request.file);
+  Graph graph = read_graph(source, request.file, request.sizes);
+  for (const auto& [id, value] : request.sizes) {
+    if (!sizes_in(graph).contains(id)) throw Error(text("the graph has no size s", id));
+  }
   return request.device ? moved_to(std::move(graph), *request.device) : graph;
 }
 
@@ -128,7 +131,7 @@ void dispatch(const std::string& command, std::span<const std::string> words, co
   if (command == "run" || command == "time") {
     const Request request = parse(words);
     const Standalone compiled(load(request));
-    Trial trial(compiled, request.sizes, request.threads);
+    Trial trial(compiled, request.threads);
     std::cout << (command == "run" ? trial.summarise() : trial.time());
   } else if (command == "print") {
     std::cout << write_graph(load(parse(words)));

@@ -23,18 +23,19 @@ std::vector<std::byte> made_up(DType dtype, int64_t bytes, uint64_t seed) {
   return memory;
 }
 
+int64_t bytes_of(const Node& argument) {
+  if (argument.dtype == DType::Opaque) return 0;
+  return span_of(argument.sizes, argument.as<op::Input>()->strides).hint() * byte_size(argument.dtype);
+}
+
 }  // namespace
 
-Trial::Trial(const Standalone& compiled, const std::map<int, int64_t>& sizes, int threads)
+Trial::Trial(const Standalone& compiled, int threads)
     : compiled_(compiled), environment_{.threads = threads}, host_(environment_, compiled.gpu()) {
   for (const auto& [id, size] : compiled.sizes()) {
     sizes_.resize(id + 1);
-    sizes_[id] = sizes.contains(id) ? sizes.at(id) : size.hint();
+    sizes_[id] = size.hint();
   }
-  for (const auto& [id, value] : sizes) {
-    if (!compiled.sizes().contains(id)) throw Error(text("the graph has no size s", id));
-  }
-  compiled.check(sizes_);
   for (const Node& argument : compiled.arguments()) {
     const int64_t bytes = bytes_of(argument);
     const int64_t stride = 1;
@@ -42,19 +43,6 @@ Trial::Trial(const Standalone& compiled, const std::map<int, int64_t>& sizes, in
         memory_.emplace_back(host_.allocate(argument.device, {DType::UInt8, {&bytes, 1}, {&stride, 1}})), true));
     copy(arguments_.back(), made_up(argument.dtype, bytes, arguments_.size()).data(), bytes);
   }
-}
-
-/// Arithmetic on expressions notices an overflow.
-Shape Trial::evaluated(const Shape& shape) const {
-  Shape result;
-  for (const Expr& entry : shape) result.push_back(substitute(entry, Role::Size, Shape(sizes_.begin(), sizes_.end())));
-  return result;
-}
-
-int64_t Trial::bytes_of(const Node& argument) const {
-  if (argument.dtype == DType::Opaque) return 0;
-  return (span_of(evaluated(argument.sizes), evaluated(argument.as<op::Input>()->strides)) * byte_size(argument.dtype))
-      .hint();
 }
 
 void Trial::copy(void* to, void* from, int64_t bytes) {
@@ -71,9 +59,9 @@ std::string Trial::summarise() {
     const Node& output = compiled_.arguments()[i];
     std::vector<std::byte> memory(bytes_of(output));
     copy(memory.data(), arguments_[i], std::ssize(memory));
-    const std::vector<int64_t> sizes = hinted(evaluated(output.sizes));
-    const std::vector<int64_t> strides = hinted(evaluated(output.as<op::Input>()->strides));
-    const int64_t count = memory.empty() ? 0 : element_count(evaluated(output.sizes)).hint();
+    const std::vector<int64_t> sizes = hinted(output.sizes);
+    const std::vector<int64_t> strides = hinted(output.as<op::Input>()->strides);
+    const int64_t count = memory.empty() ? 0 : element_count(output.sizes).hint();
 
     lines << text("output ", i - compiled_.input_count(), ": ", output.dtype, '[', join(sizes), "] = [");
     double sum = 0;

@@ -4,20 +4,17 @@
 
 namespace fusile::cli {
 
-/// Runs a program on made-up inputs, which are the same every time: floats in [-1, 1), random truths, and the integer
-/// 1, which is fit to be a divisor and nearly always an index.
+/// Runs a program on made-up inputs of the example sizes, which are the same every time: floats in [-1, 1), random
+/// truths, and the integer 1, which is fit to be a divisor and nearly always an index.
 class Trial {
  public:
-  /// `sizes`, by id, replace the examples of the symbolic ones.
-  Trial(const Standalone& compiled, const std::map<int, int64_t>& sizes, int threads);
+  Trial(const Standalone& compiled, int threads);
 
   /// A line for each output.
   std::string summarise();
   std::string time();
 
  private:
-  Shape evaluated(const Shape& shape) const;
-  int64_t bytes_of(const Node& argument) const;
   void copy(void* to, void* from, int64_t bytes);
 
   const Standalone& compiled_;

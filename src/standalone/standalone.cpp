@@ -41,6 +41,8 @@ Standalone::Standalone(Graph graph) : sizes_(sizes_in(graph)) {
       arguments_[input->position] = node;
     }
     if (node.device.kind == Device::Kind::Cpu) continue;
+    if (node.is<op::Updates>() && node.as<op::Updates>()->combine && byte_size(node.dtype) < 4)
+      throw Error(text("a GPU cannot combine updates of ", node.dtype, "; cast them to a wider type"));
     if (gpu.value_or(node.device) != node.device) throw Error("without PyTorch, a graph can use only one GPU");
     gpu = node.device;
   }
@@ -84,6 +86,8 @@ void Standalone::run(StandaloneHost& host, std::span<void* const> arguments, std
     }
     const Geometry geometry{node.dtype, std::span(numbers).first(node.sizes.size()),
                             std::span(numbers).last(node.sizes.size())};
+    if (std::ranges::any_of(numbers, [](int64_t number) { return number < 0; }))
+      throw Error(text("these sizes give argument ", i, " a negative size or stride"));
     const bool is_empty = std::ranges::count(geometry.sizes, 0) > 0;
     if ((arguments[i] == nullptr && !is_empty) ||
         reinterpret_cast<uintptr_t>(arguments[i]) % byte_size(node.dtype) != 0) {

@@ -23,11 +23,12 @@ class Standalone {
   /// For the host that is to run it.
   const cuda::Context* gpu() const { return gpu_.get(); }
 
-  /// Throws Error unless `sizes`, which are by id, are within their ranges.
-  void check(std::span<const int64_t> sizes) const;
+  /// `sizes` are by id.
   void run(StandaloneHost& host, std::span<void* const> arguments, std::vector<int64_t> sizes) const;
 
  private:
+  void check(std::span<const int64_t> sizes) const;
+
   std::vector<Node> arguments_;
   size_t input_count_ = 0;
   std::map<int, Expr> sizes_;

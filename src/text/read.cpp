@@ -14,7 +14,7 @@ constexpr int kMaxNumber = 1 << 20;
 
 class Reader {
  public:
-  explicit Reader(Scanner& scanner) : in_(scanner) {}
+  Reader(Scanner& scanner, const std::map<int, int64_t>& examples) : in_(scanner), examples_(examples) {}
 
   Graph read() && {
     in_.start_line();
@@ -55,8 +55,10 @@ class Reader {
     const std::vector<int64_t> ends = in_.list<int64_t>(2, [&] { return in_.integer(); });
     if (ends.size() != 2) in_.fail("the least and the greatest value");
     in_.expect("like");
-    const int64_t example = in_.integer();
-    if (example < ends[0] || example > ends[1]) in_.fail("an example within the range");
+    const int64_t written = in_.integer();
+    const int64_t example = examples_.contains(id) ? examples_.at(id) : written;
+    if (example < ends[0] || example > ends[1])
+      throw Error(text(name, " is ", example, ", which is outside its range"));
     in_.sizes[id] = Expr::size(id, {ends[0], ends[1]}, example);
   }
 
@@ -81,8 +83,21 @@ class Reader {
     verify(graph_, node);
     if (node.is<op::Input>() && !positions_.insert(node.as<op::Input>()->position).second)
       throw Error("another input has that position");
+    add_copies(node);
     values_[name] = graph_.size();
     graph_.nodes.push_back(std::move(node));
+  }
+
+  /// As GraphBuilder does. Fusion can store a copy, which it needs to do between views, and before an overwriting.
+  void add_copies(Node& node) {
+    for (ValueId& operand : node.operands) {
+      const Node source = graph_[operand];
+      const bool is_copy = source.is<op::Apply>() && source.as<op::Apply>()->op == ScalarOp::Copy;
+      if (node.is<op::Updates>() ? is_copy : !node.is<op::View>() || !source.is<op::View>()) continue;
+      graph_.nodes.push_back(
+          {op::Apply{ScalarOp::Copy}, source.dtype, source.device, source.sizes, {operand}, {}, node.origin});
+      operand = graph_.size() - 1;
+    }
   }
 
   Op read_op(const Node& node) {
@@ -205,6 +220,7 @@ class Reader {
   }
 
   Scanner& in_;
+  const std::map<int, int64_t>& examples_;
   Graph graph_;
   std::map<int64_t, ValueId> values_;
   std::set<int> positions_;
@@ -213,13 +229,13 @@ class Reader {
 
 }  // namespace
 
-Graph read_graph(std::string_view source, std::string_view name) {
+Graph read_graph(std::string_view source, std::string_view name, const std::map<int, int64_t>& examples) {
   if (source.size() > kMaxTextBytes)
     throw Error(text(name, ":1:1: the text is larger than ", kMaxTextBytes >> 20, " MiB"));
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   Scanner scanner(source.substr(source.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
   try {
-    return Reader(scanner).read();
+    return Reader(scanner, examples).read();
   } catch (const Error& error) {
     throw Error(text(name, ':', scanner.position(), ": ", error.what()));
   }

@@ -17,6 +17,7 @@ std::string write_graph(const Graph& graph);
 std::map<int, Expr> sizes_in(const Graph& graph);
 
 /// A verified graph, whose calls have no callee. Throws Error with a message that starts "name:line:column: ".
-Graph read_graph(std::string_view source, std::string_view name);
+/// `examples`, by id, replace those of the symbolic sizes.
+Graph read_graph(std::string_view source, std::string_view name, const std::map<int, int64_t>& examples = {});
 
 }  // namespace fusile

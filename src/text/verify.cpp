@@ -114,7 +114,7 @@ class NodeVerifier {
       require(sizes.size() == node_.sizes.size() && operand(k).dtype == node_.dtype, "piece ", k,
               " has another rank or type");
       length += in_example(std::exchange(sizes[cat.dim], node_.sizes[cat.dim]));
-      require(agree(sizes, node_.sizes), "piece ", k, " differs in another dimension");
+      require(sizes == node_.sizes, "piece ", k, " differs in another dimension");
     }
     require(length == in_example(node_.sizes[cat.dim]), "the pieces come to ", length, " along dimension ", cat.dim);
   }
@@ -142,6 +142,7 @@ class NodeVerifier {
     keeps_dtype(2);
     const auto* updates = operand(1).as<op::Updates>();
     require(updates != nullptr && operand(1).dtype == node_.dtype, "operand 1 must be updates of ", node_.dtype);
+    require(node_.operands[1] == graph_.size() - 1, "a scatter must come right after its updates");
     require(operand(0).sizes == node_.sizes && updates->target_sizes == node_.sizes,
             "a scatter has the sizes of its base and its target");
   }

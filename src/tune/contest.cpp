@@ -2,12 +2,31 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "fuse/cost.h"
 #include "runtime/variants.h"
 #include "support/text.h"
 
 namespace fusile::tune {
+namespace {
+
+/// The ids of the sizes that the user's program reads from tensors. Their hints are guesses.
+std::set<int> data_dependent_sizes(const Plan& plan) {
+  std::set<int> ids;
+  for (const Plan::Step& step : plan.steps) {
+    const auto* call = std::get_if<Plan::CallStep>(&step);
+    if (call != nullptr && call->call.has_effects)
+      ids.insert(call->call.sizes_bound.begin(), call->call.sizes_bound.end());
+  }
+  return ids;
+}
+
+bool mentions_any(const Expr& expr, const std::set<int>& ids) {
+  return std::ranges::any_of(variables(expr), [&](const Expr& size) { return ids.contains(size.id()); });
+}
+
+}  // namespace
 
 std::string Call::key() const { return text(id, ' ', changes, " [", join(sizes), ']'); }
 
@@ -28,6 +47,10 @@ double Side::predicted_seconds() const {
 
 Side kernels_of(const Plan& plan, const Targets& targets) {
   Side side{.storages = std::make_shared<const std::vector<Storage>>(plan.storages)};
+  const std::set<int> guessed = data_dependent_sizes(plan);
+  const bool is_valid = std::ranges::none_of(plan.requirements, [&](const Contract::Requirement& requirement) {
+    return !mentions_any(requirement.excess, guessed) && requirement.excess.hint() > 0;
+  });
   std::map<int, Variants> kernels;
   // Working out an instance is the costly part, so launches that are plainly alike are spared it.
   std::map<std::string, size_t> by_launch;
@@ -51,6 +74,8 @@ Side kernels_of(const Plan& plan, const Targets& targets) {
       known->second = by_key.try_emplace(call.key(), side.calls.size()).first->second;
       if (known->second == side.calls.size()) side.calls.push_back(std::move(call));
     }
+    side.calls[known->second].can_be_timed &=
+        is_valid && std::ranges::none_of(step->sizes, [&](const Expr& size) { return mentions_any(size, guessed); });
     std::vector<std::vector<Place>>& launches = side.calls[known->second].launches;
     launches.push_back(step->buffers);
     for (size_t i = 0; i < step->buffers.size(); ++i) {

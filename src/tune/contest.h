@@ -16,6 +16,8 @@ struct Call {
   std::vector<std::string> ops;  ///< of its first launch
   /// The buffers of each launch. All use the first one's temporaries, as the program's memory pool would have them do.
   std::vector<std::vector<Place>> launches = {};
+  /// False if the hints of its sizes may not fit together, as when one depends on data.
+  bool can_be_timed = true;
 
   int64_t count() const { return static_cast<int64_t>(launches.size()); }
   /// Equal for calls that do the same work.

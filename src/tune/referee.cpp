@@ -1,5 +1,7 @@
 #include "tune/referee.h"
 
+#include <algorithm>
+
 #include "support/text.h"
 
 namespace fusile::tune {
@@ -11,6 +13,9 @@ bool Referee::has_time(double share) const {
 std::optional<bool> Referee::recall(const Contest& contest) {
   // Less work is faster.
   if (contest[0].calls.empty() || contest[1].calls.empty()) return !contest[0].calls.empty();
+  for (const Side& side : contest) {
+    if (!std::ranges::all_of(side.calls, &Call::can_be_timed)) return false;
+  }
   const std::string key = text("contest ", machine_, '\n', contest);
   if (verdicts_.contains(key)) return verdicts_.at(key);
   const std::optional<std::string> kept = settings_.cache.find(key);

@@ -30,7 +30,10 @@ std::vector<int64_t> index_bounds_of(const Body& body) {
     if (const auto* load = term.as<term::Load>()) {
       tighten(by_buffer[load->buffer], by_term[id]);
     } else {
-      for (const TermId operand : term.operands) tighten(by_term[operand], by_term[id]);
+      const bool divides =
+          term.as<term::Apply>() != nullptr && is_integer_division(term.as<term::Apply>()->op, term.dtype);
+      for (const TermId operand : std::span(term.operands).first(divides ? 1 : term.operands.size()))
+        tighten(by_term[operand], by_term[id]);
     }
   }
   return by_buffer;

@@ -28,7 +28,8 @@ struct Position {
   Side kernels;
 };
 
-size_t batch_size() { return std::max(std::thread::hardware_concurrency(), 1U); }
+/// How many moves are planned and compiled at once. After a win the rest are wasted, and all may outlast the time.
+size_t batch_size() { return std::clamp(std::thread::hardware_concurrency(), 1U, 8U); }
 
 class Search {
  public:
@@ -209,8 +210,18 @@ Decisions search(const Graph& graph, const Targets& targets, const Settings& set
   // A search that ran out of time is kept too. One that is given more goes on where it ended, by the kept contests.
   const std::string key = text("search ", machine, ' ', identity_of(graph), ' ', std::to_string(settings.seconds), ' ',
                                spell(settings.model.merges), spell(settings.model.values));
-  return from_lines(
-      settings.cache.find_or_make(key, [&] { return to_lines(Search(graph, targets, settings, machine).run()); }));
+  if (const std::optional<std::string> kept = settings.cache.find(key)) return from_lines(*kept);
+
+  bool has_failed = false;
+  Settings watched = settings;
+  watched.on_measured = [&](const Measurement& measurement) {
+    has_failed |= !measurement.failure.empty();
+    settings.on_measured(measurement);
+  };
+  Decisions decisions = Search(graph, targets, watched, machine).run();
+  // The next process may have the memory that this one lacked.
+  if (!has_failed) settings.cache.store(key, to_lines(decisions));
+  return decisions;
 }
 
 }  // namespace fusile::tune

@@ -88,7 +88,7 @@ def test_the_cache_is_measured_and_cleared(command, tmp_path, monkeypatch):
         (["run", SOFTMAX, "--size"], 2, "--size needs a value"),
         (["run", SOFTMAX, "--size", "rows"], 2, "--size takes sN=VALUE, not 'rows'"),
         (["run", SOFTMAX, "--device", "tpu"], 2, "--device takes cpu or cuda:N"),
-        (["run", SOFTMAX, "--size", "s0=0"], 1, "size 0 is 0, but must be at least 1"),
+        (["run", SOFTMAX, "--size", "s0=0"], 1, "s0 is 0, which is outside its range"),
         (["run", SOFTMAX, "--size", "s7=1"], 1, "no size s7"),
         (["run", "absent.graph"], 1, "cannot read absent.graph: No such file"),
         (["run", SOFTMAX.parent], 1, "Is a directory"),

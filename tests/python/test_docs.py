@@ -38,7 +38,7 @@ def test_stored_texts_can_be_read(tmp_path):
         assert _fusile.main(["run", str(tmp_path / "graph")], "") == 0
     for text in snippets("json"):
         (tmp_path / "tuning").write_text(text)
-        assert TuningFile(tmp_path / "tuning").entries()
+        assert TuningFile(tmp_path / "tuning").decisions_for("766eb133b85a2539")
 
 
 @pytest.mark.parametrize(("language", "example"), [("cpp", "softmax.cpp"), ("cmake", "CMakeLists.txt")])

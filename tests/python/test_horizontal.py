@@ -102,7 +102,13 @@ def test_producers_write_into_their_slices(device):
 @pytest.mark.parametrize("join", [torch.stack, torch.cat, lambda parts: torch.cat(parts, -1)])
 def test_matmuls_write_into_their_slices(join, device):
     x, weights = random(2, 8, 32, device=device), [random(16, 32, device=device) + i for i in range(3)]
-    report = explain(lambda x, *ws: join([F.linear(x, w) for w in ws]), x, *weights, assertion=assert_close)
+    report = explain(
+        lambda x, *ws: join([F.linear(x, w) for w in ws]),
+        x,
+        *weights,
+        assertion=assert_close,
+        options={"matmul": "aten"},
+    )
     assert (report.kernels, len(report.fallbacks)) == ([], 3)
 
 
@@ -123,7 +129,8 @@ def test_look_alikes_in_a_loop_share_one_piece_of_code(device):
     def function(*xs):
         return [(x * (i / 3)).relu() + 1 for i, x in enumerate(xs, 4)]
 
-    xs = [random(2 + 10**power + i, device=device) for i in range(8) for power in (0, 3, 5)]
+    # Larger ones would add up to enough for prefetching, which is code too.
+    xs = [random(2 + 10**power + i, device=device) for i in range(8) for power in (0, 3, 4)]
     few, many = (explain(function, *xs[:count]).kernels for count in (6, 24))
     assert [kernel.schedule for kernel in many] == ["horizontal"]
     assert len(many[0].source) < 1.1 * len(few[0].source)

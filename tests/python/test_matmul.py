@@ -88,7 +88,7 @@ def test_a_weight_may_change_between_calls():
 
 def test_nan_and_infinity_stay_in_their_rows_and_columns():
     def fn(bias, x, y):
-        return torch.addmm(bias, x, y, beta=0)
+        return torch.addmm(bias, x, y, beta=0), torch.addmm(y[1], x, y, alpha=0)
 
     x, y = integers(7, 19), integers(19, 21)
     x[6, 18], y[0, 20] = torch.nan, torch.inf

@@ -128,7 +128,7 @@ def test_a_cache_is_updated_by_one_kernel_and_never_copied(device, update, dynam
     args = (cache, key, torch.tensor([9, 4], device=device))
     compiled = torch.compile(update, backend="fusile", fullgraph=True, dynamic=dynamic)
     assert_like_eager(update, *args, compiled=compiled)
-    report = fusile.explain(update, *args, dynamic=dynamic)
+    report = fusile.explain(update, *args, dynamic=dynamic, options={"matmul": "aten"})
     assert len(report.kernels) == (2 if update is by_slice else 1), report
     assert set(report.fallbacks) == {"aten.bmm.default"}
 

@@ -192,3 +192,22 @@ def test_ranks_that_start_together_get_the_same_kernels(tmp_path):
     ranks = [processes.start(source, tmp_path / "file", log) for log in logs]
     assert len(set(map(processes.output_of, ranks))) == 1
     assert sorted(bool(records(log)) for log in logs) == [False, True]
+
+
+def test_a_size_that_depends_on_data_is_not_guessed_at(device):
+    def fn(x, count):
+        rows = count.item()
+        torch._check(rows >= 0)
+        torch._check(rows <= x.size(0))
+        return (x * x).narrow(0, 0, rows).sin().sum(0)
+
+    compiled = compile_whole(fn, dynamic=True, options={"tuning_seconds": 1})
+    assert_like_eager(fn, torch.randn(4, 20_000, device=device), torch.tensor(3), compiled=compiled)
+
+
+def test_a_made_up_divisor_of_an_index_is_never_zero(tmp_path):
+    options = {"tuning_seconds": 1, "tuning_log": tmp_path / "log"}
+    fusile.explain(
+        lambda x, a, b: x[a // b].sin(), torch.randn(9, 64), *torch.ones(2, 99).long().clone().unbind(), options=options
+    )
+    assert {record["failure"] for record in records(tmp_path / "log")} == {None}

@@ -55,6 +55,7 @@ def test_the_first_kernel_that_diverges_is_named_and_can_be_reproduced(rows, dev
     "fn",
     [
         lambda x: x.atan().sum(0),
+        lambda x: x.atan().masked_fill(x < 5, -1e9),
         lambda x: x.copy_(x.atan()).size(0),
         lambda x: torch.cat([x + k for k in range(5)] + [x.atan()]),
         lambda x: x.new_zeros(9, 8).index_add(0, torch.arange(4), x.atan()),
@@ -86,3 +87,19 @@ def test_cancellation_data_dependent_sizes_and_writes_raise_no_alarm(device):
     x = torch.randn(500, 64, device=device)
     assert_like_eager(fn, x, torch.ones(4, 64, device=device), compiled=compile_whole(fn, dynamic=True, options=VERIFY))
     compile_whole(lambda x: (x - x.mean()).sum(), options=VERIFY)(x)
+
+
+def test_quantising_and_centring_raise_no_alarm(device):
+    def fn(x, narrow):
+        centred = narrow.float() - narrow.float().mean(-1, keepdim=True)
+        return (F.layer_norm(x, [300]) * 30).round().to(torch.int8), centred.sum(-1)
+
+    x = torch.randn(4096, 300, device=device)
+    quantised, sums = compile_whole(fn, options=VERIFY)(x, x[:64].bfloat16())
+    assert quantised.float().std().item() == pytest.approx(30, rel=0.01)
+    assert sums.abs().max() < 1e-3
+
+
+def test_what_cannot_be_checked_is_said(caplog):
+    compile_whole(lambda x: F.dropout(x.exp()), options=VERIFY)(torch.ones(9))
+    assert "ATen cannot repeat fusile.uniform" in caplog.text

@@ -77,6 +77,16 @@ TEST(TextForm, AMistakeIsNamedWithItsLineAndColumn) {
   EXPECT_THAT([] { reprinted("fusile-graph 2"); }, ThrowsMessage<Error>(HasSubstr("version 2 is from a newer Fusile")));
 }
 
+TEST(TextForm, ChainedViewsAndUpdatesGetTheCopiesThatFusionNeeds) {
+  const std::string start = "fusile-graph 1\n%0 = cpu i64[4] input 0 strides [1]\n%1 = cpu i64[4] view [3 - d0] %0\n";
+  EXPECT_THAT(reprinted(start + "%2 = cpu i64[4] view [3 - d0] %1"), HasSubstr("%2 = cpu i64[4] copy %1"));
+  const std::string scatter =
+      start + "%2 = cpu i64[4] updates copy [4] at [0] along [0] %0 %1\n%3 = cpu i64[4] scatter %0 %2\n";
+  EXPECT_THAT(reprinted(scatter), HasSubstr("%3 = cpu i64[4] copy %1"));
+  EXPECT_THAT([&] { reprinted(scatter + "%4 = cpu i64[4] scatter %1 %2"); },
+              ThrowsMessage<Error>(HasSubstr("right after")));
+}
+
 TEST(TextForm, WhatIsPastALimitIsRefused) {
   const std::string start = "fusile-graph 1\nsize s0 in [0, 9] like 1\nsize s1 in [0, 9] like 1\nrequire ";
   std::string power = "1";
