@@ -6,6 +6,7 @@ the last column says how often it would have chosen the same.
 """
 
 import argparse
+import inspect
 import statistics
 
 import torch
@@ -21,10 +22,12 @@ class Decoder:
     def __init__(self, model, prompt, backend, tokens):
         self.model, self.prompt, self.tokens = model, prompt, tokens
         self.cache = StaticCache(config=model.config, max_cache_len=prompt.shape[1] + tokens)
+        # Its name differs between releases of transformers.
+        self.keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self.step = compiled(self.choose, backend)
 
     def choose(self, tokens):
-        return self.model(tokens, past_key_values=self.cache, use_cache=True).logits[:, -1:].argmax(-1)
+        return self.model(tokens, use_cache=True, **{self.keyword: self.cache}).logits[:, -1:].argmax(-1)
 
     def decode(self, forced=None):
         """The seconds after the prompt, and the tokens that it chose."""

@@ -143,7 +143,7 @@ def _errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 def _wrong_floats(actual: torch.Tensor, expected: torch.Tensor, in_float64: Callable[[], torch.Tensor]) -> torch.Tensor:
     sizes = expected.double().nan_to_num(0, 0, 0).abs()
     # Masks stand far above the values that matter, and may be most of the tensor.
-    distinct = sizes[sizes > 0].unique()
+    distinct = torch.unique(sizes[sizes > 0])
     typical = distinct.median() if distinct.numel() else 0
     allowed = _TOLERANCES[actual.dtype] * (sizes + typical)
     is_off = _errors(actual, expected) > allowed

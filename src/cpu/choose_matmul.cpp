@@ -34,8 +34,11 @@ int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / siz
 /// The size of the fewest equal parts of at most `most`.
 int64_t even_part(int64_t count, int64_t most) { return divide_up(count, divide_up(count, most)); }
 
-int64_t hinted_count(const Body& body, std::span<const int> axes) {
-  return std::max<int64_t>(element_count(extents(body, axes)).hint(), 1);
+/// A kernel outlives its example. One for a middling size does well at all sizes, and one for a small size does not.
+int64_t typical_count(const Body& body, std::span<const int> axes) {
+  constexpr int64_t kMiddling = 128;
+  const Expr count = element_count(extents(body, axes));
+  return std::max<int64_t>({count.hint(), std::min(count.range().max, kMiddling), 1});
 }
 
 }  // namespace
@@ -57,24 +60,24 @@ Matmul choose_matmul(const Body& body, const Product& product, int lanes) {
   if (first.runs_along_depth != second.runs_along_depth)
     return choose_matmul(body, product, lanes, first.runs_along_depth ? 1 : 0);
   // Packing one that runs along the depth takes a transpose.
-  const int smaller = hinted_count(body, first.axes) < hinted_count(body, second.axes) ? 0 : 1;
+  const int smaller = typical_count(body, first.axes) < typical_count(body, second.axes) ? 0 : 1;
   return choose_matmul(body, product, lanes, first.runs_along_depth ? smaller : product.inner_factor(body));
 }
 
 Matmul choose_matmul(const Body& body, const Product& product, int lanes, int packed) {
   const Product::Factor& of_rows = product.factors[1 - packed];
   const Product::Factor& of_columns = product.factors[packed];
-  const int64_t rows = hinted_count(body, of_rows.axes);
-  const int64_t columns = hinted_count(body, of_columns.axes);
+  const int64_t rows = typical_count(body, of_rows.axes);
+  const int64_t columns = typical_count(body, of_columns.axes);
 
   // Three quarters of the registers hold sums, and the rest the operands.
   const int64_t sums = lanes == 8 ? 12 : 24;
   Matmul how{
       .packed = packed, .lanes = lanes, .vectors = even_part(divide_up(columns, lanes), sums / 6), .grain = kGrain};
   how.height = std::min({sums / how.vectors, int64_t{12}, rows});
-  how.depth = even_part(hinted_count(body, product.depth), kMaxDepth);
+  how.depth = even_part(typical_count(body, product.depth), kMaxDepth);
 
-  const int64_t own_tasks = hinted_count(body, product.outer) * divide_up(columns, kMaxOwnColumns);
+  const int64_t own_tasks = typical_count(body, product.outer) * divide_up(columns, kMaxOwnColumns);
   const bool packs_once = rows <= kSharedRows || (rows <= kMaxOwnRows && own_tasks >= 8);
   how.shared = !packs_once && of_columns.load.bytes <= kMaxSharedBytes ? 1 : 0;
   how.rows = how.shared != 0 ? kSharedRows : even_part(rows, kMaxOwnRows);

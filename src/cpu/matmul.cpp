@@ -236,7 +236,8 @@ class MatmulWriter {
   /// Each tile asks for its share of what the next block will read from memory, which so arrives during arithmetic.
   void prefetch(CodeBuilder& code, const Emitter& outer, const Block& block, const Expr& strip,
                 const Expr& panel) const {
-    const auto [next_task, next_depth] = divide(block.depth + 1, depth_.blocks);
+    const Expr next_task = floor_div(block.depth + 1, depth_.blocks);
+    const Expr next_depth = mod(block.depth + 1, depth_.blocks);
     const auto fetch = [&](const Product::Factor& factor, const Expr& position, const Expr& k) {
       const Expr offset =
           outer.at(factor.axes, position).at(depth_.axes, next_depth * depth_.block + k).locate(factor.load.offset);

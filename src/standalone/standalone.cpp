@@ -57,7 +57,7 @@ Standalone::Standalone(Graph graph) : sizes_(sizes_in(graph)) {
     graph.nodes.push_back(arguments_.back());
   }
   if (gpu) gpu_ = std::make_unique<const cuda::Context>(gpu->index);
-  program_.emplace(compile(std::move(graph)));
+  program_.emplace(compile(graph));
 }
 
 void Standalone::check(std::span<const int64_t> sizes) const {

@@ -30,10 +30,7 @@ std::vector<int64_t> index_bounds_of(const Body& body) {
     if (const auto* load = term.as<term::Load>()) {
       tighten(by_buffer[load->buffer], by_term[id]);
     } else {
-      const bool divides =
-          term.as<term::Apply>() != nullptr && is_integer_division(term.as<term::Apply>()->op, term.dtype);
-      for (const TermId operand : std::span(term.operands).first(divides ? 1 : term.operands.size()))
-        tighten(by_term[operand], by_term[id]);
+      for (const TermId operand : term.operands) tighten(by_term[operand], by_term[id]);
     }
   }
   return by_buffer;
@@ -42,8 +39,8 @@ std::vector<int64_t> index_bounds_of(const Body& body) {
 uint64_t made_up_bits(DType dtype, int64_t index_bound, uint64_t random) {
   if (is_float(dtype)) return to_bits(convert(0.5 + static_cast<double>(random % 1024) / 1024, dtype), dtype);
   if (dtype == DType::Bool) return random % 2;
-  // No divisor is zero.
-  return index_bound > 0 ? random % index_bound : 1 + random % 15;
+  // Any integer may be a divisor too, so it is zero only if nothing else is an index.
+  return index_bound == 1 ? 0 : 1 + random % (index_bound > 0 ? index_bound - 1 : 15);
 }
 
 int64_t first_byte(const Place& place) { return place.layout.offset.hint() * byte_size(place.dtype); }

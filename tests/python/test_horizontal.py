@@ -107,7 +107,6 @@ def test_matmuls_write_into_their_slices(join, device):
         x,
         *weights,
         assertion=assert_close,
-        options={"matmul": "aten"},
     )
     assert (report.kernels, len(report.fallbacks)) == ([], 3)
 
@@ -175,5 +174,7 @@ def test_waiting_for_a_launch_keeps_no_large_temporaries_alive(device):
         return [(x @ w).relu() for w in weights]
 
     weights = [random(4, 1024, device=device) + i for i in range(4)]
-    report = explain(function, random(1024, 4, device=device), *weights, assertion=assert_close)
+    report = explain(
+        function, random(1024, 4, device=device), *weights, assertion=assert_close, options={"matmul": "aten"}
+    )
     assert schedules(report) == ["pointwise"] * 4

@@ -23,7 +23,7 @@ DRAWS = {
     "normal_": (lambda x: x.clone().normal_(2, 3), 2, 9),
     "randint": (lambda x: torch.randint(10, x.shape, device=x.device), 4.5, 99 / 12),
     "randint_like": (lambda x: torch.randint_like(x, -7, 4, dtype=torch.int8), -2, 10),
-    "bernoulli_": (lambda x: x.clone().bernoulli_(0.3), 0.3, 0.21),
+    "bernoulli_": (lambda x: x.new_empty(x.shape).bernoulli_(0.3), 0.3, 0.21),
     "bernoulli": (lambda x: torch.bernoulli(x, 0.3), 0.3, 0.21),
     "dropout": (lambda x: F.dropout(x, 0.2), 1, 0.25),
     "dropout1d": (lambda x: F.dropout1d(x[..., None], 0.5), 1, 1),

@@ -72,7 +72,7 @@ TEST(Threads, SharesOfManyTasksEndOnCacheLines) {
     EXPECT_EQ(cpu::first_task_of(shares, shares, kTasks), kTasks);
     for (int64_t share = 1; share < shares; ++share) {
       EXPECT_EQ(cpu::first_task_of(share, shares, kTasks) % 64, 0);
-      EXPECT_NEAR(cpu::first_task_of(share, shares, kTasks), kTasks * share / shares, 64);
+      EXPECT_LE(std::abs(cpu::first_task_of(share, shares, kTasks) - kTasks * share / shares), 64);
     }
     EXPECT_EQ(cpu::first_task_of(1, shares, shares), 1);
   }

@@ -161,7 +161,7 @@ TEST(Scratch, HoldsIndicesThatAreValidAndVaried) {
   const std::vector<Place>& buffers = side.calls.at(0).launches.at(0);
   const auto* ids = static_cast<const int64_t*>(
       pointers.at(std::ranges::find(buffers, DType::Int64, &Place::dtype) - buffers.begin()));
-  EXPECT_THAT(std::set(ids, ids + 1000), testing::ElementsAre(0, 1, 2, 3, 4, 5, 6));
+  EXPECT_THAT(std::set(ids, ids + 1000), testing::ElementsAre(1, 2, 3, 4, 5, 6));
 }
 
 TEST(Stopwatch, DoesNotFaultOnAnIndexThatIsComputedFromMadeUpData) {
