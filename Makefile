@@ -59,8 +59,8 @@ test-python: .venv/.has-dev install
 # All of PyTorch's OpInfo database, where test-python runs a sample. The results become docs/operators.md.
 test-opinfo: .venv/.has-dev install
 	rm -f build/opinfo.jsonl
-	.venv/bin/python tests/python/opinfo.py build/opinfo.jsonl
-	.venv/bin/python tools/document_operators.py build/opinfo.jsonl > docs/operators.md
+	.venv/bin/python tests/python/opinfo.py build/opinfo.jsonl; status=$$?; \
+	.venv/bin/python tools/document_operators.py build/opinfo.jsonl > docs/operators.md && exit $$status
 
 # What it finds is left in build/fuzz. FUZZ_SECONDS bounds the run.
 FUZZ_SECONDS ?= 1200

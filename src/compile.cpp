@@ -7,6 +7,7 @@
 #include "cpu/target.h"
 #include "cuda/target.h"
 #include "fuse/describe.h"
+#include "runtime/reuse.h"
 #include "support/dump.h"
 #include "support/error.h"
 #include "text/text_form.h"
@@ -43,8 +44,8 @@ Program compile(const Graph& graph, const Targets& targets, const Interruption& 
     return targets(device);
   };
 
-  // Layouts and destinations, then fusion, then an order for the steps.
-  const Plan plan = planner(graph, interruptible);
+  // Layouts and destinations, then fusion, then an order for the steps, then which buffers are overwritten.
+  const Plan plan = reuse_dead_buffers(planner(graph, interruptible));
   dump("plan.txt", [&] { return to_text(plan); });
   // Liveness, and a schedule and machine code for each distinct kernel.
   return {plan, inputs, targets, interruption};

@@ -35,6 +35,13 @@ samples of each entry. Values, strides and the arguments after the call are comp
 none, or if none has dimensions to reorder. "gradients" is float32 with a backward pass, whose gradients are compared
 too. Random operators run with `eager_random`.
 
+These count as wrong:
+{wrong}.
+
+The gradient of `__rpow__` is a sum of terms that cancel, and one element of it misses the tolerance, though it is
+nearer to float64 than eager's. Eager's flash attention gives other numbers on each call if the last dimension is
+not contiguous.
+
 ## Compiled
 
 Even these go to ATen for complex, sparse or quantized tensors, on other devices than the CPU and CUDA, and for a few
@@ -79,6 +86,7 @@ def main() -> None:
     page = PAGE.format(
         version=torch.__version__.partition("+")[0],
         table="\n".join(row(mode, [record for record in records if record["mode"] == mode]) for mode in modes),
+        wrong=listing({record["name"] for record in records if record["verdict"] == "wrong"}) or "none",
         compiled=listing(compiled),
         decomposed=listing(decomposed),
         left=listing(called - compiled),

@@ -1,5 +1,6 @@
 """The entry point that `torch.compile(backend="fusile")` finds."""
 
+import dataclasses
 import functools
 import logging
 import time
@@ -10,10 +11,13 @@ from torch import fx
 
 from fusile import _pytorch, _random
 from fusile._attention import prefer_fused_attention
+from fusile._capturable import obstacle_to_capture
 from fusile._decompositions import DECOMPOSITIONS
+from fusile._freeze import Frozen
 from fusile._fusile import Function
 from fusile._graph_pass import run_graph_pass
 from fusile._options import Options, parse_options
+from fusile._replay import Replayer
 from fusile._tuning import Tuner
 from fusile._tuning_file import Decision
 from fusile._verify import Verifier
@@ -57,38 +61,47 @@ class Backend:
         prefer_fused_attention(module)
         return _pytorch.compile_through_aten(module, example_inputs, compile_aten, decompositions)
 
-    def _compile(self, module: fx.GraphModule, gradients: list[int], options: Options) -> _pytorch.Run:
+    def _compile(self, module: fx.GraphModule, role: _pytorch.Role, options: Options) -> _pytorch.Run:
         _random.draw_seeds_together(module)
         if options.graph_pass is not None:
             module = run_graph_pass(module, options.graph_pass)
+        tuner = Tuner(options, self._always_fuse) if options.tunes else None
+        run = self.build(module, role, options, tuner)
+        if not _pytorch.is_saving():
+            return run
+        kept = {name: getattr(options, name) for name in ("matmul", "freeze", "cuda_graphs")}
+        recompile = functools.partial(recompile_saved, role=role, options=kept, decided=tuner.decided if tuner else {})
+        return _pytorch.saveable(module, run, recompile)
+
+    def build(self, module: fx.GraphModule, role: _pytorch.Role, options: Options, tuner: Tuner | None) -> _pytorch.Run:
+        """What runs an ATen graph that no pass will change any more."""
+        if options.freeze and role.weights is not None:
+            frozen = Frozen(module, role.weights)
+            frozen.run = self.build(frozen.module, _pytorch.Role(), dataclasses.replace(options, freeze=False), tuner)
+            return frozen
+        if options.freeze and not role.gradients:
+            log.warning("freeze has no effect where gradients are needed; call the model under torch.no_grad()")
+
         log.debug("compiling %s", module.graph)
         start = time.perf_counter()
-        tuner = Tuner(options, self._always_fuse) if options.tunes else None
         verifier = Verifier(module) if options.verify else None
+        watch = verifier.watch if verifier else None
         try:
-            function = compile_graph(
-                module,
-                self._schedule_seed,
-                self._schedule_kind,
-                tuner,
-                options.matmul,
-                verifier.watch if verifier else None,
-            )
+            function = compile_graph(module, self._schedule_seed, self._schedule_kind, tuner, options.matmul, watch)
         except RuntimeError:
             log.error("failed to compile this graph:\n%s", module.print_readable(False, include_stride=True))
             raise
         seconds = time.perf_counter() - start
         log.info("compiled a graph of %d nodes in %.3f s", len(module.graph.nodes), seconds)
+
         run = self._adopt(module, function, seconds)
         if verifier:
             verifier.function, run = function, verifier
-        run = _pytorch.taking_gradients(run, gradients)
-        if not _pytorch.is_saving():
-            return run
-        recompile = functools.partial(
-            recompile_saved, gradients=gradients, decided=tuner.decided if tuner else {}, matmul=options.matmul
-        )
-        return _pytorch.saveable(module, run, recompile)
+        if options.cuda_graphs and (obstacle := obstacle_to_capture(module, function)):
+            self._leave_uncaptured(obstacle)
+        elif options.cuda_graphs and run is function:
+            run = Replayer(module, function, is_backward=bool(role.gradients))
+        return _pytorch.taking_gradients(run, role.gradients)
 
     def _adopt(self, module: fx.GraphModule, function: Function, seconds: float) -> _pytorch.Run:
         """What is to run in the place of a function that has just been compiled."""
@@ -96,13 +109,16 @@ class Backend:
             self._on_compiled(function, seconds)
         return function
 
+    def _leave_uncaptured(self, obstacle: str) -> None:
+        log.info("no CUDA graph where %s", obstacle)
+
 
 def recompile_saved(
-    module: fx.GraphModule, gradients: list[int], decided: dict[str, list[Decision]], matmul: str
+    module: fx.GraphModule, role: _pytorch.Role, options: dict[str, Any], decided: dict[str, list[Decision]]
 ) -> _pytorch.Run:
     """Users' saved functions name this function and its parameters."""
     tuner = Tuner(Options(tuning_seconds=0), decided=decided) if decided else None
-    return _pytorch.taking_gradients(compile_graph(module, tuner=tuner, matmul=matmul), gradients)
+    return backend.build(module, role, Options(**options), tuner)
 
 
 backend = Backend()

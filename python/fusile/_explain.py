@@ -41,11 +41,15 @@ class _Recorder(Backend):
     def __init__(self, measures: bool) -> None:
         super().__init__()
         self.graphs: list[_Graph] = []
+        self.obstacles: list[str] = []
         self._measures = measures
 
     def _adopt(self, module: fx.GraphModule, function: Function, seconds: float) -> _pytorch.Run:
         self.graphs.append(_Graph(function, list(module.graph.nodes), seconds))
         return self.graphs[-1] if self._measures else function
+
+    def _leave_uncaptured(self, obstacle: str) -> None:
+        self.obstacles.append(obstacle)
 
 
 def explain(fn: Callable[..., Any], *args: object, measure: bool = False, **compile_kwargs: Any) -> Report:
@@ -72,7 +76,8 @@ def explain(fn: Callable[..., Any], *args: object, measure: bool = False, **comp
     for graph in backend.graphs:
         _add_steps(steps, graph, copy_rates)
     refusals = list(dict.fromkeys(refusal for graph in backend.graphs for refusal in graph.function.refusals))
-    return Report(steps, refusals, sum(graph.compile_seconds for graph in backend.graphs), copy_rates)
+    seconds = sum(graph.compile_seconds for graph in backend.graphs)
+    return Report(steps, refusals, seconds, copy_rates, list(dict.fromkeys(backend.obstacles)))
 
 
 def _copies_of(args: tuple[object, ...]) -> Any:

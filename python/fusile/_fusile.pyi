@@ -49,7 +49,7 @@ class Value:
 
 class Importer:
     def __init__(
-        self, describe_size: Callable[[Any], tuple[int, int, int]], inputs: list[object], matmul: str, /
+        self, describe_size: Callable[[Any], tuple[int, int, int]], inputs: list[object], matmul: str, is_tuned: bool, /
     ) -> None: ...
     @property
     def inputs(self) -> list[Value]: ...

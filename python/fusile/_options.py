@@ -14,6 +14,7 @@ MATMULS = ("auto", "generated", "aten")
 # `torch.compile` takes a mode or options, never both, so a mode is only a name for some options.
 MODES: dict[str, dict[str, Any]] = {
     "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
     "max-autotune": {"tuning_seconds": DEFAULT_TUNING_SECONDS},
     "max-autotune-no-cudagraphs": {"tuning_seconds": DEFAULT_TUNING_SECONDS},
 }
@@ -24,6 +25,8 @@ class Options:
     graph_pass: GraphPass | None = None
     eager_random: bool = False
     verify: bool = False
+    freeze: bool = False
+    cuda_graphs: bool = False
     matmul: str = "auto"
     tuning_seconds: float | None = None
     tuning_file: str | os.PathLike[str] | None = None
@@ -31,7 +34,7 @@ class Options:
 
     def __post_init__(self) -> None:
         self._require("graph_pass", callable(self.graph_pass), "callable")
-        for name in ("eager_random", "verify"):
+        for name in ("eager_random", "verify", "freeze", "cuda_graphs"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("tuning_seconds", type(self.tuning_seconds) in (int, float), "a number")
         for name in ("tuning_file", "tuning_log"):

@@ -22,6 +22,8 @@ class Report:
     """Fusile's own share of the first call, without PyTorch's tracing."""
     copy_rates: dict[str, float] = field(default_factory=dict)
     """If it was measured, the bytes a second that a copy moves, by device."""
+    uncaptured: list[str] = field(default_factory=list)
+    """Where CUDA graphs were asked for, why each graph that runs without them does."""
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -54,7 +56,8 @@ class Report:
 
     def _totals(self) -> str:
         counts = f"{counted(len(self.kernels), 'kernel')}, {counted(len(self.calls), 'fallback')}"
-        return f"{counts}, compiled in {self.compile_seconds:.3f} s"
+        notes = "".join(f". No CUDA graph where {reason}" for reason in self.uncaptured)
+        return f"{counts}, compiled in {self.compile_seconds:.3f} s{notes}"
 
     def _summary(self) -> list[str]:
         rows = Counter(

@@ -65,6 +65,7 @@ _EAGER_LAYOUTS: dict[Callable[..., _Layout | None], list[Any]] = {
     ],
     _contiguous_on_cpu: [aten.log_sigmoid_forward.default],
     lambda _, x, *__: _like_input_on_cpu(x): [
+        aten.batch_norm_backward.default,
         aten.native_batch_norm_backward.default,
         aten.reflection_pad2d_backward.default,
         aten.reflection_pad3d_backward.default,

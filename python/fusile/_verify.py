@@ -19,7 +19,7 @@ from fusile._reproduction import write_reproduction
 aten = torch.ops.aten
 log = logging.getLogger("fusile")
 
-# What a kernel may be off by, as a share of the expected value and of a typical one: the rounding of a few dozen operators.
+# What a kernel may be off by, as a share of the expected value and of a typical one: a few dozen roundings.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _MOST_FLIPPED = 1e-3
 

@@ -33,7 +33,8 @@ def compile_graph(
     """Reports know a node by its position in the graph. `watch` sees what each became, before that is compiled."""
     placeholders = module.graph.find_nodes(op="placeholder")
     sizes = _pytorch.SymbolicSizes()
-    importer = Importer(sizes.describe, [sizes.traced(node.meta.get("val", ...)) for node in placeholders], matmul)
+    inputs = [sizes.traced(node.meta.get("val", ...)) for node in placeholders]
+    importer = Importer(sizes.describe, inputs, matmul, tuner is not None)
     values: dict[fx.Node, Any] = dict(zip(placeholders, importer.inputs, strict=True))
     laid_out: dict[tuple[fx.Node, int], Value | None] = {}
 

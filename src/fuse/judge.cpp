@@ -4,12 +4,15 @@ namespace fusile {
 
 const char* Judge::choice(Kind kind, bool together) {
   if (kind == Kind::Merge) return together ? "fuse" : "split";
+  if (kind == Kind::Product) return together ? "generated" : "aten";
   return together ? "recompute" : "store";
 }
 
 bool Judge::keeps_together(Kind kind, bool by_model, double stake, const std::function<Identity()>& identify) {
   if (!decisions_) return by_model;
-  const auto of_kind = [&](const Leaning& leaning) { return kind == Kind::Merge ? leaning.merges : leaning.values; };
+  const auto of_kind = [&](const Leaning& leaning) {
+    return kind == Kind::Merge ? leaning.merges : kind == Kind::Value ? leaning.values : std::nullopt;
+  };
   by_model = of_kind(model_).value_or(by_model);
 
   auto [id, subject] = identify();

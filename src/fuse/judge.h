@@ -12,8 +12,9 @@ namespace fusile {
 class Judge {
  public:
   enum class Kind : uint8_t {
-    Merge,  ///< "fuse" two kernels, or "split" them
-    Value,  ///< "recompute" a value wherever it is used, or "store" it
+    Merge,    ///< "fuse" two kernels, or "split" them
+    Value,    ///< "recompute" a value wherever it is used, or "store" it
+    Product,  ///< have a matrix product "generated", or leave it to "aten"
   };
   static const char* choice(Kind kind, bool together);
 
@@ -30,7 +31,7 @@ class Judge {
     int order;         ///< how many others were asked before it
     double stake = 0;  ///< the seconds that are expected to hang on it, over all the places that asked
   };
-  /// Fixed answers, by Kind.
+  /// Fixed answers, for the kinds that a cost model judges.
   struct Leaning {
     std::optional<bool> merges = {};
     std::optional<bool> values = {};

@@ -7,6 +7,7 @@
 #include "fuse/describe.h"
 #include "fuse/families.h"
 #include "fuse/horizontal.h"
+#include "fuse/order.h"
 #include "fuse/probes.h"
 #include "fuse/roots.h"
 #include "kernel/seams.h"
@@ -29,29 +30,6 @@ void credit(Plan::KernelStep& step, const Graph& graph, const std::vector<ValueI
     step.origins.push_back(graph.origins[origin].number);
   }
   if (step.ops.empty()) step.ops.emplace_back("copy");
-}
-
-/// Keeps one storage for each block of memory that the plan touches. Values that are never stored have none.
-void collect_storages(Plan& plan, const Layouts& layouts) {
-  std::vector<StorageId> renamed(layouts.storages.size(), -1);
-  const auto keep = [&](Place& place) {
-    StorageId& id = renamed[layouts.storages[place.storage].memory];
-    if (id < 0) {
-      id = static_cast<StorageId>(plan.storages.size());
-      plan.storages.push_back(layouts.storages[place.storage]);
-    }
-    place.storage = id;
-  };
-  for (Plan::Step& step : plan.steps) {
-    if (auto* call = std::get_if<Plan::CallStep>(&step)) {
-      for (Place& place : call->operands) keep(place);
-      for (Plan::CallStep::Result& result : call->results) keep(result.place);
-    } else {
-      for (Place& place : std::get<Plan::KernelStep>(step).buffers) keep(place);
-    }
-  }
-  for (Place& place : plan.outputs) keep(place);
-  for (Plan::Probe& probe : plan.probes) keep(probe.place);
 }
 
 /// Turns the launches of a fusion into the steps of a plan.
@@ -96,7 +74,9 @@ class PlanWriter {
 
   Plan finish(std::vector<std::string> refusals) && {
     plan_.refusals = std::move(refusals);
-    collect_storages(plan_, layouts_);
+    std::vector<StorageId> memories;
+    for (const Version& version : layouts_.storages) memories.push_back(version.memory);
+    collect_storages(plan_, {layouts_.storages.begin(), layouts_.storages.end()}, memories);
     return std::move(plan_);
   }
 
@@ -155,6 +135,29 @@ std::vector<bool> Plan::written_by(const KernelStep& step) const {
   return written;
 }
 
+void collect_storages(Plan& plan, std::vector<Storage> storages, std::span<const StorageId> memories) {
+  plan.storages.clear();
+  std::vector<StorageId> renamed(storages.size(), -1);
+  const auto keep = [&](Place& place) {
+    StorageId& id = renamed[memories[place.storage]];
+    if (id < 0) {
+      id = static_cast<StorageId>(plan.storages.size());
+      plan.storages.push_back(std::move(storages[memories[place.storage]]));
+    }
+    place.storage = id;
+  };
+  for (Plan::Step& step : plan.steps) {
+    if (auto* call = std::get_if<Plan::CallStep>(&step)) {
+      for (Place& place : call->operands) keep(place);
+      for (Plan::CallStep::Result& result : call->results) keep(result.place);
+    } else {
+      for (Place& place : std::get<Plan::KernelStep>(step).buffers) keep(place);
+    }
+  }
+  for (Place& place : plan.outputs) keep(place);
+  for (Plan::Probe& probe : plan.probes) keep(probe.place);
+}
+
 Plan make_plan(Graph graph, const Targets& targets) {
   Judge cost_model;
   return make_judged_plan(std::move(graph), targets, cost_model);
@@ -172,7 +175,9 @@ Plan make_judged_plan(Graph graph, const Targets& targets, Judge& judge) {
   const Fusion fusion = merge_roots(graph, layouts, roots, targets, judge);
   show("groups.txt", [&] { return to_text(fusion); });
   PlanWriter writer(graph, layouts, roots, targets);
-  for (const std::vector<int>& launch : share_launches(fusion, layouts, targets)) writer.add(fusion, launch);
+  for (const std::vector<int>& launch :
+       order_for_memory(share_launches(fusion, layouts, targets), fusion, graph, layouts))
+    writer.add(fusion, launch);
   return std::move(writer).finish(fusion.refusals);
 }
 

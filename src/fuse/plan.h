@@ -71,6 +71,10 @@ struct Plan {
   }
 };
 
+/// Gives the plan one storage for each block of memory that it touches. So far its places name `storages`, of which
+/// each lies in the memory of the one that `memories` gives.
+void collect_storages(Plan& plan, std::vector<Storage> storages, std::span<const StorageId> memories);
+
 /// Lays the graph out, fuses it, and orders the steps.
 Plan make_judged_plan(Graph graph, const Targets& targets, Judge& judge);
 /// The same, by the cost model alone.

@@ -35,7 +35,12 @@ std::vector<std::pair<std::string, Schedule>> offers(const Instance& instance, c
 }  // namespace
 
 std::string Instance::id() const {
-  std::string identity = text("schedule ", bundle);
+  // Which buffers are overwritten is settled after tuning.
+  Bundle apart = bundle;
+  for (Bundle::Family& family : apart.families) {
+    for (Body::Buffer& buffer : family.body.buffers) buffer.shares_memory = false;
+  }
+  std::string identity = text("schedule ", apart);
   for (const Facts& own : facts) {
     identity += text(join(own.alignments), own.narrow_indices ? " narrow" : " wide");
     for (const Facts::Size& size : own.sizes) identity += text(' ', size.range.min, ':', size.range.max);

@@ -42,9 +42,13 @@ std::vector<Program::Step> describe_steps(const Plan& plan) {
       if (!is_written) described.follows.insert(writers[place.storage].begin(), writers[place.storage].end());
     }
     for (const auto& [place, is_written] : uses) {
-      // An input may be overwritten by any number of steps, each after the last.
-      if (is_written && plan.storages[place.storage].kind == Storage::Kind::Input) writers[place.storage].clear();
-      if (is_written) writers[place.storage].insert(report.size() - 1);
+      if (!is_written) continue;
+      // Memory may be overwritten by any number of steps, each after the last.
+      std::set<size_t>& earlier = writers[place.storage];
+      if (plan.storages[place.storage].kind == Storage::Kind::Input ||
+          std::ranges::includes(described.follows, earlier))
+        earlier.clear();
+      earlier.insert(report.size() - 1);
     }
     // A kernel may touch just a part of a tensor, as a gather does.
     if (const auto* launch = std::get_if<Plan::KernelStep>(&step); launch != nullptr && !launch->is_bundle) {

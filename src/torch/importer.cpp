@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "aten/channels_last.h"
 #include "compile.h"
 #include "kernel/fickle_target.h"
 #include "support/error.h"
@@ -53,17 +54,19 @@ nb::object mutated(const nb::tuple& arguments) {
   return wrap({std::move(result)});
 }
 
-aten::Settings current_settings(std::string_view matmul) {
+aten::Settings current_settings(std::string_view matmul, bool measures_products) {
   using enum aten::Settings::Matmul;
-  const bool is_faster = matmul == "auto" && native_target({})->machine().outruns_blas;
+  const bool may_be_faster = measures_products || (matmul == "auto" && native_target({})->machine().outruns_blas);
   const nb::module_ torch = nb::module_::import_("torch");
   return {.matmul = matmul == "generated" ? Generated
-                    : is_faster           ? GeneratedUnlessTiny
+                    : may_be_faster       ? GeneratedUnlessTiny
                                           : Aten,
           .deterministic = nb::cast<bool>(torch.attr("are_deterministic_algorithms_enabled")()),
           .default_float = dtype_from_python(torch.attr("get_default_dtype")()).value(),
           .float8_saturates = nb::cast<bool>(pytorch_helper("FLOAT8_SATURATES"))};
 }
+
+bool is_product(std::string_view name) { return name.ends_with("mm.default") || name == "convolution.default"; }
 
 /// Why no kernel does the call's work.
 const char* reason_for(const Callee& callee, bool has_opaque_operand) {
@@ -71,8 +74,8 @@ const char* reason_for(const Callee& callee, bool has_opaque_operand) {
   if (!callee.is_aten) return "it is not an ATen operator, so Fusile cannot see inside it";
   if (!aten::has_lowering(name)) return "Fusile generates no code for this operator";
   if (has_opaque_operand) return "an operand has a type, a layout or a device that kernels cannot hold";
-  if (name.ends_with("mm.default") || name == "convolution.default") {
-    return "only float32 products and 1x1 convolutions on the CPU are generated, as the option 'matmul' says";
+  if (is_product(name)) {
+    return "only float32 products and 1x1 convolutions on the CPU are generated, as 'matmul' or a measurement says";
   }
   return "Fusile generates this operator, but not for these arguments or this mix of devices";
 }
@@ -93,8 +96,10 @@ Interruption python_signals() {
 
 }  // namespace
 
-Importer::Importer(nb::object describe_size, const nb::list& inputs, std::string_view matmul)
-    : settings_(current_settings(matmul)), symbols_(std::move(describe_size)) {
+Importer::Importer(nb::object describe_size, const nb::list& inputs, std::string_view matmul, bool is_tuned)
+    : measures_products_(is_tuned && matmul == "auto"),
+      settings_(current_settings(matmul, measures_products_)),
+      symbols_(std::move(describe_size)) {
   bind_input_sizes(inputs, true);
   // A backward graph may be given a product of sizes without its factors.
   bind_input_sizes(inputs, false);
@@ -262,6 +267,7 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
   if (traced_integer != nullptr && !returns_sequence) bind_size(*python, traced_integer->value, to_int());
 
   std::shared_ptr<const LibraryCall> runner = python;
+  std::optional<nb::list> lowered;
   if ((callee.is_aten || aten::has_lowering(callee.name)) && python->bindings.empty()) {
     if (auto bound = bind_arguments(callee, arguments, keywords)) {
       aten::Operator op{
@@ -271,12 +277,28 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
         if (std::optional<aten::TensorMeta> meta = meta_of(traced)) op.results.push_back(std::move(*meta));
       }
       graph_.begin_operator(callee.name, origin_);
-      if (std::optional<nb::list> lowered = lower(op, results, holes)) return *lowered;
+      lowered = lower(op, results, holes);
+      if (lowered && !(measures_products_ && is_product(op.name))) return *lowered;
       const bool has_opaque_operand = !std::ranges::all_of(holes.operands, tensor_in);
       if (!op.results.empty() && !has_opaque_operand) runner = fastest_call(op, python);
     }
   }
-  return add_results(add_call(callee, *python, std::move(runner), holes), callee, *python, results, holes);
+  values = add_results(add_call(callee, *python, std::move(runner), holes), callee, *python, results, holes);
+  return lowered ? either_product(*lowered, values) : values;
+}
+
+/// A value that the tuner can take from either.
+nb::list Importer::either_product(const nb::list& generated, const nb::list& from_library) {
+  Value::Tensor tensor = *tensor_in(as_value(generated[0]));
+  const ValueId library = node_of(*as_value(from_library[0]));
+  tensor.base = tensor.value = graph_.apply(ScalarOp::Copy, {tensor.value});
+  graph_.prefer_strides(tensor.value, tensor.meta.layout.strides);
+  // An equal product may have come before.
+  if (tensor.value > library && graph_[tensor.value].is<op::Apply>())
+    products_.push_back({tensor.value, library, native_target({})->machine().outruns_blas});
+  nb::list values;
+  values.append(wrap({std::move(tensor)}));
+  return values;
 }
 
 std::optional<nb::list> Importer::lower(aten::Operator op, const nb::list& results, const Holes& arguments) {
@@ -450,11 +472,13 @@ Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> sche
   const Targets targets = [&](Device device) {
     return schedule_seed ? make_fickle(native_target(device), *schedule_seed, schedule_kind) : native_target(device);
   };
-  const Planner planner = tuner.is_none() ? make_plan : plan_with(tuner, python_signals());
+  const Planner planner = tuner.is_none() ? make_plan : plan_with(tuner, products_, python_signals());
   std::unique_ptr<const Program> program;
   {
     const nb::gil_scoped_release without_gil;
-    program = std::make_unique<const Program>(fusile::compile(graph_.graph(), targets, python_signals(), planner));
+    Graph graph = graph_.graph();
+    aten::prefer_channels_last(graph);
+    program = std::make_unique<const Program>(fusile::compile(graph, targets, python_signals(), planner));
   }
   return {std::move(signature_), std::move(program)};
 }

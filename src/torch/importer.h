@@ -9,6 +9,7 @@
 #include "torch/own_storages.h"
 #include "torch/symbols.h"
 #include "torch/traced.h"
+#include "tune/products.h"
 
 namespace fusile::torch {
 
@@ -19,8 +20,8 @@ namespace fusile::torch {
 class Importer {
  public:
   /// `describe_size` is as for Symbols. `inputs` are the traced arguments of the graph. `matmul` is the option of that
-  /// name.
-  Importer(nb::object describe_size, const nb::list& inputs, std::string_view matmul);
+  /// name, which may leave the choice to a tuner if there is to be one.
+  Importer(nb::object describe_size, const nb::list& inputs, std::string_view matmul, bool is_tuned);
 
   const nb::list& inputs() const { return inputs_; }
   /// A tensor that the graph holds. It becomes one more input.
@@ -61,6 +62,7 @@ class Importer {
   Value::Tensor make_tensor(ValueId value, aten::TensorMeta meta, nb::handle traced, const Holes& arguments);
 
   std::optional<nb::list> lower(aten::Operator op, const nb::list& results, const Holes& arguments);
+  nb::list either_product(const nb::list& generated, const nb::list& from_library);
   bool bring_numbers(aten::Argument::List& arguments, const aten::TensorMeta& result);
   bool mutate_input(const nb::tuple& arguments);
   void bind_size(PythonCall& call, nb::handle expression, nb::object read);
@@ -71,7 +73,9 @@ class Importer {
   void add_output(const Value& value);
 
   GraphBuilder graph_;
+  bool measures_products_;
   aten::Settings settings_;
+  std::vector<tune::RivalProducts> products_;
   Symbols symbols_;
   Signature signature_;
   OwnStorages own_storages_;

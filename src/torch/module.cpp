@@ -76,7 +76,7 @@ void define(nb::module_& module) {
   nb::class_<Value>(module, "Value").def_prop_ro("traced_offset", traced_offset);
 
   nb::class_<Importer>(module, "Importer")
-      .def(nb::init<nb::object, const nb::list&, std::string_view>())
+      .def(nb::init<nb::object, const nb::list&, std::string_view, bool>())
       .def_prop_ro("inputs", &Importer::inputs)
       .def("constant", &Importer::constant)
       .def("call", &Importer::call)

@@ -37,6 +37,7 @@ Decisions from_records(nb::handle records) {
 }
 
 nb::object describe(const tune::Call& call) {
+  if (call.library != nullptr) return record("ops"_a = call.ops, "launches"_a = call.count());
   Features total{};
   for (const auto& [body, members] : call.instance->bundle.families) {
     const Features own = features_of(body);
@@ -67,8 +68,9 @@ nb::object describe(const tune::Measurement& measurement) {
 
 }  // namespace
 
-Planner plan_with(nb::handle tuner, Interruption interruption) {
-  return [tuner, interruption = std::move(interruption)](Graph graph, const Targets& targets) {
+Planner plan_with(nb::handle tuner, std::vector<tune::RivalProducts> products, Interruption interruption) {
+  return [tuner, products = std::move(products), interruption = std::move(interruption)](Graph graph,
+                                                                                         const Targets& targets) {
     const std::string identity = tune::identity_of(graph);
     const std::string hardware = tune::hardware_of(graph, targets);
     const nb::gil_scoped_acquire gil;
@@ -88,7 +90,8 @@ Planner plan_with(nb::handle tuner, Interruption interruption) {
         // Plans are made on several threads, of which only this one may run Python's signal handlers.
         decisions = tune::search(
             graph, native_target,
-            {seconds, timer.get(), host.thread_count(), Cache::from_environment(), model, report, interruption});
+            {seconds, timer.get(), host.thread_count(), Cache::from_environment(), model, report, interruption},
+            products);
       }
       return as_records(decisions);
     };
@@ -96,7 +99,7 @@ Planner plan_with(nb::handle tuner, Interruption interruption) {
 
     tune::Replay replay = [&] {
       const nb::gil_scoped_release without_gil;
-      return tune::replay(std::move(graph), targets, decisions, model);
+      return tune::replay(std::move(graph), targets, decisions, model, products);
     }();
     if (!replay.unapplied.empty()) tuner.attr("notice_unapplied")(as_records(replay.unapplied));
     return std::move(replay.plan);

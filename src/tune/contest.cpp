@@ -7,6 +7,7 @@
 #include "fuse/cost.h"
 #include "runtime/variants.h"
 #include "support/text.h"
+#include "tune/library_kernel.h"
 
 namespace fusile::tune {
 namespace {
@@ -26,11 +27,23 @@ bool mentions_any(const Expr& expr, const std::set<int>& ids) {
   return std::ranges::any_of(variables(expr), [&](const Expr& size) { return ids.contains(size.id()); });
 }
 
+/// Nothing unless the call can be timed on the CPU.
+std::optional<Call> library_call(const Plan& plan, const Plan::CallStep& step) {
+  if (!is_safe_to_time(step)) return {};
+  Call call{.id = step.call.name, .ops = {step.call.name}, .library = std::make_shared<const Plan::CallStep>(step)};
+  for (const Place& place : buffers_of(step)) {
+    if (plan.storages[place.storage].device.kind != Device::Kind::Cpu) return {};
+    call.id += text(" [", join(hinted(place.sizes)), ';', join(hinted(place.layout.strides)), ']');
+  }
+  return call;
+}
+
 }  // namespace
 
 std::string Call::key() const { return text(id, ' ', changes, " [", join(sizes), ']'); }
 
 double Call::predicted_seconds() const {
+  if (instance == nullptr) return 0;
   const Machine machine = instance->target->machine();
   double seconds = machine.launch_seconds;
   for (const auto& [body, members] : instance->bundle.families) {
@@ -55,9 +68,30 @@ Side kernels_of(const Plan& plan, const Targets& targets) {
   // Working out an instance is the costly part, so launches that are plainly alike are spared it.
   std::map<std::string, size_t> by_launch;
   std::map<std::string, size_t> by_key;
+  const auto position_of = [&](Call call) {
+    const auto [known, is_new] = by_key.try_emplace(call.key(), side.calls.size());
+    if (is_new) side.calls.push_back(std::move(call));
+    return known->second;
+  };
+  const auto add_launch = [&](Call& call, const std::vector<Place>& buffers, const Shape& sizes) {
+    call.can_be_timed &=
+        is_valid && std::ranges::none_of(sizes, [&](const Expr& size) { return mentions_any(size, guessed); });
+    call.launches.push_back(buffers);
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      if (plan.storages[buffers[i].storage].kind != Storage::Kind::Input)
+        call.launches.back()[i] = call.launches.front()[i];
+    }
+  };
   for (const Plan::Step& any : plan.steps) {
+    if (const auto* step = std::get_if<Plan::CallStep>(&any)) {
+      if (std::optional<Call> call = library_call(plan, *step)) {
+        Shape counts;
+        for (const Place& place : step->operands) counts.push_back(element_count(place.sizes));
+        add_launch(side.calls[position_of(std::move(*call))], buffers_of(*step), counts);
+      }
+      continue;
+    }
     const auto* step = std::get_if<Plan::KernelStep>(&any);
-    if (step == nullptr) continue;
     const int number = plan.kernel_of(*step);
     if (!kernels.contains(number)) {
       const Bundle bundle = plan.bundle_of(*step);
@@ -71,17 +105,9 @@ Side kernels_of(const Plan& plan, const Targets& targets) {
       const auto instance = std::make_shared<const Instance>(kernel.instantiate(facts, sizes));
       Call call{instance, instance->id(), instance->changes_in(plan.decisions), {}, step->ops};
       kernel.scale(facts, sizes, call.sizes);
-      known->second = by_key.try_emplace(call.key(), side.calls.size()).first->second;
-      if (known->second == side.calls.size()) side.calls.push_back(std::move(call));
+      known->second = position_of(std::move(call));
     }
-    side.calls[known->second].can_be_timed &=
-        is_valid && std::ranges::none_of(step->sizes, [&](const Expr& size) { return mentions_any(size, guessed); });
-    std::vector<std::vector<Place>>& launches = side.calls[known->second].launches;
-    launches.push_back(step->buffers);
-    for (size_t i = 0; i < step->buffers.size(); ++i) {
-      if (plan.storages[step->buffers[i].storage].kind != Storage::Kind::Input)
-        launches.back()[i] = launches.front()[i];
-    }
+    add_launch(side.calls[known->second], step->buffers, step->sizes);
   }
   return side;
 }

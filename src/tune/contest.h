@@ -7,10 +7,10 @@
 
 namespace fusile::tune {
 
-/// A kernel as a plan launches it when every size has its hint.
+/// A kernel as a plan launches it when every size has its hint, or a library call that may stand in for one.
 struct Call {
-  std::shared_ptr<const Instance> instance;
-  std::string id;  ///< the instance's
+  std::shared_ptr<const Instance> instance;  ///< null for a library call
+  std::string id;                            ///< the instance's
   std::string changes;
   std::vector<int64_t> sizes;
   std::vector<std::string> ops;  ///< of its first launch
@@ -18,11 +18,12 @@ struct Call {
   std::vector<std::vector<Place>> launches = {};
   /// False if the hints of its sizes may not fit together, as when one depends on data.
   bool can_be_timed = true;
+  std::shared_ptr<const Plan::CallStep> library = {};
 
   int64_t count() const { return static_cast<int64_t>(launches.size()); }
   /// Equal for calls that do the same work.
   std::string key() const;
-  /// What the cost model expects of one launch.
+  /// What the cost model expects of one launch. It knows nothing of libraries, and gives them zero.
   double predicted_seconds() const;
 };
 

@@ -28,9 +28,10 @@ std::string hardware_of(const Graph& graph, const Targets& targets) {
   return std::string(targets(device)->machine().hardware);
 }
 
-Replay replay(Graph graph, const Targets& targets, const Decisions& decisions, const Judge::Leaning& model) {
+Replay replay(Graph graph, const Targets& targets, const Decisions& decisions, const Judge::Leaning& model,
+              std::span<const RivalProducts> products) {
   Judge judge(decisions, model, {});
-  Replay result{make_judged_plan(std::move(graph), targets, judge), decisions};
+  Replay result{make_judged_plan(choose_products(std::move(graph), products, judge), targets, judge), decisions};
   result.plan.decisions = decisions;
   for (const auto& [id, question] : judge.questions()) {
     if (decisions.contains(id) && decisions.at(id).choice == Judge::choice(question.kind, question.went_together))

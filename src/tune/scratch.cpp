@@ -36,6 +36,21 @@ std::vector<int64_t> index_bounds_of(const Body& body) {
   return by_buffer;
 }
 
+/// By buffer: its index bound, and whether it is written.
+std::vector<std::pair<int64_t, bool>> uses_of(const Call& call) {
+  std::vector<std::pair<int64_t, bool>> uses;
+  if (call.library != nullptr) {
+    for (size_t i = 0; i < call.launches[0].size(); ++i) uses.emplace_back(0, i >= call.library->operands.size());
+    return uses;
+  }
+  for (const auto& [body, members] : call.instance->bundle.families) {
+    const std::vector<int64_t> bounds = index_bounds_of(body);
+    for (size_t i = 0; i < members * bounds.size(); ++i)
+      uses.emplace_back(bounds[i % bounds.size()], body.buffers[i % bounds.size()].written);
+  }
+  return uses;
+}
+
 uint64_t made_up_bits(DType dtype, int64_t index_bound, uint64_t random) {
   if (is_float(dtype)) return to_bits(convert(0.5 + static_cast<double>(random % 1024) / 1024, dtype), dtype);
   if (dtype == DType::Bool) return random % 2;
@@ -67,13 +82,7 @@ struct Scratch::Need {
 std::map<StorageId, Scratch::Need> Scratch::needs_of(const Side& side) {
   std::map<StorageId, Need> needs;
   for (const Call& call : side.calls) {
-    // By buffer: its index bound, and whether it is written.
-    std::vector<std::pair<int64_t, bool>> uses;
-    for (const auto& [body, members] : call.instance->bundle.families) {
-      const std::vector<int64_t> bounds = index_bounds_of(body);
-      for (size_t i = 0; i < members * bounds.size(); ++i)
-        uses.emplace_back(bounds[i % bounds.size()], body.buffers[i % bounds.size()].written);
-    }
+    const std::vector<std::pair<int64_t, bool>> uses = uses_of(call);
     for (size_t i = 0; i < call.launches.size() * uses.size(); ++i) {
       const Place& place = call.launches[i / uses.size()][i % uses.size()];
       const auto [index_bound, is_written] = uses[i % uses.size()];

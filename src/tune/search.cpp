@@ -1,4 +1,4 @@
-// A local search over whole plans. A move reverses one answer of the cost model, or changes one knob of one schedule.
+// A local search over whole plans. A move reverses one default answer, or changes one knob of one schedule.
 // Planning again under that decision gives a second legal plan, whatever else follows from it. Only the kernels in
 // which the two differ are timed, and the move is kept if its side wins. A decision holds wherever its question comes
 // up, so equal layers are decided at once.
@@ -33,8 +33,10 @@ size_t batch_size() { return std::clamp(std::thread::hardware_concurrency(), 1U,
 
 class Search {
  public:
-  Search(const Graph& graph, const Targets& targets, const Settings& settings, std::string machine)
+  Search(const Graph& graph, const Targets& targets, const Settings& settings, std::span<const RivalProducts> products,
+         std::string machine)
       : graph_(graph),
+        products_(products),
         targets_(targets),
         settings_(settings),
         referee_(settings, std::move(machine)),
@@ -53,7 +55,7 @@ class Search {
   /// Decisions that turn out to be of no consequence are dropped.
   Position plan(const Decisions& decisions, const Judge::Leaning& insisted = {}) const {
     Judge judge(decisions, settings_.model, insisted);
-    Plan plan = make_judged_plan(graph_, targets_, judge);
+    Plan plan = make_judged_plan(choose_products(graph_, products_, judge), targets_, judge);
     plan.decisions = decisions;
     Position position{judge.overrulings(), judge.questions(), kernels_of(plan, targets_)};
     for (const Call& call : position.kernels.calls) {
@@ -129,7 +131,8 @@ class Search {
   bool try_schedules() {
     std::map<std::string, double> stakes;
     for (const Call& call : best_.kernels.calls) {
-      if (!settled_.contains(call.id)) stakes[call.id] += static_cast<double>(call.count()) * call.predicted_seconds();
+      if (call.instance != nullptr && !settled_.contains(call.id))
+        stakes[call.id] += static_cast<double>(call.count()) * call.predicted_seconds();
     }
     const double negligible = kNegligibleShare * best_.kernels.predicted_seconds();
     std::erase_if(stakes, [&](const auto& entry) { return entry.second < negligible; });
@@ -179,6 +182,7 @@ class Search {
   }
 
   const Graph& graph_;
+  std::span<const RivalProducts> products_;
   const Targets& targets_;
   const Settings& settings_;
   Referee referee_;
@@ -203,7 +207,8 @@ Decisions from_lines(const std::string& lines) {
 
 }  // namespace
 
-Decisions search(const Graph& graph, const Targets& targets, const Settings& settings) {
+Decisions search(const Graph& graph, const Targets& targets, const Settings& settings,
+                 std::span<const RivalProducts> products) {
   const std::string machine =
       text("Fusile " FUSILE_VERSION " on ", hardware_of(graph, targets), ", ", settings.threads, " threads");
   const auto spell = [](std::optional<bool> answer) { return !answer ? '-' : *answer ? '1' : '0'; };
@@ -218,7 +223,7 @@ Decisions search(const Graph& graph, const Targets& targets, const Settings& set
     has_failed |= !measurement.failure.empty();
     settings.on_measured(measurement);
   };
-  Decisions decisions = Search(graph, targets, watched, machine).run();
+  Decisions decisions = Search(graph, targets, watched, products, machine).run();
   // The next process may have the memory that this one lacked.
   if (!has_failed) settings.cache.store(key, to_lines(decisions));
   return decisions;

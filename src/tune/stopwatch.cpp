@@ -2,6 +2,7 @@
 #include <chrono>
 
 #include "support/error.h"
+#include "tune/library_kernel.h"
 #include "tune/scratch.h"
 #include "tune/timer.h"
 
@@ -45,7 +46,7 @@ class Stopwatch final : public Timer {
     const auto compile = [&](size_t number) {
       const auto [call, compiled] = missing[number];
       try {
-        compiled->kernel = compile_without_faults(*call);
+        compiled->kernel = call->library != nullptr ? as_kernel(*call->library, host_) : compile_without_faults(*call);
       } catch (const std::exception& failure) {
         compiled->failure = failure.what();
       }
@@ -103,7 +104,7 @@ class Stopwatch final : public Timer {
     double step_seconds = 0;
     for (const Call& call : runner.side->calls) {
       step_seconds += kStepSeconds * static_cast<double>(call.count());
-      const Device device = call.instance->bundle.families[0].body.device;
+      const Device device = call.library != nullptr ? Device{} : call.instance->bundle.families[0].body.device;
       if (std::ranges::find(devices, device) == devices.end()) devices.push_back(device);
     }
     const auto start = std::chrono::steady_clock::now();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "support/cache.h"
+#include "tune/products.h"
 #include "tune/timer.h"
 
 namespace fusile::tune {
@@ -35,13 +36,15 @@ std::string identity_of(const Graph& graph);
 std::string hardware_of(const Graph& graph, const Targets& targets);
 
 /// Finds out by measurement where the cost model and the heuristics are wrong about the graph.
-Decisions search(const Graph& graph, const Targets& targets, const Settings& settings);
+Decisions search(const Graph& graph, const Targets& targets, const Settings& settings,
+                 std::span<const RivalProducts> products = {});
 
 struct Replay {
   Plan plan;
   /// The decisions that say nothing about this plan, or nothing that is legal.
   Decisions unapplied;
 };
-Replay replay(Graph graph, const Targets& targets, const Decisions& decisions, const Judge::Leaning& model = {});
+Replay replay(Graph graph, const Targets& targets, const Decisions& decisions, const Judge::Leaning& model = {},
+              std::span<const RivalProducts> products = {});
 
 }  // namespace fusile::tune

@@ -1,6 +1,7 @@
 """Generated matrix products on the CPU. Their factors are small integers, so any order of summing is exact."""
 
 import itertools
+import json
 import random
 
 import pytest
@@ -107,3 +108,27 @@ def test_aten_can_be_asked_for():
     assert report.fallbacks == ["aten.mm.default"]
     with pytest.raises(ValueError, match="'matmul' must be one of 'auto', 'generated', 'aten', not 'fast'"):
         fusile.explain(torch.mm, options={"matmul": "fast"})
+
+
+def test_tuning_times_both_and_a_file_can_choose_either(tmp_path, monkeypatch):
+    def layers(x, weight, image, kernel):
+        return F.linear(F.linear(x, weight).relu(), weight).t(), F.conv2d(image, kernel) + 1
+
+    monkeypatch.setenv("FUSILE_CACHE_MB", "0")
+    args = integers(64, 64), integers(64, 64), integers(2, 48, 8, 8), integers(32, 48, 1, 1)
+    path, log = tmp_path / "tuning.json", tmp_path / "log"
+    options = {"tuning_file": path, "tuning_log": log}
+    assert_like_eager(layers, *args, compiled=compile_whole(layers, options=options))
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    contests = [record for record in records if record["challenger"]["choice"] in ("generated", "aten")]
+    assert len(contests) == 2
+    assert all(record[side]["measured_seconds"] > 0 for record in contests for side in ("incumbent", "challenger"))
+
+    document = json.loads(path.read_text())
+    for choice, fallbacks in (("generated", 0), ("aten", 3)):
+        decisions = [{"id": record["id"], "subject": record["subject"], "choice": choice} for record in contests]
+        document["graphs"][0]["decisions"] = decisions
+        path.write_text(json.dumps(document))
+        torch.compiler.reset()
+        assert_like_eager(layers, *args, compiled=compile_whole(layers, options=options))
+        assert len(fusile.explain(layers, *args, options=options).fallbacks) == fallbacks

@@ -1,10 +1,11 @@
 """Every use of PyTorch's private Python APIs."""
 
+from fusile._pytorch import capture, onednn
 from fusile._pytorch.calls import callee, custom_operator, is_in_flight, prepare_call
 from fusile._pytorch.history import leaving_no_trace
 from fusile._pytorch.retracing import differ_only_in_layout, has_data_dependent_size, map_arguments, tracing_like
 from fusile._pytorch.saving import Run, is_saving, saveable
-from fusile._pytorch.sizes import SymbolicSizes, evaluator, is_known
+from fusile._pytorch.sizes import SymbolicSizes, evaluator, is_known, is_static
 from fusile._pytorch.tensors import (
     FLOAT8_SATURATES,
     capsules_of,
@@ -12,19 +13,23 @@ from fusile._pytorch.tensors import (
     is_profiling,
     map_tensors,
     materialise,
+    stamp_of,
+    storage_of,
     suggest_memory_format,
     tensors_of,
     with_real_tensors,
 )
-from fusile._pytorch.tracing import UPSAMPLING, compile_through_aten, decompositions_of, taking_gradients
+from fusile._pytorch.tracing import UPSAMPLING, Role, compile_through_aten, decompositions_of, taking_gradients
 
 __all__ = [
     "FLOAT8_SATURATES",
     "UPSAMPLING",
+    "Role",
     "Run",
     "SymbolicSizes",
     "callee",
     "capsules_of",
+    "capture",
     "compile_through_aten",
     "custom_operator",
     "decompositions_of",
@@ -36,12 +41,16 @@ __all__ = [
     "is_known",
     "is_profiling",
     "is_saving",
+    "is_static",
     "leaving_no_trace",
     "map_arguments",
     "map_tensors",
     "materialise",
+    "onednn",
     "prepare_call",
     "saveable",
+    "stamp_of",
+    "storage_of",
     "suggest_memory_format",
     "taking_gradients",
     "tensors_of",

@@ -40,9 +40,9 @@ def callee(target: Any, wrapped: OpOverload | None = None) -> Callee:
         is_arithmetic = getattr(target, "__module__", None) in ("_operator", "math", "builtins", "torch")
         return Callee(target.__name__, target, False, not is_arithmetic, Layout.EXACT, [], True, 0)
     schema = target._schema
-    is_aten = target.namespace == "aten"
+    is_aten = target.namespace in ("aten", "mkldnn")
     # Another library's operator may be a collective, whose order matters.
-    is_pure = target.namespace in ("aten", "prims", "fusile") and bool(schema.returns) and not schema.is_mutable
+    is_pure = (is_aten or target.namespace in ("prims", "fusile")) and bool(schema.returns) and not schema.is_mutable
     has_effects = not is_pure or torch.Tag.nondeterministic_seeded in target.tags
     layout = _layout(target)
     # Views depend on their operand's strides, and attention wants the padded rows that it was traced with.

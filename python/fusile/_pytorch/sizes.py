@@ -10,6 +10,7 @@ import torch
 import torch._dynamo
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import (
+    has_free_symbols,
     is_nested_int,
     resolve_unbacked_bindings,
     statically_known_true,
@@ -24,6 +25,11 @@ from fusile._fusile import TracedFloat, TracedInteger, TracedTensor
 def is_known(condition: bool) -> bool:
     """Whether a condition on traced sizes holds for all of them. It adds no guard."""
     return statically_known_true(condition)
+
+
+def is_static(tensor: torch.Tensor) -> bool:
+    """Whether a traced tensor is an ordinary one, with no symbol in its layout."""
+    return _is_plain(tensor) and not has_free_symbols(tensor)
 
 
 class SymbolicSizes:

@@ -40,6 +40,16 @@ def with_real_tensors() -> Iterator[None]:
         yield
 
 
+def storage_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share a storage, real or traced."""
+    return int(torch._C._storage_address(tensor))
+
+
+def stamp_of(tensor: torch.Tensor) -> object:
+    """It changes when the tensor is written to or moved, as far as PyTorch keeps track."""
+    return tensor.data_ptr(), tensor.is_inference() or tensor._version
+
+
 def map_tensors(convert: Callable[[torch.Tensor], object], tree: object) -> Any:
     return pytree.tree_map_only(torch.Tensor, convert, tree)
 

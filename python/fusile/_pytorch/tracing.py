@@ -5,6 +5,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -13,7 +14,9 @@ import torch._dynamo
 from torch import fx
 from torch._decomp import decomposition_table
 from torch._decomp.decompositions import upsample_compute_output_size
+from torch._dynamo.source import is_from_unspecialized_param_buffer_source
 from torch._dynamo.utils import counters, flatten_graph_inputs
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._ops import OpOverload
 
@@ -24,33 +27,51 @@ from fusile._pytorch.tensors import materialise
 aten = torch.ops.aten
 
 
+@dataclass(frozen=True)
+class Role:
+    """What a graph's inputs are, by position. Users' saved functions name this class and its fields."""
+
+    # Of a backward graph.
+    gradients: Sequence[int] = ()
+    # The parameters and buffers of an inference graph. None for any other graph.
+    weights: Sequence[int] | None = None
+
+
 def compile_through_aten(
     module: fx.GraphModule,
     example_inputs: Sequence[object],
-    compile_graph: Callable[[fx.GraphModule, list[int]], Run],
+    compile_graph: Callable[[fx.GraphModule, Role], Run],
     decompositions: Mapping[Any, Callable[..., object]],
 ) -> Callable[..., Any]:
-    """Has AOTAutograd trace `module`, and `compile_graph` compile the inference graph, or the forward and backward.
-
-    It is also given the positions of the arguments that are gradients.
-    """
+    """Has AOTAutograd trace `module`, and `compile_graph` compile the inference graph, or the forward and backward."""
     if any(isinstance(argument, list | tuple | dict) for argument in example_inputs):
         again = functools.partial(compile_through_aten, compile_graph=compile_graph, decompositions=decompositions)
         return flatten_graph_inputs(module, example_inputs, again)
+
+    pairs = zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=False)
+    weights = {PlainAOTInput(position) for position, pair in enumerate(pairs) if _is_weight(*pair)}
+
+    def inference(graph: fx.GraphModule, _: object) -> Run:
+        inputs = (node.meta.get("desc") for node in graph.graph.find_nodes(op="placeholder"))
+        return compile_graph(graph, Role(weights=[position for position, each in enumerate(inputs) if each in weights]))
 
     def forward(graph: fx.GraphModule, _: object) -> Run:
         # No saved tensor is overwritten, so `retain_graph` need not be refused.
         if (context := torch._guards.TracingContext.try_get()) and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []
-        return compile_graph(graph, [])
+        return compile_graph(graph, Role())
 
     def backward(graph: fx.GraphModule, _: object) -> Run:
         placeholders = graph.graph.find_nodes(op="placeholder")
-        return compile_graph(graph, [position for position, node in enumerate(placeholders) if is_tangent(node)])
+        return compile_graph(graph, Role([position for position, node in enumerate(placeholders) if is_tangent(node)]))
 
     # From this, Dynamo's optimiser for DDP learns that the result's first call gives fake tensors, and makes that call.
     counters["aot_autograd"]["total"] += 1
-    compilers: dict[str, Any] = {"fw_compiler": forward, "bw_compiler": torch._dynamo.disable(backward)}
+    compilers: dict[str, Any] = {
+        "inference_compiler": inference,
+        "fw_compiler": forward,
+        "bw_compiler": torch._dynamo.disable(backward),
+    }
     with _keeping_upsampling_whole(), sharing_no_cache_entry():
         compiled = aot_module_simplified(
             module,
@@ -62,6 +83,11 @@ def compile_through_aten(
         )
     untraced: Callable[..., Any] = torch._dynamo.disable(compiled)
     return untraced
+
+
+def _is_weight(placeholder: fx.Node, example: object) -> bool:
+    source = getattr(placeholder, "_dynamo_source", None)
+    return isinstance(example, torch.nn.Parameter) or bool(source and is_from_unspecialized_param_buffer_source(source))
 
 
 def taking_gradients(function: Run, positions: Sequence[int]) -> Run:

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "reference/evaluator.h"
+#include "runtime/reuse.h"
 #include "support/text.h"
 
 namespace fusile {
@@ -66,7 +67,7 @@ void expect_layouts(const Graph& graph, const std::vector<Tensor>& outputs, cons
 
 CheckedProgram::CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target, Judge judge)
     : graph_(std::move(graph)),
-      plan_(make_judged_plan(graph_, only(target), judge)),
+      plan_(reuse_dead_buffers(make_judged_plan(graph_, only(target), judge))),
       program_(plan_, inputs_of(graph_), only(target)) {}
 
 CheckedProgram::Run CheckedProgram::run(FencedHost& host, std::span<const Tensor> inputs,

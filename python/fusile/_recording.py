@@ -1,0 +1,102 @@
+"""One CUDA graph of a call, with the memory that it reads its inputs from and leaves its results in."""
+
+import collections
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from fusile import _pytorch
+
+# A caller who keeps a loss or a token should not tie up a whole recording, so the first few small results are copied.
+_MOST_COPIED_RESULTS = 4
+_SMALL_RESULT_BYTES = 1 << 18
+
+# By the address of each storage that a recording lends to its callers.
+lenders: "weakref.WeakValueDictionary[int, Recording]" = weakref.WeakValueDictionary()
+
+
+def span_of(tensor: torch.Tensor) -> torch.Tensor:
+    """All the memory from the tensor's first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided([last + 1 if tensor.numel() else 0], [1])
+
+
+class Recording:
+    """Reads the inputs at `copied` from buffers of its own, and the others at the addresses that they have now."""
+
+    def __init__(self, run: _pytorch.Run, arguments: list[Any], copied: Collection[int], device: torch.device) -> None:
+        self._buffers = {position: torch.empty_like(span_of(arguments[position])) for position in copied}
+        inputs = list(arguments)
+        for position, buffer in self._buffers.items():
+            inputs[position] = buffer.as_strided(inputs[position].shape, inputs[position].stride())
+        self._replay, results = _pytorch.capture.capture(run, list(inputs), device)
+
+        by_storage = {
+            _pytorch.storage_of(each): position
+            for position, each in enumerate(inputs)
+            if isinstance(each, torch.Tensor)
+        }
+        sharers = collections.Counter(_pytorch.storage_of(each) for each in results if isinstance(each, torch.Tensor))
+        self._makers: list[Callable[[list[Any]], object]] = []
+        lent: dict[int, torch.UntypedStorage] = {}
+        copies = 0
+        for result in results:
+            if not isinstance(result, torch.Tensor):
+                self._makers.append(_constant(result))
+            elif (storage := _pytorch.storage_of(result)) in by_storage:
+                self._makers.append(_view_of_input(result, by_storage[storage], inputs[by_storage[storage]]))
+            elif copies < _MOST_COPIED_RESULTS and sharers[storage] == 1 and _is_cheap_to_copy(result):
+                copies += 1
+                self._makers.append(_copy_of(result))
+            else:
+                lent[storage] = result.untyped_storage()
+                self._makers.append(_alias_of(result))
+        self._lent = [(each, each.data_ptr(), _pytorch.capture.holders_of(each)) for each in lent.values()]
+        lenders.update((address, self) for _, address, _ in self._lent)
+
+    def is_free(self) -> bool:
+        """Whether all results of the last replay are gone, and none was resized."""
+        holders_of = _pytorch.capture.holders_of
+        return all(holders_of(each) <= own and each.data_ptr() == address for each, address, own in self._lent)
+
+    def replay(self, arguments: list[Any]) -> tuple[object, ...]:
+        _pytorch.capture.copy_each(list(self._buffers.values()), [span_of(arguments[each]) for each in self._buffers])
+        self._replay()
+        results = tuple(make(arguments) for make in self._makers)
+        arguments.clear()
+        return results
+
+
+def _constant(result: object) -> Callable[[list[Any]], object]:
+    return lambda _: result
+
+
+def _alias_of(result: torch.Tensor) -> Callable[[list[Any]], object]:
+    return lambda _: result.detach()
+
+
+def _is_cheap_to_copy(result: torch.Tensor) -> bool:
+    """A copy would not have the gaps and repeats of a tensor that does not just fill its storage."""
+    fills_storage = result.nbytes == result.untyped_storage().nbytes() and 0 not in result.stride()
+    return fills_storage and result.nbytes <= _SMALL_RESULT_BYTES
+
+
+def _copy_of(result: torch.Tensor) -> Callable[[list[Any]], object]:
+    return lambda _: result.clone()
+
+
+def _view_of_input(result: torch.Tensor, position: int, recorded: torch.Tensor) -> Callable[[list[Any]], object]:
+    """It must view what the caller passes, which may have been copied, and must keep nothing of this call alive."""
+    dtype, sizes, strides = result.dtype, result.shape, result.stride()
+    distance = result.data_ptr() - recorded.data_ptr()
+
+    def make(arguments: list[Any]) -> torch.Tensor:
+        viewed: torch.Tensor = arguments[position]
+        offset = (int(viewed.storage_offset()) * viewed.element_size() + distance) // dtype.itemsize
+        if viewed.dtype == dtype:
+            return viewed.detach().as_strided(sizes, strides, offset).detach()
+        return viewed.new_empty(0, dtype=dtype).set_(viewed.untyped_storage(), offset, sizes, strides)
+
+    return make

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "fuse/plan.h"
+
+namespace fusile {
+
+/// Has kernels store their results over temporaries that they are the last to read, wherever each element is replaced
+/// by one that is computed at the same point. That saves the memory, and on a CPU the fetching of a second buffer.
+///
+/// It comes after all planning and tuning, since it alone makes a kernel depend on the order of the steps.
+Plan reuse_dead_buffers(Plan plan);
+
+}  // namespace fusile

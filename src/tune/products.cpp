@@ -1,0 +1,36 @@
+#include "tune/products.h"
+
+#include <cmath>
+
+#include "support/hash.h"
+#include "support/text.h"
+
+namespace fusile::tune {
+namespace {
+
+/// Of a core or two. It only ranks products among the other questions.
+constexpr double kMultiplicationsPerSecond = 5e10;
+
+}  // namespace
+
+Graph choose_products(Graph graph, std::span<const RivalProducts> products, Judge& judge) {
+  for (const auto& [generated, library, generated_by_default] : products) {
+    const Node& call = graph[graph[library].operands[0]];
+    std::string subject = call.as<op::Call>()->name;
+    // The two factors and the result hold m * k, k * n and m * n elements.
+    double squared_work = static_cast<double>(element_count(graph[library].sizes).hint());
+    for (const ValueId operand : call.operands) {
+      const Shape& sizes = graph[operand].sizes;
+      if (sizes.size() < 2) continue;
+      subject += text(" [", join(hinted(sizes)), ']');
+      squared_work *= static_cast<double>(element_count(sizes).hint());
+    }
+    const auto identify = [&] { return Judge::Identity{fingerprint(subject + describe(call)), subject}; };
+    const double stake = std::sqrt(squared_work) / kMultiplicationsPerSecond;
+    if (!judge.keeps_together(Judge::Kind::Product, generated_by_default, stake, identify))
+      graph.nodes[generated] = graph[library];
+  }
+  return graph;
+}
+
+}  // namespace fusile::tune
