@@ -13,15 +13,13 @@
 #include "text/text_form.h"
 
 namespace fusile {
-namespace {
 
-std::string reproduction_of(const Graph& graph) try {
-  return "This reproduces it: fusile compile " + write_temporary(".graph", write_graph(graph)).string();
-} catch (const Error& error) {
-  return text("No reproduction was saved: ", error.what());
+InternalError with_reproduction(const InternalError& error, const Graph& graph, std::string_view command) try {
+  const std::string path = write_temporary(".graph", write_graph(graph)).string();
+  return InternalError(text(error.what(), "\nThis reproduces it: fusile ", command, ' ', path));
+} catch (const Error& failure) {
+  return InternalError(text(error.what(), "\nNo reproduction was saved: ", failure.what()));
 }
-
-}  // namespace
 
 std::shared_ptr<const Target> native_target(Device device) {
   static std::mutex mutex;
@@ -50,7 +48,7 @@ Program compile(const Graph& graph, const Targets& targets, const Interruption& 
   // Liveness, and a schedule and machine code for each distinct kernel.
   return {plan, inputs, targets, interruption};
 } catch (const InternalError& error) {
-  throw InternalError(text(error.what(), '\n', reproduction_of(graph)));
+  throw with_reproduction(error, graph, "compile");
 }
 
 }  // namespace fusile

@@ -13,6 +13,9 @@ std::shared_ptr<const Target> native_target(Device device);
 /// Makes a graph's plan, as `make_plan` does.
 using Planner = std::function<Plan(Graph graph, const Targets& targets)>;
 
+/// Writes the graph to a file, and says that `fusile <command> <file>` reproduces the error.
+InternalError with_reproduction(const InternalError& error, const Graph& graph, std::string_view command);
+
 /// Compiles a graph, whose contract is complete, into a program. An InternalError names a file with the graph.
 Program compile(
     const Graph& graph, const Targets& targets = native_target, const Interruption& interruption = [] {},

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+class InternalError(RuntimeError): ...
+
 class TracedTensor:
     def __init__(
         self,

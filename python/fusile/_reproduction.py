@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusile import _pytorch
+
 _MOST_BYTES_KEPT = 64 << 10
 
 _SCRIPT = '''\
-"""A kernel of Fusile's diverged from ATen on these operators, with PyTorch {version}. This raises if it still does."""
+"""Fusile failed, or diverged from ATen, on these operators with PyTorch {version}. This raises if it still does."""
 
 import base64
 import io
@@ -29,7 +31,7 @@ def saved(text):
 
 
 def like(size, stride, dtype, device, least, most):
-    """It stands in for a tensor that was too large to keep."""
+    """It stands in for a tensor that was too large to keep, or only traced."""
     values = least + (most - least) * torch.rand(size, dtype=torch.float64)
     tensor = torch.empty_strided(size, stride, dtype=dtype, device=device)
     return tensor.copy_(values if dtype.is_floating_point else values.round())
@@ -45,13 +47,18 @@ torch.compile(forward, backend="fusile", options={{"verify": True, "matmul": "ge
 def write_reproduction(
     module: fx.GraphModule, nodes: list[fx.Node], known: dict[fx.Node, Any], graph_text: str
 ) -> Path:
-    """The last of `nodes` is the result. `graph_text` is written beside the script, with the suffix ".graph"."""
+    """The last of `nodes` is the result, and `known` has their real or traced operands.
+
+    `graph_text` is written beside the script, with the suffix ".graph".
+    """
     graph = fx.Graph()
     inputs: list[str] = []
     copies: dict[fx.Node, Any] = {}
 
     def as_input(node: fx.Node, value: object) -> None:
-        copies[node] = graph.placeholder(f"input_{len(inputs)}") if isinstance(value, torch.Tensor) else value
+        copies[node] = (
+            graph.placeholder(f"input_{len(inputs)}") if isinstance(value, torch.Tensor) else _pytorch.example_of(value)
+        )
         inputs.extend([_spelled(value)] if isinstance(value, torch.Tensor) else [])
 
     for node in dict.fromkeys(each for user in nodes for each in user.all_input_nodes):
@@ -69,14 +76,16 @@ def write_reproduction(
         version=torch.__version__, function=f"\n{function}\n", inputs="".join(f"    {each},\n" for each in inputs)
     )
     folder = Path(tempfile.mkdtemp(prefix="fusile-"))
-    (folder / "divergence.graph").write_text(graph_text)
-    (folder / "divergence.py").write_text(source)
-    return folder / "divergence.py"
+    (folder / "reproduction.graph").write_text(graph_text)
+    (folder / "reproduction.py").write_text(source)
+    return folder / "reproduction.py"
 
 
 def _spelled(tensor: torch.Tensor) -> str:
-    if tensor.nbytes <= _MOST_BYTES_KEPT:
+    is_traced = _pytorch.is_fake(tensor)
+    if not is_traced and tensor.nbytes <= _MOST_BYTES_KEPT:
         torch.save(tensor, file := io.BytesIO())
         return f"saved({base64.b64encode(file.getvalue()).decode()!r})"
-    least, most = (bound.item() for bound in tensor.double().nan_to_num(0, 0, 0).aminmax())
-    return f"like({tuple(tensor.shape)}, {tensor.stride()}, {tensor.dtype}, {str(tensor.device)!r}, {least}, {most})"
+    least, most = (0, 1) if is_traced else (bound.item() for bound in tensor.double().nan_to_num(0, 0, 0).aminmax())
+    size, stride = (tuple(map(_pytorch.example_of, numbers)) for numbers in (tensor.shape, tensor.stride()))
+    return f"like({size}, {stride}, {tensor.dtype}, {str(tensor.device)!r}, {least}, {most})"

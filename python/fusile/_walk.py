@@ -8,8 +8,9 @@ import torch
 from torch import fx
 
 from fusile import _pytorch
-from fusile._fusile import Function, Importer, Value
+from fusile._fusile import Function, Importer, InternalError, Value
 from fusile._graph_pass import map_promised
+from fusile._reproduction import write_reproduction
 from fusile._tuning import Tuner
 
 
@@ -81,7 +82,12 @@ def compile_graph(
     for position, node in enumerate(module.graph.nodes):
         importer.move_to(position)
         if node.op == "call_function":
-            values[node] = call(node)
+            try:
+                values[node] = call(node)
+            except InternalError as error:
+                operands = {each: each.meta.get("val") for each in node.all_input_nodes}
+                script = write_reproduction(module, [node], operands, importer.graph_text())
+                raise InternalError(f"{error}\nThis reproduces it: python {script}") from None
         elif node.op == "get_attr":
             values[node] = attribute(node)
         elif node.op not in ("placeholder", "output"):

@@ -4,6 +4,7 @@
 
 #include <nanobind/stl/vector.h>
 
+#include "compile.h"
 #include "support/error.h"
 #include "torch/host.h"
 
@@ -50,11 +51,16 @@ nb::object Function::run(nb::list arguments, Observation* observation) const {
   arguments.clear();
 
   std::vector<Handle> outputs;
-  {
+  try {
     const bool is_profiled = profiler_is_running();
     const nb::gil_scoped_release without_gil;
     const auto run_on = [&](Host&& host) { return program_->run(host, std::move(inputs), sizes); };
     outputs = observation != nullptr ? run_on(ObservingHost(*observation)) : run_on(TorchHost(is_profiled));
+  } catch (const InternalError& error) {
+    std::string command = "run";
+    for (const Signature::Binding& binding : signature_.bindings)
+      command += text(" --size s", binding.size, '=', sizes[binding.size]);
+    throw with_reproduction(error, graph_, command);
   }
 
   objects = to_python(outputs, signature_.outputs);

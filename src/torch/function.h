@@ -39,8 +39,8 @@ struct Signature {
 /// A program as Python calls it.
 class Function {
  public:
-  Function(Signature signature, std::unique_ptr<const Program> program)
-      : signature_(std::move(signature)), program_(std::move(program)) {}
+  Function(Signature signature, Graph graph, std::unique_ptr<const Program> program)
+      : signature_(std::move(signature)), graph_(std::move(graph)), program_(std::move(program)) {}
 
   /// Empties `arguments`, so that each can be freed after its last use.
   nb::object call(nb::list arguments) const;
@@ -54,6 +54,7 @@ class Function {
   std::vector<int64_t> read_sizes(std::span<const nb::object> objects, std::span<const Handle> inputs) const;
 
   Signature signature_;
+  Graph graph_;  ///< for a reproduction, since variants are compiled during calls
   std::unique_ptr<const Program> program_;
 };
 

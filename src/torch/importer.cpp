@@ -474,13 +474,13 @@ Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> sche
   };
   const Planner planner = tuner.is_none() ? make_plan : plan_with(tuner, products_, python_signals());
   std::unique_ptr<const Program> program;
+  Graph graph = graph_.graph();
   {
     const nb::gil_scoped_release without_gil;
-    Graph graph = graph_.graph();
     aten::prefer_channels_last(graph);
     program = std::make_unique<const Program>(fusile::compile(graph, targets, python_signals(), planner));
   }
-  return {std::move(signature_), std::move(program)};
+  return {std::move(signature_), std::move(graph), std::move(program)};
 }
 
 }  // namespace fusile::torch

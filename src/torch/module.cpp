@@ -63,6 +63,7 @@ void define(nb::module_& module) {
   // Error becomes a RuntimeError.
   const nb::exception<IndexError> index_error(
       module, "IndexOutOfRange", nb::make_tuple(nb::handle(PyExc_IndexError), nb::handle(PyExc_RuntimeError)));
+  const nb::exception<InternalError> internal_error(module, "InternalError", PyExc_RuntimeError);
 
   nb::class_<TracedTensor>(module, "TracedTensor")
       .def(nb::init<nb::object, nb::object, nb::tuple, nb::tuple, nb::object, int64_t>());

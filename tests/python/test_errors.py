@@ -1,7 +1,10 @@
 """Bad input raises eager's kind of error, and leaves the process as it was."""
 
 import os
+import pathlib
+import re
 import resource
+import runpy
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from eager import assert_like_eager, compile_whole
-from fusile import _fusile, _walk
+from fusile import _fusile, _pytorch, _walk
 
 FAULTS = {
     "index": lambda x, at: x[at],
@@ -103,3 +106,22 @@ def test_ctrl_c_ends_a_compilation(monkeypatch):
     assert finished == []
     monkeypatch.undo()
     assert_like_eager(lambda x: x.softmax(0), torch.randn(5))
+
+
+def test_an_internal_error_in_lowering_leaves_a_script_for_that_operator(monkeypatch):
+    class Importer(_fusile.Importer):
+        def call(self, callee, *arguments):
+            if callee is _pytorch.callee(torch.ops.aten.repeat.default):
+                raise _fusile.InternalError("planted")
+            return super().call(callee, *arguments)
+
+    monkeypatch.setattr(_walk, "Importer", Importer)
+    with pytest.raises(Exception, match="planted") as raised:
+        compile_whole(lambda x: x.sin().t().repeat(x.shape[0], 1) + 1, dynamic=True)(torch.ones(3, 5))
+    script = re.search(r"This reproduces it: python (\S+)", str(raised.value))[1]
+    source = pathlib.Path(script).read_text()
+    assert "like((5, 3), (1, 5)" in source and "repeat.default(input_0, [3, 1])" in source and "sin" not in source
+    with pytest.raises(Exception, match="planted"):
+        runpy.run_path(script)
+    monkeypatch.undo()
+    runpy.run_path(script)

@@ -5,11 +5,12 @@ from fusile._pytorch.calls import callee, custom_operator, is_in_flight, prepare
 from fusile._pytorch.history import leaving_no_trace
 from fusile._pytorch.retracing import differ_only_in_layout, has_data_dependent_size, map_arguments, tracing_like
 from fusile._pytorch.saving import Run, is_saving, saveable
-from fusile._pytorch.sizes import SymbolicSizes, evaluator, is_known, is_static
+from fusile._pytorch.sizes import SymbolicSizes, evaluator, example_of, is_known, is_static
 from fusile._pytorch.tensors import (
     FLOAT8_SATURATES,
     capsules_of,
     elementwise_order,
+    is_fake,
     is_profiling,
     map_tensors,
     materialise,
@@ -36,7 +37,9 @@ __all__ = [
     "differ_only_in_layout",
     "elementwise_order",
     "evaluator",
+    "example_of",
     "has_data_dependent_size",
+    "is_fake",
     "is_in_flight",
     "is_known",
     "is_profiling",

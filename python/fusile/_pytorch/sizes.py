@@ -32,6 +32,13 @@ def is_static(tensor: torch.Tensor) -> bool:
     return _is_plain(tensor) and not has_free_symbols(tensor)
 
 
+def example_of(value: object) -> object:
+    """A symbolic number as it was in the traced call, or 2 if it depends on data. It adds no guard."""
+    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    return 2 if value.node.hint is None else value.node.hint
+
+
 class SymbolicSizes:
     """Describes the traced values of one graph, whose symbolic integers become sympy expressions."""
 

@@ -10,6 +10,7 @@ import torch
 import torch._dynamo
 from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
 from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
