@@ -1,5 +1,6 @@
 #include "torch/function.h"
 
+#include <set>
 #include <utility>
 
 #include <nanobind/stl/vector.h>
@@ -13,6 +14,18 @@ namespace {
 
 /// The list of arguments has one, and a call takes another.
 constexpr Py_ssize_t kOwnReferences = 2;
+
+/// What makes the `fusile` command give the graph's inputs these sizes.
+std::string size_flags(const Graph& graph, std::span<const int64_t> sizes) {
+  std::set<std::string> flags;
+  for (Node node : graph.nodes) {
+    if (!node.is<op::Input>()) continue;
+    for_each_expr(node, [&](const Expr& expr) {
+      for (const Expr& size : variables(expr)) flags.insert(text(" --size s", size.id(), '=', sizes[size.id()]));
+    });
+  }
+  return join(flags, "");
+}
 
 }  // namespace
 
@@ -57,10 +70,7 @@ nb::object Function::run(nb::list arguments, Observation* observation) const {
     const auto run_on = [&](Host&& host) { return program_->run(host, std::move(inputs), sizes); };
     outputs = observation != nullptr ? run_on(ObservingHost(*observation)) : run_on(TorchHost(is_profiled));
   } catch (const InternalError& error) {
-    std::string command = "run";
-    for (const Signature::Binding& binding : signature_.bindings)
-      command += text(" --size s", binding.size, '=', sizes[binding.size]);
-    throw with_reproduction(error, graph_, command);
+    throw with_reproduction(error, graph_, "run" + size_flags(graph_, sizes));
   }
 
   objects = to_python(outputs, signature_.outputs);
