@@ -104,7 +104,7 @@ class Backend final : public Target {
   Schedule choose(const Body& body, const Facts& facts) const override { return choose_schedule(body, facts, gpu_); }
 
   std::vector<Schedule> alternatives(const Body& body, const Facts& /*facts*/) const override {
-    return alternative_schedules(body);
+    return alternative_schedules(body, gpu_);
   }
 
   std::vector<Schedule> variations(const Body& body, const Facts& facts, const Schedule& schedule) const override {
@@ -115,8 +115,12 @@ class Backend final : public Target {
     Launches lowered = lower(body, facts_for_parts(body, facts, machine()), schedule);
     for (Launch& launch : lowered.launches) launch.name += landmarks_of(body);
     std::string source = print(lowered.launches);
-    std::vector<std::string> entries;
-    for (const Launch& launch : lowered.launches) entries.push_back(launch.name);
+    std::vector<Entry> entries;
+    for (const Launch& launch : lowered.launches) {
+      entries.push_back({launch.name, dynamic_shared_bytes(launch)});
+      FUSILE_CHECK(entries.back().dynamic_shared_bytes <= gpu_.shared_bytes, schedule);
+      FUSILE_CHECK(launch.cluster == 1 || gpu_.has_clusters, schedule);
+    }
     Module module = load_once(source, entries);
     auto kernel = std::make_unique<CudaKernel>(body.device, lowered, std::move(source), std::move(module));
     if (!body.totals_columns()) return kernel;
@@ -135,9 +139,11 @@ class Backend final : public Target {
 
  private:
   /// Loaded code stays on the device, so equal sources share it.
-  Module load_once(const std::string& source, const std::vector<std::string>& entries) const {
+  Module load_once(const std::string& source, const std::vector<Entry>& entries) const {
+    std::string key = source;
+    for (const Entry& entry : entries) key += text(' ', entry.dynamic_shared_bytes);
     std::unique_lock table_lock(mutex_);
-    Loaded& loaded = loaded_[source];
+    Loaded& loaded = loaded_[key];
     table_lock.unlock();
 
     const std::lock_guard lock(loaded.mutex);

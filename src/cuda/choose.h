@@ -4,9 +4,19 @@
 
 #include "cuda/gpu.h"
 #include "cuda/pointwise.h"
-#include "cuda/reduction.h"
 
 namespace fusile::cuda {
+
+constexpr int kBlockThreads = 128;
+constexpr int kMaxUnroll = 4;
+/// What each thread should be waiting for, to cover the latency of memory.
+constexpr int kBytesInFlight = 32;
+
+/// The least power of two that is at least `value`, but no more than `limit`.
+int power_of_two(int64_t value, int limit);
+
+/// The lanes that fill the widest access, unless that would leave most of the device without a thread.
+int most_lanes(const Body& body, const Gpu& gpu);
 
 /// Up to `most` lanes along `axes`: enough to fill the widest access, if much of the traffic can use it.
 int widest_lanes(const Body& body, const Facts& facts, std::span<const int> axes, int most);
@@ -16,12 +26,11 @@ int steps_in_flight(const Body& body, int lanes, int bytes, int most);
 
 /// For a body with neither a reduction nor a scan, whatever its layouts.
 Pointwise choose_untiled(const Body& body, const Facts& facts, const Gpu& gpu);
-Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu);
 
 /// The schedule that should be fastest at the hinted sizes. It is right at any size.
 Schedule choose_schedule(const Body& body, const Facts& facts, const Gpu& gpu);
 
 /// Legal schedules that between them reach every path of the lowerings, even on a small body.
-std::vector<Schedule> alternative_schedules(const Body& body);
+std::vector<Schedule> alternative_schedules(const Body& body, const Gpu& gpu);
 
 }  // namespace fusile::cuda

@@ -14,7 +14,12 @@ enum class Attribute : int {
   ThreadsPerMultiprocessor = 39,
   CapabilityMajor = 75,
   CapabilityMinor = 76,
+  SharedBytesOnRequest = 97,
+  ClusterLaunch = 120,
 };
+
+/// CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+constexpr int kMaxDynamicSharedBytes = 8;
 
 struct Driver {
   Library library{{"libcuda.so.1"}, "It comes with the NVIDIA driver."};
@@ -30,6 +35,7 @@ struct Driver {
   int (*pop_context)(void** context) = library["cuCtxPopCurrent_v2"];
   int (*load_module)(void** module, const void* image) = library["cuModuleLoadData"];
   int (*get_function)(void** function, void* module, const char* name) = library["cuModuleGetFunction"];
+  int (*set_attribute)(void* function, int attribute, int value) = library["cuFuncSetAttribute"];
   int (*allocate)(void** memory, size_t bytes, void* stream) = library["cuMemAllocAsync"];
   int (*release)(void* memory, void* stream) = library["cuMemFreeAsync"];
   int (*copy)(void* to, const void* from, size_t bytes, void* stream) = library["cuMemcpyAsync"];
@@ -68,21 +74,28 @@ Gpu Context::describe() const {
     return value;
   };
   const double transfers_per_second = 2e3 * get(Attribute::MemoryClockKilohertz);  // one on each edge of the clock
-  return {.architecture = 10 * get(Attribute::CapabilityMajor) + get(Attribute::CapabilityMinor),
+  const int architecture = 10 * get(Attribute::CapabilityMajor) + get(Attribute::CapabilityMinor);
+  return {.architecture = architecture,
           .multiprocessors = get(Attribute::Multiprocessors),
           .threads_per_multiprocessor = get(Attribute::ThreadsPerMultiprocessor),
           .cycles_per_second = 1e3 * get(Attribute::ClockKilohertz),
           .bytes_per_second = transfers_per_second * get(Attribute::MemoryBusBits) / 8,
-          .parameter_bytes = driver_version() >= 12010 ? size_t{32764} : size_t{4096}};  // the limit rose in CUDA 12.1
+          .parameter_bytes = driver_version() >= 12010 ? size_t{32764} : size_t{4096},  // the limit rose in CUDA 12.1
+          .shared_bytes = get(Attribute::SharedBytesOnRequest),
+          // A driver that is older than Hopper does not know the attribute.
+          .has_clusters = architecture >= 90 && get(Attribute::ClusterLaunch) != 0};
 }
 
-std::vector<void*> Context::load(const std::string& cubin, const std::vector<std::string>& names) const {
+std::vector<void*> Context::load(const std::string& cubin, const std::vector<Entry>& entries) const {
   const CurrentContext current(*this);
   void* module = nullptr;
   check(driver().load_module(&module, cubin.data()), "loading a kernel");
-  std::vector<void*> functions(names.size());
-  for (size_t i = 0; i < names.size(); ++i) {
-    check(driver().get_function(&functions[i], module, names[i].c_str()), "loading a kernel");
+  std::vector<void*> functions(entries.size());
+  for (size_t i = 0; i < entries.size(); ++i) {
+    check(driver().get_function(&functions[i], module, entries[i].name.c_str()), "loading a kernel");
+    if (const auto bytes = static_cast<int>(entries[i].dynamic_shared_bytes); bytes > kMaxSharedBytes) {
+      check(driver().set_attribute(functions[i], kMaxDynamicSharedBytes, bytes), "asking for shared memory");
+    }
   }
   return functions;
 }
@@ -120,8 +133,9 @@ void copy_and_wait(void* to, const void* from, size_t bytes, void* stream) {
   check(driver().wait(stream), "waiting for the stream");
 }
 
-void launch(void* function, unsigned blocks, unsigned threads, void** arguments, void* stream) {
-  check(driver().launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, nullptr), "launching a kernel");
+void launch(void* function, unsigned blocks, unsigned threads, unsigned shared_bytes, void** arguments, void* stream) {
+  check(driver().launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments, nullptr),
+        "launching a kernel");
 }
 
 }  // namespace fusile::cuda

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda/backend.h"
 #include "cuda/gpu.h"
 
 namespace fusile::cuda {
@@ -19,9 +20,9 @@ class Context {
 
   Gpu describe() const;
 
-  /// The CUfunction for each name. The code is never unloaded, since a CUDA graph that the user captured may launch it
+  /// The CUfunction for each entry. The code is never unloaded, since a CUDA graph that the user captured may launch it
   /// after its kernel is gone.
-  std::vector<void*> load(const std::string& cubin, const std::vector<std::string>& names) const;
+  std::vector<void*> load(const std::string& cubin, const std::vector<Entry>& entries) const;
 
  private:
   friend class CurrentContext;
@@ -49,6 +50,6 @@ std::shared_ptr<void> allocate_on_stream(size_t bytes, void* stream);
 void copy_and_wait(void* to, const void* from, size_t bytes, void* stream);
 
 /// Queues a launch and returns. The arguments are copied. The function's context must be current.
-void launch(void* function, unsigned blocks, unsigned threads, void** arguments, void* stream);
+void launch(void* function, unsigned blocks, unsigned threads, unsigned shared_bytes, void** arguments, void* stream);
 
 }  // namespace fusile::cuda

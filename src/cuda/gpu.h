@@ -9,6 +9,8 @@ constexpr int kWarpThreads = 32;
 constexpr int kMaxBlockThreads = 1024;
 /// What a block of any GPU may declare.
 constexpr int64_t kMaxSharedBytes = 48 << 10;
+/// The largest cluster that every GPU with clusters can launch.
+constexpr int kMaxClusterBlocks = 8;
 /// The widest load or store of one thread.
 constexpr int kWidestAccess = 16;
 
@@ -21,6 +23,10 @@ struct Gpu {
   double bytes_per_second;
   /// The most that a kernel's parameters may take up.
   size_t parameter_bytes = 4096;
+  /// The most shared memory that a block may have, if its kernel asks for it.
+  int64_t shared_bytes = kMaxSharedBytes;
+  /// Whether blocks can form clusters, which run at the same time and read each other's shared memory.
+  bool has_clusters = false;
 
   /// How many threads run at once.
   int64_t resident_threads() const { return int64_t{multiprocessors} * threads_per_multiprocessor; }

@@ -5,6 +5,7 @@
 
 #include "cuda/abreast.h"
 #include "cuda/choose.h"
+#include "cuda/choose_reduction.h"
 #include "cuda/pointwise.h"
 #include "cuda/printer.h"
 #include "cuda/table.h"
@@ -18,7 +19,7 @@ namespace {
 
 constexpr const char* kName = "fusile_horizontal";
 /// What a thread should be waiting for. It is more than in a plain kernel, since looking up the member takes time too.
-constexpr int kBytesInFlight = 64;
+constexpr int kBundleBytesInFlight = 64;
 constexpr int kTiledThreads = 256;
 
 struct Family {
@@ -39,7 +40,7 @@ class BundleKernel final : public Kernel {
         threads_(threads),
         abreast_(abreast),
         source_(std::move(source)),
-        module_(load(source_, {kName})) {}
+        module_(load(source_, {Entry{kName}})) {}
 
   void run(std::span<void* const> buffers, std::span<const int64_t> sizes, Launcher& launcher) const override {
     Table table(words_);
@@ -84,7 +85,7 @@ size_t argument_count(const Body& body) { return body.buffers.size() + body.size
 int unroll_of(const Body& body, int lanes, int64_t most) {
   constexpr double kMaxWorkPerThread = 512;
   const double work = lanes * total_work(body) / std::max(1.0, point_count(body, ~AxisSet{0}));
-  int steps = steps_in_flight(body, lanes, kBytesInFlight, static_cast<int>(most));
+  int steps = steps_in_flight(body, lanes, kBundleBytesInFlight, static_cast<int>(most));
   while (steps > 1 && steps * work > kMaxWorkPerThread) steps /= 2;
   return steps;
 }

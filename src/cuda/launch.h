@@ -13,6 +13,9 @@ struct Launch {
   Code code;
   Expr blocks;
   int threads;
+  int cluster = 1;  ///< consecutive blocks in each; it divides `blocks`
+  /// Whether the launch supplies the shared memory, which may then be more than `kMaxSharedBytes`.
+  bool has_dynamic_shared = false;
 };
 
 /// A body under one schedule: launches that run in order, all with the same arguments.

@@ -28,6 +28,11 @@ struct Packing {
   int words() const { return lanes / lanes_per_word; }
 };
 
+/// The room that a buffer takes in dynamic shared memory, where each starts on the widest access's boundary.
+int64_t padded_bytes(const Code::Buffer& buffer) {
+  return (buffer.elements * byte_size(buffer.dtype) + kWidestAccess - 1) / kWidestAccess * kWidestAccess;
+}
+
 class FunctionPrinter {
  public:
   FunctionPrinter(const Launch& launch, Linkage linkage, Speller& speller)
@@ -38,7 +43,8 @@ class FunctionPrinter {
         registers_(code_.instructions.size()) {}
 
   std::string print() && {
-    const std::string kernel = text("extern \"C\" __global__ void __launch_bounds__(", launch_.threads, ") ");
+    const std::string cluster = launch_.cluster > 1 ? text("__cluster_dims__(", launch_.cluster, ", 1, 1) ") : "";
+    const std::string kernel = text("extern \"C\" __global__ void __launch_bounds__(", launch_.threads, ") ", cluster);
     open(text(is_inline_ ? "__device__ __forceinline__ void " : kernel, launch_.name, "(", join(parameters()), ")"));
     declare_buffers();
     for (reg_ = 0; reg_ < code_.instructions.size(); ++reg_) {
@@ -62,9 +68,16 @@ class FunctionPrinter {
   }
 
   void declare_buffers() {
+    int64_t supplied = 0;
     for (int id = 0; id < code_.buffers.size(); ++id) {
       const Code::Buffer& buffer = code_.buffers[id];
       if (buffer.space == Code::Buffer::Space::Argument) continue;
+      if (buffer.space == Code::Buffer::Space::Shared && launch_.has_dynamic_shared) {
+        const std::string type = memory_type(buffer.dtype);
+        line(type, "* const b", id, " = (", type, "*)(", speller_.dynamic_shared(), " + ", supplied, ");");
+        supplied += padded_bytes(buffer);
+        continue;
+      }
       line("alignas(", std::min(buffer.alignment, kWidestAccess), ") ",
            buffer.space == Code::Buffer::Space::Shared ? "__shared__ " : "", memory_type(buffer.dtype), " b", id, "[",
            buffer.elements, "];");
@@ -223,7 +236,14 @@ class FunctionPrinter {
     line("if (!(", join(registers_[instruction().operands[0]], " && "), ")) ",
          speller_.fail(op.fault == Fault::IndexOutOfRange ? "index out of range" : "integer division by zero"));
   }
-  void emit(const ins::Barrier& /*op*/) { line("__syncthreads();"); }
+  // These built-ins are what cooperative groups' `cluster.sync` and `map_shared_rank` are made of.
+  void emit(const ins::Barrier& op) {
+    line(op.whole_cluster ? "__cluster_barrier_arrive(); __cluster_barrier_wait();" : "__syncthreads();");
+  }
+  void emit(const ins::PeerLoad& op) {
+    define(text("((const ", memory_type(dtype()), "*)__cluster_map_shared_rank(b", op.buffer, ", ", op.rank, "))[",
+                operand(0), "]"));
+  }
   void emit(const ins::WarpExchange& op) {
     for (int lane = 0; lane < lanes(); ++lane) {
       define(text("__shfl_xor_sync(0xffffffffu, ", operand(0, lane), ", ", op.mask, ")"));
@@ -272,6 +292,14 @@ std::string print(std::span<const Launch> launches, Linkage linkage) {
   std::string functions;
   for (const Launch& launch : launches) functions += "\n" + FunctionPrinter(launch, linkage, speller).print();
   return speller.helpers() + functions;
+}
+
+int64_t dynamic_shared_bytes(const Launch& launch) {
+  int64_t bytes = 0;
+  for (const Code::Buffer& buffer : launch.code.buffers) {
+    if (buffer.space == Code::Buffer::Space::Shared && launch.has_dynamic_shared) bytes += padded_bytes(buffer);
+  }
+  return bytes;
 }
 
 }  // namespace fusile::cuda

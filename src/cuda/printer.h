@@ -16,4 +16,7 @@ enum class Linkage : uint8_t {
 /// argument buffers, then the sizes as `long long`.
 std::string print(std::span<const Launch> launches, Linkage linkage = Linkage::Kernel);
 
+/// How much shared memory the printed function expects its launch to supply.
+int64_t dynamic_shared_bytes(const Launch& launch);
+
 }  // namespace fusile::cuda

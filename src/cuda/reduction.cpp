@@ -2,51 +2,28 @@
 
 #include <map>
 
-#include "cuda/gpu.h"
-#include "cuda/steps.h"
-#include "cuda/team.h"
-#include "kernel/axis_order.h"
+#include "cuda/cluster.h"
+#include "cuda/peeling.h"
+#include "cuda/reduction_layout.h"
+#include "cuda/stash.h"
 #include "kernel/online.h"
 #include "support/error.h"
 
 namespace fusile::cuda {
 namespace {
 
-/// What all launches of a reduction agree on.
-struct Layout {
-  Layout(const Body& body, const Reduction& how)
-      : order(order_axes(body)),
-        stages(split_into_stages(body)),
-        lanes_across(how.across ? how.lanes : 1),
-        lanes_along(how.across ? 1 : how.lanes),
-        row_vectors(floor_div(order.row_count, lanes_across)),
-        steps(floor_div(order.row_length, lanes_along)),
-        parts(max(1, min(how.split, ceil_div(steps, how.team * how.unroll)))) {
-    if (parts == 1) return;
-    for (const Stage& stage : stages.passes) {
-      for (const TermId reduction : stage.reductions) {
-        partials[reduction] = static_cast<int>(body.buffers.size() + scratch.size());
-        scratch.push_back(body.terms[reduction].dtype);
-      }
-    }
-  }
-
-  AxisOrder order;
-  Stages stages;
-  int lanes_across;
-  int lanes_along;
-  Expr row_vectors;
-  Expr steps;  ///< in a row
-  Expr parts;  ///< blocks that share a row
-  /// The buffer of each reduction's partial results, as [part][row].
-  std::map<TermId, int> partials;
-  std::vector<DType> scratch;
+/// Steps that a thread takes together. Those from `unroll` on each take one element of a peeled row's edges.
+struct Trip {
+  Expr number;
+  int first_step;
+  int end_step;
 };
 
 /// Writes one launch, in which `parts` blocks share each row.
 class LaunchWriter {
  public:
-  LaunchWriter(const Body& body, const Facts& facts, const Reduction& how, const Layout& layout, const Expr& parts)
+  LaunchWriter(const Body& body, const Facts& facts, const Reduction& how, const ReductionLayout& layout,
+               const Expr& parts)
       : body_(body),
         how_(how),
         layout_(layout),
@@ -54,19 +31,23 @@ class LaunchWriter {
         tiles_(body.totals_columns() ? how.blocks : ceil_div(layout.row_vectors, how.teams)),
         code_(signature_of(body, facts, layout.scratch)),
         team_(code_, how.team, how.teams, how.across),
-        block_(code_.coordinate(ins::Coordinate::Kind::Block, tiles_ * parts)),
-        part_(parts == 1 ? 0 : floor_div(block_, tiles_)),
-        first_row_((parts == 1 ? block_ : mod(block_, tiles_)) * how.teams + team_.number()),
+        cluster_(code_, how.cluster, how.teams),
+        stash_(code_, how.team * how.teams, how.lanes, layout.stash_slots),
         emitter_(body, code_),
-        in_registers_(layout.parts == 1 && known_at_most(layout.steps, how.team * how.unroll)) {
+        row_start_(how.peel ? find_peeling(body, facts, how.lanes).start : 0) {
+    const Expr block = code_.coordinate(ins::Coordinate::Kind::Block, tiles_ * parts);
+    // A cluster's blocks are consecutive. Otherwise neighbouring blocks take neighbouring rows.
+    const bool parts_are_consecutive = parts == how.cluster;
+    part_ = parts_are_consecutive ? mod(block, parts) : floor_div(block, tiles_);
+    first_row_ = (parts_are_consecutive ? floor_div(block, parts) : mod(block, tiles_)) * how.teams + team_.number();
     if (!body.totals_columns()) enter_row(first_row_);
   }
 
-  /// Makes all passes over a row that this team has to itself.
+  /// Makes all passes over a row that this team, or its cluster, has to itself.
   void run_row() {
     const std::vector<Stage>& passes = layout_.stages.passes;
     for (size_t i = 0; i < passes.size(); ++i) {
-      const bool may_pair = !in_registers_ && i + 1 < passes.size();
+      const bool may_pair = !layout_.in_registers && i + 1 < passes.size();
       online_ = may_pair ? find_online_sum(body_, passes[i], passes[i + 1]) : std::nullopt;
       online_ ? run_online(passes[i++]) : run(passes[i]);
     }
@@ -76,18 +57,25 @@ class LaunchWriter {
   /// Takes every so many rows, and totals their columns: in registers if a row fits there, or else in memory.
   void run_rows() {
     const auto for_each_total = [&](const std::function<void(int, int, const Position&)>& visit) {
-      for_each_trip([&](const Expr& trip) {
+      for_each_trip([&](const Trip& trip) {
         for (int id = 0; id < body_.stores.size(); ++id) {
           if (!body_.stores[id].totals_columns()) continue;
-          for (int step = 0; step < how_.unroll; ++step) visit(id, step, step_at(trip, step));
+          for (int step = trip.first_step; step < trip.end_step; ++step)
+            visit(id, step, step_at(trip, step, peeled_columns_));
         }
       });
     };
+    if (how_.peel) {
+      // The pitch is fixed, so this holds for a team that has no row too.
+      Shape first(body_.axes.size());
+      first[layout_.order.kept.back()] = first_row_;
+      peeled_columns_ = peel(substitute(row_start_, Role::Axis, first), kNoReg);
+    }
     for_each_total([&](int id, int step, const Position& at) {
       const Body::Store& store = body_.stores[id];
       const DType dtype = body_.buffers[store.buffer].dtype;
-      const Reg nothing = code_.constant(identity_of(store.combine.value(), dtype), {dtype, how_.lanes});
-      if (!in_registers_) return code_.store(store.buffer, column_offset(at), nothing, at.mask);
+      const Reg nothing = code_.constant(identity_of(store.combine.value(), dtype), {dtype, lanes_of(step)});
+      if (!layout_.in_registers) return code_.store(store.buffer, column_offset(at), nothing, at.mask);
       columns_[{id, step}] = code_.variable(nothing);
     });
     const int teams = how_.blocks * how_.teams;
@@ -96,21 +84,21 @@ class LaunchWriter {
       run_row();
       if (how_.team > kWarpThreads) code_.append({ins::Barrier{}});  // The next row reuses shared memory.
     });
-    if (!in_registers_) return;
+    if (!layout_.in_registers) return;
     for_each_total([&](int id, int step, const Position& at) {
       code_.store(body_.stores[id].buffer, column_offset(at), code_.read(columns_.at({id, step})), at.mask);
     });
   }
 
-  /// Walks this block's part of the row. If that is all of it, the stage's reductions are then known.
+  /// Walks this block's part of the row. If its cluster has all of it, the stage's reductions are then known.
   void run(const Stage& stage) {
     const std::vector<Reg> totals = start(stage);
-    for_each_trip([&](const Expr& trip) { take_steps(stage, trip, totals); });
+    for_each_trip([&](const Trip& trip) { take_steps(stage, trip, totals); });
 
     for (size_t i = 0; i < totals.size(); ++i) {
       const TermId reduction = stage.reductions[i];
-      const Reg total = team_.combine(combine_of(reduction), code_.read(totals[i]));
-      if (parts_ == 1) {
+      const Reg total = combine(reduction, code_.read(totals[i]));
+      if (parts_ == how_.cluster) {
         emitter_.bind(reduction, total);
       } else {
         on_leader([&] { code_.store(layout_.partials.at(reduction), partial_offset(part_), total, row_.mask); });
@@ -141,38 +129,61 @@ class LaunchWriter {
   void store_row() {
     const std::vector<int>& stores = layout_.stages.row_stores;
     if (stores.empty()) return;
-    on_leader([&] { Emitter(emitter_).store(stores); });
+    code_.when(code_.less(part_, 1), [&] { on_leader([&] { Emitter(emitter_).store(stores); }); });
   }
 
   Launch finish(std::string name) && {
-    return {std::move(name), std::move(code_).finish(), tiles_ * parts_, how_.team * how_.teams};
+    return {std::move(name), std::move(code_).finish(),
+            tiles_ * parts_, how_.team * how_.teams,
+            how_.cluster,    how_.cluster > 1 || layout_.stash_slots > 0};
   }
 
  private:
   void enter_row(const Expr& number) {
     row_ = position_in(code_, number, layout_.row_vectors, layout_.lanes_across);
     emitter_ = Emitter(body_, code_).at(layout_.order.kept, row_.element, row_.mask);
+    if (how_.peel) peeled_row_ = peel(emitter_.locate(row_start_), row_.mask);
     emitter_.hoist();
   }
 
-  void for_each_trip(const std::function<void(const Expr&)>& visit) {
-    const Expr trips = in_registers_ ? 1 : ceil_div(layout_.steps, parts_ * how_.team * how_.unroll);
-    if (layout_.steps != 0) code_.loop(0, trips, visit);
+  PeeledRow peel(const Expr& start, Reg exists) { return {code_, start, layout_.order.row_length, how_.lanes, exists}; }
+
+  void for_each_trip(const std::function<void(const Trip&)>& visit) {
+    const int end = how_.unroll + layout_.edge_steps;
+    if (layout_.in_registers && layout_.steps != 0) return visit({0, 0, end});
+    if (end > how_.unroll) visit({0, how_.unroll, end});
+    code_.loop(0, ceil_div(layout_.steps, parts_ * how_.team * how_.unroll), [&](const Expr& trip) {
+      visit({trip, 0, how_.unroll});
+    });
   }
 
-  Position step_at(const Expr& trip, int step) {
-    const Expr number = ((trip * parts_ + part_) * how_.unroll + step) * how_.team + team_.member();
-    return position_in(code_, number, layout_.steps, layout_.lanes_along);
+  bool is_edge(int step) const { return step >= how_.unroll; }
+  int lanes_of(int step) const { return is_edge(step) ? 1 : how_.lanes; }
+
+  Position step_at(const Trip& trip, int step, const std::optional<PeeledRow>& peeled) {
+    if (is_edge(step)) {
+      return peeled.value().edge_element((part_ * layout_.edge_steps + step - how_.unroll) * how_.team +
+                                         team_.member());
+    }
+    const Expr number = ((trip.number * parts_ + part_) * how_.unroll + step) * how_.team + team_.member();
+    return peeled ? peeled->vector(number) : position_in(code_, number, layout_.steps, layout_.lanes_along);
+  }
+
+  /// Over the team, and then over the cluster.
+  Reg combine(TermId reduction, Reg value) {
+    const Reg total = cluster_.combine(combine_of(reduction), team_.combine(combine_of(reduction), value), team_);
+    if (reduction == layout_.last_reduction) cluster_.release();
+    return total;
   }
 
   /// The maximum's pass, which then makes the sum as well.
   void run_online(const Stage& stage) {
     const OnlineSum& online = online_.value();
     const std::vector<Reg> totals{code_.variable(identity(online.maximum)), code_.variable(identity(online.sum))};
-    for_each_trip([&](const Expr& trip) { take_steps(stage, trip, totals); });
-    emitter_.bind(online.maximum, team_.combine(ScalarOp::Max, code_.read(totals[0])));
+    for_each_trip([&](const Trip& trip) { take_steps(stage, trip, totals); });
+    emitter_.bind(online.maximum, combine(online.maximum, code_.read(totals[0])));
     const Reg own = OnlineSum::rescaled(code_, totals[0], totals[1], emitter_.value(online.shift));
-    emitter_.bind(online.sum, team_.combine(ScalarOp::Add, own));
+    emitter_.bind(online.sum, combine(online.sum, own));
     emitter_.hoist();
   }
 
@@ -184,21 +195,26 @@ class LaunchWriter {
     return totals;
   }
 
-  void take_steps(const Stage& stage, const Expr& trip, std::span<const Reg> totals) {
-    const std::vector<TermId> reuses = in_registers_ ? stage.reuses : std::vector<TermId>{};
+  void take_steps(const Stage& stage, const Trip& trip, std::span<const Reg> totals) {
+    // A row's edges are not worth a place in the stash.
+    const bool is_held = layout_.in_registers || (layout_.stash_slots > 0 && !is_edge(trip.first_step));
+    const std::vector<TermId> reuses = is_held ? stage.reuses : std::vector<TermId>{};
+    const std::vector<TermId> keeps = is_held ? stage.keeps : std::vector<TermId>{};
+    const int count = trip.end_step - trip.first_step;
     std::vector<Emitter> steps;
-    std::vector<Position> positions;
-    for (int step = 0; step < how_.unroll; ++step) {
-      const Position& at = positions.emplace_back(step_at(trip, step));
+    std::vector<Reg> masks;
+    for (int step = trip.first_step; step < trip.end_step; ++step) {
+      const Position at = step_at(trip, step, peeled_row_);
+      masks.push_back(at.mask);
       steps.push_back(emitter_.at(layout_.order.reduced, at.element, at.mask));
-      for (const TermId term : reuses) steps.back().bind(term, kept_.at({term, step}));
+      for (const TermId term : reuses) steps.back().bind(term, held(term, trip, step, at.mask));
     }
-    load_early(body_, steps, results_of(stage), reuses);
+    load_early(body_, steps, results_of(body_, stage), reuses, kMaxEarlyLoads / how_.unroll * count);
 
     const auto shares_of = [&](TermId reduction) {
       std::vector<Reg> shares;
-      for (int step = 0; step < how_.unroll; ++step)
-        shares.push_back(share(reduction, steps[step], positions[step].mask));
+      for (int i = 0; i < count; ++i)
+        shares.push_back(share(reduction, steps[i], masks[i], lanes_of(trip.first_step + i)));
       return code_.combine_all(combine_of(reduction), shares);
     };
     if (online_) {
@@ -209,38 +225,38 @@ class LaunchWriter {
       for (size_t i = 0; i < totals.size(); ++i)
         accumulate(stage.reductions[i], totals[i], shares_of(stage.reductions[i]));
     }
-    for (int step = 0; step < how_.unroll; ++step) {
-      for (const int id : stage.column_totals) add_to_columns(id, step, steps[step], positions[step]);
-      if (in_registers_) {
-        for (const TermId term : stage.keeps) kept_[{term, step}] = steps[step].value(term);
-      }
-      steps[step].store(stage.stores);
+    for (int i = 0; i < count; ++i) {
+      const int step = trip.first_step + i;
+      for (const int id : stage.column_totals) add_to_columns(id, step, steps[i], step_at(trip, step, peeled_columns_));
+      for (const TermId term : keeps) hold(term, trip, step, steps[i].value(term), masks[i]);
+      steps[i].store(stage.stores);
     }
+  }
+
+  void hold(TermId term, const Trip& trip, int step, Reg value, Reg mask) {
+    if (!layout_.in_registers) return stash_.save(term, trip.number * how_.unroll + step, value, mask);
+    kept_[{term, step}] = value;
+  }
+
+  Reg held(TermId term, const Trip& trip, int step, Reg mask) {
+    return layout_.in_registers ? kept_.at({term, step}) : stash_.fetch(term, trip.number * how_.unroll + step, mask);
   }
 
   void add_to_columns(int id, int step, Emitter& points, const Position& at) {
     const Body::Store& store = body_.stores[id];
-    const Reg before = in_registers_ ? code_.read(columns_.at({id, step}))
-                                     : code_.load(store.buffer, column_offset(at), points.mask());
+    const Reg before = layout_.in_registers ? code_.read(columns_.at({id, step}))
+                                            : code_.load(store.buffer, column_offset(at), points.mask());
     const Reg after = code_.apply(store.combine.value(), {before, points.value(store.value)});
-    if (!in_registers_) return code_.store(store.buffer, column_offset(at), after, points.mask());
+    if (!layout_.in_registers) return code_.store(store.buffer, column_offset(at), after, points.mask());
     code_.write(columns_.at({id, step}),
                 row_.mask == kNoReg ? after : code_.apply(ScalarOp::Select, {row_.mask, after, before}));
   }
 
   Expr column_offset(const Position& at) const { return first_row_ * layout_.order.row_length + at.element; }
 
-  std::vector<TermId> results_of(const Stage& stage) const {
-    std::vector<TermId> results;
-    for (const TermId reduction : stage.reductions) results.push_back(body_.terms[reduction].operands[0]);
-    for (const int store : stage.stores) results.push_back(body_.stores[store].value);
-    for (const int store : stage.column_totals) results.push_back(body_.stores[store].value);
-    return results;
-  }
-
   /// What one step adds to a reduction: the identity, if it lies past the end of the row.
-  Reg share(TermId reduction, Emitter& step, Reg mask) {
-    Reg value = code_.widen(step.value(body_.terms[reduction].operands[0]), how_.lanes);
+  Reg share(TermId reduction, Emitter& step, Reg mask, int lanes) {
+    Reg value = code_.widen(step.value(body_.terms[reduction].operands[0]), lanes);
     if (!how_.across) value = code_.combine_lanes(combine_of(reduction), value);
     return mask == kNoReg ? value : code_.apply(ScalarOp::Select, {mask, value, identity(reduction)});
   }
@@ -259,17 +275,20 @@ class LaunchWriter {
 
   const Body& body_;
   const Reduction& how_;
-  const Layout& layout_;
+  const ReductionLayout& layout_;
   Expr parts_;
   Expr tiles_;  ///< blocks across the rows
   CodeBuilder code_;
   Team team_;
-  Expr block_;
+  Cluster cluster_;
+  Stash stash_;
   Expr part_;
   Expr first_row_;
   Position row_{};
   Emitter emitter_;
-  bool in_registers_;
+  Expr row_start_;  ///< as in `Peeling`
+  std::optional<PeeledRow> peeled_row_;
+  std::optional<PeeledRow> peeled_columns_;  ///< cut as each of the team's rows is
   /// By term and step.
   std::map<std::pair<TermId, int>, Reg> kept_;
   /// By store and step: the variables of the column totals.
@@ -277,14 +296,14 @@ class LaunchWriter {
   std::optional<OnlineSum> online_;  ///< of the pass that is being written
 };
 
-Launches lower_whole_rows(const Body& body, const Facts& facts, const Reduction& how, const Layout& layout) {
-  LaunchWriter writer(body, facts, how, layout, 1);
+Launches lower_whole_rows(const Body& body, const Facts& facts, const Reduction& how, const ReductionLayout& layout) {
+  LaunchWriter writer(body, facts, how, layout, how.cluster);
   body.totals_columns() ? writer.run_rows() : writer.run_row();
   return {{std::move(writer).finish("fusile_reduction")}};
 }
 
 /// The stores over the kept axes get a launch of their own, in which one block has each row.
-Launches lower_split_rows(const Body& body, const Facts& facts, const Reduction& how, const Layout& layout) {
+Launches lower_split_rows(const Body& body, const Facts& facts, const Reduction& how, const ReductionLayout& layout) {
   const std::vector<Stage>& stages = layout.stages.passes;
   Launches result;
   for (size_t next = 0; next < stages.size() + (layout.stages.row_stores.empty() ? 0 : 1); ++next) {
@@ -305,32 +324,10 @@ Launches lower_split_rows(const Body& body, const Facts& facts, const Reduction&
 
 }  // namespace
 
-Reduction Reduction::from(const Schedule& schedule) {
-  const auto knob = [&](const char* name) { return static_cast<int>(schedule.knobs.at(name)); };
-  return {knob("across") != 0, knob("lanes"), knob("team"),  knob("teams"),
-          knob("unroll"),      knob("split"), knob("blocks")};
-}
-
-Schedule Reduction::schedule() const {
-  return {std::string(kKind),
-          {{"across", across},
-           {"lanes", lanes},
-           {"team", team},
-           {"teams", teams},
-           {"unroll", unroll},
-           {"split", split},
-           {"blocks", blocks}}};
-}
-
 Launches lower(const Body& body, const Facts& facts, const Reduction& how) {
-  const Layout layout(body, how);
-  const AxisOrder& order = layout.order;
-  FUSILE_CHECK(exact_div(how.across ? order.row_count : order.row_length, how.lanes), how.schedule());
-  FUSILE_CHECK(how.team * how.teams <= kMaxBlockThreads, how.schedule());
-  FUSILE_CHECK(!order.kept.empty() || how.teams == 1, how.schedule());
-  FUSILE_CHECK(!order.reduced.empty() || how.team * how.unroll == 1, how.schedule());
-  FUSILE_CHECK(!body.totals_columns() || (!how.across && how.split == 1), how.schedule());
-  if (order.row_count == 0 && !body.totals_columns()) return {};
+  FUSILE_CHECK(suits(body, how), how.schedule());
+  const ReductionLayout layout(body, how);
+  if (layout.order.row_count == 0 && !body.totals_columns()) return {};
   return layout.parts == 1 ? lower_whole_rows(body, facts, how, layout) : lower_split_rows(body, facts, how, layout);
 }
 

@@ -52,6 +52,14 @@ __device__ inline float widen_float16(unsigned short bits) {
 #endif
 )";
 
+constexpr const char* kDynamicShared = R"(#ifdef __CUDA_ARCH__
+__device__ inline unsigned char* dynamic_shared() {
+  extern __shared__ __align__(16) unsigned char supplied[];
+  return supplied;
+}
+#endif
+)";
+
 /// The library's sine carries a slow path for huge angles, which takes NVRTC long to inline and the GPU long to call.
 /// These reduce by pi in three parts, and call it for huge angles alone.
 constexpr const char* kSineOfDifference =
@@ -275,6 +283,11 @@ std::string Speller::out_of_line(const std::string& function, int arity, DType d
 std::string Speller::pack_type(const std::string& element, int count) {
   need(kPack);
   return text("Pack<", element, ", ", count, ">");
+}
+
+std::string Speller::dynamic_shared() {
+  need(kDynamicShared);
+  return "dynamic_shared()";
 }
 
 std::string Speller::combine_atomically(ScalarOp op, const std::string& element, const std::string& value,

@@ -23,6 +23,8 @@ class Speller {
   std::string round_pair(const std::string& low, const std::string& high, DType from, DType to);
   /// A type that is loaded and stored in one access, with members `at[0]` to `at[count - 1]`.
   std::string pack_type(const std::string& element, int count);
+  /// An `unsigned char*` to the shared memory that the launch supplies, aligned for the widest access.
+  std::string dynamic_shared();
   /// A statement that combines `value` into the lvalue `element`, which other threads may be updating too.
   std::string combine_atomically(ScalarOp op, const std::string& element, const std::string& value, DType dtype);
   /// A statement that stops the kernel with a device-side assertion.

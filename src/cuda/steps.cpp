@@ -3,7 +3,14 @@
 #include <algorithm>
 
 namespace fusile::cuda {
-namespace {
+
+std::vector<TermId> results_of(const Body& body, const Stage& stage) {
+  std::vector<TermId> results;
+  for (const TermId reduction : stage.reductions) results.push_back(body.terms[reduction].operands[0]);
+  for (const int store : stage.stores) results.push_back(body.stores[store].value);
+  for (const int store : stage.column_totals) results.push_back(body.stores[store].value);
+  return results;
+}
 
 std::vector<TermId> loads_behind(const Body& body, std::span<const TermId> results, std::span<const TermId> known) {
   std::vector<bool> needed(body.terms.size());
@@ -18,8 +25,6 @@ std::vector<TermId> loads_behind(const Body& body, std::span<const TermId> resul
   std::ranges::reverse(loads);
   return loads;
 }
-
-}  // namespace
 
 Position position_in(CodeBuilder& code, const Expr& vector, const Expr& count, int lanes) {
   const Reg mask = code.less(vector, count);

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "kernel/emitter.h"
+#include "kernel/stages.h"
 
 // A thread works in steps, each on one vector. These are the parts of a step that all schedules have.
 namespace fusile::cuda {
@@ -13,6 +14,12 @@ struct Position {
 };
 /// The elements of vector number `vector`, which may lie past the `count` that there are.
 Position position_in(CodeBuilder& code, const Expr& vector, const Expr& count, int lanes);
+
+/// The values that a pass reduces or stores.
+std::vector<TermId> results_of(const Body& body, const Stage& stage);
+
+/// The loads that `results` need, but for those that only `known` terms or reductions do.
+std::vector<TermId> loads_behind(const Body& body, std::span<const TermId> results, std::span<const TermId> known = {});
 
 /// More loads than this would cost more in registers than they hide in latency.
 constexpr size_t kMaxEarlyLoads = 16;

@@ -1,6 +1,7 @@
 #include "cuda/variations.h"
 
 #include "cuda/choose.h"
+#include "cuda/choose_reduction.h"
 #include "cuda/transpose.h"
 #include "kernel/axis_order.h"
 #include "kernel/tiles.h"
@@ -9,7 +10,7 @@
 namespace fusile::cuda {
 namespace {
 
-constexpr int kMaxUnroll = 16;
+constexpr int kMaxTunedUnroll = 16;
 
 void vary_reduction(const Body& body, const Reduction& how, Variations& variations) {
   const AxisOrder order = order_axes(body);
@@ -20,7 +21,7 @@ void vary_reduction(const Body& body, const Reduction& how, Variations& variatio
     Reduction other = how;
     other.team = team;
     other.teams = std::max(1, threads / team);
-    other.unroll = std::min(unroll, kMaxUnroll);
+    other.unroll = std::min(unroll, kMaxTunedUnroll);
     if (order.kept.empty()) other.teams = 1;
     variations.add(other.schedule());
   };
@@ -28,7 +29,7 @@ void vary_reduction(const Body& body, const Reduction& how, Variations& variatio
   if (how.team > 1) resize_team(how.team / 2, 2 * how.unroll);
   if (!order.kept.empty()) variations.scale("teams", 2, 1, kMaxBlockThreads / how.team);
   if (order.reduced.empty()) return;
-  variations.scale("unroll", 2, 1, std::clamp<int64_t>((steps + how.team - 1) / how.team, 1, kMaxUnroll));
+  variations.scale("unroll", 2, 1, std::clamp<int64_t>((steps + how.team - 1) / how.team, 1, kMaxTunedUnroll));
   if (body.totals_columns()) return variations.scale("blocks", 2, 1, std::max<int64_t>(order.row_count.hint(), 1));
   variations.scale("split", 4, 1, std::clamp<int64_t>(steps / how.team / how.unroll, 1, 512));
 }
@@ -38,7 +39,12 @@ void vary_reduction(const Body& body, const Reduction& how, Variations& variatio
 std::vector<Schedule> variations_of(const Body& body, const Facts& facts, const Schedule& schedule, const Gpu& gpu) {
   Variations variations(schedule);
   if (schedule.kind == Reduction::kKind) {
-    vary_reduction(body, Reduction::from(schedule), variations);
+    const Reduction how = Reduction::from(schedule);
+    for (const Reduction& other : ways_to_align(body, facts, gpu)) {
+      if (other.peel != how.peel) variations.add(other.schedule());
+    }
+    for (const Reduction& other : ways_to_hold(body, how, gpu)) variations.add(other.schedule());
+    vary_reduction(body, how, variations);
   } else if (schedule.kind == Tiles::kKind) {
     variations.add(choose_untiled(body, facts, gpu).schedule());
     variations.scale("threads", 2, 64, 512);
@@ -51,7 +57,11 @@ std::vector<Schedule> variations_of(const Body& body, const Facts& facts, const 
   } else {
     variations.scale("unroll", 2, 1, 8);
   }
-  return std::move(variations).finish();
+  std::vector<Schedule> schedules = std::move(variations).finish();
+  std::erase_if(schedules, [&](const Schedule& other) {
+    return other.kind == Reduction::kKind && !is_legal(body, Reduction::from(other), gpu);
+  });
+  return schedules;
 }
 
 }  // namespace fusile::cuda

@@ -98,7 +98,14 @@ struct Check {
   Fault fault;
 };
 /// GPU: waits for the block, and makes its shared memory visible.
-struct Barrier {};
+struct Barrier {
+  bool whole_cluster = false;  ///< the same for all blocks of the cluster
+};
+/// GPU: (scalar offset): one element of a shared buffer of block `rank` in this cluster, which must be running.
+struct PeerLoad {
+  int buffer;
+  int rank;
+};
 /// GPU: (value) as held by the thread whose number differs in `mask`. All 32 threads of the warp take part.
 struct WarpExchange {
   int mask;
@@ -109,7 +116,7 @@ struct WarpExchange {
 struct Instruction {
   std::variant<ins::Constant, ins::Size, ins::Coordinate, ins::Ramp, ins::Splat, ins::Shuffle, ins::Apply,
                ins::IndexMath, ins::Load, ins::Store, ins::Prefetch, ins::Variable, ins::Read, ins::Write, ins::Loop,
-               ins::If, ins::End, ins::Check, ins::Barrier, ins::WarpExchange>
+               ins::If, ins::End, ins::Check, ins::Barrier, ins::PeerLoad, ins::WarpExchange>
       op;
   Type type = {};
   std::vector<Reg> operands = {};

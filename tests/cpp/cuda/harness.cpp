@@ -109,15 +109,26 @@ void KernelTest::SetUp() {
 }
 
 void KernelTest::check(const std::vector<Case>& cases, Schedules schedules) const {
+  check_each(cases, [&](const Body& body, const Facts& facts) {
+    std::vector<Schedule> all =
+        schedules == Schedules::All ? target_->alternatives(body, facts) : std::vector<Schedule>{};
+    all.push_back(target_->choose(body, facts));
+    return all;
+  });
+}
+
+void KernelTest::check(const std::vector<Case>& cases, const std::vector<Schedule>& schedules) const {
+  check_each(cases, [&](const Body& /*body*/, const Facts& /*facts*/) { return schedules; });
+}
+
+void KernelTest::check_each(const std::vector<Case>& cases, const Chooser& choose) const {
   std::vector<std::vector<Compiled>> kernels;
   for (const Case& test : cases) {
     const Body body = test.body();
     const Facts facts = test.facts(body);
-    std::vector<Schedule> all =
-        schedules == Schedules::All ? target_->alternatives(body, facts) : std::vector<Schedule>{};
-    all.push_back(target_->choose(body, facts));
     kernels.emplace_back();
-    for (const Schedule& schedule : all) kernels.back().push_back({schedule, target_->compile(body, facts, schedule)});
+    for (const Schedule& schedule : choose(body, facts))
+      kernels.back().push_back({schedule, target_->compile(body, facts, schedule)});
   }
   for (size_t i = 0; i < cases.size(); ++i) {
     for (const Numbers& symbols : cases[i].runs) check_run(cases[i], kernels[i], symbols);

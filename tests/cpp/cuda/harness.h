@@ -50,9 +50,13 @@ class KernelTest : public testing::TestWithParam<Backend> {
   void SetUp() override;
   /// Compiles all the cases, and then holds each run to the reference evaluator.
   void check(const std::vector<Case>& cases, Schedules schedules = Schedules::All) const;
+  void check(const std::vector<Case>& cases, const std::vector<Schedule>& schedules) const;
   const Target& target() const { return *target_; }
 
  private:
+  using Chooser = std::function<std::vector<Schedule>(const Body&, const Facts&)>;
+  void check_each(const std::vector<Case>& cases, const Chooser& choose) const;
+
   std::shared_ptr<const Target> target_;
 };
 

@@ -16,12 +16,27 @@ constexpr Gpu kH100{.architecture = 90,
                     .multiprocessors = 132,
                     .threads_per_multiprocessor = 2048,
                     .cycles_per_second = 1.98e9,
-                    .bytes_per_second = 3.35e12};
+                    .bytes_per_second = 3.35e12,
+                    .shared_bytes = 227 << 10,
+                    .has_clusters = true};
 
 struct Choice {
   Schedule schedule;
   std::string source;
 };
+
+/// What the tuner is first offered that has this knob at `least` or more.
+std::vector<Choice> offers(const Case& test, const Gpu& gpu, const std::string& knob, int64_t least) {
+  const auto target = make_backend(gpu, [](const auto&...) { return Module(); });
+  const Body body = test.body();
+  const Facts facts = test.facts(body);
+  std::vector<Choice> choices;
+  for (const Schedule& schedule : target->variations(body, facts, target->choose(body, facts))) {
+    if (schedule.knobs.at(knob) >= least)
+      choices.push_back({schedule, target->compile(body, facts, schedule)->source()});
+  }
+  return choices;
+}
 
 Choice choose(const Case& test) {
   const auto target = make_backend(kH100, [](const auto&...) { return Module(); });
@@ -36,6 +51,14 @@ TEST(Source, MovesDenseOperandsSixteenBytesAtATimeAtOddWidths) {
   EXPECT_THAT(source, HasSubstr("*(const Pack<unsigned, 4>*)&b"));
   EXPECT_THAT(source, HasSubstr("*(Pack<unsigned, 4>*)&b3["));
   EXPECT_THAT(source, Not(HasSubstr("long long")));
+}
+
+TEST(Source, MovesRowsOfOddLengthSixteenBytesAtATime) {
+  for (const int64_t length : {255, 4099, 50257}) {
+    const std::string source = choose(softmax(DType::BFloat16, {4096, length}, {1})).source;
+    EXPECT_THAT(source, HasSubstr("*(const Pack<unsigned, 4>*)&b0["));
+    EXPECT_THAT(source, HasSubstr("*(Pack<unsigned, 4>*)&b1["));
+  }
 }
 
 TEST(Source, AssumesNeitherAlignmentNorNarrowIndices) {
@@ -53,6 +76,30 @@ TEST(Source, HoldsOnlyTheHelpersThatItUses) {
 TEST(Choice, KeepsARowInRegistersWhenItFits) {
   EXPECT_THAT(choose(softmax(DType::BFloat16, {16384, 8192}, {1})).source, Not(HasSubstr("for (")));
   EXPECT_THAT(choose(softmax(DType::BFloat16, {2048, 1 << 20}, {1})).source, HasSubstr("for ("));
+}
+
+TEST(Choice, PeelsOnlyLongMisalignedRowsOfAlignedBuffers) {
+  const auto peels = [](int64_t length, bool favourable) {
+    Case test = softmax(DType::BFloat16, {65536, length}, {1});
+    test.favourable = favourable;
+    return choose(test).schedule.knobs.at("peel") != 0;
+  };
+  EXPECT_TRUE(peels(1001, true));
+  EXPECT_FALSE(peels(1001, false));
+  EXPECT_FALSE(peels(1000, true));
+  EXPECT_FALSE(peels(17, true));
+}
+
+TEST(Variations, HoldALongRowAsTheDeviceAllows) {
+  const Case test = softmax(DType::BFloat16, {2048, 65536}, {1});
+  EXPECT_THAT(offers(test, kH100, "cluster", 2).at(0).source, Not(HasSubstr("for (")));
+
+  Gpu older = kH100;
+  older.has_clusters = false;
+  EXPECT_TRUE(offers(test, older, "cluster", 2).empty());
+  EXPECT_EQ(offers(test, older, "stash", 1).size(), 1);
+  older.shared_bytes = 128 << 10;  // the row alone
+  EXPECT_TRUE(offers(test, older, "stash", 1).empty());
 }
 
 TEST(Choice, SplitsOnlyFewLongRows) {
@@ -78,9 +125,10 @@ class Nvrtc : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(, Nvrtc, testing::Values(75, 80, 90), testing::PrintToStringParamName());
 
 TEST_P(Nvrtc, CompilesEveryOperationAndSchedule) {
-  std::vector cases{scale_and_shift(DType::Float16, 65536, 1001), embedding(30000, 4096, 768),
-                    softmax(DType::BFloat16, {16384, 4096}, {1}), softmax(DType::Float32, {1 << 20, 64}, {0}),
-                    plain_reduction(ScalarOp::Or, DType::Bool, {1 << 24}, {0})};
+  std::vector cases{
+      scale_and_shift(DType::Float16, 65536, 1001), embedding(30000, 4096, 768),
+      softmax(DType::BFloat16, {16384, 4096}, {1}), softmax(DType::Float32, {1 << 20, 64}, {0}),
+      softmax(DType::Float16, {4096, 50257}, {1}),  plain_reduction(ScalarOp::Or, DType::Bool, {1 << 24}, {0})};
   for (const DType dtype : {DType::Int8, DType::Int64, DType::Float32, DType::Float64}) {
     cases.push_back(every_operation(dtype));
   }
@@ -88,6 +136,14 @@ TEST_P(Nvrtc, CompilesEveryOperationAndSchedule) {
   for (const Case& test : cases) {
     EXPECT_THAT(compile_to_cubin(choose(test).source, GetParam()), testing::StartsWith("\177ELF")) << test.name;
   }
+}
+
+TEST_P(Nvrtc, CompilesClustersAndStashes) {
+  Gpu gpu = kH100;
+  gpu.has_clusters = GetParam() >= 90;
+  const std::vector<Choice> stashes = offers(softmax(DType::BFloat16, {2048, 50257}, {1}), gpu, "stash", 1);
+  ASSERT_EQ(stashes.back().schedule.knobs.at("cluster") > 1, gpu.has_clusters);
+  EXPECT_THAT(compile_to_cubin(stashes.back().source, GetParam()), testing::StartsWith("\177ELF"));
 }
 
 TEST(NvrtcErrors, NameTheCause) {

@@ -171,7 +171,7 @@ TEST_P(BothTargets, ScheduleColumnSumsOfAnEmptyBatch) {
 
 TEST(TilesAndBundles, CompileForEveryArchitecture) {
   for (const int architecture : {75, 80, 90}) {
-    const auto compile = [&](const std::string& source, const std::vector<std::string>& /*entries*/) {
+    const auto compile = [&](const std::string& source, const std::vector<cuda::Entry>& /*entries*/) {
       EXPECT_FALSE(cuda::compile_to_cubin(source, architecture).empty());
       return cuda::Module();
     };

@@ -13,10 +13,14 @@
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(threads)
+#define __cluster_dims__(x, y, z)
 #define blockIdx (Coordinate{current->block})
 #define threadIdx (Coordinate{current->number})
 #define __syncthreads() \
-  co_await Barrier {}
+  co_await Barrier { EmulatedThread::State::AtBarrier }
+#define __cluster_barrier_arrive()
+#define __cluster_barrier_wait() \
+  co_await Barrier { EmulatedThread::State::AtClusterBarrier }
 #define __shfl_xor_sync(members, value, mask) (co_await Shuffle<decltype(+(value))>{value, mask})
 
 // Threads take turns, and only at barriers and shuffles, so any update is atomic.
@@ -76,6 +80,13 @@ struct Stop {};
   throw Stop{};
 }
 
+static unsigned char* dynamic_shared() { return current->cluster[current->rank].dynamic_shared; }
+
+static void* __cluster_map_shared_rank(const void* own, unsigned rank) {
+  if (current->cluster[rank].has_exited) __assertfail("a block reads from one that has exited", "", 0, "", 1);
+  return current->cluster[rank].dynamic_shared + (static_cast<const unsigned char*>(own) - dynamic_shared());
+}
+
 /// Lets a kernel, which returns void, be a coroutine.
 template <class... Parameters>
 struct std::coroutine_traits<void, Parameters...> {
@@ -89,9 +100,11 @@ struct std::coroutine_traits<void, Parameters...> {
 };
 
 struct Barrier : std::suspend_always {
+  explicit Barrier(EmulatedThread::State waiting) : waiting(waiting) {}
+  EmulatedThread::State waiting;
   EmulatedThread* thread = current;
   void await_suspend(std::coroutine_handle<> rest) {
-    thread->state = EmulatedThread::State::AtBarrier;
+    thread->state = waiting;
     thread->rest = rest;
   }
   void await_resume() { current = thread; }

@@ -15,11 +15,21 @@ namespace fusile::cuda {
 namespace {
 
 /// So small that the tensors of a test fill it, and get the schedules that large ones would.
-constexpr Gpu kEmulatedGpu{.architecture = 80,
+constexpr Gpu kEmulatedGpu{.architecture = 90,
                            .multiprocessors = 2,
                            .threads_per_multiprocessor = 64,
                            .cycles_per_second = 1e11,
-                           .bytes_per_second = 3e12};
+                           .bytes_per_second = 3e12,
+                           .shared_bytes = 64 << 10,
+                           .has_clusters = true};
+
+/// The blocks in a cluster, as the source declares them for a function.
+unsigned cluster_of(const std::string& source, const std::string& name) {
+  for (unsigned blocks = 2; blocks <= kMaxClusterBlocks; ++blocks) {
+    if (source.find(text("__cluster_dims__(", blocks, ", 1, 1) ", name, '(')) != std::string::npos) return blocks;
+  }
+  return 1;
+}
 
 class TemporaryDirectory {
  public:
@@ -40,7 +50,7 @@ class TemporaryDirectory {
 class Emulator {
  public:
   /// The position of the source's first entry.
-  size_t add(std::string source, const std::vector<std::string>& names) {
+  size_t add(std::string source, const std::vector<Entry>& functions) {
     const std::lock_guard lock(mutex_);
     const size_t first = count_;
     // All sources use the same names, which only C++ linkage keeps apart.
@@ -49,18 +59,18 @@ class Emulator {
       source.replace(at, kLinkage.size(), "static");
     }
     batch_ += text("namespace source", first, " {\n", source, "}\n");
-    for (const std::string& name : names) {
+    for (const Entry& function : functions) {
       batch_ += text("extern \"C\" void entry", count_++, "(EmulatedThread* thread, void** arguments) { start(source",
-                     first, "::", name, ", thread, arguments); }\n");
+                     first, "::", function.name, ", thread, arguments); }\n");
     }
     return first;
   }
 
-  void launch(size_t entry, unsigned blocks, unsigned threads, void** arguments) {
+  void launch(size_t entry, const Grid& grid, void** arguments) {
     // Shared memory is static, so one kernel runs at a time.
     const std::lock_guard lock(mutex_);
     if (entry >= entries_.size()) compile_batch();
-    run_grid(entries_[entry], blocks, threads, arguments);
+    run_grid(entries_[entry], grid, arguments);
   }
 
  private:
@@ -90,10 +100,13 @@ class Emulator {
 
 std::shared_ptr<const Target> make_emulator() {
   const auto emulator = std::make_shared<Emulator>();
-  return make_backend(kEmulatedGpu, [=](const std::string& source, const std::vector<std::string>& names) -> Module {
-    const size_t first = emulator->add(source, names);
+  return make_backend(kEmulatedGpu, [=](const std::string& source, const std::vector<Entry>& entries) -> Module {
+    const size_t first = emulator->add(source, entries);
+    std::vector<unsigned> clusters;
+    for (const Entry& entry : entries) clusters.push_back(cluster_of(source, entry.name));
     return [=](int entry, unsigned blocks, unsigned threads, void** arguments, void* /*stream*/) {
-      emulator->launch(first + entry, blocks, threads, arguments);
+      const auto shared_bytes = static_cast<size_t>(entries[entry].dynamic_shared_bytes);
+      emulator->launch(first + entry, {blocks, threads, clusters[entry], shared_bytes}, arguments);
     };
   });
 }

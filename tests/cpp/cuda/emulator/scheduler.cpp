@@ -1,6 +1,7 @@
 #include "cuda/emulator/scheduler.h"
 
 #include <algorithm>
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -12,10 +13,17 @@ namespace {
 
 using State = EmulatedThread::State;
 
+/// What shared memory holds before it is written: NaN in every floating type.
+constexpr unsigned char kStale = 0xff;
+
 /// Owns the threads that are still waiting when another fails.
 struct Block {
-  Block(unsigned block, unsigned count) {
-    for (unsigned number = 0; number < count; ++number) threads.push_back({.block = block, .number = number});
+  Block(unsigned block, const Grid& grid, std::span<EmulatedPeer> cluster) : shared(grid.dynamic_shared_bytes, kStale) {
+    const unsigned rank = block % grid.cluster;
+    cluster[rank] = {shared.data()};
+    for (unsigned number = 0; number < grid.threads; ++number) {
+      threads.push_back({.block = block, .number = number, .cluster = cluster.data(), .rank = rank});
+    }
   }
   ~Block() {
     for (const EmulatedThread& thread : threads) {
@@ -25,6 +33,7 @@ struct Block {
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
 
+  std::vector<unsigned char> shared;
   std::vector<EmulatedThread> threads;
 };
 
@@ -64,14 +73,29 @@ void run_warps(std::span<EmulatedThread> block, const auto& run) {
   }
 }
 
+/// Takes every block to the cluster's next barrier, or to its end. True for a barrier.
+bool run_blocks(std::deque<Block>& blocks, std::span<EmulatedPeer> cluster, const auto& run) {
+  for (size_t rank = 0; rank < blocks.size(); ++rank) {
+    const std::span threads(blocks[rank].threads);
+    run_warps(threads, run);
+    while (common_state(threads) == State::AtBarrier) run_warps(threads, resume);
+    cluster[rank].has_exited = threads[0].state == State::Finished;
+    FUSILE_CHECK(cluster[rank].has_exited == cluster[0].has_exited, "blocks diverge at a cluster's barrier");
+  }
+  return !cluster[0].has_exited;
+}
+
 }  // namespace
 
-void run_grid(EmulatedEntry* entry, unsigned blocks, unsigned threads, void** arguments) {
-  FUSILE_CHECK(threads <= kMaxBlockThreads);
-  for (unsigned number = 0; number < blocks; ++number) {
-    Block block(number, threads);
-    run_warps(block.threads, [&](EmulatedThread& thread) { entry(&thread, arguments); });
-    while (common_state(block.threads) == State::AtBarrier) run_warps(block.threads, resume);
+void run_grid(EmulatedEntry* entry, const Grid& grid, void** arguments) {
+  FUSILE_CHECK(grid.threads <= kMaxBlockThreads && grid.cluster <= kMaxClusterBlocks &&
+               grid.blocks % grid.cluster == 0);
+  for (unsigned first = 0; first < grid.blocks; first += grid.cluster) {
+    std::vector<EmulatedPeer> cluster(grid.cluster);
+    std::deque<Block> blocks;
+    for (unsigned rank = 0; rank < grid.cluster; ++rank) blocks.emplace_back(first + rank, grid, cluster);
+    bool waits = run_blocks(blocks, cluster, [&](EmulatedThread& thread) { entry(&thread, arguments); });
+    while (waits) waits = run_blocks(blocks, cluster, resume);
   }
 }
 
