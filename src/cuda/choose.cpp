@@ -16,9 +16,11 @@ namespace {
 
 /// Every lane is more source for NVRTC, and eight already fill an access of 16-bit floats.
 constexpr int kMaxLanes = 8;
+/// Along a shorter axis, too many of a thread's steps could lie past the end.
+constexpr int kMinSteppedExtent = 16;
 
-/// The share of the bytes that need no gather and no narrow access, if vectors of `lanes` run along `axes`.
-double vectorised_share(const Body& body, const Facts& facts, std::span<const int> axes, int lanes) {
+/// The accesses that need a gather or narrow accesses, if vectors of `lanes` run along `axes`.
+std::vector<Access> narrow_accesses(const Body& body, const Facts& facts, std::span<const int> axes, int lanes) {
   const Shape sizes = extents(body, axes);
   const Expr lane = CodeBuilder::lane(lanes);
   const Expr vector = Expr::variable(Role::Register, 0, floor_div(element_count(sizes), lanes));
@@ -27,17 +29,47 @@ double vectorised_share(const Body& body, const Facts& facts, std::span<const in
   for (int axis = 0; axis < body.axes.size(); ++axis) point.push_back(body.variable(axis));
   for (size_t i = 0; i < axes.size(); ++i) point[axes[i]] = index[i];
 
-  double vectorised = 0;
-  double all = 0;
-  for (const Access& access : accesses(body)) {
-    all += access.bytes;
+  std::vector<Access> narrow = accesses(body);
+  std::erase_if(narrow, [&](const Access& access) {
     const std::optional<Linear> offset = linear_in(substitute(access.offset, Role::Axis, point), lane);
-    if (!offset) continue;
+    if (!offset) return false;
     const bool aligned = facts.alignments[access.buffer] > byte_size(body.buffers[access.buffer].dtype) &&
                          known_divisor(offset->rest) % lanes == 0;
-    if (offset->coefficient == 0 || (offset->coefficient == 1 && aligned)) vectorised += access.bytes;
+    return offset->coefficient == 0 || (offset->coefficient == 1 && aligned);
+  });
+  return narrow;
+}
+
+/// The share of the bytes in the other accesses.
+double vectorised_share(const Body& body, const Facts& facts, std::span<const int> axes, int lanes) {
+  const auto bytes_of = [](const std::vector<Access>& some) {
+    double bytes = 0;
+    for (const Access& access : some) bytes += access.bytes;
+    return bytes;
+  };
+  const double all = bytes_of(accesses(body));
+  return all > 0 ? (all - bytes_of(narrow_accesses(body, facts, axes, lanes))) / all : 0;
+}
+
+/// The legal `Pointwise::column_axes` with which the most of `loads` are made once for all of a thread's steps, or 0 if
+/// none would be. The stepped axis must have at least `shortest` points.
+int column_axes_sparing(const Body& body, const std::vector<Access>& loads, int lanes, int64_t shortest) {
+  if (!body.is_pointwise()) return 0;
+  const std::vector<int> order = memory_order(body);
+  int best = 0;
+  int64_t most_spared = 0;
+  for (int count = 1; count < order.size(); ++count) {
+    const int stepped = order[order.size() - count - 1];
+    const Expr columns = element_count(extents(body, std::span(order).last(count)));
+    if (!exact_div(columns, lanes) || body.axes[stepped].extent.hint() < shortest) continue;
+    const int64_t spared =
+        std::ranges::count_if(loads, [&](const Access& load) { return (load.axes >> stepped & 1) == 0; });
+    if (spared > most_spared) {
+      best = count;
+      most_spared = spared;
+    }
   }
-  return all > 0 ? vectorised / all : 0;
+  return best;
 }
 
 /// The widest element among the accesses that carry much of the traffic.
@@ -57,6 +89,12 @@ Pointwise choose_pointwise(const Body& body, const Facts& facts, const Gpu& gpu)
   const int lanes = widest_lanes(body, facts, order, most_lanes(body, gpu));
   // Latency is only worth hiding once threads queue for the device.
   const int64_t waves = element_count(extents(body, order)).hint() / lanes / gpu.resident_threads();
+  // A gather costs a load and an index for each lane, as a channels-last group norm's statistics do.
+  if (lanes >= 4 && waves >= kMaxUnroll) {
+    const int column_axes =
+        column_axes_sparing(body, narrow_accesses(body, facts, order, lanes), lanes, kMinSteppedExtent);
+    if (column_axes > 0) return {kBlockThreads, lanes, kMaxUnroll, column_axes};
+  }
   const int unroll =
       std::min(steps_in_flight(body, lanes, kBytesInFlight, kMaxUnroll), power_of_two(waves / 4, kMaxUnroll));
   return {.threads = kBlockThreads, .lanes = lanes, .unroll = unroll};
@@ -112,6 +150,11 @@ Pointwise choose_untiled(const Body& body, const Facts& facts, const Gpu& gpu) {
   return made_legal(choose_pointwise(body, facts, gpu), body);
 }
 
+Pointwise by_columns(const Body& body, Pointwise how) {
+  how.column_axes = column_axes_sparing(body, accesses(body), how.lanes, 2);
+  return how;
+}
+
 Schedule choose_schedule(const Body& body, const Facts& facts, const Gpu& gpu) {
   if (body.scan() != kNoTerm) return choose_scan(body).schedule();
   if (body.has_reduction()) return choose_reduction(body, facts, gpu).schedule();
@@ -131,6 +174,10 @@ std::vector<Schedule> alternative_schedules(const Body& body, const Gpu& gpu) {
        {Pointwise{.threads = 32, .lanes = 1, .unroll = 3}, Pointwise{.threads = 4, .lanes = 4, .unroll = 2},
         Pointwise{.threads = 64, .lanes = 8, .unroll = 1}}) {
     schedules.push_back(made_legal(how, body).schedule());
+  }
+  for (const int lanes : {4, 1}) {
+    const Pointwise how = by_columns(body, {.threads = 32, .lanes = lanes, .unroll = 3});
+    if (how.column_axes > 0) schedules.push_back(how.schedule());
   }
   return schedules;
 }

@@ -26,6 +26,8 @@ int steps_in_flight(const Body& body, int lanes, int bytes, int most);
 
 /// For a body with neither a reduction nor a scan, whatever its layouts.
 Pointwise choose_untiled(const Body& body, const Facts& facts, const Gpu& gpu);
+/// `how` with the `column_axes` that spare the most loads, which is 0 if none would be spared.
+Pointwise by_columns(const Body& body, Pointwise how);
 
 /// The schedule that should be fastest at the hinted sizes. It is right at any size.
 Schedule choose_schedule(const Body& body, const Facts& facts, const Gpu& gpu);

@@ -52,6 +52,13 @@ std::vector<Schedule> variations_of(const Body& body, const Facts& facts, const 
   } else if (schedule.kind == Pointwise::kKind) {
     variations.scale("unroll", 2, 1, 8);
     variations.scale("threads", 2, 64, 512);
+    Pointwise how = Pointwise::from(schedule);
+    how.unroll = kMaxUnroll;
+    if (how.column_axes > 0) {
+      variations.set("column_axes", 0);
+    } else if (const Pointwise other = by_columns(body, how); other.column_axes > 0) {
+      variations.add(other.schedule());
+    }
     // Fewer lanes are always legal, and more may not be.
     variations.scale("lanes", 2, 1, schedule.knobs.at("lanes"));
   } else {

@@ -82,6 +82,17 @@ Case scale_and_shift(DType dtype, const Expr& rows, const Expr& columns) {
   return test;
 }
 
+Case scale_by_group(const Expr& batch, const Expr& pixels) {
+  Case test{text("scale by group of [", batch, ", ", pixels, ", 40]")};
+  const Shape sizes{batch, pixels, 40};
+  const Shape index = index_variables(Role::Dim, sizes);
+  const ValueId x = test.input(DType::Float32, sizes);
+  const ValueId scale =
+      test.graph.view(test.input(DType::Float32, {batch, 4}), sizes, {index[0], floor_div(index[2], 10)});
+  test.output(test.graph.apply(Mul, {x, scale}));
+  return test;
+}
+
 Case softmax(DType dtype, const Shape& sizes, const std::vector<int>& dims) {
   Case test{text("softmax of ", dtype, "[", join(sizes), "] over ", join(dims))};
   const ValueId x = test.graph.cast(test.input(dtype, sizes), DType::Float32);

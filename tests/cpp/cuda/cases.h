@@ -13,6 +13,8 @@ std::vector<DType> all_dtypes();
 
 /// `x * scale + shift`, with a scale for each row and a shift for each column.
 Case scale_and_shift(DType dtype, const Expr& rows, const Expr& columns);
+/// `x * scale` for an `x` of [batch, pixels, 40], with a scale for each image and each group of ten channels.
+Case scale_by_group(const Expr& batch, const Expr& pixels);
 Case softmax(DType dtype, const Shape& sizes, const std::vector<int>& dims);
 Case plain_reduction(ScalarOp combine, DType dtype, const Shape& sizes, const std::vector<int>& dims);
 /// Rows of a table, chosen by indices that may count from its end.

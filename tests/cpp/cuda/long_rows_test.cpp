@@ -74,6 +74,17 @@ TEST_P(LongRows, SpreadOverACluster) {
          along({.lanes = 8, .team = 8, .teams = 4, .unroll = 2, .peel = true, .cluster = 4, .stash = true})});
 }
 
+TEST_P(LongRows, AreHeldAsTheTunerOffers) {
+  const Case test = centred(2, 40003, 40003);
+  const Body body = test.body();
+  const Facts facts = test.facts(body);
+  std::vector<Schedule> offers = target().variations(body, facts, target().choose(body, facts));
+  std::erase_if(offers,
+                [](const Schedule& offer) { return offer.knobs.at("cluster") == 1 && offer.knobs.at("stash") == 0; });
+  EXPECT_TRUE(!offers.empty() || !offers_clusters());
+  check({test}, offers);
+}
+
 TEST_P(LongRows, TotalTheirColumnsToo) {
   Case test = centred(37, 75, 75);
   test.output(test.graph.reduce(Add, test.outputs[0].value, {0}));

@@ -94,5 +94,14 @@ TEST_P(PointwiseKernels, ReadOnlyWhatGuardsAllow) {
 
 TEST_P(PointwiseKernels, GatherRows) { check({embedding(11, 40, 32), embedding(11, 40, 7)}); }
 
+TEST_P(PointwiseKernels, KeepToTheirColumns) {
+  const Expr batch = Expr::size(0, {0, 1 << 10}, 3);
+  const Expr pixels = Expr::size(1, {0, 1 << 10}, 21);
+  Case symbolic = scale_by_group(batch, pixels);
+  symbolic.symbols = {batch, pixels};
+  symbolic.runs = {{3, 21}, {1, 1}, {0, 5}, {2, 0}, {2, 2}, {5, 16}};
+  check({scale_by_group(3, 22), symbolic});
+}
+
 }  // namespace
 }  // namespace fusile::cuda

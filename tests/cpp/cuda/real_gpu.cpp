@@ -91,6 +91,9 @@ class CopyingTarget final : public Target {
   std::vector<Schedule> alternatives(const Body& body, const Facts& facts) const override {
     return gpu_->alternatives(body, facts);
   }
+  std::vector<Schedule> variations(const Body& body, const Facts& facts, const Schedule& schedule) const override {
+    return gpu_->variations(body, facts, schedule);
+  }
   std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const override {
     return std::make_unique<CopyingKernel>(body, gpu_->compile(body, facts, schedule));
   }

@@ -90,6 +90,11 @@ TEST(Choice, PeelsOnlyLongMisalignedRowsOfAlignedBuffers) {
   EXPECT_FALSE(peels(17, true));
 }
 
+TEST(Choice, KeepsThreadsToColumnsOnlyToSpareGathers) {
+  EXPECT_GT(choose(scale_by_group(64, 4096)).schedule.knobs.at("column_axes"), 0);
+  EXPECT_EQ(choose(scale_and_shift(DType::BFloat16, 65536, 1024)).schedule.knobs.at("column_axes"), 0);
+}
+
 TEST(Variations, HoldALongRowAsTheDeviceAllows) {
   const Case test = softmax(DType::BFloat16, {2048, 65536}, {1});
   EXPECT_THAT(offers(test, kH100, "cluster", 2).at(0).source, Not(HasSubstr("for (")));
@@ -125,10 +130,13 @@ class Nvrtc : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(, Nvrtc, testing::Values(75, 80, 90), testing::PrintToStringParamName());
 
 TEST_P(Nvrtc, CompilesEveryOperationAndSchedule) {
-  std::vector cases{
-      scale_and_shift(DType::Float16, 65536, 1001), embedding(30000, 4096, 768),
-      softmax(DType::BFloat16, {16384, 4096}, {1}), softmax(DType::Float32, {1 << 20, 64}, {0}),
-      softmax(DType::Float16, {4096, 50257}, {1}),  plain_reduction(ScalarOp::Or, DType::Bool, {1 << 24}, {0})};
+  std::vector cases{scale_and_shift(DType::Float16, 65536, 1001),
+                    embedding(30000, 4096, 768),
+                    scale_by_group(64, 4096),
+                    softmax(DType::BFloat16, {16384, 4096}, {1}),
+                    softmax(DType::Float32, {1 << 20, 64}, {0}),
+                    softmax(DType::Float16, {4096, 50257}, {1}),
+                    plain_reduction(ScalarOp::Or, DType::Bool, {1 << 24}, {0})};
   for (const DType dtype : {DType::Int8, DType::Int64, DType::Float32, DType::Float64}) {
     cases.push_back(every_operation(dtype));
   }
