@@ -48,8 +48,23 @@ std::optional<Argument> to_argument(nb::handle object) {
 
 }  // namespace
 
-const Value* as_value(nb::handle object) {
-  return nb::isinstance<Value>(object) ? nb::inst_ptr<Value>(object) : nullptr;
+const Value* as_value(nb::handle object) { return as<Value>(object); }
+
+nb::object wrap(Value value) { return nb::cast(std::move(value)); }
+
+const Value::Tensor* tensor_in(const Value* value) {
+  return value ? std::get_if<Value::Tensor>(&value->value) : nullptr;
+}
+
+ValueId node_of(const Value& value) {
+  return tensor_in(&value) ? tensor_in(&value)->value : std::get<Value::Object>(value.value).value;
+}
+
+Value::Object opaque_object(ValueId node, nb::handle traced) { return {node, as<TracedFloat>(traced) != nullptr}; }
+
+bool can_store(const Value::Tensor* to, const Value::Tensor* from) {
+  return to && from && to->meta.dtype == from->meta.dtype && to->meta.device == from->meta.device &&
+         to->meta.sizes == from->meta.sizes;
 }
 
 std::optional<std::vector<Argument>> bind_arguments(const Callee& callee, const nb::tuple& arguments,

@@ -69,6 +69,21 @@ struct Value {
 
 /// The Value that `object` wraps, or null if it is a constant or a container.
 const Value* as_value(nb::handle object);
+nb::object wrap(Value value);
+
+/// Null unless `traced` is one of that type.
+template <class Traced>
+const Traced* as(nb::handle traced) {
+  return nb::isinstance<Traced>(traced) ? nb::inst_ptr<Traced>(traced) : nullptr;
+}
+
+/// Null if the value is null, or no tensor.
+const Value::Tensor* tensor_in(const Value* value);
+/// Of a tensor or an object.
+ValueId node_of(const Value& value);
+Value::Object opaque_object(ValueId node, nb::handle traced);
+/// Whether both are tensors, and agree in dtype, device and sizes.
+bool can_store(const Value::Tensor* to, const Value::Tensor* from);
 
 /// The arguments of an ATen operator in its schema's order, or nothing if one of them is opaque. A Python
 /// float becomes a 0-d float64 CPU tensor, whose value is still the opaque node.
