@@ -55,10 +55,6 @@ bool Call::has(int position) const {
   return position < std::ssize(traced_->arguments) && !std::holds_alternative<std::monostate>(at(position).value);
 }
 
-std::optional<Value> Call::optional_tensor(int position) const {
-  return has(position) ? std::optional(tensor(position)) : std::nullopt;
-}
-
 std::vector<std::optional<Value>> Call::tensors(int position) const {
   std::vector<std::optional<Value>> values;
   for (const Argument& item : get<Argument::List>(at(position))) {

@@ -39,7 +39,6 @@ class Call {
 
   const Tensor& traced(int position) const { return get<Tensor>(at(position)); }
   Value tensor(int position) const { return value_of(traced(position).value); }
-  std::optional<Value> optional_tensor(int position) const;
   /// A list of tensors, with nothing for each None.
   std::vector<std::optional<Value>> tensors(int position) const;
 

@@ -4,7 +4,6 @@
 #include <array>
 #include <charconv>
 #include <cmath>
-#include <limits>
 
 #include "support/error.h"
 
@@ -252,10 +251,6 @@ std::string Speller::float_operation(ScalarOp op, std::span<const std::string> o
       return call("max_or_nan");
     case ScalarOp::Abs:
       return call("fabs" + suffix);
-    case ScalarOp::Round:
-      return call("rint" + suffix);
-    case ScalarOp::Rem:
-      return call(out_of_line("fmod" + suffix, 2, dtype));
     case ScalarOp::Sigmoid:
       return text("1 / (1 + ", float_operation(ScalarOp::Exp, std::array{text("-", operands[0])}, dtype), ")");
     case ScalarOp::Sin:

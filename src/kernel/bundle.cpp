@@ -1,8 +1,6 @@
 #include "kernel/bundle.h"
 
 #include <algorithm>
-#include <bit>
-#include <map>
 
 #include "kernel/axes.h"
 #include "support/text.h"

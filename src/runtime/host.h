@@ -19,8 +19,6 @@ class Handle {
 
   void* get() const { return object_.get(); }
   explicit operator bool() const { return object_ != nullptr; }
-  /// Gives the reference up without dropping it.
-  void* disown() { return object_.release(); }
 
  private:
   struct Release {

@@ -31,7 +31,6 @@ enum class Kind : uint8_t {
   Object,  ///< as a PyObject
   Unused,
 };
-constexpr Kind kind_of(DType dtype) { return dtype == DType::Opaque ? Kind::Object : Kind::Tensor; }
 
 /// The handle may be dropped without the GIL.
 Handle own_object(nb::object object);

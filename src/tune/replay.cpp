@@ -1,4 +1,3 @@
-#include <set>
 
 #include "support/hash.h"
 #include "support/text.h"
