@@ -38,7 +38,7 @@ void ProbeFinder::after_kernel(std::span<const ValueId> roots, std::span<const P
     if (!touched.contains(place.storage)) continue;
     // Updates complete the Scatter that follows them, and a Copy holds its operand.
     add(graph_[value].is<op::Updates>() ? value + 1 : value, place, plan);
-    while (graph_[value].is<op::Apply>() && graph_[value].as<op::Apply>()->op == ScalarOp::Copy) {
+    while (graph_[value].applies(ScalarOp::Copy)) {
       value = graph_[value].operands[0];
       add(value, place, plan);
     }

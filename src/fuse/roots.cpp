@@ -78,9 +78,7 @@ class RootChooser {
 
   /// Its operand is the better one to store.
   bool widens(const Node& node) const {
-    const auto* apply = node.as<op::Apply>();
-    return apply != nullptr && apply->op == ScalarOp::Cast &&
-           byte_size(graph_[node.operands[0]].dtype) < byte_size(node.dtype);
+    return node.applies(ScalarOp::Cast) && byte_size(graph_[node.operands[0]].dtype) < byte_size(node.dtype);
   }
 
   uint64_t inner_dim_of(ValueId value) const {

@@ -110,9 +110,8 @@ ValueId GraphBuilder::cast(ValueId value, DType dtype) {
     return constant(fixed->value, dtype, node.device, node.sizes);
   }
   // Widening a float loses nothing, so narrowing it back gives the original.
-  if (const auto* inner = node.as<op::Apply>(); inner != nullptr && inner->op == ScalarOp::Cast && is_float(dtype) &&
-                                                is_float(node.dtype) && byte_size(node.dtype) > byte_size(dtype) &&
-                                                graph_[node.operands[0]].dtype == dtype) {
+  if (node.applies(ScalarOp::Cast) && is_float(dtype) && is_float(node.dtype) &&
+      byte_size(node.dtype) > byte_size(dtype) && graph_[node.operands[0]].dtype == dtype) {
     return node.operands[0];
   }
   return share({op::Apply{ScalarOp::Cast}, dtype, node.device, node.sizes, {value}});

@@ -135,6 +135,7 @@ struct Node {
   bool is() const {
     return std::holds_alternative<T>(op);
   }
+  bool applies(ScalarOp wanted) const { return is<op::Apply>() && as<op::Apply>()->op == wanted; }
 };
 
 /// Whether each element depends on a whole row of the operand. Such a node is computed once, never at each use.

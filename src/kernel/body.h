@@ -77,6 +77,7 @@ struct Term {
   const T* as() const {
     return std::get_if<T>(&op);
   }
+  bool applies(ScalarOp wanted) const { return as<term::Apply>() != nullptr && as<term::Apply>()->op == wanted; }
 };
 
 /// A group as scalars over one iteration domain, with no loop order chosen yet.

@@ -8,8 +8,7 @@ namespace {
 using enum ScalarOp;
 
 const Term* if_applies(const Body& body, TermId id, ScalarOp op) {
-  const auto* apply = body.terms[id].as<term::Apply>();
-  return apply != nullptr && apply->op == op ? &body.terms[id] : nullptr;
+  return body.terms[id].applies(op) ? &body.terms[id] : nullptr;
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ std::optional<Product> find_product(const Body& body) {
 
   Product product{static_cast<TermId>(std::ranges::find_if(body.terms, is_sum) - body.terms.begin())};
   const Term& multiplication = body.terms[body.terms[product.sum].operands[0]];
-  if (multiplication.as<term::Apply>() == nullptr || multiplication.as<term::Apply>()->op != ScalarOp::Mul) return {};
+  if (!multiplication.applies(ScalarOp::Mul)) return {};
   const std::vector<Access> all = accesses(body);
   for (const int side : {0, 1}) {
     const auto load = std::ranges::find_if(

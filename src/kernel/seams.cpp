@@ -14,8 +14,7 @@ constexpr int64_t kMinRun = 16;
 
 /// The index that must not be negative, if the term chooses between two values that both take work.
 const Expr* test_of(const Body& body, const Term& term) {
-  const auto* apply = term.as<term::Apply>();
-  if (apply == nullptr || apply->op != ScalarOp::Select) return nullptr;
+  if (!term.applies(ScalarOp::Select)) return nullptr;
   const auto is_constant = [&](TermId operand) { return body.terms[operand].as<term::Constant>() != nullptr; };
   const auto* test = body.terms[term.operands[0]].as<term::NonNegative>();
   return test != nullptr && std::ranges::none_of(term.operands, is_constant) ? &test->value : nullptr;

@@ -41,9 +41,7 @@ class Keeper {
   bool is_worth_keeping(TermId id) const {
     const Term& term = body_.terms[id];
     // The operand of a widening cast takes less room.
-    const auto* apply = term.as<term::Apply>();
-    if (apply != nullptr && apply->op == ScalarOp::Cast &&
-        byte_size(body_.terms[term.operands[0]].dtype) < byte_size(term.dtype)) {
+    if (term.applies(ScalarOp::Cast) && byte_size(body_.terms[term.operands[0]].dtype) < byte_size(term.dtype)) {
       return false;
     }
     return budget_left(id, kWorkWorthKeeping) <= 0;

@@ -92,7 +92,7 @@ class Reader {
   void add_copies(Node& node) {
     for (ValueId& operand : node.operands) {
       const Node source = graph_[operand];
-      const bool is_copy = source.is<op::Apply>() && source.as<op::Apply>()->op == ScalarOp::Copy;
+      const bool is_copy = source.applies(ScalarOp::Copy);
       if (node.is<op::Updates>() ? is_copy : !node.is<op::View>() || !source.is<op::View>()) continue;
       graph_.nodes.push_back(
           {op::Apply{ScalarOp::Copy}, source.dtype, source.device, source.sizes, {operand}, {}, node.origin});

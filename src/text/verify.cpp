@@ -127,8 +127,7 @@ class NodeVerifier {
       require(std::exchange(sizes[dim], 1) != 1, "dimension ", dim, " has nothing to reduce");
     require(sizes == node_.sizes, "its sizes must be [", join(sizes), "]");
     if (!reduce.contracts) return;
-    const auto* product = operand(0).as<op::Apply>();
-    require(reduce.combine == Add && node_.dtype == DType::Float32 && product != nullptr && product->op == Mul,
+    require(reduce.combine == Add && node_.dtype == DType::Float32 && operand(0).applies(Mul),
             "a contraction adds products of f32");
   }
   void operator()(const op::Scan& scan) const {
