@@ -37,13 +37,9 @@ Features features_of(const Body& body) {
   const std::optional<Product> product = find_product(body);
   const std::vector<int> order =
       product && product->reuses_both() ? product->factors[product->inner_factor(body)].axes : memory_order(body);
-  const auto stride_of = [&](const Access& access) {
-    const std::optional<Expr> stride = order.empty() ? std::nullopt : stride_along(body, access, order.back());
-    return stride && !stride->mentions(Role::Axis) && !stride->mentions(Role::Data) ? std::abs(stride->hint()) : 0;
-  };
   Features features{distinct_bytes(body), 0, 0, total_work(body)};
   const auto count = [&](const Access& access, double scattered_share, double distant_share) {
-    const int64_t stride = stride_of(access);
+    const int64_t stride = order.empty() ? 0 : hinted_stride(body, access, order.back());
     if (stride > 1) features.scattered_bytes += scattered_share * access.bytes;
     if (stride * byte_size(body.buffers[access.buffer].dtype) >= kLineBytes && access.bytes > kCachedBytes)
       features.distant_bytes += distant_share * access.bytes;

@@ -26,10 +26,6 @@ constexpr int64_t kMaxRowLength = 1 << 18;
 constexpr int64_t kMinHeldBytes = 1 << 20;
 constexpr int64_t kHeldShare = 32;
 
-int64_t bytes_of(const Storage& storage) {
-  return storage.dtype == DType::Opaque ? 0 : storage.elements.hint() * byte_size(storage.dtype);
-}
-
 /// What decides the company that a kernel may keep.
 struct Traits {
   Device device;
@@ -58,7 +54,7 @@ class Batcher {
     for (const Place& output : layouts.outputs) outputs_.insert(layouts.storages[output.storage].memory);
     int64_t input_bytes = 0;
     for (const Version& storage : layouts.storages) {
-      if (storage.kind == Storage::Kind::Input && storage.next < 0) input_bytes += bytes_of(storage);
+      if (storage.kind == Storage::Kind::Input && storage.next < 0) input_bytes += storage.hinted_bytes();
     }
     most_held_bytes_ = std::max(kMinHeldBytes, input_bytes / kHeldShare);
   }
@@ -122,7 +118,7 @@ class Batcher {
   int64_t added_bytes(const Batch& batch, const Traits& traits) const {
     int64_t bytes = 0;
     for (const StorageId storage : traits.temporaries) {
-      if (!batch.traits.temporaries.contains(storage)) bytes += bytes_of(layouts_.storages[storage]);
+      if (!batch.traits.temporaries.contains(storage)) bytes += layouts_.storages[storage].hinted_bytes();
     }
     return bytes;
   }

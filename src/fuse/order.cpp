@@ -34,8 +34,7 @@ class Ledger {
       : launches_(launches), blocks_(layouts.storages.size()) {
     for (int launch = 0; launch < launches.size(); ++launch) {
       for (const StorageId id : launches[launch].blocks) {
-        const Storage& storage = layouts.storages[id];
-        blocks_[id].bytes = storage.elements.hint() * byte_size(storage.dtype);
+        blocks_[id].bytes = layouts.storages[id].hinted_bytes();
         blocks_[id].users.insert(launch);
       }
     }

@@ -6,12 +6,6 @@
 namespace fusile {
 namespace {
 
-/// Where a step stands in the user's program. A Copy that the layout pass appended stands with what it copies.
-int program_position(const Graph& graph, const Layouts& layouts, ValueId value) {
-  while (value >= layouts.first_appended) value = graph[value].operands[0];
-  return value;
-}
-
 void order_by_memory(Steps& steps, const Graph& graph, const Layouts& layouts) {
   std::vector<std::vector<int>> writers(layouts.storages.size());
   for (int step = 0; step < steps.values.size(); ++step) {
@@ -100,7 +94,7 @@ void order_by_effects(Steps& steps, const Graph& graph, const Layouts& layouts, 
       const auto binder = binders.find(id);
       if (binder == binders.end()) continue;
       steps.dependencies.add(binder->second, step);
-      const auto next_effect = effects.lower_bound(program_position(graph, layouts, value));
+      const auto next_effect = effects.lower_bound(layouts.original_of(graph, value));
       if (next_effect != effects.begin()) steps.dependencies.add(std::prev(next_effect)->second, step);
     }
   }
@@ -117,7 +111,7 @@ Steps find_steps(const Graph& graph, const Layouts& layouts, const std::vector<b
     if (!roots[value] && !layouts.calls.contains(value)) continue;
     values.push_back(value);
     loads.push_back(roots[value] ? extractor.cone_of({&value, 1}).loaded : std::vector<ValueId>());
-    positions.push_back(program_position(graph, layouts, value));
+    positions.push_back(layouts.original_of(graph, value));
   }
   Steps steps{std::move(values), std::move(loads), Dependencies(positions)};
   order_by_memory(steps, graph, layouts);

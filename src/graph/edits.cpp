@@ -18,7 +18,6 @@ namespace {
 constexpr int kMaxNesting = 64;
 
 bool is_edit(const Node& node) { return node.is<op::Cat>() || node.is<op::Scatter>() || overwritten_operand(node); }
-bool writes(const Edit& edit) { return std::ranges::count(edit.kept, false) > 0; }
 
 /// Some edits, and the earlier state of the whole input that they start from.
 struct Chain {
@@ -129,7 +128,7 @@ std::optional<std::vector<ValueId>> timely_readers(const Graph& graph, ValueId i
       if (deadline < graph.size() && (user > deadline || outlives_its_step(user))) return {};
       if (deadline < graph.size()) readers.push_back(user);
     }
-    if (state != input && writes(edits.at(state))) deadline = state;
+    if (state != input && edits.at(state).writes()) deadline = state;
   }
   return readers;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <set>
@@ -19,6 +20,8 @@ struct Edit {
   Place place;  ///< within the input; the storage is left unset
   /// By operand: whether it is there already. The other pieces of a Cat are written.
   std::vector<bool> kept;
+
+  bool writes() const { return std::ranges::count(kept, false) > 0; }
 };
 
 struct Edits {

@@ -152,7 +152,7 @@ class LayoutPass {
     place.storage = latest;
     if (node.is<op::Scatter>()) {
       place = scattered(node, place);
-    } else if (std::ranges::count(edit.kept, false) > 0) {
+    } else if (edit.writes()) {
       place.storage = placer_.next_version(latest);
       const std::vector<Place> slices = piece_places(graph_, node, place);
       for (size_t k = 0; k < slices.size(); ++k) {
@@ -205,9 +205,14 @@ std::optional<Place> view_of(const Place& place, const Node& view) {
   return Place{place.storage, place.dtype, view.sizes, *layout};
 }
 
-std::string Layouts::origin_of(const Graph& graph, ValueId value) const {
+ValueId Layouts::original_of(const Graph& graph, ValueId value) const {
   while (value >= first_appended) value = graph[value].operands[0];
-  return graph[value].origin >= 0 ? graph.origins[graph[value].origin].name : "a copy";
+  return value;
+}
+
+std::string Layouts::origin_of(const Graph& graph, ValueId value) const {
+  const int origin = graph[original_of(graph, value)].origin;
+  return origin >= 0 ? graph.origins[origin].name : "a copy";
 }
 
 Layouts assign_layouts(Graph& graph) { return LayoutPass(graph).run(); }

@@ -40,6 +40,8 @@ struct Layouts {
   /// This node and all later ones were added by the pass.
   ValueId first_appended = 0;
 
+  /// The value itself or, for one that the pass added, what it is a copy of.
+  ValueId original_of(const Graph& graph, ValueId value) const;
   /// The name of the user's operator that made the value, or what it is a copy of.
   std::string origin_of(const Graph& graph, ValueId value) const;
 };

@@ -35,7 +35,7 @@ std::optional<StorageId> adoptable(Placer& placer, const Outputs& outputs) {
   if (!storage || placer.reaches_input(*storage)) return {};
   // A kernel had better compute just the part that is returned, and a small part should not keep the rest alive.
   const Storage& found = placer.layouts().storages[*storage];
-  const int64_t bytes = found.elements.hint() * byte_size(found.dtype);
+  const int64_t bytes = found.hinted_bytes();
   const int64_t worthwhile = found.kind == Storage::Kind::Allocated ? bytes : bytes / 2;
   return bytes_reached(placer.graph(), outputs).hint() >= worthwhile ? storage : std::nullopt;
 }

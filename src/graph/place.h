@@ -18,6 +18,8 @@ struct Storage {
   Device device;
   Expr elements;
   int position = -1;
+
+  int64_t hinted_bytes() const { return elements.hint() * byte_size(dtype); }
 };
 
 /// A tensor within a storage. The layout is in elements of `dtype`, which need not be the storage's.

@@ -37,6 +37,11 @@ std::optional<Expr> stride_along(const Body& body, const Access& access, int axi
   return linear ? std::optional(linear->coefficient) : std::nullopt;
 }
 
+int64_t hinted_stride(const Body& body, const Access& access, int axis) {
+  const std::optional<Expr> stride = stride_along(body, access, axis);
+  return stride && !stride->mentions(Role::Axis) && !stride->mentions(Role::Data) ? std::abs(stride->hint()) : 0;
+}
+
 double typical_stride(const Body& body, const Access& access, int axis) {
   if ((access.axes >> axis & 1) == 0) return 0;
   const auto offset_at = [&](int64_t position) {

@@ -24,6 +24,8 @@ std::vector<Access> accesses(const Body& body);
 /// How far the access moves per step along `axis`, if that is the same everywhere.
 std::optional<Expr> stride_along(const Body& body, const Access& access, int axis);
 
+/// The distance between neighbours along `axis`, or 0 if there is no one distance.
+int64_t hinted_stride(const Body& body, const Access& access, int axis);
 /// The distance between neighbours along `axis`, near the start of the domain. It is 0 if the access does not move,
 /// and very large where an index tensor decides.
 double typical_stride(const Body& body, const Access& access, int axis);

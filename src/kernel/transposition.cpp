@@ -17,12 +17,6 @@ struct Run {
   std::vector<int> axes;
 };
 
-/// The distance between neighbours along `axis`, or 0 if there is no one distance.
-int64_t hinted_stride(const Body& body, const Access& access, int axis) {
-  const std::optional<Expr> stride = stride_along(body, access, axis);
-  return stride && !stride->mentions(Role::Axis) && !stride->mentions(Role::Data) ? std::abs(stride->hint()) : 0;
-}
-
 Run run_of(const Body& body, const Access& access) {
   std::multimap<int64_t, int> by_stride;
   for (int axis = 0; axis < body.axes.size(); ++axis) {

@@ -63,8 +63,7 @@ int64_t first_byte(const Place& place) { return place.layout.offset.hint() * byt
 int64_t input_bytes(const std::vector<Storage>& storages) {
   int64_t bytes = 0;
   for (const Storage& storage : storages) {
-    if (storage.kind == Storage::Kind::Input && storage.dtype != DType::Opaque)
-      bytes += storage.elements.hint() * byte_size(storage.dtype);
+    if (storage.kind == Storage::Kind::Input) bytes += storage.hinted_bytes();
   }
   return bytes;
 }
