@@ -82,9 +82,28 @@ int64_t truncate(double value) {
 }  // namespace
 
 int byte_size(DType dtype) { return kDTypes[static_cast<int>(dtype)].bytes; }
+DType integer_as_wide_as(DType dtype) {
+  constexpr std::array kIntegers{DType::Int8, DType::Int16, DType::Int32, DType::Int64};
+  return kIntegers[std::countr_zero(static_cast<unsigned>(byte_size(dtype)))];
+}
+
 std::string to_text(DType dtype) { return std::string(kDTypes[static_cast<int>(dtype)].name); }
 std::string to_text(Device device) { return device.kind == Device::Kind::Cpu ? "cpu" : text("cuda:", device.index); }
 const ScalarOpInfo& info(ScalarOp op) { return kScalarOps[static_cast<int>(op)]; }
+
+bool is_defined_on(ScalarOp op, DType dtype) {
+  using enum ScalarOp;
+  if (op == Copy || op == Select) return true;
+  if (op == Bitcast) return dtype != DType::Bool;
+  if (is_float8(dtype)) return false;
+  if (op == Cast) return true;
+  if (is_half(dtype)) return false;
+  if (is_comparison(op)) return true;
+  if (op >= Not && op <= Xor) return !is_float(dtype);
+  if (op == Shl || op == Shr) return is_integer(dtype);
+  if (op == Threefry) return dtype == DType::Int32;
+  return op >= Fma ? is_float(dtype) : dtype != DType::Bool;
+}
 
 Scalar convert(Scalar value, DType dtype) {
   return std::visit(

@@ -10,6 +10,8 @@
 namespace fusile {
 
 int byte_size(DType dtype);
+/// The signed one.
+DType integer_as_wide_as(DType dtype);
 /// The 8-bit floats do not count, since kernels see only their bits.
 constexpr bool is_float(DType dtype) { return dtype >= DType::Float16 && dtype <= DType::Float64; }
 constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
@@ -76,6 +78,8 @@ constexpr bool is_integer_division(ScalarOp op, DType dtype) {
   return (op == ScalarOp::Div || op == ScalarOp::Rem) && is_integer(dtype);
 }
 
+/// Whether the operation is defined on operands of that type. For Select, it is that of the alternatives.
+bool is_defined_on(ScalarOp op, DType dtype);
 /// The value that leaves any other unchanged under `combine`: Add, Mul, Min, Max, And or Or.
 Scalar identity_of(ScalarOp combine, DType dtype);
 

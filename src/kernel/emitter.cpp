@@ -1,8 +1,6 @@
 #include "kernel/emitter.h"
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <numeric>
 
 #include "kernel/strided_load.h"
@@ -15,8 +13,7 @@ namespace fusile {
 namespace {
 
 Reg from_bits(CodeBuilder& code, Reg bits, DType dtype) {
-  constexpr std::array kIntegers{DType::Int8, DType::Int16, DType::Int32, DType::Int64};
-  return code.bitcast(code.cast(bits, kIntegers[std::countr_zero<unsigned>(byte_size(dtype))]), dtype);
+  return code.bitcast(code.cast(bits, integer_as_wide_as(dtype)), dtype);
 }
 
 }  // namespace

@@ -223,19 +223,6 @@ bool is_value(const Node& node) { return !node.is<op::Call>() && !node.is<op::Up
 
 }  // namespace
 
-bool is_defined_on(ScalarOp op, DType dtype) {
-  if (op == Copy || op == Select) return true;
-  if (op == Bitcast) return dtype != DType::Bool;
-  if (is_float8(dtype)) return false;
-  if (op == Cast) return true;
-  if (is_half(dtype)) return false;
-  if (is_comparison(op)) return true;
-  if (op >= Not && op <= Xor) return !is_float(dtype);
-  if (op == Shl || op == Shr) return is_integer(dtype);
-  if (op == Threefry) return dtype == DType::Int32;
-  return op >= Fma ? is_float(dtype) : dtype != DType::Bool;
-}
-
 void verify(const Graph& graph, const Node& node) {
   verify_sizes(node.sizes);
   const bool is_outside = node.is<op::Input>() || node.is<op::Call>() || node.is<op::Result>();

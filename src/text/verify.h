@@ -11,7 +11,4 @@ void verify(const Graph& graph, const Node& node);
 void verify(const Graph& graph, const Contract::Output& output);
 void verify(const Graph& graph, const Contract::Mutation& mutation);
 
-/// Whether the operation is defined on operands of that type. For Select, it is that of the alternatives.
-bool is_defined_on(ScalarOp op, DType dtype);
-
 }  // namespace fusile

@@ -44,11 +44,6 @@ class NumberReader final : public LibraryCall {
   std::vector<int> size_ids_;
 };
 
-DType integer_as_wide_as(DType dtype) {
-  constexpr std::array kIntegers{DType::Int8, DType::Int16, DType::Int32, DType::Int64};
-  return kIntegers[std::countr_zero(static_cast<unsigned>(byte_size(dtype)))];
-}
-
 }  // namespace
 
 ValueId pass_as_parameters(GraphBuilder& graph, Symbols& symbols, ValueId number, Device device) {

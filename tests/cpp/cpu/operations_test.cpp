@@ -17,15 +17,6 @@ using reference::Tensor;
 const std::vector<DType> kDTypes{Bool, UInt8, Int8, Int16, Int32, Int64, Float16, BFloat16, Float32, Float64};
 constexpr int64_t kLength = 203;
 
-bool takes(ScalarOp op, DType dtype) {
-  if (is_half(dtype)) return false;
-  if (is_comparison(op)) return true;
-  if (op >= Not && op <= Xor) return !is_float(dtype);
-  if (op == Shl || op == Shr) return is_integer(dtype);
-  if (op == Threefry) return dtype == DType::Int32;
-  return op >= Fma ? is_float(dtype) : dtype != Bool;
-}
-
 /// Keeps an integer divisor or shift count legal.
 ValueId second_operand(TestGroup& group, ScalarOp op, ValueId value) {
   const DType dtype = group[value].dtype;
@@ -56,7 +47,7 @@ TEST_P(EveryDType, Operations) {
   const ValueId y = group.argument(GetParam(), {kLength});
   std::vector<ValueId> outputs{group.apply(Select, {group.argument(Bool, {kLength}), x, y})};
   for (auto op = Neg; op <= Atan2; op = static_cast<ScalarOp>(static_cast<int>(op) + 1)) {
-    if (!takes(op, GetParam())) continue;
+    if (!is_defined_on(op, GetParam())) continue;
     std::vector<ValueId> operands{x, second_operand(group, op, y), outputs[0]};
     operands.resize(info(op).arity);
     outputs.push_back(group.apply(op, operands));

@@ -11,15 +11,6 @@ using enum ScalarOp;
 /// Vectors and a remainder.
 const Shape kOddLength{203};
 
-bool takes(ScalarOp op, DType dtype) {
-  if (is_half(dtype)) return false;
-  if (is_comparison(op)) return true;
-  if (op >= Not && op <= Xor) return !is_float(dtype);
-  if (op == Shl || op == Shr) return is_integer(dtype);
-  if (op == Threefry) return dtype == DType::Int32;
-  return op >= Fma ? is_float(dtype) : dtype != DType::Bool;
-}
-
 /// Numbers whose sums and exponentials stay finite, so that every element of a result is a sharp test.
 void fill_modestly(std::span<const reference::Tensor> inputs) {
   reference::Dice dice(2);
@@ -46,7 +37,7 @@ Case every_operation(DType dtype) {
   test.output(test.graph.apply(Select, {condition, a, test.constant(-2.5, a)}));
   for (int i = static_cast<int>(Neg); i <= static_cast<int>(Atan2); ++i) {
     const auto op = static_cast<ScalarOp>(i);
-    if (!takes(op, dtype)) continue;
+    if (!is_defined_on(op, dtype)) continue;
     std::vector<ValueId> operands{a, b, a};
     operands.resize(info(op).arity);
     if (op == Shl || op == Shr) {
