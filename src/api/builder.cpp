@@ -48,10 +48,6 @@ Tensor add(std::string_view name, const std::vector<Tensor>& operands, const std
   }
 }
 
-void require(bool holds, const auto&... complaint) {
-  if (!holds) throw Error(text(complaint...));
-}
-
 int dimension(int dim, int rank) {
   require(dim >= -rank && dim < rank, "there is no dimension ", dim);
   return dim < 0 ? dim + rank : dim;

@@ -3,6 +3,15 @@
 #include "fusile/basics.h"
 #include "support/text.h"
 
+namespace fusile {
+
+/// Checks what the caller gave. Throws Error, with the parts as its message.
+void require(bool holds, const auto&... complaint) {
+  if (!holds) throw Error(text(complaint...));
+}
+
+}  // namespace fusile
+
 /// Checks an invariant in every build. The message is a list of parts, evaluated only on failure.
 #define FUSILE_CHECK(condition, ...) \
   ((condition) ? void() : FUSILE_FAIL(#condition, " is false" __VA_OPT__(, ": ", ) __VA_ARGS__))

@@ -23,6 +23,10 @@ size_t weight(const Expr& value, size_t most) {
   return total;
 }
 
+void limit_parts(size_t parts) {
+  require(parts <= Scanner::kMaxTerms, "the expression has more than ", Scanner::kMaxTerms, " parts");
+}
+
 }  // namespace
 
 std::string_view Scanner::rest() {
@@ -114,7 +118,7 @@ std::string Scanner::string() {
 
 /// Products of sums are multiplied out, so a short text can stand for a huge expression.
 Expr Scanner::bounded(Expr value) {
-  if (weight(value, kMaxTerms) > kMaxTerms) throw Error(text("the expression has more than ", kMaxTerms, " parts"));
+  limit_parts(weight(value, kMaxTerms));
   return value;
 }
 
@@ -139,15 +143,14 @@ Expr Scanner::product(const Shape& dims, int depth) {
     // An operand such as %3 follows some expressions.
     if (!multiplies && !divides && !(rest().starts_with("% ") && accept("%"))) return is_negated ? -total : total;
     const Expr other = atom(dims, depth);
-    if (multiplies && weight(total, kMaxTerms) * weight(other, kMaxTerms) > kMaxTerms)
-      throw Error(text("the expression has more than ", kMaxTerms, " parts"));
+    if (multiplies) limit_parts(weight(total, kMaxTerms) * weight(other, kMaxTerms));
     if (!multiplies && other.range().max <= 0) throw Error("a divisor must be positive");
     total = bounded(multiplies ? total * other : divides ? floor_div(total, other) : mod(total, other));
   }
 }
 
 Expr Scanner::atom(const Shape& dims, int depth) {
-  if (++atoms_ > kMaxTerms) throw Error(text("the expression has more than ", kMaxTerms, " parts"));
+  limit_parts(++atoms_);
   if (accept("(")) {
     Expr inner = sum(dims, depth + 1);
     expect(")");

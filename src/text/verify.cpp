@@ -13,10 +13,6 @@ using enum ScalarOp;
 /// More than any memory holds, and few enough that their bytes can be counted.
 constexpr int64_t kMaxElements = int64_t{1} << 56;
 
-void require(bool holds, const auto&... complaint) {
-  if (!holds) throw Error(text(complaint...));
-}
-
 /// With each symbolic size replaced by its example. Unlike `hint`, it throws on overflow.
 Expr in_example(const Expr& value) {
   return substitute(value, [](const Expr& variable) {

@@ -10,13 +10,15 @@ bool Referee::has_time(double share) const {
   return std::chrono::steady_clock::now() - start_ < std::chrono::duration<double>(share * settings_.seconds);
 }
 
+std::string Referee::key_of(const Contest& contest) const { return text("contest ", machine_, '\n', contest); }
+
 std::optional<bool> Referee::recall(const Contest& contest) {
   // Less work is faster.
   if (contest[0].calls.empty() || contest[1].calls.empty()) return !contest[0].calls.empty();
   for (const Side& side : contest) {
     if (!std::ranges::all_of(side.calls, &Call::can_be_timed)) return false;
   }
-  const std::string key = text("contest ", machine_, '\n', contest);
+  const std::string key = key_of(contest);
   if (verdicts_.contains(key)) return verdicts_.at(key);
   const std::optional<std::string> kept = settings_.cache.find(key);
   if (!kept) return {};
@@ -37,7 +39,7 @@ bool Referee::challenger_wins(Measurement measurement) {
   if (const std::optional<bool> known = recall(contest)) return *known;
   if (!has_time()) return false;
 
-  const std::string key = text("contest ", machine_, '\n', contest);
+  const std::string key = key_of(contest);
   try {
     measurement.outcome = race(settings_.timer->start(contest));
   } catch (const std::exception& failure) {

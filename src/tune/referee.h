@@ -20,6 +20,7 @@ class Referee {
   bool challenger_wins(Measurement measurement);
 
  private:
+  std::string key_of(const Contest& contest) const;
   std::optional<bool> recall(const Contest& contest);
 
   const Settings& settings_;
