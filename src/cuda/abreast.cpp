@@ -11,8 +11,6 @@ Launch lower(const Body& body, const Facts& facts, const Abreast& how) {
   CodeBuilder code(signature_of(body, facts));
   const Expr band = code.coordinate(ins::Coordinate::Kind::Block, bands);
   const Expr vector = code.coordinate(ins::Coordinate::Kind::Thread, floor_div(order.row_length, how.lanes));
-  std::vector<TermId> results;
-  for (const Body::Store& store : body.stores) results.push_back(store.value);
 
   // Other members may have more bands, and so may the last block, which the simplifier must not rule out.
   const Expr any_band = code.coordinate(ins::Coordinate::Kind::Block, int64_t{1} << 31);
@@ -25,7 +23,7 @@ Launch lower(const Body& body, const Facts& facts, const Abreast& how) {
         const Position row = position_in(code, (band * how.trips + trip) * how.unroll + step, order.row_count, 1);
         steps.push_back(column.at(order.rows, row.element, row.mask));
       }
-      load_early(body, steps, results);
+      load_early(body, steps, stored_values(body));
       for (Emitter& step : steps) step.store_all();
     });
   });

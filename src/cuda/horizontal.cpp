@@ -20,7 +20,6 @@ namespace {
 constexpr const char* kName = "fusile_horizontal";
 /// What a thread should be waiting for. It is more than in a plain kernel, since looking up the member takes time too.
 constexpr int kBundleBytesInFlight = 64;
-constexpr int kTiledThreads = 256;
 
 struct Family {
   int members;
@@ -115,13 +114,12 @@ std::optional<Launch> lower_tiled(const Body& body, const Facts& facts, const Sc
 
 /// The family's function, and how many units a member takes up.
 std::pair<Launch, Expr> lower_member(const Body& body, const Facts& facts, const Schedule& schedule, const Gpu& gpu) {
-  const auto knob = [&](const char* name) { return static_cast<int>(schedule.knobs.at(name)); };
-  if (knob("abreast") != 0) {
+  if (schedule.knob("abreast") != 0) {
     const OutputOrder order = order_by_output(body);
-    int lanes = widest_lanes(body, facts, order.columns, knob("lanes"));
+    int lanes = widest_lanes(body, facts, order.columns, schedule.knob("lanes"));
     while (!exact_div(order.row_length, lanes)) lanes /= 2;
-    const int unroll = unroll_of(body, lanes, knob("unroll"));
-    const int trips = std::max(1, knob("band") / unroll);
+    const int unroll = unroll_of(body, lanes, schedule.knob("unroll"));
+    const int trips = std::max(1, schedule.knob("band") / unroll);
     return {lower(body, facts, Abreast{lanes, unroll, trips}), floor_div(order.row_length, lanes)};
   }
   Launches lowered;
@@ -130,8 +128,9 @@ std::pair<Launch, Expr> lower_member(const Body& body, const Facts& facts, const
     how.split = 1;
     lowered = lower(body, facts, how);
   } else {
-    const int lanes = widest_lanes(body, facts, memory_order(body), knob("lanes"));
-    lowered = lower(body, facts, Pointwise{knob("threads"), lanes, unroll_of(body, lanes, knob("unroll"))});
+    const int lanes = widest_lanes(body, facts, memory_order(body), schedule.knob("lanes"));
+    lowered =
+        lower(body, facts, Pointwise{schedule.knob("threads"), lanes, unroll_of(body, lanes, schedule.knob("unroll"))});
   }
   return {lowered.launches.at(0), lowered.launches[0].blocks};
 }
@@ -189,7 +188,7 @@ std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Fac
     functions.back().name = text("family", families.size());
     families.push_back({members, body.buffers.size(), body.sizes.size(), units, abreast ? function.blocks : 0});
   }
-  const int threads = abreast ? static_cast<int>(schedule.knobs.at("threads")) : functions[0].threads;
+  const int threads = abreast ? schedule.knob("threads") : functions[0].threads;
   const size_t words = schedule.knobs.at("table_words");
   std::string source =
       print(functions, Linkage::Inline) + Table::print_kernel(kName, functions, words, threads, abreast);

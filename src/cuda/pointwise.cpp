@@ -8,12 +8,6 @@
 namespace fusile::cuda {
 namespace {
 
-std::vector<TermId> stored_values(const Body& body) {
-  std::vector<TermId> results;
-  for (const Body::Store& store : body.stores) results.push_back(store.value);
-  return results;
-}
-
 Launches lower_by_columns(const Body& body, const Facts& facts, const Pointwise& how, std::span<const int> order) {
   FUSILE_CHECK(body.is_pointwise() && how.column_axes < order.size(), how.schedule());
   const std::span<const int> columns = order.last(how.column_axes);
@@ -54,9 +48,10 @@ Launches lower_by_columns(const Body& body, const Facts& facts, const Pointwise&
 }  // namespace
 
 Pointwise Pointwise::from(const Schedule& schedule) {
-  const auto knob = [&](const char* name) { return static_cast<int>(schedule.knobs.at(name)); };
-  return {
-      .threads = knob("threads"), .lanes = knob("lanes"), .unroll = knob("unroll"), .column_axes = knob("column_axes")};
+  return {.threads = schedule.knob("threads"),
+          .lanes = schedule.knob("lanes"),
+          .unroll = schedule.knob("unroll"),
+          .column_axes = schedule.knob("column_axes")};
 }
 
 Schedule Pointwise::schedule() const {

@@ -15,9 +15,9 @@ constexpr int64_t kMaxStashedLength = 1 << 24;
 }  // namespace
 
 Reduction Reduction::from(const Schedule& schedule) {
-  const auto knob = [&](const char* name) { return static_cast<int>(schedule.knobs.at(name)); };
-  return {knob("across") != 0, knob("lanes"),  knob("team"),      knob("teams"),   knob("unroll"),
-          knob("split"),       knob("blocks"), knob("peel") != 0, knob("cluster"), knob("stash") != 0};
+  return {schedule.knob("across") != 0, schedule.knob("lanes"),     schedule.knob("team"),   schedule.knob("teams"),
+          schedule.knob("unroll"),      schedule.knob("split"),     schedule.knob("blocks"), schedule.knob("peel") != 0,
+          schedule.knob("cluster"),     schedule.knob("stash") != 0};
 }
 
 Schedule Reduction::schedule() const {

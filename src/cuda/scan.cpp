@@ -29,8 +29,7 @@ Totals scan_team(CodeBuilder& code, ScalarOp combine, Reg value, const Expr& mem
 }  // namespace
 
 Scan Scan::from(const Schedule& schedule) {
-  const auto knob = [&](const char* name) { return static_cast<int>(schedule.knobs.at(name)); };
-  return {.team = knob("team"), .teams = knob("teams"), .unroll = knob("unroll")};
+  return {.team = schedule.knob("team"), .teams = schedule.knob("teams"), .unroll = schedule.knob("unroll")};
 }
 
 Schedule Scan::schedule() const { return {std::string(kKind), {{"team", team}, {"teams", teams}, {"unroll", unroll}}}; }

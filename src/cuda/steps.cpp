@@ -4,6 +4,12 @@
 
 namespace fusile::cuda {
 
+std::vector<TermId> stored_values(const Body& body) {
+  std::vector<TermId> results;
+  for (const Body::Store& store : body.stores) results.push_back(store.value);
+  return results;
+}
+
 std::vector<TermId> results_of(const Body& body, const Stage& stage) {
   std::vector<TermId> results;
   for (const TermId reduction : stage.reductions) results.push_back(body.terms[reduction].operands[0]);

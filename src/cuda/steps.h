@@ -15,6 +15,7 @@ struct Position {
 /// The elements of vector number `vector`, which may lie past the `count` that there are.
 Position position_in(CodeBuilder& code, const Expr& vector, const Expr& count, int lanes);
 
+std::vector<TermId> stored_values(const Body& body);
 /// The values that a pass reduces or stores.
 std::vector<TermId> results_of(const Body& body, const Stage& stage);
 

@@ -13,7 +13,6 @@ namespace {
 constexpr int64_t kMinTilePoints = 256;
 constexpr int kCacheLineBytes = 128;
 constexpr int kSectorBytes = 32;
-constexpr int kBlockThreads = 256;
 
 Schedule schedule_of(const Tiles& tiles, int64_t threads, std::array<int, 2> lanes) {
   Schedule schedule = tiles.schedule();
@@ -65,10 +64,10 @@ class Lowering {
       : body_(body),
         tiles_(body, transposition, schedule),
         phases_(split_into_phases(body, transposition)),
-        threads_(static_cast<int>(schedule.knobs.at("threads"))),
+        threads_(schedule.knob("threads")),
         code_(signature_of(body, facts)) {
     for (const int side : {0, 1}) {
-      const auto lanes = static_cast<int>(schedule.knobs.at(side == 0 ? "lanes_0" : "lanes_1"));
+      const auto lanes = schedule.knob(side == 0 ? "lanes_0" : "lanes_1");
       const Body::Buffer& heaviest = body.buffers[transposition.sides[side].accesses[0].buffer];
       // Strips let a thread work out the address of a row once for several steps. On one side they also keep a warp's
       // columns within the banks. Rows that are whole may follow each other in memory, and are not cut.
@@ -183,7 +182,7 @@ std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Facts& 
     while (lanes[side] > 1 && !vectorises(body, facts, tiles, heaviest, side, lanes[side])) lanes[side] /= 2;
   }
   const auto threads = static_cast<int64_t>(std::bit_floor<uint64_t>(tiles.points() / std::max(lanes[0], lanes[1])));
-  return schedule_of(tiles, std::clamp<int64_t>(threads, kWarpThreads, kBlockThreads), lanes);
+  return schedule_of(tiles, std::clamp<int64_t>(threads, kWarpThreads, kTiledThreads), lanes);
 }
 
 std::vector<Schedule> alternative_transposes(const Body& body) {

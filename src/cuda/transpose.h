@@ -12,6 +12,8 @@ namespace fusile::cuda {
 
 /// The most that may cross one tile. Gaps may add a quarter.
 constexpr int64_t kMaxTileBytes = kMaxSharedBytes * 3 / 4;
+/// The block of a tile that is large enough for it.
+constexpr int kTiledThreads = 256;
 
 /// The tiled schedule that should be fastest, or why the plain one is as good.
 std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Facts& facts, const Gpu& gpu,

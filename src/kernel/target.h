@@ -38,6 +38,7 @@ struct Schedule {
   std::map<std::string, int64_t> knobs;
   /// For the report: why another kind was passed over.
   std::string remark = {};
+  int knob(const std::string& name) const { return static_cast<int>(knobs.at(name)); }
   bool operator==(const Schedule& other) const { return kind == other.kind && knobs == other.knobs; }
 };
 std::string to_text(const Schedule& schedule);
