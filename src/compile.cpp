@@ -42,7 +42,7 @@ Program compile(const Graph& graph, const Targets& targets, const Interruption& 
     return targets(device);
   };
 
-  // Layouts and destinations, then fusion, then an order for the steps, then which buffers are overwritten.
+  // Layouts, then fusion, then an order for the steps, then which buffers are overwritten.
   const Plan plan = reuse_dead_buffers(planner(graph, interruptible));
   dump("plan.txt", [&] { return to_text(plan); });
   // Liveness, and a schedule and machine code for each distinct kernel.

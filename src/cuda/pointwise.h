@@ -13,11 +13,11 @@ struct Pointwise {
   static constexpr std::string_view kKind = "pointwise";
 
   int threads;
-  int lanes;  ///< a power of two, at most `threads`
-  int unroll;
+  int lanes;   ///< a power of two, at most `threads`
+  int unroll;  ///< vectors for each thread
   /// If not 0, so many of the innermost axes are columns, whose count `lanes` must divide. A thread then keeps to one
   /// vector of columns and steps along the next axis, so what does not vary along that axis is computed once.
-  int column_axes = 0;  ///< vectors for each thread
+  int column_axes = 0;
 
   static Pointwise from(const Schedule& schedule);
   Schedule schedule() const;

@@ -121,8 +121,8 @@ Attempt of_remainder(const Expr& x, const Expr& d) {
   return Division{mod(inner.quotient, *k), inner.remainder};
 }
 
-// (y // a + c) // d  ==  (y + a * c) // (a * d),   for a constant c: with a variable, the dividend could outgrow 32
-// bits
+// (y // a + c) // d  ==  (y + a * c) // (a * d),   for a constant c. With a variable, the dividend could outgrow
+// 32 bits.
 Expr irreducible_quotient(const Expr& x, const Expr& d) {
   const bool shifted = x.kind() == Kind::Sum && x.operands().size() == 2 && x.operands()[1].constant();
   const Expr& inner = shifted ? x.operands()[0] : x;

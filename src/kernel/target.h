@@ -73,7 +73,7 @@ struct Machine {
   double bytes_per_second;
   double additions_per_second;
   int wide_alignment;    ///< the alignment, in bytes, that is worth a variant
-  bool narrows_indices;  ///< whether 32-bit indices are
+  bool narrows_indices;  ///< whether 32-bit indices are worth one
   /// How many more times a byte costs where each lane touches a cache line of its own.
   double distant_penalty = 0;
   /// Equal for devices whose timings carry over to each other. The target owns the text.

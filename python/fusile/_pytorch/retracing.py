@@ -1,4 +1,4 @@
-"""Tracing again, after a user's pass."""
+"""Tracing again, after a user's pass or freezing has changed a graph."""
 
 # mypy: allow-untyped-calls, disable-error-code="attr-defined"
 
