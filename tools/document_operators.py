@@ -45,7 +45,8 @@ not contiguous.
 ## Compiled
 
 Even these go to ATen for complex, sparse or quantized tensors, on other devices than the CPU and CUDA, and for a few
-kinds of argument, such as a mask for an index or a scatter on a GPU in deterministic mode.
+kinds of argument, such as a mask for an index or a scatter on a GPU in deterministic mode. Matrix products and
+convolutions go there too, but for [some of float32 on the CPU](usage.md#matrix-products).
 
 {compiled}
 
