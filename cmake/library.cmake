@@ -10,7 +10,7 @@ target_include_directories(fusile PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(fusile PUBLIC cxx_std_20)
 # Its threads outlive any call, so it must never be unloaded.
-target_link_options(fusile PRIVATE LINKER:--gc-sections,--exclude-libs,ALL,--as-needed,-z,nodelete)
+target_link_options(fusile PRIVATE LINKER:-z,nodelete)
 set_target_properties(fusile PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
 add_executable(fusile_command ${PROJECT_SOURCE_DIR}/src/main.cpp)

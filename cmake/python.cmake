@@ -7,8 +7,6 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/torch/*.cpp)
 nanobind_add_module(_fusile STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_fusile PRIVATE fusile_cli fusile_aten)
-# Nothing of LLVM is exported, so the extension can share a process with another copy of it.
-target_link_options(_fusile PRIVATE LINKER:--gc-sections,--exclude-libs,ALL,--as-needed)
 install(TARGETS _fusile LIBRARY DESTINATION fusile COMPONENT python EXCLUDE_FROM_ALL)
 
 # For development, python/ in the build folder is an importable package, entry point included.
