@@ -10,6 +10,7 @@ exit status is 1.
 
 import argparse
 import gc
+import os
 import sys
 import time
 
@@ -69,6 +70,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=2, help="the fastest counts")
     options = parser.parse_args()
 
+    os.environ["FUSILE_CACHE_MB"] = "0"
     compile_seconds(chain, 4, options.device, 1)  # pays for the back end's start-up
     growths = []
     print(f"{'graph':<10}{'size':>7}{'seconds':>9}{'size':>7}{'seconds':>9}{'growth':>8}")

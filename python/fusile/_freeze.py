@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from fusile import _pytorch
+from fusile._cones import cone_of
 from fusile._weights import fold_batch_norms, is_preparation, lay_out_filters
 
 aten = torch.ops.aten
@@ -135,13 +136,8 @@ def _bytes_of(node: fx.Node) -> int:
 
 def _function_for(root: fx.GraphModule, results: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:
     """A function that computes these nodes in eager, and the placeholders that are its parameters."""
-    cone, pending = set(results), list(results)
-    while pending:
-        fresh = set(pending.pop().all_input_nodes) - cone
-        cone |= fresh
-        pending += fresh
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    for node in sorted(cone):
+    for node in cone_of(results):
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in results])
     return fx.GraphModule(root, graph), [node for node in copies if node.op == "placeholder"]

@@ -17,17 +17,11 @@ _SMALL_RESULT_BYTES = 1 << 18
 lenders: "weakref.WeakValueDictionary[int, Recording]" = weakref.WeakValueDictionary()
 
 
-def span_of(tensor: torch.Tensor) -> torch.Tensor:
-    """All the memory from the tensor's first element to its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided([last + 1 if tensor.numel() else 0], [1])
-
-
 class Recording:
     """Reads the inputs at `copied` from buffers of its own, and the others at the addresses that they have now."""
 
     def __init__(self, run: _pytorch.Run, arguments: list[Any], copied: Collection[int], device: torch.device) -> None:
-        self._buffers = {position: torch.empty_like(span_of(arguments[position])) for position in copied}
+        self._buffers = {position: torch.empty_like(_pytorch.span_of(arguments[position])) for position in copied}
         inputs = list(arguments)
         for position, buffer in self._buffers.items():
             inputs[position] = buffer.as_strided(inputs[position].shape, inputs[position].stride())
@@ -62,7 +56,9 @@ class Recording:
         return all(holders_of(each) <= own and each.data_ptr() == address for each, address, own in self._lent)
 
     def replay(self, arguments: list[Any]) -> tuple[object, ...]:
-        _pytorch.capture.copy_each(list(self._buffers.values()), [span_of(arguments[each]) for each in self._buffers])
+        _pytorch.capture.copy_each(
+            list(self._buffers.values()), [_pytorch.span_of(arguments[each]) for each in self._buffers]
+        )
         self._replay()
         results = tuple(make(arguments) for make in self._makers)
         arguments.clear()

@@ -17,7 +17,7 @@ from torch import fx
 
 from fusile import _pytorch
 from fusile._capturable import device_of, pinned_inputs
-from fusile._recording import Recording, lenders, span_of
+from fusile._recording import Recording, lenders
 
 log = logging.getLogger("fusile")
 
@@ -113,7 +113,7 @@ class Replayer:
         return self._is_backward and tensor.untyped_storage().data_ptr() in lenders
 
     def _record(self, shape: _Shape, key: _Key, arguments: list[Any], copied: list[int]) -> Recording | str:
-        if sum(span_of(arguments[position]).nbytes for position in copied) > _MOST_COPIED_BYTES:
+        if sum(_pytorch.span_of(arguments[position]).nbytes for position in copied) > _MOST_COPIED_BYTES:
             return f"more than {_MOST_COPIED_BYTES >> 20} MiB of its inputs keep moving"
         if shape.made == _MOST_MADE:
             return "it has been recorded too often"

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusile._cones import cone_of
 from fusile._fusile import Function, Importer, Value
 from fusile._lines import lines_of
 from fusile._reproduction import write_reproduction
@@ -60,7 +61,7 @@ class Verifier:
             return self.function.call_observed(arguments, inspect)[0]
 
     def _check(self, step: int, kernel: dict[str, Any], node: fx.Node, actual: torch.Tensor, known: _Known) -> None:
-        cone = _cone_of(node, known)
+        cone = cone_of([node], known)
         if obstacle := next((each for each in cone if not _can_be_repeated(each)), None):
             if node not in self._skipped:
                 log.warning("verify cannot check %s, since ATen cannot repeat %s", node, obstacle.target)
@@ -114,16 +115,6 @@ def _widened(value: Any) -> Any:
     if isinstance(value, torch.dtype) and value in _TOLERANCES:
         return torch.float64
     return value.double() if isinstance(value, torch.Tensor) and value.dtype in _TOLERANCES else value
-
-
-def _cone_of(node: fx.Node, known: _Known) -> list[fx.Node]:
-    """The nodes that lead to this one from those that are known, in order."""
-    cone, pending = {node}, [node]
-    while pending:
-        fresh = {each for each in pending.pop().all_input_nodes if each not in known and each not in cone}
-        cone |= fresh
-        pending += fresh
-    return sorted(cone)
 
 
 def _can_be_repeated(node: fx.Node) -> bool:

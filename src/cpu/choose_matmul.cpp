@@ -29,8 +29,6 @@ constexpr double kMaxSharedBytes = 12 << 20;
 /// The products that are worth a thread.
 constexpr int64_t kGrain = 1 << 17;
 
-int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
-
 /// The size of the fewest equal parts of at most `most`.
 int64_t even_part(int64_t count, int64_t most) { return divide_up(count, divide_up(count, most)); }
 

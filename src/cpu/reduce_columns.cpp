@@ -37,7 +37,7 @@ class StripTask {
 
   Expr total_at(const Points& points, const Expr& split) const {
     if (phase_.scratch.empty()) return points.column - strip_.first;
-    return split * phase_.kept_count() + strip_.line * kept_.line_length() + points.column;
+    return split * phase_.order.row_count + strip_.line * kept_.line_length() + points.column;
   }
 
   /// A local buffer has room for whole vectors.

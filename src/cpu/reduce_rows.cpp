@@ -80,7 +80,7 @@ class RowTask {
       if (phase_.scratch.empty()) {
         finish(reduction, total);
       } else {
-        code_.store(phase_.scratch.at(reduction), split_ * phase_.kept_count() + row_, total);
+        code_.store(phase_.scratch.at(reduction), split_ * phase_.order.row_count + row_, total);
       }
     }
   }
@@ -202,7 +202,7 @@ void emit_part(const Phase& phase, CodeBuilder& code, const Expr& part) {
                  code.constant(identity_of(store.combine.value(), dtype), {dtype}), code.less(position, length));
     }
   });
-  const Expr rows = phase.kept_count();
+  const Expr rows = phase.order.row_count;
   const auto emit_row = [&](const Expr& row) { RowTask(phase, code, row, part).emit(); };
   code.loop(floor_div(rows * part, phase.knobs.parts), floor_div(rows * (part + 1), phase.knobs.parts), emit_row, 1,
             rows);
@@ -214,7 +214,7 @@ Launch lower_rows(const Phase& phase) {
   if (phase.body.totals_columns()) {
     return make_launch(phase.signature, phase.knobs.parts, phase.point_count(), std::bind_front(emit_part, phase));
   }
-  return make_launch(phase.signature, phase.kept_count() * phase.splits, phase.point_count(),
+  return make_launch(phase.signature, phase.order.row_count * phase.splits, phase.point_count(),
                      [&](CodeBuilder& code, const Expr& task) { RowTask(phase, code, task).emit(); });
 }
 

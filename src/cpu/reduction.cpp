@@ -7,7 +7,7 @@ namespace {
 
 /// Combines the totals of all splits into those of split 0.
 Launch combine_splits(const Phase& phase, std::span<const TermId> reductions) {
-  const Expr count = phase.kept_count();
+  const Expr count = phase.order.row_count;
   const int lanes = count == 1 ? 1 : static_cast<int>(phase.knobs.lanes);
   const auto emit_task = [&](CodeBuilder& code, const Expr& task) {
     const Expr point = task * lanes + CodeBuilder::lane(lanes);
@@ -36,7 +36,7 @@ Lowered lower_split(Phase phase, const Facts& facts, const Stages& stages) {
     for (const TermId reduction : pass.reductions) {
       phase.scratch[reduction] = static_cast<int>(phase.body.buffers.size() + scratch_dtypes.size());
       scratch_dtypes.push_back(Combiner(phase.body, reduction).total_dtype);
-      lowered.scratch.push_back({scratch_dtypes.back(), phase.kept_count() * phase.splits});
+      lowered.scratch.push_back({scratch_dtypes.back(), phase.order.row_count * phase.splits});
     }
   }
   phase.signature = signature_of(phase.body, facts, scratch_dtypes);
@@ -58,10 +58,8 @@ Lowered lower_split(Phase phase, const Facts& facts, const Stages& stages) {
 
 }  // namespace
 
-Expr Phase::kept_count() const { return element_count(extents(body, order.kept)); }
-
 Expr Phase::point_count() const {
-  return passes.empty() ? kept_count() : kept_count() * max(element_count(extents(body, order.reduced)), 1);
+  return passes.empty() ? order.row_count : order.row_count * max(order.row_length, 1);
 }
 
 Combiner::Combiner(const Body& body, TermId reduction)

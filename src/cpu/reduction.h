@@ -31,7 +31,6 @@ struct Phase {
   std::span<const int> row_stores = {};
   int64_t splits = 1;
 
-  Expr kept_count() const;
   /// The points that it visits.
   Expr point_count() const;
 };

@@ -29,8 +29,6 @@ struct Vectors {
   bool peel = false;
 };
 
-int64_t divide_up(int64_t dividend, int64_t divisor) { return (dividend + divisor - 1) / divisor; }
-
 /// How many steps of a row a thread has registers for. Zero if there is nothing to hold between stages.
 int holdable_steps(const Body& body, int lanes) {
   int bytes = 0;

@@ -84,6 +84,8 @@ inline Expr& operator*=(Expr& left, const Expr& right) { return left = left * ri
 Expr floor_div(const Expr& dividend, const Expr& divisor);
 Expr mod(const Expr& dividend, const Expr& divisor);
 Expr ceil_div(const Expr& dividend, const Expr& divisor);
+/// The same for plain counts.
+constexpr int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 /// Both at once.
 struct Division {
   Expr quotient;

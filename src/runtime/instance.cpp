@@ -8,8 +8,6 @@
 namespace fusile {
 namespace {
 
-constexpr std::string_view kSeparator = "; ";
-
 bool is_alone(const Bundle& bundle) { return bundle.families.size() == 1 && bundle.families[0].members == 1; }
 
 std::string change_between(const Schedule& from, const Schedule& to) {
@@ -57,8 +55,8 @@ std::optional<Schedule> Instance::schedule(std::string_view changes) const {
   Schedule current =
       is_alone(bundle) ? target->choose(bundle.families[0].body, facts[0]) : target->bundle_schedules(bundle).front();
   while (!changes.empty()) {
-    const std::string_view change = changes.substr(0, changes.find(kSeparator));
-    changes.remove_prefix(std::min(change.size() + kSeparator.size(), changes.size()));
+    const std::string_view change = changes.substr(0, changes.find(kChangeSeparator));
+    changes.remove_prefix(std::min(change.size() + kChangeSeparator.size(), changes.size()));
     const auto offered = offers(*this, current);
     const auto found = std::ranges::find(offered, change, &decltype(offered)::value_type::first);
     if (found == offered.end()) return {};
@@ -70,7 +68,7 @@ std::optional<Schedule> Instance::schedule(std::string_view changes) const {
 std::vector<std::string> Instance::further_changes(const std::string& changes) const {
   std::vector<std::string> result;
   for (const auto& [change, to] : offers(*this, schedule(changes).value())) {
-    result.push_back(changes.empty() ? change : text(changes, kSeparator, change));
+    result.push_back(changes.empty() ? change : text(changes, kChangeSeparator, change));
   }
   return result;
 }

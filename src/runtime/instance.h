@@ -5,6 +5,8 @@
 
 namespace fusile {
 
+constexpr std::string_view kChangeSeparator = "; ";
+
 /// A kernel or a bundle with the facts of one variant built in. All that it lacks is a schedule.
 ///
 /// A tuned schedule is kept as the *changes* that lead to it from the heuristic's, such as "stream=0; unroll=4". Each

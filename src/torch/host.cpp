@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <nanobind/stl/vector.h>
+
 #include "support/error.h"
 #include "torch/python.h"
 
@@ -21,11 +23,7 @@ int64_t rank_of(const Geometry& geometry) { return static_cast<int64_t>(geometry
 /// The C ABI loses the exception. From Python, this raises PyTorch's own OutOfMemoryError.
 Handle allocate_from_python(Device device, const Geometry& geometry) {
   const nb::gil_scoped_acquire gil;
-  const auto as_list = [](std::span<const int64_t> numbers) {
-    nb::list list;
-    for (const int64_t number : numbers) list.append(number);
-    return list;
-  };
+  const auto as_list = [](std::span<const int64_t> numbers) { return std::vector(numbers.begin(), numbers.end()); };
   const nb::module_ torch = nb::module_::import_("torch");
   const nb::object tensor =
       torch.attr("empty_strided")(as_list(geometry.sizes), as_list(geometry.strides),

@@ -149,7 +149,8 @@ class Search {
       std::vector<std::pair<std::string, std::string>> moves;  // all changes, and the last of them
       std::vector<Contest> contests;
       for (const std::string& changes : call.instance->further_changes(call.changes)) {
-        const std::string last = changes.substr(call.changes.empty() ? 0 : call.changes.size() + 2);
+        const std::string last =
+            changes.substr(call.changes.empty() ? 0 : call.changes.size() + kChangeSeparator.size());
         if (moves.size() == batch_size() || tried.contains(last) ||
             seen.contains(to_text(call.instance->schedule(changes).value())))
           continue;

@@ -24,13 +24,20 @@ capsules_of = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
 tensors_of = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
 
 
+def span_of(tensor: torch.Tensor) -> torch.Tensor:
+    """All the memory from the tensor's first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided([last + 1 if tensor.numel() else 0], [1])
+
+
 def materialise(tensor: torch.Tensor) -> torch.Tensor:
     """An equal tensor whose memory holds its values."""
     if not (tensor._is_zerotensor() or tensor.is_neg()):
         return tensor
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.as_strided([span if tensor.numel() else 0], [1])
-    values = memory.resolve_neg() if tensor.is_neg() else torch.zeros(span, dtype=tensor.dtype, device=tensor.device)
+    memory = span_of(tensor)
+    values = (
+        memory.resolve_neg() if tensor.is_neg() else torch.zeros(len(memory), dtype=tensor.dtype, device=tensor.device)
+    )
     return values.as_strided(tensor.shape, tensor.stride())
 
 
