@@ -15,6 +15,10 @@ _LIBRARY_CALLS = re.compile(
     r"aten\.((add|b|badd|_scaled_|_int_)?b?mm|convolution(_backward)?|_scaled_dot_product_\w+|sort|topk"
     r"|native_dropout(_backward)?|rand(n|int)?(_like)?|uniform|normal_functional)\.\w+"
 )
+_DROPOUT_ARGUMENTS: dict[object, int] = {
+    aten._scaled_dot_product_efficient_attention.default: 5,
+    aten._scaled_dot_product_efficient_attention_backward.default: 9,
+}
 
 
 def device_of(module: fx.GraphModule) -> torch.device | None:
@@ -40,8 +44,11 @@ def _obstacle_in(node: fx.Node, device: torch.device) -> str | None:
     value = node.meta.get("val")
     if node.meta.get("unbacked_bindings") or node.target is aten._local_scalar_dense.default:
         return f"the host reads the result of {node.target}"
-    if node.target is aten._scaled_dot_product_efficient_attention.default and node.args[5:] and node.args[5]:
+    if (dropout := _DROPOUT_ARGUMENTS.get(node.target)) and any(node.args[dropout : dropout + 1]):
         return "the memory-efficient attention keeps its dropout's seed elsewhere when it is captured"
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    if is_random and isinstance(value, torch.Tensor) and value.device != device:
+        return f"{node.target} draws numbers that are not on {device}"
     if node.op == "placeholder" and node.users and not isinstance(value, int | torch.SymInt):
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_complex():
             return f"the input {node} is not a tensor that kernels can hold"

@@ -4,6 +4,7 @@ Dynamo lets all instances of a module share one graph, so the results cannot be 
 inputs, which are kept for each set of weights that the graph is called with.
 """
 
+import functools
 import operator
 import weakref
 from collections.abc import Collection
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fusile import _pytorch
 from fusile._cones import cone_of
@@ -42,14 +44,15 @@ class Frozen:
         self._fold, used = _function_for(module, folded)
         self._positions = [placeholders.index(node) for node in used]
         self._strides = [None if node.meta["val"] is ... else node.meta["val"].stride() for node in folded]
-        for node in reversed(folded):
-            with graph.inserting_after(placeholders[-1]):
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            for node in folded:
                 node.replace_all_uses_with(graph.placeholder(f"frozen_{node.name}"), propagate_meta=True)
         graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or not _is_pure(node))
 
         self.module = fx.GraphModule(module, graph)
         self.run: _pytorch.Run
         self._kept: dict[tuple[int, ...], tuple[list[object], list[torch.Tensor], list[object]]] = {}
+        _watched_by_optimisers().add(self)
 
     def __call__(self, arguments: list[Any]) -> object:
         weights = [arguments[position] for position in self._positions]
@@ -57,13 +60,35 @@ class Frozen:
         kept = self._kept.get(key)
         if kept is None or kept[0] != stamps:
             watchers: list[object] = [weakref.ref(each, lambda _: self._kept.pop(key, None)) for each in weights]
+            watchers += map(_pytorch.reserve_storage_number, weights)
             kept = self._kept[key] = (stamps, self._compute(weights), watchers)
         arguments += kept[1]
         return self.run(arguments)
 
+    def forget(self, weights: set[int]) -> None:
+        """Drops what was computed from any of the tensors with these ids."""
+        for key in list(self._kept):
+            if not weights.isdisjoint(key):
+                self._kept.pop(key, None)
+
     def _compute(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
         with torch.no_grad():
             return list(map(_with_strides, self._fold(*weights), self._strides))
+
+
+@functools.cache
+def _watched_by_optimisers() -> weakref.WeakSet[Frozen]:
+    """Fused optimisers write to weights without changing their stamps."""
+    watched = weakref.WeakSet[Frozen]()
+
+    def after_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            weights = {id(weight) for group in optimiser.param_groups for weight in group["params"]}
+            for frozen in list(watched):
+                frozen.forget(weights)
+
+    register_optimizer_step_post_hook(after_step)
+    return watched
 
 
 def _with_strides(value: torch.Tensor, strides: tuple[int, ...] | None) -> torch.Tensor:

@@ -34,7 +34,7 @@ class Recording:
         }
         sharers = collections.Counter(_pytorch.storage_of(each) for each in results if isinstance(each, torch.Tensor))
         self._makers: list[Callable[[list[Any]], object]] = []
-        lent: dict[int, torch.UntypedStorage] = {}
+        self._lent: dict[int, torch.UntypedStorage] = {}
         copies = 0
         for result in results:
             if not isinstance(result, torch.Tensor):
@@ -45,15 +45,18 @@ class Recording:
                 copies += 1
                 self._makers.append(_copy_of(result))
             else:
-                lent[storage] = result.untyped_storage()
+                self._lent[storage] = result.untyped_storage()
                 self._makers.append(_alias_of(result))
-        self._lent = [(each, each.data_ptr(), _pytorch.capture.holders_of(each)) for each in lent.values()]
-        lenders.update((address, self) for _, address, _ in self._lent)
+        self._at_rest = self._state_of_lent()
+        lenders.update((address, self) for address, _ in self._at_rest)
+
+    def _state_of_lent(self) -> list[tuple[int, int]]:
+        return [(each.data_ptr(), _pytorch.capture.holders_of(each)) for each in self._lent.values()]
 
     def is_free(self) -> bool:
         """Whether all results of the last replay are gone, and none was resized."""
-        holders_of = _pytorch.capture.holders_of
-        return all(holders_of(each) <= own and each.data_ptr() == address for each, address, own in self._lent)
+        pairs = zip(self._state_of_lent(), self._at_rest, strict=True)
+        return all(address == recorded and holders <= own for (address, holders), (recorded, own) in pairs)
 
     def replay(self, arguments: list[Any]) -> tuple[object, ...]:
         _pytorch.capture.copy_each(
@@ -83,14 +86,18 @@ def _copy_of(result: torch.Tensor) -> Callable[[list[Any]], object]:
     return lambda _: result.clone()
 
 
+def _byte_offset(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
 def _view_of_input(result: torch.Tensor, position: int, recorded: torch.Tensor) -> Callable[[list[Any]], object]:
     """It must view what the caller passes, which may have been copied, and must keep nothing of this call alive."""
     dtype, sizes, strides = result.dtype, result.shape, result.stride()
-    distance = result.data_ptr() - recorded.data_ptr()
+    distance = _byte_offset(result) - _byte_offset(recorded)
 
     def make(arguments: list[Any]) -> torch.Tensor:
         viewed: torch.Tensor = arguments[position]
-        offset = (int(viewed.storage_offset()) * viewed.element_size() + distance) // dtype.itemsize
+        offset = (_byte_offset(viewed) + distance) // dtype.itemsize
         if viewed.dtype == dtype:
             return viewed.detach().as_strided(sizes, strides, offset).detach()
         return viewed.new_empty(0, dtype=dtype).set_(viewed.untyped_storage(), offset, sizes, strides)

@@ -40,6 +40,7 @@ class _Shape:
     moves: collections.Counter[int] = field(default_factory=collections.Counter)
     restless: set[int] = field(default_factory=set)
     seen: collections.deque[_Key] = field(default_factory=lambda: collections.deque(maxlen=_MOST_KEPT))
+    threads: set[int] = field(default_factory=set)
     recordings: list[tuple[_Key, Recording]] = field(default_factory=list)
     made: int = 0
 
@@ -92,7 +93,9 @@ class Replayer:
         for recorded, recording in shape.recordings:
             if recorded == key and recording.is_free():
                 return recording
-        if key not in shape.seen:
+        # Libraries make their handles and plans for each thread, which they cannot do during a capture.
+        if key not in shape.seen or threading.get_ident() not in shape.threads:
+            shape.threads.add(threading.get_ident())
             shape.seen.append(key)
             return ""
         return self._record(shape, key, arguments, [self._tensors[index] for index in copied])

@@ -85,12 +85,29 @@ def lay_out_filters(graph: fx.Graph, constants: set[fx.Node], retrace: Retrace) 
         # One of a single pixel is a matrix, which may get a generated product.
         if filters not in constants or is_transposed or traced.dim() != 4 or traced.shape[2:] == (1, 1):
             continue
-        if not _pytorch.onednn.can_pack_for(image.meta["val"]):
-            convolution.update_arg(1, _prepare(convolution, retrace, _channels_last, filters))
+        # It will be folded whole, and views of its result rely on the traced layout.
+        if convolution in constants:
             continue
         window = (padding, stride, dilation, groups)
+        is_symbolic = any(isinstance(each, fx.Node) for each in (*padding, *stride, *dilation, groups))
+        if is_symbolic or not _pytorch.onednn.can_pack_for(image.meta["val"]):
+            convolution.update_arg(1, _prepare(convolution, retrace, _channels_last, filters))
+            continue
         with graph.inserting_before(convolution):
             packed = graph.call_function(_pytorch.onednn.pack, (filters, *window, list(image.meta["val"].shape)))
         packed.meta.update({"val": ..., _PREPARES: True})
         convolution.target = _pytorch.onednn.convolution()
-        convolution.args = (image, packed, bias, *window, "none", [], None)
+        convolution.args = (image, packed, None, *window, "none", [], None)
+        if bias is not None:
+            _add_after(convolution, bias, retrace)
+
+
+def _add_after(convolution: fx.Node, bias: fx.Node, retrace: Retrace) -> None:
+    """oneDNN would ignore the strides of a bias."""
+    graph = convolution.graph
+    with graph.inserting_before(convolution.next):
+        columns = graph.call_function(aten.view.default, (bias, [-1, 1, 1]))
+        total = graph.call_function(aten.add.Tensor)
+    retrace(columns, columns.target, (bias.meta["val"], [-1, 1, 1]), {})
+    convolution.replace_all_uses_with(total, propagate_meta=True)
+    total.args = (convolution, columns)

@@ -1,6 +1,7 @@
 #include "runtime/reuse.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <numeric>
 #include <utility>
@@ -89,13 +90,18 @@ class Reuser {
     const auto is_sole_buffer = [&](const Place& place) {
       return std::ranges::count(buffers, place.storage, &Place::storage) == 1;
     };
+    // What was made last is likeliest to be in the cache, and is the same in each layer, the first one included.
+    std::vector<int> newest_first(buffers.size());
+    std::iota(newest_first.begin(), newest_first.end(), 0);
+    std::ranges::stable_sort(newest_first, std::greater(),
+                             [&](int buffer) { return lifetimes_[buffers[buffer].storage].first_step; });
     for (const Body::Store& store : body.stores) {
       const Place& output = buffers[store.buffer];
       if (plan_.storages[output.storage].kind != Storage::Kind::Allocated ||
           lifetimes_[output.storage].first_step != step || !is_sole_buffer(output) ||
           std::ranges::count(body.stores, store.buffer, &Body::Store::buffer) > 1)
         continue;
-      for (int input = 0; input < buffers.size(); ++input) {
+      for (const int input : newest_first) {
         if (body.buffers[input].written || pairs.contains(input) || !dies(buffers[input].storage, step)) continue;
         if (lie_alike(buffers[input], output) && is_sole_buffer(buffers[input]) && can_replace(body, store, input)) {
           pairs[input] = store.buffer;

@@ -2,14 +2,18 @@
 
 import itertools
 import threading
+import types
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusile
 from eager import compile_whole
 from fusile import _pytorch
+from fusile._capturable import obstacle_to_capture
 
 MODE = {"mode": "reduce-overhead"}
 LARGE = (512, 256)
@@ -95,6 +99,32 @@ def test_any_number_of_results_can_be_kept(device, counts, caplog):
     kept = [compiled(x.add_(1))[0] for _ in range(8)]
     assert [each[0].item() for each in kept] == list(range(2, 10))
     assert counts["captures"] == 3 and caplog.text.count("still in use") == 1
+
+
+def test_a_result_can_be_kept_by_its_storage(device, counts):
+    compiled, x = compile_whole(lambda x: x + 1, **MODE), torch.zeros(LARGE, device=device)
+    kept = [compiled(x.add_(1)).untyped_storage() for _ in range(4)]
+    assert [x.new_empty(0).set_(each)[0].item() for each in kept] == [2, 3, 4, 5]
+
+
+def test_an_empty_view_of_an_input_is_replayed(device, counts):
+    compiled, x = compile_whole(lambda x: (x + 1, x[:0]), **MODE), torch.zeros(4, device=device)
+    assert [compiled(x)[1].shape for _ in range(3)] == [(0,)] * 3 and counts["replays"] == 2
+
+
+def test_seeds_and_numbers_on_the_host_are_obstacles():
+    def obstacle(fn, *arguments):
+        return obstacle_to_capture(make_fx(fn)(*arguments), types.SimpleNamespace(library_calls=[], steps=[]))
+
+    def attention_backward(x, *saved):
+        backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward
+        return backward(x, x, x, x, None, *saved, 0.1, [True, True, True, False])
+
+    with FakeTensorMode():
+        x = torch.empty(2, 4, 16, 32, device="cuda:0")
+        saved = torch.ops.aten._scaled_dot_product_efficient_attention(x, x, x, None, True, 0.1)
+        assert "dropout's seed" in obstacle(attention_backward, x, *saved)
+        assert "not on cuda:0" in obstacle(lambda x: x * torch.rand(()), x)
 
 
 def test_small_results_tie_up_no_recording(device, counts):

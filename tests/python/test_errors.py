@@ -111,7 +111,7 @@ def test_ctrl_c_ends_a_compilation(monkeypatch):
 def test_an_internal_error_in_lowering_leaves_a_script_for_that_operator(monkeypatch):
     class Importer(_fusile.Importer):
         def call(self, callee, *arguments):
-            if callee is _pytorch.callee(torch.ops.aten.repeat.default):
+            if callee is _pytorch.callee(torch.ops.aten.repeat.default, None):
                 raise _fusile.InternalError("planted")
             return super().call(callee, *arguments)
 

@@ -93,8 +93,46 @@ def test_weights_that_are_loaded_later_are_noticed():
     compiled(x)
     model.load_state_dict(Scaled().state_dict())
     torch.testing.assert_close(compiled(x), model(x))
-    model.weight.data = torch.randn(8, 8)
-    torch.testing.assert_close(compiled(x), model(x))
+    for _ in range(8):
+        # The second is likely to get the address that the weight had at the last call.
+        for _ in range(2):
+            model.weight.data = torch.randn(8, 8)
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("how", ["fused", "compiled"])
+def test_an_optimisers_step_is_noticed(how):
+    model, x = Scaled(), torch.randn(8, 8)
+    compiled, optimiser = (
+        compile_whole(model, options=FREEZE),
+        torch.optim.SGD(model.parameters(), fused=how == "fused"),
+    )
+    step = torch.compile(optimiser.step, backend="fusile") if how == "compiled" else optimiser.step
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x), model(x))
+        model.weight.grad = 100 * torch.randn(8, 8)
+        step()
+
+
+def test_a_convolution_with_a_strided_bias_or_a_symbolic_window():
+    filters, biases = nn.Parameter(torch.randn(4, 3, 3, 3)), nn.Parameter(torch.randn(8))
+
+    def convolve(x, step):
+        return [nn.functional.conv2d(x, filters, bias, step, step) for bias in (biases[::2], biases[:1].expand(4))]
+
+    compiled, x = compile_whole(convolve, options=FREEZE), torch.randn(2, 3, 9, 9)
+    for step in (1, 2, 3):
+        torch.testing.assert_close(compiled(x, step), convolve(x, step))
+
+
+def test_convolutions_of_constants():
+    model, image = nn.Conv2d(3, 8, 3).double(), nn.Parameter(torch.randn(1, 3, 5, 5).double())
+    compiled = compile_whole(lambda x: x * model(image).flatten(1).tanh(), options=FREEZE)
+    torch.testing.assert_close(compiled(torch.ones(72)), model(image).flatten(1).tanh())
+    without_inputs = compile_whole(
+        lambda: nn.functional.conv2d(torch.rand(1, 3, 3, 3) * 0 + 1, torch.ones(1, 3, 3, 3)), options=FREEZE
+    )
+    assert without_inputs().item() == 27
 
 
 def test_folding_happens_once_and_its_results_go_with_the_weights(monkeypatch):

@@ -79,6 +79,21 @@ def test_interpolation(device, align_corners):
     check(cases, random(2, 3, 14, 19, device=device), assertion=assert_close)
 
 
+@pytest.mark.parametrize(
+    ("mode", "dims"), [("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3), ("nearest", 1), ("nearest", 3)]
+)
+def test_gradients_of_interpolation_with_symbolic_sizes(device, mode, dims):
+    def double(x):
+        return F.interpolate(x, scale_factor=2, mode=mode)
+
+    compiled = torch.compile(double, backend="fusile", dynamic=True, options={"graph_pass": lambda module: None})
+    for size in (4, 5):
+        x = random(size - 2, *[size] * dims, 3, device=device).movedim(-1, 1).requires_grad_()
+        upstream = torch.randn_like(double(x))
+        (actual,), (expected,) = (torch.autograd.grad(each(x), x, upstream) for each in (compiled, double))
+        torch.testing.assert_close(actual, expected, check_stride=True)
+
+
 def test_a_factor_that_changes_no_size_is_treated_as_in_eager(device):
     assert_like_eager(lambda x: F.interpolate(x, scale_factor=1.1, mode="bilinear"), random(1, 2, 5, 20, device=device))
 

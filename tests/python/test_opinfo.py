@@ -22,9 +22,8 @@ def test_a_sample_of_the_database_matches_eager(tmp_path):
 def listed_under(heading):
     page = (HERE.parents[1] / "docs" / "operators.md").read_text()
     section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
-    return {
-        name if "." in name.removeprefix("prims.") else f"{name}.default" for name in re.findall("`(.*?)`", section)
-    }
+    names = re.findall("`(.*?)`", section)
+    return {name if "." in re.sub(r"^(prims|fusile)\.", "", name) else f"{name}.default" for name in names}
 
 
 def test_the_page_of_operators_is_current():

@@ -14,6 +14,7 @@ from fusile._pytorch.tensors import (
     is_profiling,
     map_tensors,
     materialise,
+    reserve_storage_number,
     span_of,
     stamp_of,
     storage_of,
@@ -21,7 +22,8 @@ from fusile._pytorch.tensors import (
     tensors_of,
     with_real_tensors,
 )
-from fusile._pytorch.tracing import UPSAMPLING, Role, compile_through_aten, decompositions_of, taking_gradients
+from fusile._pytorch.tracing import Role, compile_through_aten, decompositions_of, taking_gradients
+from fusile._pytorch.upsampling import UPSAMPLING
 
 __all__ = [
     "FLOAT8_SATURATES",
@@ -52,6 +54,7 @@ __all__ = [
     "materialise",
     "onednn",
     "prepare_call",
+    "reserve_storage_number",
     "saveable",
     "span_of",
     "stamp_of",

@@ -3,12 +3,16 @@
 # mypy: allow-untyped-calls, disable-error-code="attr-defined"
 
 import functools
+import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 DEVICE_TYPE = "cuda"
+
+_capturing = threading.Lock()
 
 
 def current_stream(device: torch.device) -> int | None:
@@ -17,8 +21,7 @@ def current_stream(device: torch.device) -> int | None:
 
 
 @functools.cache
-def _capturing_stream(device: torch.device, _replaying_stream: int | None) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream, which only graphs that run one after another can share."""
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
@@ -27,22 +30,29 @@ def capture(
 ) -> tuple[Callable[[], None], Any]:
     """Records the call without running it. Returns what runs it, and the results that each such run fills in."""
     graph = torch.cuda.CUDAGraph()
-    stream = _capturing_stream(device, current_stream(device))
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.device(device), torch.cuda.stream(stream):
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            results = call(arguments)
-        finally:
-            graph.capture_end()
-    # Capturing resets the counters that replays draw random numbers by.
-    torch.cuda.current_stream(device).wait_stream(stream)
+    with _capturing, torch.cuda.device(device):
+        stream = _capturing_stream(device)
+        stream.wait_stream(torch.cuda.current_stream())
+        # Each graph gets a cuBLAS workspace in its own pool, since a shared one would go with the first graph to go.
+        torch._C._cuda_clearCublasWorkspaces()
+        # That pool cannot draw on cached blocks, and none can be released during a capture.
+        torch.cuda.empty_cache()
+        with torch.cuda.stream(stream):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                results = call(arguments)
+            finally:
+                graph.capture_end()
+                torch._C._cuda_clearCublasWorkspaces()
+        # Capturing resets the counters that replays draw random numbers by.
+        torch.cuda.current_stream().wait_stream(stream)
     return graph.replay, results
 
 
 def holders_of(storage: torch.UntypedStorage) -> int:
+    """Its tensors, and the references to it. Python has only one object for each storage."""
     count: int = torch._C._storage_Use_Count(storage._cdata)
-    return count
+    return count + sys.getrefcount(storage)
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -11,6 +11,7 @@ import torch._dynamo
 from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -55,7 +56,12 @@ def storage_of(tensor: torch.Tensor) -> int:
 
 def stamp_of(tensor: torch.Tensor) -> object:
     """It changes when the tensor is written to or moved, as far as PyTorch keeps track."""
-    return tensor.data_ptr(), tensor.is_inference() or tensor._version
+    return storage_of(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version
+
+
+def reserve_storage_number(tensor: torch.Tensor) -> object:
+    """While the result lives, `storage_of` gives this tensor's number to no other storage. It keeps no data alive."""
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def map_tensors(convert: Callable[[torch.Tensor], object], tree: object) -> Any:

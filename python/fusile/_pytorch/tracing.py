@@ -2,18 +2,15 @@
 
 # mypy: allow-untyped-calls, disable-error-code="attr-defined"
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._dynamo
 from torch import fx
 from torch._decomp import decomposition_table
-from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dynamo.source import is_from_unspecialized_param_buffer_source
 from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
@@ -23,8 +20,7 @@ from torch._ops import OpOverload
 from fusile._pytorch.partition import is_tangent, partition
 from fusile._pytorch.saving import Run, sharing_no_cache_entry
 from fusile._pytorch.tensors import materialise
-
-aten = torch.ops.aten
+from fusile._pytorch.upsampling import keeping_upsampling_whole
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ def compile_through_aten(
         "fw_compiler": forward,
         "bw_compiler": torch._dynamo.disable(backward),
     }
-    with _keeping_upsampling_whole(), sharing_no_cache_entry():
+    with keeping_upsampling_whole(), sharing_no_cache_entry():
         compiled = aot_module_simplified(
             module,
             example_inputs,
@@ -109,34 +105,3 @@ def taking_gradients(function: Run, positions: Sequence[int]) -> Run:
 
 def decompositions_of(ops: Sequence[OpOverload]) -> dict[Any, Callable[..., object]]:
     return {op: decomposition_table[op] for op in ops}
-
-
-UPSAMPLING = [
-    *(
-        getattr(aten, f"{name}{dims}d")
-        for name in ("upsample_nearest", "_upsample_nearest_exact")
-        for dims in (1, 2, 3)
-    ),
-    *(getattr(aten, f"upsample_{name}") for name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
-]
-
-
-def _upsample_to_size(op: OpOverload, image: torch.Tensor, size: object, *options: Any) -> object:
-    """The overload that takes either a size or factors, in terms of `op`, which takes both."""
-    *flags, factors = options
-    return op(image, upsample_compute_output_size(image.shape, size, factors), *flags, *(factors or ()))
-
-
-@contextlib.contextmanager
-def _keeping_upsampling_whole() -> Iterator[None]:
-    """Tracing would replace it by indexing, with positions that are rounded otherwise than eager's."""
-    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
-    with contextlib.ExitStack() as stack:
-        for packet in UPSAMPLING:
-            for op in (packet.default, packet.vec):
-                stack.enter_context(mock.patch.dict(op.py_kernels))
-                stack.enter_context(mock.patch.dict(op._dispatch_cache, clear=True))
-            for key in keys:
-                packet.default.py_kernels.pop(key, None)
-                packet.vec.py_kernels[key] = functools.partial(_upsample_to_size, packet.default)
-        yield
