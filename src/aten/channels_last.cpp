@@ -23,10 +23,12 @@ Shape with_innermost(int dim, const Shape& sizes, const Shape& strides) {
 
 Shape channels_last(const Shape& sizes) { return dense_strides(sizes, std::array{0, 2, 3, 1}); }
 
-/// cuDNN's tensor cores want that layout for 16-bit floats, and oneDNN's kernels for those and float32.
+/// cuDNN's tensor cores want that layout for 16-bit floats, and oneDNN's kernels for float32. Most CPUs leave 16-bit
+/// floats to PyTorch's own loops, some of which round each partial sum, in an order that follows the layout.
 bool gains(const Node& image) {
-  const bool is_cpu_float = image.device.kind == Device::Kind::Cpu && image.dtype == DType::Float32;
-  return image.sizes.size() == 4 && (is_cpu_float || image.dtype == DType::Float16 || image.dtype == DType::BFloat16);
+  if (image.sizes.size() != 4) return false;
+  if (image.device.kind == Device::Kind::Cpu) return image.dtype == DType::Float32;
+  return image.dtype == DType::Float16 || image.dtype == DType::BFloat16;
 }
 
 bool is_convolution(const Node& node) {

@@ -57,3 +57,9 @@ def test_images_that_are_smaller_than_their_filters_are_not_converted(device):
 
     args = integers(1, 32, 4, 4, device=device), integers(32, 32, 3, 3, device=device)
     assert images_in_channels_last(compile_whole(twice), *args) == [False, False]
+
+
+def test_16_bit_images_are_not_converted_on_the_cpu():
+    """There the layout would change the rounding."""
+    layouts = images_in_channels_last(compile_whole(network), *(each.bfloat16() for each in arguments("cpu")))
+    assert layouts == [False] * 5
