@@ -82,6 +82,7 @@ bench: .venv/.has-dev .venv/.has-bench install
 	.venv/bin/python benchmarks/measure.py tunable --device $(DEVICE) --backends fusile:max-autotune fusile inductor
 	.venv/bin/python benchmarks/optimiser.py --device $(DEVICE)
 	.venv/bin/python benchmarks/compile_time.py --device $(DEVICE)
+	.venv/bin/python benchmarks/warm_start.py --device $(DEVICE)
 
 lint: .venv/.has-dev configure-tests
 	@$(REQUIRE) clang-format-14 clang-tidy-14
