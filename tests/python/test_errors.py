@@ -86,7 +86,15 @@ def test_memory_does_not_grow_with_calls(device):
     assert resident_bytes() - before < 2**20  # the smallest leak, of 32 bytes a call, would come to 3 MB
 
 
-def test_ctrl_c_ends_a_compilation(monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A process that a shell starts in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_ends_a_compilation(interruptible, monkeypatch):
     def many_kernels(x):
         return [x[: 9 + k].log_softmax(1) for k in range(150)]
 
