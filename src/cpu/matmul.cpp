@@ -266,7 +266,7 @@ class MatmulWriter {
   void prefetch_results(CodeBuilder& code, const Emitter& outer, const Block& block, const Expr& tile) const {
     const Span across = result_span(block, false);
     const Span along = result_span(block, true);
-    const int64_t lines_along = (along.dimension.block + kLineElements - 1) / kLineElements;
+    const int64_t lines_along = divide_up(along.dimension.block, kLineElements);
     const Expr lines =
         ceil_div(lines_along * across.dimension.block, rows_.block / how_.height * (columns_.block / width_));
     for (const Access& access : accesses(body_)) {

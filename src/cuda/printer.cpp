@@ -30,7 +30,7 @@ struct Packing {
 
 /// The room that a buffer takes in dynamic shared memory, where each starts on the widest access's boundary.
 int64_t padded_bytes(const Code::Buffer& buffer) {
-  return (buffer.elements * byte_size(buffer.dtype) + kWidestAccess - 1) / kWidestAccess * kWidestAccess;
+  return divide_up(buffer.elements * byte_size(buffer.dtype), kWidestAccess) * kWidestAccess;
 }
 
 class FunctionPrinter {

@@ -61,7 +61,7 @@ ReductionLayout::ReductionLayout(const Body& body, const Reduction& how)
       steps(floor_div(order.row_length, lanes_along)),
       parts(max(1, min(how.split, ceil_div(steps, how.team * how.unroll)))),
       in_registers(parts == 1 && known_at_most(steps, how.cluster * how.team * how.unroll)),
-      edge_steps(how.peel ? (most_edge_elements(order.row_length, how.lanes) + how.team - 1) / how.team : 0),
+      edge_steps(how.peel ? static_cast<int>(divide_up(most_edge_elements(order.row_length, how.lanes), how.team)) : 0),
       stages(how.stash && !in_registers ? stages_keeping_loads(body) : split_into_stages(body)) {
   if (how.stash && !in_registers) {
     const Expr trips = ceil_div(steps, how.cluster * how.team * how.unroll);

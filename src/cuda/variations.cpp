@@ -29,7 +29,7 @@ void vary_reduction(const Body& body, const Reduction& how, Variations& variatio
   if (how.team > 1) resize_team(how.team / 2, 2 * how.unroll);
   if (!order.kept.empty()) variations.scale("teams", 2, 1, kMaxBlockThreads / how.team);
   if (order.reduced.empty()) return;
-  variations.scale("unroll", 2, 1, std::clamp<int64_t>((steps + how.team - 1) / how.team, 1, kMaxTunedUnroll));
+  variations.scale("unroll", 2, 1, std::clamp<int64_t>(divide_up(steps, how.team), 1, kMaxTunedUnroll));
   if (body.totals_columns()) return variations.scale("blocks", 2, 1, std::max<int64_t>(order.row_count.hint(), 1));
   variations.scale("split", 4, 1, std::clamp<int64_t>(steps / how.team / how.unroll, 1, 512));
 }

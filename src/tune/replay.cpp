@@ -1,4 +1,3 @@
-
 #include "support/hash.h"
 #include "support/text.h"
 #include "tune/tune.h"
