@@ -1,5 +1,8 @@
 """Convolutions work in channels-last, and nothing else can tell."""
 
+import json
+import tempfile
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,8 +32,12 @@ def images_in_channels_last(compiled, *args):
     compiled(*args)
     with torch.profiler.profile(record_shapes=True, activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         compiled(*args)
-    events = [event for event in profile.events() if event.name == "aten::_convolution"]
-    return [event.structured_input_strides[0][1] == 1 for event in events]
+    # In PyTorch 2.11, only the trace has the strides.
+    with tempfile.NamedTemporaryFile() as trace:
+        profile.export_chrome_trace(trace.name)
+        with open(trace.name) as file:
+            events = json.load(file)["traceEvents"]
+    return [event["args"]["Input Strides"][0][1] == 1 for event in events if event.get("name") == "aten::_convolution"]
 
 
 @pytest.mark.parametrize("matmul", ["generated", "aten"])

@@ -207,7 +207,8 @@ def test_only_so_many_shapes_are_recorded(device, counts, caplog):
 
 
 def test_threads_can_share_a_function(device, counts):
-    compiled, faults = compile_whole(lambda x: x * 2, **MODE), []
+    # Not `fullgraph`: see test_many_threads_call_one_function.
+    compiled, faults = torch.compile(lambda x: x * 2, backend="fusile", **MODE), []
     compiled(torch.ones(LARGE, device=device))
 
     def work(number):

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import fusile
 from eager import assert_like_eager, compile_whole
 from fusile._backend import Backend
+from releases import fails_in_2_11
 
 COUNT = 2**20
 
@@ -104,7 +105,7 @@ def test_eager_random_gives_eagers_numbers(device):
     assert_like_eager(draw_all, torch.ones(6, 10, device=device), compiled=compiled)
 
 
-@pytest.mark.parametrize("p", [0, 1])
+@pytest.mark.parametrize("p", [fails_in_2_11(0, "it is traced as a clone"), 1])
 def test_dropout_of_nothing_or_everything(p, device):
     assert_like_eager(lambda x: F.dropout(x, p), torch.randn(50, device=device))
 

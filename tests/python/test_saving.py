@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import processes
 from eager import assert_like_eager, compile_whole
+from releases import fails_in_2_11
 
 
 def reloaded(fn, path, *args, **compile_kwargs):
@@ -30,7 +31,9 @@ def data_dependent(x, weight):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("fn", [layer, views_and_a_write, data_dependent])
+@pytest.mark.parametrize(
+    "fn", [layer, views_and_a_write, fails_in_2_11(data_dependent, "Dynamo cannot load its guards")]
+)
 def test_a_loaded_function_matches_eager(fn, dynamic, device, tmp_path):
     weight = torch.randn(8, 8, device=device)
     loaded = reloaded(fn, tmp_path / "saved", torch.randn(5, 8, device=device), weight, dynamic=dynamic)

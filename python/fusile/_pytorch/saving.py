@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._functorch import config as autograd_config
 
 Run = Callable[[list[Any]], object]
@@ -23,6 +24,11 @@ def sharing_no_cache_entry() -> Iterator[None]:
     """Saving goes through AOTAutograd's cache, whose keys name neither the backend nor its options."""
     with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex) if is_saving() else contextlib.nullcontext():
         yield
+
+
+def for_dynamo(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch 2.11 saves only what is of this class, and wraps only its own backends' results in it."""
+    return BundledAOTAutogradSerializableCallable(compiled) if is_saving() else compiled
 
 
 def saveable(module: fx.GraphModule, run: Run, recompile: Callable[[fx.GraphModule], Run]) -> Run:

@@ -18,7 +18,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._ops import OpOverload
 
 from fusile._pytorch.partition import is_tangent, partition
-from fusile._pytorch.saving import Run, sharing_no_cache_entry
+from fusile._pytorch.saving import Run, for_dynamo, sharing_no_cache_entry
 from fusile._pytorch.tensors import materialise
 from fusile._pytorch.upsampling import keeping_upsampling_whole
 
@@ -77,8 +77,7 @@ def compile_through_aten(
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,
         )
-    untraced: Callable[..., Any] = torch._dynamo.disable(compiled)
-    return untraced
+    return for_dynamo(torch._dynamo.disable(compiled))
 
 
 def _is_weight(placeholder: fx.Node, example: object) -> bool:
