@@ -56,11 +56,11 @@ Value bound(const Call& call, Value x, ScalarOp op, int position) {
 
 Value clamp(const Call& call) { return bound(call, bound(call, call.operand(0), ScalarOp::Max, 1), ScalarOp::Min, 2); }
 
-/// On a GPU, `clamp` ignores a NaN that is its only bound. `clamp_min` and `clamp_max` do not.
+/// Whether `clamp` ignores a NaN that is its only bound depends on the release of PyTorch.
 Value clamp_to_numbers(const Call& call) {
-  if (call.on_cpu() || call.has(1) == call.has(2)) return clamp(call);
-  const std::optional<double> limit = call.checked_operand(call.has(1) ? 1 : 2).literal();
-  return limit && std::isnan(*limit) ? call.operand(0) : clamp(call);
+  if (call.has(1) != call.has(2))
+    decline_unless(!std::isnan(call.checked_operand(call.has(1) ? 1 : 2).literal().value_or(0)));
+  return clamp(call);
 }
 
 Value relu(const Call& call) {

@@ -142,3 +142,7 @@ def test_sparse_intermediate(device):
         return x.relu().to_sparse().to_dense() + 1
 
     assert_like_eager(fn, torch.randn(4, 6, device=device), compiled=torch.compile(fn, backend="fusile"))
+
+
+def test_a_nan_as_the_only_bound_of_a_clamp_means_what_it_does_in_this_release(device):
+    assert_like_eager(lambda x: (x.clamp(min=torch.nan), x.clamp(max=torch.nan)), torch.randn(40, device=device))

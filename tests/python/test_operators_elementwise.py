@@ -73,7 +73,7 @@ FOR_FLOATS = {
 EXTREMES = {
     **binary(torch.minimum, torch.maximum, torch.fmin, torch.fmax),
     "clamp": lambda x, y: (x.clamp(1, 5), x.clamp(5, 1), x.clamp(min=0.3), x.clamp(max=4), x.clamp(0, math.nan)),
-    "clamp to NaN": lambda x, y: (x.clamp(min=math.nan), x.clamp(1.0, math.nan), x.clamp_max(math.nan)),
+    "clamp to NaN": lambda x, y: (x.clamp_min(math.nan), x.clamp(1.0, math.nan), x.clamp_max(math.nan)),
     "clamp to tensors": lambda x, y: (x.clamp(y, y.roll(1)), x.clamp_min(y), x.clamp_max(y)),
 }
 DIVISIONS = {
