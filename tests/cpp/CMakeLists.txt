@@ -38,6 +38,7 @@ fusile_tests(tune fusile_compile)
 fusile_tests(programs fusile_reference fusile_tune fusile_cpu fusile_cuda_emulator)
 
 fusile_tests(api fusile)
+target_include_directories(api_tests PRIVATE ${PROJECT_SOURCE_DIR}/src) # to open the driver
 add_test(NAME installed COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
                                 "-DFLAGS=${CMAKE_CXX_FLAGS}" -P ${CMAKE_CURRENT_SOURCE_DIR}/installed.cmake)
 set_tests_properties(installed PROPERTIES ENVIRONMENT FUSILE_CACHE_MB=0)
