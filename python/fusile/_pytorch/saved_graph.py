@@ -12,6 +12,7 @@ from torch.fx._graph_pickler import GraphPickler, Options
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fusile._pytorch.saving import Run
+from fusile._pytorch.tensors import with_real_tensors
 
 
 def _graph_modules(module: fx.GraphModule) -> list[fx.GraphModule]:
@@ -30,7 +31,8 @@ class SavedGraph(OutputCode):
         for each in _graph_modules(module):
             for node in each.graph.nodes:
                 node.meta = {key: node.meta[key] for key in kept if key in node.meta}
-        self._graph = GraphPickler.dumps(module, Options(ops_filter=None))
+        with with_real_tensors():  # a constant on a GPU is copied to the host
+            self._graph = GraphPickler.dumps(module, Options(ops_filter=None))
         self._recompile = recompile
         self._boxed_call = True  # wrappers copy it only from the instance
         self._run: Run | None = run
