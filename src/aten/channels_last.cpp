@@ -129,6 +129,21 @@ bool pays(const Graph& graph) {
 
 }  // namespace
 
+bool is_likely_channels_last(const Graph& graph, ValueId value) {
+  constexpr int kMaxDistance = 32;
+  for (int distance = 0; distance < kMaxDistance; ++distance) {
+    const Node& node = graph[value];
+    if (const auto* input = node.as<op::Input>()) return input->strides[kChannels] == 1;
+    if (const auto* result = node.as<op::Result>())
+      return result->strides[kChannels] == 1 || (is_convolution(graph[node.operands[0]]) && gains(node));
+    const auto source = std::ranges::find_if(node.operands, [&](ValueId id) { return !graph[id].is<op::View>(); });
+    if (!(node.is<op::Apply>() || node.is<op::Cat>()) || source == node.operands.end()) break;
+    value = *source;
+  }
+  const std::optional<Shape>& strides = graph[value].eager_strides;
+  return strides && strides->at(kChannels) == 1;
+}
+
 void prefer_channels_last(Graph& graph) {
   if (std::ranges::any_of(graph.nodes, is_convolution)) Converter(graph, pays(graph)).run();
 }

@@ -9,4 +9,7 @@ namespace fusile::aten {
 /// caller and other library calls see does not change, and kernels convert for them as they store.
 void prefer_channels_last(Graph& graph);
 
+/// Whether the memory that `value` is computed from has its channels innermost, or will if convolutions are converted.
+bool is_likely_channels_last(const Graph& graph, ValueId value);
+
 }  // namespace fusile::aten
