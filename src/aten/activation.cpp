@@ -1,5 +1,7 @@
 // Activation functions. Each is computed wide and rounded once.
 
+#include "aten/activation.h"
+
 #include <numbers>
 
 #include "aten/rules.h"
@@ -15,10 +17,10 @@ Value parameter(const Call& call, int position) { return call.operand(position, 
 
 Value gelu(const Call& call) {
   const Value x = call.operand(0);
-  if (call.word(1) == "none") return (x * 0.5) * (1 + erf(x * (std::numbers::sqrt2 / 2)));
+  if (call.word(1) == "none") return x * normal_share(x);
   // (1 + tanh(u)) / 2 == sigmoid(2 * u), where u = sqrt(2 / pi) * (x + 0.044715 * x^3)
   constexpr double kSlope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  return x * sigmoid(x * fma(square(x), kSlope * 0.044715, kSlope));
+  return x * sigmoid(x * fma(square(x), kSlope * 0.044715, kSlope), is_coarse(x));
 }
 
 /// With n = e^x * (e^x + 2), tanh(log(1 + e^x)) == n / (n + 2). That is 1 in any dtype well before x reaches the cap.
@@ -82,6 +84,19 @@ Value glu(const Call& call) {
 }
 
 }  // namespace
+
+Value normal_share(Value x) {
+  if (!is_coarse(x)) return 0.5 * (1 + erf(x * (std::numbers::sqrt2 / 2)));
+  // A minimax fit to the logarithm of the tail beyond |x|, which is then within 2e-8. It falls steadily, so it needs no
+  // bound on x.
+  const Value distance = abs(x);
+  Value logarithm = fma(distance, -2.33494598e-6, 3.37377787e-5);
+  for (const double next :
+       {-1.61293647e-4, -1.91703992e-4, 7.12686591e-3, -5.25336154e-2, -0.459198296, -1.151106, -1.0})
+    logarithm = fma(logarithm, distance, next);
+  const Value tail = apply(ScalarOp::Exp2, {logarithm});
+  return where(x < 0, tail, 1 - tail);
+}
 
 Rules activation_rules() {
   return {

@@ -2,6 +2,7 @@
 
 #include <numbers>
 
+#include "aten/activation.h"
 #include "aten/rules.h"
 
 namespace fusile::aten {
@@ -17,13 +18,13 @@ Value gelu(const Call& call) {
   using std::numbers::sqrt2;
   const Value x = call.operand(1);
   if (call.word(2) == "none") {
-    const Value density = exp(square(x) * -0.5) * (inv_sqrtpi / sqrt2);
-    return call.operand(0) * fma(x, density, 0.5 * (1 + erf(x * (sqrt2 / 2))));
+    const Value density = exp(square(x) * -0.5, is_coarse(x)) * (inv_sqrtpi / sqrt2);
+    return call.operand(0) * fma(x, density, normal_share(x));
   }
   // The function is x * sigmoid(u), where u = kSlope * (x + kCubic * x^3).
   constexpr double kSlope = 2 * sqrt2 * inv_sqrtpi;
   constexpr double kCubic = 0.044715;
-  const Value gate = sigmoid(x * fma(square(x), kSlope * kCubic, kSlope));
+  const Value gate = sigmoid(x * fma(square(x), kSlope * kCubic, kSlope), is_coarse(x));
   return call.operand(0) * fma(x * gate * (1 - gate), fma(square(x), 3 * kSlope * kCubic, kSlope), gate);
 }
 

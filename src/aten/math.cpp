@@ -107,7 +107,7 @@ Rules math_rules() {
       {"logaddexp2", log_add(Exp2, std::numbers::log2e)},
       {"xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", times_logarithm(Log)},
       {"special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar", times_logarithm(Log1p)},
-      {"sigmoid", unary(Sigmoid)},
+      {"sigmoid", [](const Call& call) { return sigmoid(call.operand(0)); }},
       {"logit", logit},
       {"erf", unary(Erf)},
       {"erfc", unary(Erfc)},

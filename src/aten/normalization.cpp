@@ -5,6 +5,7 @@
 
 #include <limits>
 
+#include "aten/channels_last.h"
 #include "aten/rules.h"
 
 namespace fusile::aten {
@@ -14,14 +15,15 @@ Value below_maximum(Value x, const Dims& dims) { return x - x.reduce(ScalarOp::M
 
 Value softmax(const Call& call) {
   const Dims dims = softmax_dims(call, 1);
-  const Value weights = exp(below_maximum(call.operand(0), dims));
+  const Value x = call.operand(0);
+  const Value weights = exp(below_maximum(x, dims), is_coarse(x));
   return weights * (1 / sum(weights, dims));
 }
 
 Value log_softmax(const Call& call) {
   const Dims dims = softmax_dims(call, 1);
   const Value shifted = below_maximum(call.operand(0), dims);
-  return shifted - log(sum(exp(shifted), dims));
+  return shifted - log_of_summed_exps(shifted, dims);
 }
 
 /// A row that is all -inf gives zeros.
@@ -30,7 +32,7 @@ Value safe_softmax(const Call& call) {
   const Value x = call.operand(0);
   const Value largest = x.reduce(ScalarOp::Max, dims);
   const Value masked = largest == -std::numeric_limits<double>::infinity();
-  const Value weights = exp(x - where(masked, 0, largest));
+  const Value weights = exp(x - where(masked, 0, largest), is_coarse(x));
   return weights * where(masked, 0, 1 / sum(weights, dims));
 }
 
@@ -97,8 +99,10 @@ Values group_norm(const Call& call) {
   const Expr group_size = floor_div(x.size(1), groups);
   const Dims dims = dim_range(2, x.rank() + 1);
   const Expr pixels = call.integer(5);
-  const bool by_channel =
-      call.traced(0).meta.layout.strides[1] == 1 && pixels.range().min > 0 && pixels.hint() >= kManyPixels;
+  // On a GPU, eager makes its input contiguous first, and so the traced strides say nothing.
+  const bool is_channels_last =
+      call.on_cpu() ? call.traced(0).meta.layout.strides[1] == 1 : is_likely_channels_last(x.graph().graph(), x.id());
+  const bool by_channel = is_channels_last && pixels.range().min > 0 && pixels.hint() >= kManyPixels;
   const Moments moments =
       by_channel ? moments_by_channel(in_groups(x, groups)) : squeezed(moments_of(in_groups(x, groups), dims), dims);
   const Value centre = moments.mean;

@@ -14,7 +14,7 @@ Value softmax(const Call& call) {
 
 Value log_softmax(const Call& call) {
   const Value gradient = call.tensor(0);
-  return gradient - exp(call.tensor(1)) * sum(gradient, softmax_dims(call, 2));
+  return gradient - exp(call.tensor(1), is_coarse(call.tensor(1))) * sum(gradient, softmax_dims(call, 2));
 }
 
 /// Those of the gradients for the input, weight and bias that argument `mask` asks for. The others are None.

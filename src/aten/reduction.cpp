@@ -107,7 +107,7 @@ Values log_sum_exp(const Call& call, const Dims& dims) {
   const Value x = call.operand(0);
   const Value largest = x.reduce(ScalarOp::Max, dims);
   const Value shift = where(is_infinite(largest), 0, largest);
-  return {log(sum(exp(x - shift), dims)) + shift};
+  return {log_of_summed_exps(x - shift, dims) + shift};
 }
 
 Values vector_norm(const Call& call, const Dims& dims) {

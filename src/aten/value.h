@@ -124,7 +124,12 @@ inline Value log(Value x) { return apply(ScalarOp::Log, {x}); }
 inline Value log1p(Value x) { return apply(ScalarOp::Log1p, {x}); }
 inline Value erf(Value x) { return apply(ScalarOp::Erf, {x}); }
 inline Value tanh(Value x) { return apply(ScalarOp::Tanh, {x}); }
-inline Value sigmoid(Value x) { return apply(ScalarOp::Sigmoid, {x}); }
+/// Whether `x` has 16 bits on a GPU. There the precise functions take longer than moving such an element does, and
+/// rounding to it drops the digits that they add.
+inline bool is_coarse(Value x) { return is_half(x.dtype()) && x.device().kind == Device::Kind::Cuda; }
+inline Value exp(Value x, bool rough) { return apply(rough ? ScalarOp::RoughExp : ScalarOp::Exp, {x}); }
+inline Value sigmoid(Value x, bool rough) { return apply(rough ? ScalarOp::RoughSigmoid : ScalarOp::Sigmoid, {x}); }
+inline Value sigmoid(Value x) { return sigmoid(x, is_coarse(x)); }
 inline Value square(Value x) { return x * x; }
 inline Value is_nan(Value x) { return x != x; }  // NOLINT(misc-redundant-expression)
 Value is_infinite(Value x);
@@ -132,6 +137,11 @@ Value sign_bit(Value x);
 Value copy_sign(Value magnitude, Value sign);
 
 inline Value sum(Value x, const Dims& dims) { return x.reduce(ScalarOp::Add, dims); }
+/// Of elements whose largest is zero. Those far below it, of which a rough exponential loses digits, add next to
+/// nothing.
+inline Value log_of_summed_exps(Value x, const Dims& dims) {
+  return log(sum(exp(x, x.device().kind == Device::Kind::Cuda), dims));
+}
 /// How many elements a reduction of `x` along `dims` combines, and the same as a 0-d tensor of its widened dtype.
 Expr reduced_count(Value x, const Dims& dims);
 Value count(Value x, const Dims& dims);

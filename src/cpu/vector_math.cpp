@@ -189,12 +189,13 @@ Reg expand_math(CodeBuilder& code, ScalarOp op, const std::vector<Reg>& operands
       {Exp, exp}, {Exp2, exp2}, {Expm1, expm1}, {Tanh, tanh},   {Sigmoid, sigmoid}, {Erf, erf},
       {Log, log}, {Log2, log2}, {Log10, log10}, {Log1p, log1p}, {Sin, sin},         {Cos, cos}};
   const Number x{&code, operands[0]};
-  if (code.type(x.reg).dtype == DType::Float32 && kFloat32Functions.contains(op)) {
-    return kFloat32Functions.at(op)(x).reg;
+  if (code.type(x.reg).dtype == DType::Float32 && kFloat32Functions.contains(precise(op))) {
+    return kFloat32Functions.at(precise(op))(x).reg;
   }
-  // The C library has neither of these.
+  // The C library has none of these.
+  if (op == RoughExp) return x.apply(Exp).reg;
   if (op == Rsqrt) return (x.like(1) / x.apply(Sqrt)).reg;
-  if (op == Sigmoid) return (x.like(1) / ((-x).apply(Exp) + 1)).reg;
+  if (precise(op) == Sigmoid) return (x.like(1) / ((-x).apply(Exp) + 1)).reg;
   return kNoReg;
 }
 

@@ -39,7 +39,7 @@ std::string landmarks_of(const Body& body) {
   for (const Term& term : body.terms) {
     const auto* apply = term.as<term::Apply>();
     const auto* reduce = term.as<term::Reduce>();
-    const ScalarOp op = reduce != nullptr ? reduce->combine : apply != nullptr ? apply->op : ScalarOp::Copy;
+    const ScalarOp op = reduce != nullptr ? reduce->combine : apply != nullptr ? precise(apply->op) : ScalarOp::Copy;
     if (op > ScalarOp::Select && words.size() < kMaxWords && std::ranges::count(words, info(op).name) == 0)
       words.push_back(info(op).name);
   }

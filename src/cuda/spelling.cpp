@@ -85,6 +85,18 @@ constexpr const char* kCosine = R"(__device__ inline float cosine(float x) {
 }
 )";
 
+constexpr const char* kRough = R"(#ifdef __CUDA_ARCH__
+__device__ inline float rough_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+}
+__device__ inline float rough_sigmoid(float x) {
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + rough_exp(-x)));
+  return x;
+}
+#endif
+)";
+
 /// `min_or_nan` or `max_or_nan`, which is one instruction for float32 since Ampere.
 std::string extremum_helper(std::string_view name, char comparison) {
   return text("template <class T> __device__ inline T ", name, "_or_nan(T a, T b) { return a != a || a ", comparison,
@@ -253,6 +265,11 @@ std::string Speller::float_operation(ScalarOp op, std::span<const std::string> o
       return call("fabs" + suffix);
     case ScalarOp::Sigmoid:
       return text("1 / (1 + ", float_operation(ScalarOp::Exp, std::array{text("-", operands[0])}, dtype), ")");
+    case ScalarOp::RoughExp:
+    case ScalarOp::RoughSigmoid:
+      if (dtype != DType::Float32) return float_operation(precise(op), operands, dtype);
+      need(kRough);
+      return call(std::string(info(op).name));
     case ScalarOp::Sin:
     case ScalarOp::Cos: {
       const std::string library = out_of_line(text(info(op).name, suffix), 1, dtype);

@@ -37,6 +37,7 @@ constexpr auto kScalarOps = std::to_array<ScalarOpInfo>({
     {"sin", 1, 26},   {"cos", 1, 26},    {"tan", 1, 60},    {"asin", 1, 60},    {"acos", 1, 60},  {"atan", 1, 60},
     {"sinh", 1, 60},  {"cosh", 1, 60},   {"tanh", 1, 24},   {"asinh", 1, 60},   {"acosh", 1, 60}, {"atanh", 1, 60},
     {"pow", 2, 80},   {"atan2", 2, 80},
+    {"rough_exp", 1, 8}, {"rough_sigmoid", 1, 16},
 });
 // clang-format on
 static_assert(kScalarOps.size() == static_cast<size_t>(kLastScalarOp) + 1);

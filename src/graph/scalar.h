@@ -62,10 +62,12 @@ enum class ScalarOp : uint8_t {
   // Floats, within a few units in the last place.
   Rsqrt, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Sigmoid, Erf, Erfc,
   Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Pow, Atan2,
+  // The same, but for an error that may grow in step with the operand, and zero in place of a subnormal result.
+  RoughExp, RoughSigmoid,
 };
 // clang-format on
 
-constexpr ScalarOp kLastScalarOp = ScalarOp::Atan2;
+constexpr ScalarOp kLastScalarOp = ScalarOp::RoughSigmoid;
 
 struct ScalarOpInfo {
   std::string_view name;  ///< the C library's name for the double version, where it has one
@@ -73,6 +75,10 @@ struct ScalarOpInfo {
   int work;  ///< roughly, in additions
 };
 const ScalarOpInfo& info(ScalarOp op);
+/// The operation that may always stand in for a rough one.
+constexpr ScalarOp precise(ScalarOp op) {
+  return op == ScalarOp::RoughExp ? ScalarOp::Exp : op == ScalarOp::RoughSigmoid ? ScalarOp::Sigmoid : op;
+}
 constexpr bool is_comparison(ScalarOp op) { return op >= ScalarOp::Eq && op <= ScalarOp::Le; }
 constexpr bool is_integer_division(ScalarOp op, DType dtype) {
   return (op == ScalarOp::Div || op == ScalarOp::Rem) && is_integer(dtype);

@@ -37,6 +37,7 @@ std::optional<OnlineSum> find_online_sum(const Body& body, const Stage& first, c
   const Term& sum = body.terms[second.reductions[0]];
   if (maximum.as<term::Reduce>()->combine != Max || sum.as<term::Reduce>()->combine != Add) return {};
   const Term* power = if_applies(body, sum.operands[0], Exp);
+  if (power == nullptr) power = if_applies(body, sum.operands[0], RoughExp);
   const Term* difference = power != nullptr ? if_applies(body, power->operands[0], Sub) : nullptr;
   if (difference == nullptr || difference->operands[0] != maximum.operands[0]) return {};
   const TermId shift = difference->operands[1];

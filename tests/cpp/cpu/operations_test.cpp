@@ -46,7 +46,7 @@ TEST_P(EveryDType, Operations) {
   const ValueId x = group.argument(GetParam(), {kLength});
   const ValueId y = group.argument(GetParam(), {kLength});
   std::vector<ValueId> outputs{group.apply(Select, {group.argument(Bool, {kLength}), x, y})};
-  for (auto op = Neg; op <= Atan2; op = static_cast<ScalarOp>(static_cast<int>(op) + 1)) {
+  for (auto op = Neg; op <= kLastScalarOp; op = static_cast<ScalarOp>(static_cast<int>(op) + 1)) {
     if (!is_defined_on(op, GetParam())) continue;
     std::vector<ValueId> operands{x, second_operand(group, op, y), outputs[0]};
     operands.resize(info(op).arity);

@@ -35,7 +35,7 @@ Case every_operation(DType dtype) {
   const ValueId condition = test.input(DType::Bool, kOddLength);
   test.output(test.graph.apply(Select, {condition, a, b}));
   test.output(test.graph.apply(Select, {condition, a, test.constant(-2.5, a)}));
-  for (int i = static_cast<int>(Neg); i <= static_cast<int>(Atan2); ++i) {
+  for (int i = static_cast<int>(Neg); i <= static_cast<int>(kLastScalarOp); ++i) {
     const auto op = static_cast<ScalarOp>(i);
     if (!is_defined_on(op, dtype)) continue;
     std::vector<ValueId> operands{a, b, a};

@@ -38,7 +38,7 @@ uint64_t integer_result(ScalarOp op, int64_t x, int64_t y) {
 
 /// Rounding this to float32 gives what float32 arithmetic gives, since a double has over twice its digits.
 double float_result(ScalarOp op, double x, double y) {
-  switch (op) {
+  switch (precise(op)) {
     case Neg: return -x;
     case Abs: return std::abs(x);
     case Add: return x + y;

@@ -91,7 +91,9 @@ double own_error(ScalarOp op, std::span<const Element> operands, DType from, DTy
   }
   if (op == Min || op == Max) return x == y && std::signbit(x) != std::signbit(y) ? kInexact : 0;
   if (op < Rsqrt || !std::isfinite(std::get<double>(result))) return 0;
-  return kUnitsInTheLastPlace * format_of(to).epsilon * std::abs(std::get<double>(result)) + format_of(to).least;
+  const double growth = op != precise(op) && std::isfinite(x) ? std::abs(x) : 0;
+  return (kUnitsInTheLastPlace + growth) * format_of(to).epsilon * std::abs(std::get<double>(result)) +
+         format_of(to).least;
 }
 
 Element sum(std::span<const Element> elements, DType dtype, bool chained) {

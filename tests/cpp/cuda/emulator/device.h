@@ -61,6 +61,8 @@ static long long __double_as_longlong(double x) { return __builtin_bit_cast(long
 static double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 
 // The generated source has these two only as PTX.
+static float rough_exp(float x) { return exp2f(x * 1.44269504F); }
+static float rough_sigmoid(float x) { return 1 / (1 + rough_exp(-x)); }
 static float widen_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 static unsigned round_float16(float low, float high) {
   const auto round = [](float x) -> unsigned { return __builtin_bit_cast(unsigned short, static_cast<_Float16>(x)); };
