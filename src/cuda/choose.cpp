@@ -97,7 +97,8 @@ Pointwise choose_pointwise(const Body& body, const Facts& facts, const Gpu& gpu)
   }
   const int unroll =
       std::min(steps_in_flight(body, lanes, kBytesInFlight, kMaxUnroll), power_of_two(waves / 4, kMaxUnroll));
-  return {.threads = kBlockThreads, .lanes = lanes, .unroll = unroll};
+  return {
+      .threads = block_threads(body, waves * gpu.resident_threads() / unroll, gpu), .lanes = lanes, .unroll = unroll};
 }
 
 Scan choose_scan(const Body& body) {
@@ -144,6 +145,16 @@ int steps_in_flight(const Body& body, int lanes, int bytes, int most) {
   int steps = 1;
   while (steps < most && steps * bytes_per_step < bytes) steps *= 2;
   return steps;
+}
+
+int block_threads(const Body& body, int64_t threads, const Gpu& gpu) {
+  // A GPU starts a block in about the time that it takes to move two thirds of this.
+  constexpr double kBytesPerBlock = 4096;
+  double bytes = 0;
+  for (const Access& access : accesses(body)) bytes += access.bytes;
+  if (threads < kMaxUnroll * gpu.resident_threads()) return kBlockThreads;
+  const double wanted = kBytesPerBlock * static_cast<double>(threads) / std::max(bytes, 1.0);
+  return std::max(kBlockThreads, power_of_two(static_cast<int64_t>(std::min(wanted, 1e6)), 4 * kBlockThreads));
 }
 
 Pointwise choose_untiled(const Body& body, const Facts& facts, const Gpu& gpu) {

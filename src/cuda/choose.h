@@ -24,6 +24,9 @@ int widest_lanes(const Body& body, const Facts& facts, std::span<const int> axes
 /// How many steps a thread must load at once to be waiting for so many bytes, up to `most`.
 int steps_in_flight(const Body& body, int lanes, int bytes, int most);
 
+/// The threads of a block, if `threads` in all share the body's work: more than usual where each moves few bytes.
+int block_threads(const Body& body, int64_t threads, const Gpu& gpu);
+
 /// For a body with neither a reduction nor a scan, whatever its layouts.
 Pointwise choose_untiled(const Body& body, const Facts& facts, const Gpu& gpu);
 /// `how` with the `column_axes` that spare the most loads, which is 0 if none would be spared.

@@ -12,15 +12,17 @@ namespace fusile::cuda {
 namespace {
 
 /// How much of a row a thread may hold, in bytes and in steps. The largest block leaves it 256 bytes of registers.
-constexpr int kMaxHeldBytes = 128;
+constexpr int kMaxHeldBytes = 160;
 constexpr int kMaxHeldSteps = 8;
+/// With more vectors than this in each thread, too few threads fit a multiprocessor.
+constexpr int kLightSteps = 5;
 /// Splitting a row adds launches, so it must spare each thread at least this many steps.
 constexpr int kStepsWorthSplitting = 32;
 constexpr int64_t kMaxSplit = 512;
 /// Neighbouring threads should cover this many elements, so that a warp reads whole cache lines.
 constexpr int kCoalescedElements = 64;
 /// In a shorter row, the edges would take about as many steps as the vectors.
-constexpr int kMinPeeledVectors = 16;
+constexpr int kMinPeeledVectors = 8;
 /// Several blocks of this size share a multiprocessor, so that one loads while another combines.
 constexpr int kOverlappingThreads = 256;
 
@@ -63,20 +65,22 @@ std::optional<Vectors> peeled_vectors(const Body& body, const Facts& facts, cons
 }
 
 /// An access that stays narrow, such as a norm's weights, gets dearer: a warp's lanes then lie a vector apart. So
-/// peeling must widen at least fourfold, and leave few such accesses.
+/// peeling must give the first vectors or widen them fourfold, and leave few such accesses.
 bool plainly_pays(const Body& body, const Facts& facts, Vectors peeled, Vectors whole) {
   const Peeling peeling = find_peeling(body, facts, peeled.lanes);
-  return peeled.lanes >= 4 * whole.lanes && peeling.aligned_share >= 0.9 &&
+  return (whole.lanes == 1 || peeled.lanes >= 4 * whole.lanes) && peeling.aligned_share >= 0.9 &&
          peeling.aligned_accesses >= 2 * peeling.other_accesses;
 }
 
-int totalled_steps(int lanes) { return lanes >= 4 ? 2 : 8 / lanes; }
+int totalled_steps(int lanes) { return lanes >= 4 ? 3 : 8 / lanes; }
 
 /// `Reduction::blocks` for the rest of `how`.
 int totalling_blocks(const Body& body, const Reduction& how, const Gpu& gpu) {
   constexpr int kMinRowsPerTeam = 8;
   const int64_t useful = divide_up(order_axes(body).row_count.hint(), int64_t{how.teams} * kMinRowsPerTeam);
-  const int64_t resident = gpu.resident_threads() / 2 / (how.team * how.teams * how.cluster);
+  // All blocks should run at once, and each point that a thread holds takes several registers.
+  const int64_t threads = gpu.resident_threads() / (how.lanes * how.unroll > 16 ? 4 : 2);
+  const int64_t resident = threads / (how.team * how.teams * how.cluster);
   const int64_t multiple = how.peel ? std::max(1, how.lanes / how.teams) : 1;
   return static_cast<int>(std::max<int64_t>(1, std::min(useful, resident) / multiple) * multiple);
 }
@@ -85,13 +89,15 @@ int totalling_blocks(const Body& body, const Reduction& how, const Gpu& gpu) {
 Reduction choose_totalling(const Body& body, const Gpu& gpu, Vectors vectors) {
   constexpr int kMaxTeam = 512;
   const int64_t steps = planned_steps(floor_div(order_axes(body).row_length, vectors.lanes));
-  const int steps_each = totalled_steps(vectors.lanes);
-  const int team = power_of_two(divide_up(steps, steps_each), kMaxTeam);
+  const int team = power_of_two(divide_up(steps, totalled_steps(vectors.lanes)), kMaxTeam);
+  // Totals in memory cost far more than a few more registers do.
+  const int64_t steps_each = divide_up(steps, team);
+  const bool held = steps_each <= std::max(kMaxUnroll, totalled_steps(vectors.lanes));
   Reduction how{.across = false,
                 .lanes = vectors.lanes,
                 .team = team,
                 .teams = std::max(1, kBlockThreads / team),
-                .unroll = static_cast<int>(std::min<int64_t>(divide_up(steps, team), steps_each)),
+                .unroll = held ? static_cast<int>(steps_each) : std::max(2, 8 / vectors.lanes),
                 .split = 1,
                 .peel = vectors.peel};
   how.blocks = totalling_blocks(body, how, gpu);
@@ -107,16 +113,16 @@ Reduction choose_teams(const Body& body, const Gpu& gpu, Vectors vectors) {
   const int64_t steps = planned_steps(floor_div(order.row_length, across ? 1 : lanes));
   const int neighbours = std::min(kWarpThreads, kCoalescedElements / lanes);
   const int max_team = across ? 2 * kBlockThreads / power_of_two(teams, neighbours) : kMaxBlockThreads;
-  const int in_flight = std::max(2, steps_in_flight(body, lanes, kBytesInFlight, kMaxUnroll));
   const int holdable = holdable_steps(body, lanes);
   const bool held = steps <= int64_t{max_team} * holdable;
+  const bool in_one_trip = held || (!across && steps <= int64_t{kMaxUnroll} * neighbours);
 
   // Small teams have the least to combine, so take the smallest that does all of these.
   const int64_t to_fill_device = gpu.resident_threads() / 2 / teams;
-  const int64_t to_coalesce = across ? 1 : neighbours;
-  // A peeled row costs every thread a step for the edges, which a smaller team spreads over more vectors.
-  const int64_t to_stay_light = vectors.peel ? divide_up(steps, 2 * in_flight) : steps / (2 * in_flight) + 1;
-  const int64_t to_hold_row = held ? std::max(divide_up(steps, holdable), to_stay_light) : 1;
+  // The cache serves a short row's later steps, so its threads need only share whole sectors.
+  const int64_t to_coalesce = across ? 1 : in_one_trip ? std::min<int64_t>(steps / 2, lanes / 2) : neighbours;
+  const int light_steps = lanes == 1 ? kMaxHeldSteps : kLightSteps;
+  const int64_t to_hold_row = in_one_trip ? divide_up(steps, held ? std::min(holdable, light_steps) : light_steps) : 1;
   // Peeling adds a wait for the edges, which only other blocks can hide.
   const int64_t most_useful = vectors.peel && repeated_loads(body).empty() ? kOverlappingThreads : max_team;
   const int64_t to_reread_from_cache = held || across ? 1 : std::min(steps / (2 * kMaxUnroll), most_useful);
@@ -126,17 +132,35 @@ Reduction choose_teams(const Body& body, const Gpu& gpu, Vectors vectors) {
 
   const bool splits = !held && steps_each > kStepsWorthSplitting;
   const int64_t split = splits ? std::min({to_fill_device / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
-  const int threads = across && team >= 2 * neighbours ? 2 * kBlockThreads : kBlockThreads;
+  const int steps_a_trip = std::max(kMaxUnroll, steps_in_flight(body, lanes, kBytesInFlight, 4 * kMaxUnroll));
+  const int threads = across && team >= 2 * neighbours ? 2 * kBlockThreads : block_threads(body, teams * team, gpu);
   return {.across = across,
           .lanes = lanes,
           .team = team,
           .teams = power_of_two(teams, std::max(1, threads / team)),
-          .unroll = static_cast<int>(
-              held ? steps_each
-                   : std::min<int64_t>(steps_each, std::max(kMaxUnroll, steps_in_flight(body, lanes, kBytesInFlight,
-                                                                                        4 * kMaxUnroll)))),
+          .unroll = static_cast<int>(in_one_trip ? steps_each : std::min<int64_t>(steps_each, steps_a_trip)),
           .split = static_cast<int>(std::max<int64_t>(split, 1)),
           .peel = vectors.peel};
+}
+
+/// `how` with its rows in shared memory, if it would read them twice or have a multiprocessor wait for one block.
+/// Several blocks must fit there, so that one loads while another combines.
+std::optional<Reduction> stashed(const Body& body, Reduction how, const Gpu& gpu) {
+  if (how.across || body.totals_columns() || how.team < kMaxBlockThreads) return {};
+  if (order_axes(body).row_count.hint() < 2 * gpu.multiprocessors) return {};
+  how.stash = true;
+  how.unroll = kMaxUnroll;
+  for (; how.cluster <= kMaxClusterBlocks; how.cluster *= 2) {
+    const bool is_alone = how.cluster == 1;
+    how.team = is_alone ? 2 * kOverlappingThreads : kOverlappingThreads;
+    if (is_legal(body, how, gpu) && gpu.shared_bytes / shared_bytes(body, how) >= (is_alone ? 2 : 3)) return how;
+  }
+  return {};
+}
+
+Reduction choose_with(const Body& body, const Gpu& gpu, Vectors vectors) {
+  const Reduction how = choose_teams(body, gpu, vectors);
+  return stashed(body, how, gpu).value_or(how);
 }
 
 /// `how`, cut down to what the body allows.
@@ -152,14 +176,14 @@ Reduction made_legal(Reduction how, const AxisOrder& order) {
 Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu) {
   const Vectors whole = whole_vectors(body, facts, gpu);
   const std::optional<Vectors> peeled = peeled_vectors(body, facts, gpu, whole);
-  return choose_teams(body, gpu, peeled && plainly_pays(body, facts, *peeled, whole) ? *peeled : whole);
+  return choose_with(body, gpu, peeled && plainly_pays(body, facts, *peeled, whole) ? *peeled : whole);
 }
 
 std::vector<Reduction> ways_to_align(const Body& body, const Facts& facts, const Gpu& gpu) {
   const Vectors whole = whole_vectors(body, facts, gpu);
   const std::optional<Vectors> peeled = peeled_vectors(body, facts, gpu, whole);
   if (!peeled) return {};
-  return {choose_teams(body, gpu, whole), choose_teams(body, gpu, *peeled)};
+  return {choose_with(body, gpu, whole), choose_with(body, gpu, *peeled)};
 }
 
 std::vector<Reduction> ways_to_hold(const Body& body, const Reduction& how, const Gpu& gpu) {
@@ -169,6 +193,7 @@ std::vector<Reduction> ways_to_hold(const Body& body, const Reduction& how, cons
   if (repeated_loads(body).empty()) return {};
   const int64_t steps = planned_steps(layout.steps);
   std::vector<Reduction> ways;
+  if (how.stash) ways.push_back(choose_teams(body, gpu, {how.lanes, how.peel}));
   const auto way = [&](int cluster, int team, int64_t unroll, bool stash) {
     Reduction result{.across = false,
                      .lanes = how.lanes,

@@ -6,14 +6,14 @@
 
 namespace fusile::cuda {
 
-/// The schedule that should be fastest at the hinted sizes. It has neither a cluster nor a stash.
+/// The schedule that should be fastest at the hinted sizes.
 Reduction choose_reduction(const Body& body, const Facts& facts, const Gpu& gpu);
 
 /// The same with and without peeling, if peeling gives wider vectors. Otherwise none.
 std::vector<Reduction> ways_to_align(const Body& body, const Facts& facts, const Gpu& gpu);
 
 /// Schedules with the vectors of `how` that hold the rows which it reads twice: in the registers of a cluster, or in
-/// the shared memory of a block or a cluster. Some may not be legal.
+/// the shared memory of a block or a cluster. One that already does is also offered without. Some may not be legal.
 std::vector<Reduction> ways_to_hold(const Body& body, const Reduction& how, const Gpu& gpu);
 
 /// As `alternative_schedules`.

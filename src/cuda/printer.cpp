@@ -136,11 +136,17 @@ class FunctionPrinter {
   }
 
   void emit(const ins::Load& op) {
+    const Lanes& offsets = registers_[instruction().operands[0]];
+    const Lanes mask = mask_after(0);
+    const Packing packing(dtype(), offsets.size() > 1 ? 1 : lanes(), op.alignment);
     for (int lane = 0; lane < lanes(); ++lane) define("0", /*is_mutable=*/true);
     const auto one = [&](int lane, const std::string& element) { return text(result()[lane], " = ", element, ";"); };
-    const auto many = [&](int first, const std::string& pack, const std::string& address, const Packing& packing) {
+    const auto many = [&](int first, const std::string& pack, const std::string& address) {
       const std::string name = text("w", reg_, "_", first);
-      line("const ", pack, " ", name, " = *(const ", pack, "*)", address, ";");
+      const std::string words = text("*(const ", pack, "*)", address);
+      // Unpacking under the mask would wait for the words, before the next load has started.
+      line("const ", pack, " ", name, " = ", mask.size() == 1 ? text(mask[0], " ? ", words, " : ", pack, "{}") : words,
+           ";");
       for (int lane = 0; lane < packing.lanes; ++lane) {
         std::string bits = text(name, ".at[", lane / packing.lanes_per_word, "]");
         if (packing.lanes_per_word > 1) {
@@ -149,23 +155,25 @@ class FunctionPrinter {
         line(one(first + lane, bits));
       }
     };
-    access(op.buffer, op.alignment, instruction().type, /*offset_operand=*/0, one, many);
+    access(op.buffer, offsets, mask.size() == 1 && packing.lanes > 1 ? Lanes{} : mask, lanes(), packing, one, many);
   }
 
   void emit(const ins::Store& op) {
     const Type type = type_of(instruction().operands[0]);
+    const Lanes& offsets = registers_[instruction().operands[1]];
+    const Packing packing(type.dtype, offsets.size() > 1 || op.combine ? 1 : type.lanes, op.alignment);
     const auto one = [&](int lane, const std::string& element) {
       return op.combine ? speller_.combine_atomically(*op.combine, element, operand(0, lane), type.dtype)
                         : text(element, " = ", operand(0, lane), ";");
     };
-    const auto many = [&](int first, const std::string& pack, const std::string& address, const Packing& packing) {
+    const auto many = [&](int first, const std::string& pack, const std::string& address) {
       Lanes words;
       for (int lane = first; lane < first + packing.lanes; lane += packing.lanes_per_word) {
         words.push_back(text("(", packing.word, ")(", word_from(lane, packing), ")"));
       }
       line("*(", pack, "*)", address, " = {{", join(words), "}};");
     };
-    access(op.buffer, op.combine ? byte_size(type.dtype) : op.alignment, type, /*offset_operand=*/1, one, many);
+    access(op.buffer, offsets, mask_after(1), type.lanes, packing, one, many);
   }
 
   std::string word_from(int first, const Packing& packing) const {
@@ -178,28 +186,32 @@ class FunctionPrinter {
     return join(parts, " | ");
   }
 
-  /// The paths of a load or store: `many` prints a wide access, used if no lane is excluded, and `one` spells a lane's.
-  void access(int buffer, int alignment, Type type, int offset_operand, const auto& one, const auto& many) {
+  /// The mask that follows an access's offsets: none, one for all lanes, or one for each.
+  Lanes mask_after(size_t offset_operand) const {
     const std::vector<Reg>& operands = instruction().operands;
-    const Lanes& offsets = registers_[operands[offset_operand]];
     Lanes mask = operands.size() > offset_operand + 1 ? registers_[operands.back()] : Lanes{};
     if (!mask.empty() && std::ranges::count(mask, mask[0]) == mask.size()) mask.resize(1);
+    return mask;
+  }
+
+  /// The paths of a load or store: `many` prints a wide access, used if no lane is excluded, and `one` spells a lane's.
+  void access(int buffer, const Lanes& offsets, const Lanes& mask, int lane_count, const Packing& packing,
+              const auto& one, const auto& many) {
     const auto element = [&](int lane) {
       return text("b", buffer, "[", offsets.size() > 1 || lane == 0 ? offsets[lane] : text(offsets[0], " + ", lane),
                   "]");
     };
     const auto each_lane = [&] {
-      for (int lane = 0; lane < type.lanes; ++lane) {
+      for (int lane = 0; lane < lane_count; ++lane) {
         line(mask.size() > 1 ? text("if (", mask[lane], ") ") : "", one(lane, element(lane)));
       }
     };
 
-    const Packing packing(type.dtype, offsets.size() > 1 ? 1 : type.lanes, alignment);
     if (packing.lanes == 1 && mask.size() != 1) return each_lane();
     if (!mask.empty()) open(text("if (", join(mask, " && "), ")"));
     if (packing.lanes == 1) each_lane();
-    for (int first = 0; packing.lanes > 1 && first < type.lanes; first += packing.lanes) {
-      many(first, speller_.pack_type(packing.word, packing.words()), "&" + element(first), packing);
+    for (int first = 0; packing.lanes > 1 && first < lane_count; first += packing.lanes) {
+      many(first, speller_.pack_type(packing.word, packing.words()), "&" + element(first));
     }
     if (mask.size() > 1) {
       close();

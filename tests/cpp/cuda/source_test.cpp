@@ -87,7 +87,7 @@ TEST(Choice, PeelsOnlyLongMisalignedRowsOfAlignedBuffers) {
   EXPECT_TRUE(peels(1001, true));
   EXPECT_FALSE(peels(1001, false));
   EXPECT_FALSE(peels(1000, true));
-  EXPECT_FALSE(peels(17, true));
+  EXPECT_FALSE(peels(13, true));
 }
 
 TEST(Choice, KeepsThreadsToColumnsOnlyToSpareGathers) {
@@ -95,9 +95,27 @@ TEST(Choice, KeepsThreadsToColumnsOnlyToSpareGathers) {
   EXPECT_EQ(choose(scale_and_shift(DType::BFloat16, 65536, 1024)).schedule.knobs.at("column_axes"), 0);
 }
 
+TEST(Choice, StashesLongRowsWhereSeveralBlocksShareAMultiprocessor) {
+  const auto knob = [](int64_t rows, int64_t length, const char* name) {
+    return choose(softmax(DType::BFloat16, {rows, length}, {1})).schedule.knobs.at(name);
+  };
+  EXPECT_EQ(knob(4096, 32768, "stash"), 1);
+  EXPECT_EQ(knob(4096, 32768, "cluster"), 1);
+  EXPECT_EQ(knob(4096, 131072, "cluster"), 4);
+  EXPECT_EQ(knob(4096, 1 << 20, "stash"), 0);
+  EXPECT_EQ(knob(4, 131072, "stash"), 0);
+}
+
+TEST(Choice, GivesABlockOfShortRowsEnoughToMove) {
+  const auto knobs = choose(softmax(DType::BFloat16, {1 << 22, 5}, {1})).schedule.knobs;
+  EXPECT_EQ(knobs.at("team"), 1);
+  EXPECT_EQ(knobs.at("teams"), 256);
+}
+
 TEST(Variations, HoldALongRowAsTheDeviceAllows) {
   const Case test = softmax(DType::BFloat16, {2048, 65536}, {1});
-  EXPECT_THAT(offers(test, kH100, "cluster", 2).at(0).source, Not(HasSubstr("for (")));
+  const auto is_in_registers = [](const Choice& choice) { return choice.source.find("for (") == std::string::npos; };
+  EXPECT_TRUE(std::ranges::any_of(offers(test, kH100, "cluster", 2), is_in_registers));
 
   Gpu older = kH100;
   older.has_clusters = false;
@@ -150,8 +168,10 @@ TEST_P(Nvrtc, CompilesClustersAndStashes) {
   Gpu gpu = kH100;
   gpu.has_clusters = GetParam() >= 90;
   const std::vector<Choice> stashes = offers(softmax(DType::BFloat16, {2048, 50257}, {1}), gpu, "stash", 1);
-  ASSERT_EQ(stashes.back().schedule.knobs.at("cluster") > 1, gpu.has_clusters);
-  EXPECT_THAT(compile_to_cubin(stashes.back().source, GetParam()), testing::StartsWith("\177ELF"));
+  const auto found = std::ranges::find(stashes, gpu.has_clusters,
+                                       [](const Choice& choice) { return choice.schedule.knobs.at("cluster") > 1; });
+  ASSERT_NE(found, stashes.end());
+  EXPECT_THAT(compile_to_cubin(found->source, GetParam()), testing::StartsWith("\177ELF"));
 }
 
 TEST(NvrtcErrors, NameTheCause) {
