@@ -2,6 +2,7 @@
 
 import torch
 
+from fusile._alignment import ALIGNED_PRODUCTS
 from fusile._pytorch import decompositions_of
 from fusile._strides import STRIDE_CORRECTIONS
 
@@ -27,4 +28,4 @@ LONG_TAIL = [
     aten.unfold_backward.default,
 ]
 
-DECOMPOSITIONS = {**decompositions_of(LONG_TAIL), **STRIDE_CORRECTIONS}
+DECOMPOSITIONS = {**decompositions_of(LONG_TAIL), **STRIDE_CORRECTIONS, **ALIGNED_PRODUCTS}

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import fusile
+from eager import assert_like_eager
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -161,3 +162,41 @@ def test_attention_stays_fused_under_a_mask_that_repeats_along_the_keys():
     assert actual.stride() == expected.stride()
     (fallback,) = fusile.explain(attend, x, rows).fallbacks
     assert "attention" in fallback
+
+
+def odd_linear_layers(x, up, bias, down):
+    hidden = F.linear(x, up, bias)
+    return hidden, hidden[:, 3:].t(), hidden.sign() @ down
+
+
+def odd_gradients(x, up, bias, down):
+    gradient = torch.addmm(x[:, :1], x, up.t(), beta=2).sign()
+    return gradient @ up, torch.addmm(up, gradient.t(), x, alpha=-1)
+
+
+@pytest.mark.parametrize("fn", [odd_linear_layers, odd_gradients])
+@pytest.mark.parametrize(("rows", "is_padded"), [(8191, True), (16, False)])
+def test_large_products_are_padded_and_keep_eagers_values_and_strides(fn, rows, is_padded):
+    widths = []
+
+    def note_widths(module):
+        products = [node for node in module.graph.nodes if str(node.target).endswith("mm.default")]
+        widths.extend(node.meta["val"].size(1) for node in products)
+
+    # Sums of these are exact in any order.
+    shapes = [(rows, 1001), (2003, 1001), (2003,), (2003, 1501)]
+    arguments = [torch.randint(-1, 2, shape, device="cuda").half() for shape in shapes]
+    assert_like_eager(fn, *arguments, compiled=compiled(fn, options={"graph_pass": note_widths}))
+    assert {width % 8 == 0 for width in widths} == {is_padded}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("fn", [F.gelu, F.silu, torch.sigmoid])
+def test_activations_are_as_accurate_as_eagers_for_every_16_bit_float(fn, dtype):
+    x = torch.arange(-(2**15), 2**15, device="cuda").short().view(dtype)
+    ours, eagers, exact = compiled(lambda x: fn(x))(x), fn(x), fn(x.double())
+    assert torch.equal(ours.isnan(), eagers.isnan()) and torch.equal(ours.isinf(), eagers.isinf())
+    is_finite = eagers.isfinite()
+    our_error, eagers_error = ((each - exact)[is_finite].abs() for each in (ours, eagers))
+    # A result that lies almost halfway between two floats may round either way.
+    assert (our_error <= eagers_error + 1e-7 + 1e-6 * exact[is_finite].abs()).all()

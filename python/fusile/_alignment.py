@@ -1,0 +1,81 @@
+"""Pads large 16-bit matrix products on a GPU with zeros, so that each row is a multiple of 16 bytes long.
+
+cuBLAS is three to seven times slower otherwise, as for a vocabulary of 50,257 words. Aligned strides alone do not help.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fusile._pytorch import example_of, is_known
+
+aten = torch.ops.aten
+
+_ALIGNED_ELEMENTS = 8
+# The multiply-adds whose speeding up pays for one more launch, and for copying one element. Odd rows are the slowest.
+_WORK_PER_LAUNCH = 10**9
+_WORK_PER_ELEMENT = 200
+_WORK_PER_ELEMENT_IF_ODD = 50
+
+
+def _is_transposed(matrix: torch.Tensor) -> bool:
+    return is_known(matrix.stride(0) == 1) and not is_known(matrix.stride(1) == 1)
+
+
+def _shortfall(size: int | torch.SymInt) -> int:
+    return -size % _ALIGNED_ELEMENTS if isinstance(size, int) else 0
+
+
+def _padded(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    if not (rows or columns):
+        return matrix
+    return F.pad(matrix.T, (0, rows, 0, columns)).T if _is_transposed(matrix) else F.pad(matrix, (0, columns, 0, rows))
+
+
+def _padded_addend(addend: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """A dimension that is broadcast stays as it is."""
+    pads: list[int] = []
+    for size, more in zip(addend.shape[::-1], (columns, rows), strict=False):
+        pads += [0, 0 if is_known(size == 1) else more]
+    return F.pad(addend, pads) if any(pads) else addend
+
+
+def _padding_that_pays(left: torch.Tensor, right: torch.Tensor) -> tuple[int, int, int] | None:
+    """What to add to the result's rows, to the depth, and to its columns. Only sizes that run along memory need any."""
+    if not left.is_cuda or left.dtype not in (torch.float16, torch.bfloat16):
+        return None
+    rows = _shortfall(left.size(0)) if _is_transposed(left) else 0
+    depth = _shortfall(left.size(1)) if not _is_transposed(left) or _is_transposed(right) else 0
+    columns = _shortfall(right.size(1))
+    if not (rows or depth or columns):
+        return None
+
+    sizes: list[Any] = [example_of(size) for size in (*left.shape, right.size(1))]
+    m, k, n = sizes
+    copied = [
+        count for count, pads in [(m * k, rows + depth), (k * n, depth + columns), (m * n, rows + columns)] if pads
+    ]
+    per_element = _WORK_PER_ELEMENT_IF_ODD if (rows | depth | columns) % 2 else _WORK_PER_ELEMENT
+    pays = math.prod(sizes) >= sum(_WORK_PER_LAUNCH + per_element * count for count in copied)
+    return (rows, depth, columns) if pays else None
+
+
+def _product(addend: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor, **scales: float) -> object:
+    if (padding := _padding_that_pays(left, right)) is None:
+        return NotImplemented  # the tracer then records the operator itself
+    rows, depth, columns = padding
+    factors = _padded(left, rows, depth), _padded(right, depth, columns)
+    if addend is None:
+        product = torch.mm(*factors)
+    else:
+        product = torch.addmm(_padded_addend(addend, rows, columns), *factors, **scales)
+    return product[: left.size(0), : right.size(1)].clone(memory_format=torch.contiguous_format)
+
+
+ALIGNED_PRODUCTS: dict[Any, Callable[..., object]] = {
+    aten.mm.default: lambda left, right: _product(None, left, right),
+    aten.addmm.default: _product,
+}
