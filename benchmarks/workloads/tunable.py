@@ -3,6 +3,7 @@
 Each takes a device and returns `(fn, args)`, as in `kernels`.
 """
 
+import torch
 import torch.nn.functional as F
 
 from workloads.kernels import _rand, _rows
@@ -46,3 +47,17 @@ def pairwise_distances(device):
 
 def pooled_activation(device):
     return (lambda x: F.max_pool2d(F.silu(x), 3, 2, 1)), (_rand(device, _rows(device, 64), 64, 112, 112),)
+
+
+def averaged_activation(device):
+    return (lambda x: F.avg_pool2d(x.tanh(), 3, 1, 1)), (_rand(device, _rows(device, 64), 64, 112, 112),)
+
+
+def backward_of_a_very_wide_norm(device):
+    def fn(gradient, x, weight, mean, scale):
+        backward = torch.ops.aten.native_layer_norm_backward
+        return backward(gradient, x, weight.shape, mean, scale, weight, weight, [True, True, True])
+
+    n, width = _rows(device, 1024), 65536
+    statistics = [_rand(device, n, 1, dtype=torch.float32) for _ in range(2)]
+    return fn, (_rand(device, n, width), _rand(device, n, width), _rand(device, width), *statistics)

@@ -23,6 +23,8 @@ constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
 /// What one more kernel on a stream costs, on the host or on the device.
 constexpr double kLaunchSeconds = 3e-6;
 constexpr int kAdditionsPerCycle = 128;
+/// Fitted to an H200 by benchmarks/calibrate.py.
+constexpr double kDistantPenalty = 12;
 
 Launches lower(const Body& body, const Facts& facts, const Schedule& schedule) {
   if (schedule.kind == Pointwise::kKind) return lower(body, facts, Pointwise::from(schedule));
@@ -98,6 +100,7 @@ class Backend final : public Target {
             .additions_per_second = gpu_.cycles_per_second * gpu_.multiprocessors * kAdditionsPerCycle,
             .wide_alignment = kWidestAccess,
             .narrows_indices = true,
+            .distant_penalty = kDistantPenalty,
             .hardware = hardware_};
   }
 

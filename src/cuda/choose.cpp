@@ -86,7 +86,9 @@ int dominant_element_bytes(const Body& body) {
 
 Pointwise choose_pointwise(const Body& body, const Facts& facts, const Gpu& gpu) {
   const std::vector<int> order = memory_order(body);
-  const int lanes = widest_lanes(body, facts, order, most_lanes(body, gpu));
+  // Each lane's atomic is an instruction of its own, in which neighbouring threads had better share a cache line.
+  const bool is_atomic = body.scatters() && body.stores[0].combine;
+  const int lanes = is_atomic ? 1 : widest_lanes(body, facts, order, most_lanes(body, gpu));
   // Latency is only worth hiding once threads queue for the device.
   const int64_t waves = element_count(extents(body, order)).hint() / lanes / gpu.resident_threads();
   // A gather costs a load and an index for each lane, as a channels-last group norm's statistics do.

@@ -182,7 +182,8 @@ std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Facts& 
     while (lanes[side] > 1 && !vectorises(body, facts, tiles, heaviest, side, lanes[side])) lanes[side] /= 2;
   }
   const auto threads = static_cast<int64_t>(std::bit_floor<uint64_t>(tiles.points() / std::max(lanes[0], lanes[1])));
-  return schedule_of(tiles, std::clamp<int64_t>(threads, kWarpThreads, kTiledThreads), lanes);
+  const int most_threads = tiles.points() * bytes >= 16384 && !is_aligned ? 2 * kTiledThreads : kTiledThreads;
+  return schedule_of(tiles, std::clamp<int64_t>(threads, kWarpThreads, most_threads), lanes);
 }
 
 std::vector<Schedule> alternative_transposes(const Body& body) {
