@@ -35,8 +35,9 @@ struct Argument {
 
 /// What eager's behaviour depends on, besides an operator's arguments.
 struct Settings {
-  /// Who computes the matrix products that Fusile can.
+  /// Who computes the matrix products that Fusile can on the CPU.
   enum class Matmul : uint8_t { Aten, GeneratedUnlessTiny, Generated } matmul = Matmul::Aten;
+  bool generates_tiny_gpu_products = false;
   bool deterministic = false;            ///< under `torch.use_deterministic_algorithms`
   DType default_float = DType::Float32;  ///< what a Python float promotes an integer tensor to
   bool float8_saturates = false;         ///< this differs between releases of PyTorch

@@ -1,4 +1,5 @@
-// Matrix products of float32 on the CPU, as sums over one more dimension than their result has.
+// Matrix products, as sums over one more dimension than their result has: of float32 on the CPU, and tiny ones on a
+// GPU.
 
 #include <algorithm>
 
@@ -9,6 +10,8 @@ namespace {
 
 /// Fewer products than this take ATen about as long as calling it does, and are not worth compiling.
 constexpr int64_t kMinProducts = 1 << 15;
+/// A plain reduction makes this many on a GPU in less time than the host takes to call cuBLAS.
+constexpr int64_t kMaxGpuProducts = 1 << 18;
 
 /// An operand, with the index into it given the result's index and the position along the depth.
 struct Factor {
@@ -20,11 +23,21 @@ Value sum_of_products(const Call& call, const Factor& left, const Factor& right,
   using enum Settings::Matmul;
   Shape sizes = call.sizes();
   sizes.push_back(depth);
+  const Shape index = index_of(sizes);
+  decline_unless(depth != 0);
+  if (!call.on_cpu()) {
+    decline_unless(call.settings().generates_tiny_gpu_products && is_float(call.dtype()) &&
+                   known_at_most(element_count(sizes), kMaxGpuProducts));
+    const auto spread = [&](const Factor& factor) {
+      decline_unless(factor.value.dtype() == call.dtype());
+      return factor.value.view(sizes, factor.map(index, index.back()));
+    };
+    return sum(spread(left) * spread(right), {call.rank()}).squeeze({call.rank()});
+  }
+
   const Settings::Matmul choice = call.settings().matmul;
   decline_unless(choice == Generated || (choice == GeneratedUnlessTiny && element_count(sizes).hint() >= kMinProducts));
-  decline_unless(call.on_cpu() && call.dtype() == DType::Float32 && depth != 0);
-
-  const Shape index = index_of(sizes);
+  decline_unless(call.dtype() == DType::Float32);
   const auto spread = [&](const Factor& factor) {
     const Node& node = factor.value.graph()[factor.value.id()];
     decline_unless(node.dtype == DType::Float32 && !node.is<op::Constant>() && !node.is<op::Iota>());
@@ -68,7 +81,7 @@ Value convolution(const Call& call) {
   const auto all_are = [](const Shape& numbers, int value) {
     return std::ranges::count(numbers, value) == std::ssize(numbers);
   };
-  decline_unless(image.rank() == call.rank() && weight.rank() == call.rank() &&
+  decline_unless(call.on_cpu() && image.rank() == call.rank() && weight.rank() == call.rank() &&
                  all_are({kernel.begin() + 2, kernel.end()}, 1));
   decline_unless(all_are(call.integers(4), 0) && !call.flag(6) && call.integer(8) == 1 && image.size(1) == kernel[1]);
 

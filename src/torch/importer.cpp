@@ -26,6 +26,7 @@ aten::Settings current_settings(std::string_view matmul, bool measures_products)
   return {.matmul = matmul == "generated" ? Generated
                     : may_be_faster       ? GeneratedUnlessTiny
                                           : Aten,
+          .generates_tiny_gpu_products = matmul != "aten",
           .deterministic = nb::cast<bool>(torch.attr("are_deterministic_algorithms_enabled")()),
           .default_float = dtype_from_python(torch.attr("get_default_dtype")()).value(),
           .float8_saturates = nb::cast<bool>(pytorch_helper("FLOAT8_SATURATES"))};

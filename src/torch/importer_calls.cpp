@@ -29,7 +29,8 @@ const char* reason_for(const Callee& callee, bool has_opaque_operand) {
   if (!aten::has_lowering(name)) return "Fusile generates no code for this operator";
   if (has_opaque_operand) return "an operand has a type, a layout or a device that kernels cannot hold";
   if (is_product(name)) {
-    return "only float32 products and 1x1 convolutions on the CPU are generated, as 'matmul' or a measurement says";
+    return "only float32 products and 1x1 convolutions on the CPU, and tiny products on a GPU, are generated, as "
+           "'matmul' or a measurement says";
   }
   return "Fusile generates this operator, but not for these arguments or this mix of devices";
 }
@@ -107,7 +108,8 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
       }
       graph_.begin_operator(callee.name, origin_);
       lowered = lower(op, results, holes);
-      if (lowered && !(measures_products_ && is_product(op.name))) return *lowered;
+      const bool has_rival = lowered && measures_products_ && is_product(op.name) && op.results[0].device == Device{};
+      if (lowered && !has_rival) return *lowered;
       const bool has_opaque_operand = !std::ranges::all_of(holes.operands, tensor_in);
       if (!op.results.empty() && !has_opaque_operand) runner = fastest_call(op, python);
     }

@@ -16,7 +16,8 @@ def shared_helper(x):
 
 
 def test_reports_kernels_fallbacks_and_time(device):
-    report = fusile.explain(attend, torch.randn(8, 16, device=device), torch.randn(40, 16, device=device))
+    query, key = torch.randn(8, 16, device=device), torch.randn(40, 16, device=device)
+    report = fusile.explain(attend, query, key, options={"matmul": "aten"})
     (kernel,) = report.kernels
     assert (kernel.schedule, kernel.ops) == ("reduction", ["aten._softmax.default"])
     assert ("__global__" if device == "cuda" else "define") in kernel.source

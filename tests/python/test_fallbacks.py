@@ -98,8 +98,11 @@ LIBRARY_CALLS = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", LIBRARY_CALLS)
 def test_matmul_convolution_and_attention(name, dtype, device):
-    fn = LIBRARY_CALLS[name]
-    assert_like_eager(lambda x: (fn(x), fn(-x) * 2), torch.randn(2, 4, 8, 8, device=device, dtype=dtype))
+    def twice(x):
+        return LIBRARY_CALLS[name](x), LIBRARY_CALLS[name](-x) * 2
+
+    x = torch.randn(2, 4, 8, 8, device=device, dtype=dtype)
+    assert_like_eager(twice, x, compiled=compile_whole(twice, options={"matmul": "aten"}))
 
 
 def test_report_names_the_operators():

@@ -107,6 +107,7 @@ def test_matmuls_write_into_their_slices(join, device):
         x,
         *weights,
         assertion=assert_close,
+        options={"matmul": "aten"},
     )
     assert (report.kernels, len(report.fallbacks)) == ([], 3)
 
@@ -165,7 +166,7 @@ def test_look_alike_reductions_share_a_launch(device):
 def test_small_strangers_share_a_launch_unless_a_step_lies_between(device):
     x, y = random(8, 8, device=device), random(5, dtype=torch.int64, device=device)
     assert schedules(explain(lambda x, y: (x * 2, y + 1), x, y)) == ["horizontal"]
-    report = explain(lambda x: (a := x * 2, (a @ a)[0] + 1), x, assertion=assert_close)
+    report = explain(lambda x: (a := x * 2, (a @ a)[0] + 1), x, assertion=assert_close, options={"matmul": "aten"})
     assert schedules(report) == ["pointwise", "pointwise"]
 
 
