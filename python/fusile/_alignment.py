@@ -1,4 +1,4 @@
-"""Pads large 16-bit matrix products on a GPU with zeros, so that each row is a multiple of 16 bytes long.
+"""Pads or cuts large 16-bit matrix products on a GPU, so that each row is a multiple of 16 bytes long.
 
 cuBLAS is three to seven times slower otherwise, as for a vocabulary of 50,257 words. Aligned strides alone do not help.
 """
@@ -19,6 +19,8 @@ _ALIGNED_ELEMENTS = 8
 _WORK_PER_LAUNCH = 10**9
 _WORK_PER_ELEMENT = 200
 _WORK_PER_ELEMENT_IF_ODD = 50
+# A smaller result would leave multiprocessors idle for much of its product's time.
+_MIN_PHASE_ELEMENTS = 1 << 24
 
 
 def _is_transposed(matrix: torch.Tensor) -> bool:
@@ -63,10 +65,32 @@ def _padding_that_pays(left: torch.Tensor, right: torch.Tensor) -> tuple[int, in
     return (rows, depth, columns) if pays else None
 
 
+def _by_phase(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
+    """A large product with a linear layer's weights, written straight into rows of odd length, so with no copy.
+
+    Every `period`-th row starts alike, and so the aligned parts of those rows are one aligned product.
+    """
+    height, width = left.size(0), right.size(1)
+    period = _ALIGNED_ELEMENTS // math.gcd(width, _ALIGNED_ELEMENTS)
+    fills_the_gpu = example_of(height) * width >= period * _MIN_PHASE_ELEMENTS
+    if not (fills_the_gpu and is_known(height % period == 0) and _is_transposed(right)) or _is_transposed(left):
+        return None
+    ends = torch.mm(left, torch.cat([right.T[:_ALIGNED_ELEMENTS], right.T[-_ALIGNED_ELEMENTS:]]).T)
+    pieces = []
+    for phase in range(period):
+        head = _shortfall(phase * width)
+        tail = (width - head) % _ALIGNED_ELEMENTS
+        middle = torch.mm(left[phase::period], right[:, head : width - tail])
+        pieces += [ends[phase::period, :head], middle, ends[phase::period, 2 * _ALIGNED_ELEMENTS - tail :]]
+    return torch.cat(pieces, 1).view(height, width)
+
+
 def _product(addend: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor, **scales: float) -> object:
     if (padding := _padding_that_pays(left, right)) is None:
         return NotImplemented  # the tracer then records the operator itself
     rows, depth, columns = padding
+    if addend is None and not (rows or depth) and (product := _by_phase(left, right)) is not None:
+        return product
     factors = _padded(left, rows, depth), _padded(right, depth, columns)
     if addend is None:
         product = torch.mm(*factors)

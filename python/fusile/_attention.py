@@ -32,20 +32,20 @@ def _by_name(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str,
     return {**dict(zip(names, arguments, strict=False)), **keywords}
 
 
-def _is_held_back_by_its_mask(call: fx.Node) -> bool:
+def _is_held_back_by_its_mask(call: fx.Node, eager_random: bool) -> bool:
     named = _by_name(call.args, call.kwargs)
     # The fused kernels would draw other random numbers.
-    if named.get("attn_mask") is None or named.get("dropout_p"):
+    if named.get("attn_mask") is None or (eager_random and named.get("dropout_p")):
         return False
     mask, result = named["attn_mask"].meta["example_value"], call.meta["example_value"]
     is_strided = mask.dim() > 0 and is_known(mask.stride(-1) != 1)
     return bool(mask.is_cuda and is_strided and is_known(result.stride(-2) == result.size(-1)))
 
 
-def prefer_fused_attention(module: fx.GraphModule) -> None:
+def prefer_fused_attention(module: fx.GraphModule, eager_random: bool) -> None:
     """Rewrites Dynamo's graph in place."""
     calls = module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
-    if held_back := [call for call in calls if _is_held_back_by_its_mask(call)]:
+    if held_back := [call for call in calls if _is_held_back_by_its_mask(call, eager_random)]:
         for call in held_back:
             call.target = _attention
         module.recompile()

@@ -22,6 +22,7 @@ from fusile._tuning import Tuner
 from fusile._tuning_file import Decision
 from fusile._verify import Verifier
 from fusile._walk import compile_graph
+from fusile._weights import add_biases_apart
 
 log = logging.getLogger("fusile")
 
@@ -58,7 +59,7 @@ class Backend:
         parsed = parse_options(mode, options)
         compile_aten = functools.partial(self._compile, options=parsed)
         decompositions = DECOMPOSITIONS if parsed.eager_random else {**DECOMPOSITIONS, **_random.DECOMPOSITIONS}
-        prefer_fused_attention(module)
+        prefer_fused_attention(module, parsed.eager_random)
         return _pytorch.compile_through_aten(module, example_inputs, compile_aten, decompositions)
 
     def _compile(self, module: fx.GraphModule, role: _pytorch.Role, options: Options) -> _pytorch.Run:
@@ -82,6 +83,7 @@ class Backend:
         if options.freeze and not role.gradients:
             log.warning("freeze has no effect where gradients are needed; call the model under torch.no_grad()")
 
+        add_biases_apart(module)
         log.debug("compiling %s", module.graph)
         start = time.perf_counter()
         verifier = Verifier(module) if options.verify else None

@@ -1,4 +1,4 @@
-"""Rewrites of convolutions whose weights are frozen. What they add to prepare a weight is folded afterwards."""
+"""Rewrites of convolutions and their weights. What they add to prepare a frozen weight is folded afterwards."""
 
 import operator
 from collections.abc import Callable
@@ -98,16 +98,33 @@ def lay_out_filters(graph: fx.Graph, constants: set[fx.Node], retrace: Retrace) 
         packed.meta.update({"val": ..., _PREPARES: True})
         convolution.target = _pytorch.onednn.convolution()
         convolution.args = (image, packed, None, *window, "none", [], None)
-        if bias is not None:
+        if bias is not None:  # oneDNN would ignore its strides
             _add_after(convolution, bias, retrace)
 
 
+def add_biases_apart(module: fx.GraphModule) -> None:
+    """On a GPU, ATen adds a convolution's bias in a pass of its own, where a kernel can add it in passing."""
+    convolutions = module.graph.find_nodes(op="call_function", target=aten.convolution.default)
+    biased = [each for each in convolutions if each.args[2] is not None and each.meta["val"].is_cuda]
+    if not biased:
+        return
+    with _pytorch.tracing_like([biased[0].meta["val"]]) as retrace:
+        for convolution in biased:
+            bias: Any = convolution.args[2]
+            if (bias.meta["val"].dtype, bias.meta["val"].dim()) == (convolution.meta["val"].dtype, 1):
+                convolution.update_arg(2, None)
+                _add_after(convolution, bias, retrace)
+    module.recompile()
+
+
 def _add_after(convolution: fx.Node, bias: fx.Node, retrace: Retrace) -> None:
-    """oneDNN would ignore the strides of a bias."""
-    graph = convolution.graph
+    graph, image = convolution.graph, convolution.meta["val"]
+    sizes = [-1, *[1] * (image.dim() - 2)]
     with graph.inserting_before(convolution.next):
-        columns = graph.call_function(aten.view.default, (bias, [-1, 1, 1]))
+        columns = graph.call_function(aten.view.default, (bias, sizes))
         total = graph.call_function(aten.add.Tensor)
-    retrace(columns, columns.target, (bias.meta["val"], [-1, 1, 1]), {})
+    retrace(columns, columns.target, (bias.meta["val"], sizes), {})
     convolution.replace_all_uses_with(total, propagate_meta=True)
+    # The sum has taken over the traced storage.
+    retrace(convolution, image.new_empty_strided, (image.shape, image.stride()), {})
     total.args = (convolution, columns)

@@ -190,6 +190,48 @@ def test_large_products_are_padded_and_keep_eagers_values_and_strides(fn, rows, 
     assert {width % 8 == 0 for width in widths} == {is_padded}
 
 
+@pytest.mark.parametrize("words", [50257, 30522, 30524])
+def test_a_large_vocabulary_is_written_in_place(words):
+    x, weight = (torch.randint(-1, 2, (rows, 256), device="cuda").half() for rows in (4096, words))
+    assert_like_eager(lambda x, weight: F.linear(x, weight), x, weight)
+    report = fusile.explain(lambda x, weight: F.linear(x, weight), x, weight)
+    assert sum(kernel.bytes for kernel in report.kernels) < x.nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_tiny_products_are_generated(dtype):
+    def fn(x, weight, bias):
+        hidden = torch.addmm(bias, x, weight, beta=2, alpha=-1).sign()
+        return hidden @ weight.T, torch.baddbmm(bias[:3], hidden.view(2, 3, -1), hidden.view(2, 3, -1).mT)
+
+    arguments = [torch.randint(-1, 2, shape, device="cuda").to(dtype) for shape in [(6, 64), (64, 33), (33,)]]
+    assert_like_eager(fn, *arguments)
+    assert not fusile.explain(fn, *arguments).fallbacks
+    assert fusile.explain(fn, *arguments, options={"matmul": "aten"}).fallbacks
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_a_convolutions_bias_is_added_by_the_next_kernel(dims):
+    def fn(x, filters, bias):
+        image = getattr(F, f"conv{dims}d")(x, filters, bias)
+        return image.relu(), image[1:]
+
+    shapes = [(2, 8, *[6] * dims), (5, 8, *[3] * dims), (5,)]
+    arguments = [torch.randint(-1, 2, shape, device="cuda").half() for shape in shapes]
+    assert_like_eager(fn, *arguments)
+    assert any("aten.add.Tensor" in kernel.ops for kernel in fusile.explain(fn, *arguments).kernels)
+
+
+@pytest.mark.parametrize("eager_random", [False, True])
+def test_attention_with_dropout_stays_fused_unless_eagers_numbers_are_wanted(eager_random):
+    def attend(x, rows):
+        return F.scaled_dot_product_attention(x, x, x, rows[:, None].expand(2, 1, -1, 128), dropout_p=0.1)
+
+    x, rows = torch.randn(2, 4, 128, 64, device="cuda").bfloat16(), torch.ones(128, dtype=torch.bool, device="cuda")
+    report = fusile.explain(attend, x, rows, options={"eager_random": eager_random})
+    assert any("attention" in name for name in report.fallbacks) != eager_random
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("fn", [F.gelu, F.silu, torch.sigmoid])
 def test_activations_are_as_accurate_as_eagers_for_every_16_bit_float(fn, dtype):
