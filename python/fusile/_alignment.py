@@ -71,9 +71,10 @@ def _by_phase(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
     Every `period`-th row starts alike, and so the aligned parts of those rows are one aligned product.
     """
     height, width = left.size(0), right.size(1)
-    period = _ALIGNED_ELEMENTS // math.gcd(width, _ALIGNED_ELEMENTS)
-    fills_the_gpu = example_of(height) * width >= period * _MIN_PHASE_ELEMENTS
-    if not (fills_the_gpu and is_known(height % period == 0) and _is_transposed(right)) or _is_transposed(left):
+    period = 8 if width % 2 else 4  # with fewer, the pieces would be too few to be made in place
+    fills_the_gpu = example_of(height) * width >= period * _MIN_PHASE_ELEMENTS and width >= 4 * _ALIGNED_ELEMENTS
+    is_linear_layer = _is_transposed(right) and not _is_transposed(left)
+    if not (fills_the_gpu and is_linear_layer and is_known(height % period == 0)):
         return None
     ends = torch.mm(left, torch.cat([right.T[:_ALIGNED_ELEMENTS], right.T[-_ALIGNED_ELEMENTS:]]).T)
     pieces = []

@@ -102,18 +102,26 @@ def lay_out_filters(graph: fx.Graph, constants: set[fx.Node], retrace: Retrace) 
             _add_after(convolution, bias, retrace)
 
 
+def _takes_a_pass_for_its_bias(convolution: fx.Node) -> bool:
+    """Those that go to cuDNN do. ATen's own depthwise kernels start from the bias, and round once."""
+    arguments: Any = convolution.args
+    result, filters, bias = convolution.meta["val"], arguments[1].meta["val"], arguments[2]
+    if bias is None or not result.is_cuda or (bias.meta["val"].dtype, bias.meta["val"].dim()) != (result.dtype, 1):
+        return False
+    is_depthwise = arguments[8] != 1 and not _pytorch.is_known(filters.size(1) > 1)
+    return not is_depthwise or (result.dim() > 3 and _pytorch.is_known(result.stride(1) == 1))
+
+
 def add_biases_apart(module: fx.GraphModule) -> None:
-    """On a GPU, ATen adds a convolution's bias in a pass of its own, where a kernel can add it in passing."""
+    """Where ATen would add a convolution's bias in a pass of its own, lets a kernel add it in passing."""
     convolutions = module.graph.find_nodes(op="call_function", target=aten.convolution.default)
-    biased = [each for each in convolutions if each.args[2] is not None and each.meta["val"].is_cuda]
-    if not biased:
+    if not (biased := list(filter(_takes_a_pass_for_its_bias, convolutions))):
         return
     with _pytorch.tracing_like([biased[0].meta["val"]]) as retrace:
         for convolution in biased:
             bias: Any = convolution.args[2]
-            if (bias.meta["val"].dtype, bias.meta["val"].dim()) == (convolution.meta["val"].dtype, 1):
-                convolution.update_arg(2, None)
-                _add_after(convolution, bias, retrace)
+            convolution.update_arg(2, None)
+            _add_after(convolution, bias, retrace)
     module.recompile()
 
 

@@ -44,7 +44,7 @@ def test_views_around_a_library_call_make_no_kernel(device):
         return F.linear(x, weight)[:, 1:].transpose(0, 1)
 
     arguments = torch.randn(2, 5, 8, device=device), torch.randn(6, 8, device=device)
-    assert fusile.explain(fn, *arguments).kernels == []
+    assert fusile.explain(fn, *arguments, options={"matmul": "aten"}).kernels == []
     assert_like_eager(fn, *arguments)
 
 

@@ -133,7 +133,7 @@ def test_a_saved_tensor_is_freed_at_its_last_use(device):
         return ((observe(x) @ weight).tanh() @ weight).sum()
 
     leaves = [torch.randn(size, 8, device=device, requires_grad=True) for size in (5, 8)]
-    loss = compile_whole(fn)(*leaves)
+    loss = compile_whole(fn, options={"matmul": "aten"})(*leaves)
     storages = [weakref.ref(x.untyped_storage()) for x in loss.grad_fn.saved_tensors if x.numel() == 40]
     alive = []
     observers.append(lambda: alive.append(sum(storage() is not None for storage in storages)))
