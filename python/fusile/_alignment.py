@@ -3,9 +3,8 @@
 cuBLAS is three to seven times slower otherwise, as for a vocabulary of 50,257 words. Aligned strides alone do not help.
 """
 
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +24,10 @@ _MIN_PHASE_ELEMENTS = 1 << 24
 
 def _is_transposed(matrix: torch.Tensor) -> bool:
     return is_known(matrix.stride(0) == 1) and not is_known(matrix.stride(1) == 1)
+
+
+def _example(size: int) -> int:
+    return cast(int, example_of(size))
 
 
 def _shortfall(size: int | torch.SymInt) -> int:
@@ -55,13 +58,12 @@ def _padding_that_pays(left: torch.Tensor, right: torch.Tensor) -> tuple[int, in
     if not (rows or depth or columns):
         return None
 
-    sizes: list[Any] = [example_of(size) for size in (*left.shape, right.size(1))]
-    m, k, n = sizes
+    m, k, n = map(_example, (*left.shape, right.size(1)))
     copied = [
         count for count, pads in [(m * k, rows + depth), (k * n, depth + columns), (m * n, rows + columns)] if pads
     ]
     per_element = _WORK_PER_ELEMENT_IF_ODD if (rows | depth | columns) % 2 else _WORK_PER_ELEMENT
-    pays = math.prod(sizes) >= sum(_WORK_PER_LAUNCH + per_element * count for count in copied)
+    pays = m * k * n >= sum(_WORK_PER_LAUNCH + per_element * count for count in copied)
     return (rows, depth, columns) if pays else None
 
 
@@ -72,7 +74,7 @@ def _by_phase(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
     """
     height, width = left.size(0), right.size(1)
     period = 8 if width % 2 else 4  # with fewer, the pieces would be too few to be made in place
-    fills_the_gpu = example_of(height) * width >= period * _MIN_PHASE_ELEMENTS and width >= 4 * _ALIGNED_ELEMENTS
+    fills_the_gpu = _example(height) * width >= period * _MIN_PHASE_ELEMENTS and width >= 4 * _ALIGNED_ELEMENTS
     is_linear_layer = _is_transposed(right) and not _is_transposed(left)
     if not (fills_the_gpu and is_linear_layer and is_known(height % period == 0)):
         return None
@@ -86,7 +88,7 @@ def _by_phase(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
     return torch.cat(pieces, 1).view(height, width)
 
 
-def _product(addend: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor, **scales: float) -> object:
+def _product(addend: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor, **scales: Any) -> object:
     if (padding := _padding_that_pays(left, right)) is None:
         return NotImplemented  # the tracer then records the operator itself
     rows, depth, columns = padding
