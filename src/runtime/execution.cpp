@@ -40,6 +40,7 @@ class Execution {
       for (const auto& [probe, tensor] : step.probes) host_.inspect(step_number_, probe, make_tensor(tensor));
       ++step_number_;
       check(step.requirements);
+      for (const auto& [from, to] : step.hands_on) hold(to, std::move(storages_[from].holder));
       for (const StorageId storage : step.frees) storages_[storage] = {};
     }
 

@@ -48,6 +48,7 @@ class ScriptWriter {
       uses_[place.storage].is_output = true;
     }
     for (StorageId storage = 0; storage < uses_.size(); ++storage) settle(storage);
+    for (size_t step = 1; step < script_.steps.size(); ++step) hand_on(script_.steps[step - 1], script_.steps[step]);
     schedule_requirements();
     return std::move(script_);
   }
@@ -178,6 +179,28 @@ class ScriptWriter {
     memory.source = pooled ? Script::Memory::Source::Pooled : Script::Memory::Source::Host;
     memory.holder = tensor(*use.holder);
     (use.first_step < 0 ? script_.allocates_last : script_.steps[use.first_step].allocates).push_back(id);
+  }
+
+  /// Asking the host for GPU memory takes about as long as a launch, so a temporary takes over a like one that has just
+  /// been freed.
+  void hand_on(Script::Step& earlier, Script::Step& later) const {
+    const auto kind_of = [&](StorageId id) {
+      const Script::Memory& memory = script_.storages[id];
+      const Use& use = uses_[id];
+      if (memory.source != Script::Memory::Source::Host || use.is_output || use.escapes) return std::string();
+      const Place& holder = use.holder.value();
+      return text(memory.device, holder.dtype, ' ', join(holder.sizes), ';', join(holder.layout.strides));
+    };
+    std::multimap<std::string, StorageId> spare;
+    for (const StorageId id : earlier.frees) spare.emplace(kind_of(id), id);
+    spare.erase("");
+    std::erase_if(later.allocates, [&](StorageId id) {
+      const auto found = spare.find(kind_of(id));
+      if (found == spare.end()) return false;
+      earlier.hands_on.emplace_back(found->second, id);
+      spare.erase(found);
+      return true;
+    });
   }
 
   const Plan& plan_;

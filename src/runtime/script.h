@@ -60,6 +60,8 @@ struct Script {
     std::vector<StorageId> frees = {};                     ///< after it
     std::vector<Contract::Requirement> requirements = {};  ///< of the sizes that it binds
     std::vector<std::pair<int, Tensor>> probes = {};       ///< what it has written, by the numbers of the contract
+    /// Before `frees`: a storage among those, and the one of the next step that takes its memory over.
+    std::vector<std::pair<StorageId, StorageId>> hands_on = {};
   };
 
   std::vector<Memory> storages;

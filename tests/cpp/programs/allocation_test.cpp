@@ -64,6 +64,17 @@ TEST_F(Allocations, AValueThatAnotherGroupUses) {
   EXPECT_EQ(allocated(), (std::vector{sizeof(float), kColumnBytes, kMatrixBytes}));
 }
 
+TEST_F(Allocations, TwoTemporariesServeAChainOfKernels) {
+  ValueId value = softmax;
+  for (int link = 0; link < 6; ++link) {
+    const ValueId turned = builder.permute(value, {1, 0});
+    value = with_rows(ScalarOp::Sub, builder.apply(ScalarOp::Add, {turned, value}),
+                      builder.reduce(ScalarOp::Max, turned, {1}));
+  }
+  output(value);
+  EXPECT_LE(std::ranges::count(allocated(), kMatrixBytes), 3);
+}
+
 TEST_F(Allocations, NothingForAnUpdateInPlace) {
   builder.contract().mutations.push_back({builder[product].operands[0], softmax});
   EXPECT_EQ(allocated(), std::vector<size_t>{});
