@@ -187,10 +187,17 @@ class Merger {
     return verdict;
   }
 
-  /// Such kernels are better left as they are, for a bundle in which look-alikes share their code.
+  /// Such kernels are better left as they are, for a bundle in which look-alikes share their code. Nor should a
+  /// reduction gather large strangers, such as the masks of all dropouts, which their own users can make.
   bool only_saves_a_launch(int step, int other, const Verdict& merged) const {
     const Body& body = merged.source->body;
-    if (!body.is_pointwise() || steps_.dependencies.predecessors(step).contains(other) ||
+    const auto is_large_and_pointwise = [&](int part) {
+      const Verdict& verdict = current_[part].verdict;
+      return verdict.source->body.is_pointwise() &&
+             verdict.seconds > 2 * targets_(body.device)->machine().launch_seconds;
+    };
+    if (!(body.is_pointwise() || is_large_and_pointwise(step) || is_large_and_pointwise(other)) ||
+        steps_.dependencies.predecessors(step).contains(other) ||
         steps_.dependencies.predecessors(other).contains(step)) {
       return false;
     }

@@ -44,7 +44,6 @@ struct Upstream {
 };
 
 double count_of(const Shape& sizes) { return static_cast<double>(element_count(sizes).hint()); }
-bool is_free(const Node& node) { return node.is<op::View>() || node.is<op::Constant>() || node.is<op::Iota>(); }
 
 class RootChooser {
  public:
@@ -74,6 +73,12 @@ class RootChooser {
  private:
   const Shape& loop_sizes(ValueId root) const {
     return graph_[graph_[root].is<op::Reduce>() ? graph_[root].operands[0] : root].sizes;
+  }
+
+  /// Positions count too when they are cast, as all draws of one shape share theirs.
+  bool is_free(const Node& node) const {
+    return node.is<op::View>() || node.is<op::Constant>() || node.is<op::Iota>() ||
+           (node.applies(ScalarOp::Cast) && graph_[node.operands[0]].is<op::Iota>());
   }
 
   /// Its operand is the better one to store.

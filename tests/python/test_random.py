@@ -145,3 +145,14 @@ def test_a_draw_inside_a_branch_follows_the_seed(device):
     torch.manual_seed(0)
     assert torch.equal(compiled(x), first)
     assert not torch.equal(second, first)
+
+
+def test_each_dropouts_mask_is_drawn_by_the_kernel_that_uses_it(device):
+    def layers(x):
+        for _ in range(14):
+            x = F.layer_norm(F.dropout(x, 0.1), [512]).sort().values
+        return x
+
+    report = fusile.explain(layers, torch.randn(2048, 512, device=device, requires_grad=True))
+    masks = [kernel.ops.count("aten.ge.Scalar") for kernel in report.kernels]
+    assert [count for count in masks if count] == [1] * 14
