@@ -83,7 +83,7 @@ Tiles::Lengths fit_tile(const Body& body, const Transposition& transposition, in
   const int first = whole.extent(1 - side).hint() < points / width ? 1 - side : side;
   take(first, first == side ? width : points / width);
   take(1 - first, points);
-  take(Tiles::kRest, whole.extent(1 - first) == lengths[1 - first] ? points : 1);
+  take(Tiles::kRest, whole.extent(1 - first).hint() <= lengths[1 - first] ? points : 1);
   return lengths;
 }
 
