@@ -80,10 +80,15 @@ def test_memory_does_not_grow_with_calls(device):
     x = torch.randn(4, 4, device=device)
     for _ in range(1000):
         compiled(x)
-    before = resident_bytes()
-    for _ in range(100_000):
-        compiled(x)
-    assert resident_bytes() - before < 2**20  # the smallest leak, of 32 bytes a call, would come to 3 MB
+
+    def growth():
+        before = resident_bytes()
+        for _ in range(100_000):
+            compiled(x)
+        return resident_bytes() - before
+
+    # The smallest leak, of 32 bytes a call, would come to 3 MB each time. A driver may grow its buffers once.
+    assert growth() < 2**20 or growth() < 2**20
 
 
 @pytest.fixture
