@@ -65,3 +65,18 @@ def test_long_chains_of_tangled_views_compile(device, step):
         return x
 
     assert_like_eager(chain, torch.randn(1, 58, 5, 3, device=device))
+
+
+def test_memory_given_to_an_input_is_not_reused(device):
+    def rebind(x, z, y):
+        x.data = y * 2 + 1
+        z.data = y.sort().values.flip(0) + 1
+        return y.sum()
+
+    compiled = torch.compile(rebind, backend="fusile")
+    calls = [[torch.randn(64, 64, device=device) for _ in range(3)] for _ in range(3)]
+    for arguments in calls:
+        compiled(*arguments)
+    for x, z, y in calls:
+        assert torch.equal(x, y * 2 + 1)
+        assert torch.equal(z, y.sort().values.flip(0) + 1)
