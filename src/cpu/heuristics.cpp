@@ -112,12 +112,14 @@ Knobs for_rows(const Body& body, const AxisOrder& order, int lanes) {
 Knobs for_columns(const Body& body, const AxisOrder& order, int lanes) {
   constexpr int64_t kStripPoints = 1024;
   constexpr int64_t kMinRowsPerSplit = 64;
+  constexpr int64_t kMinPrefetchedStrip = 32;  // narrower ones are read in order
   Knobs knobs{.along_kept = 1};
   const int64_t length = lay_lines(body, order.kept, lanes, knobs);
   const int64_t strip = std::min(length, kStripPoints);
   const int64_t rows = hinted_count(body, order.reduced);
   knobs.columns = kStripPoints;
   knobs.rows = strip <= 64 ? 4 * kRowsAtOnce : kRowsAtOnce;
+  knobs.prefetch_below = strip >= kMinPrefetchedStrip && bytes_moved(body) >= kStreamingBytes / 2 ? 1 : 0;
   knobs.splits = splits_of(hinted_count(body, order.kept) / strip,
                            std::min(rows / kMinRowsPerSplit, rows * strip / (8 * kTilePoints)));
   return knobs;

@@ -25,7 +25,7 @@ struct Knobs {
   int64_t stream = 0;
   /// How many points ahead along a line large inputs are prefetched. 0 for none. Column sums ignore it.
   int64_t prefetch = 0;
-  /// Pointwise: 1 if each tile prefetches the one below it, for when other work comes between the two.
+  /// 1 if a tile prefetches rows below it: in column sums, and where other work comes between two pointwise tiles.
   int64_t prefetch_below = 0;
 
   /// Reductions: 1 if vectors run along kept axes (column sums), 0 if along reduced axes (rows).

@@ -241,7 +241,7 @@ class MatmulWriter {
     const auto fetch = [&](const Product::Factor& factor, const Expr& position, const Expr& k) {
       const Expr offset =
           outer.at(factor.axes, position).at(depth_.axes, next_depth * depth_.block + k).locate(factor.load.offset);
-      code.append({ins::Prefetch{factor.load.buffer, true}, {}, {code.index(offset)}});
+      code.append({ins::Prefetch{factor.load.buffer}, {}, {code.index(offset)}});
     };
     if (how_.shared != 0 && of_rows_.runs_along_depth) {
       const Expr lines = ceil_div(depth_.block / kLineElements, columns_.block / width_);
@@ -279,7 +279,7 @@ class MatmulWriter {
           const Expr offset = outer.at(across.dimension.axes, across.first + number)
                                   .at(along.dimension.axes, along.first + part * kLineElements)
                                   .locate(access.offset);
-          code.append({ins::Prefetch{access.buffer, true}, {}, {code.index(offset)}});
+          code.append({ins::Prefetch{access.buffer}, {}, {code.index(offset)}});
         });
       });
     }

@@ -230,9 +230,10 @@ class Printer {
   IrValue write(const ins::Prefetch& prefetch) {
     const IrValue pointer = ir_.cast("bitcast", element_pointer(prefetch.buffer, instruction().operands[0]), "i8*");
     const IrValue for_reading = i32(0);
-    const IrValue locality = i32(prefetch.is_for_later ? 2 : 3);
+    // Fetching into the first level instead makes large reductions a tenth slower or more.
+    const IrValue second_level = i32(2);
     const IrValue data_cache = i32(1);
-    return ir_.call({"void"}, "llvm.prefetch.p0i8", {pointer, for_reading, locality, data_cache});
+    return ir_.call({"void"}, "llvm.prefetch.p0i8", {pointer, for_reading, second_level, data_cache});
   }
 
   IrValue write(const ins::Variable& /*variable*/) {

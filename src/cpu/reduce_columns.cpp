@@ -1,3 +1,4 @@
+#include "cpu/heuristics.h"
 #include "cpu/reduction.h"
 
 namespace fusile::cpu {
@@ -67,6 +68,16 @@ class StripTask {
     }
   }
 
+  /// Rows that are walked side by side within a page look like no stream to the hardware.
+  void prefetch_below(Emitter& row) {
+    constexpr int64_t kTilesAhead = 2;
+    if (phase_.knobs.prefetch_below == 0 || phase_.order.reduced.empty()) return;
+    for (const Access& access : accesses(body_)) {
+      if (!is_large_load(access) || !kept_.is_consecutive(access)) continue;
+      prefetch_along(body_, code_, row, access, phase_.order.reduced.back(), kTilesAhead * phase_.knobs.rows);
+    }
+  }
+
   void emit_rows(const Stage& pass, Points& points, const Expr& tile) {
     bind_finished(points);
     std::map<TermId, Reg> accumulators;
@@ -75,6 +86,7 @@ class StripTask {
       accumulators[reduction] = code_.variable(combiner.identity(code_, {combiner.dtype, kept_.lanes()}));
     }
     const auto emit_row = [&](Points& row) {
+      prefetch_below(row.emitter);
       for (const auto& [reduction, accumulator] : accumulators) {
         const Combiner combiner(body_, reduction);
         combiner.accumulate(code_, accumulator, row.emitter.value(combiner.operand));

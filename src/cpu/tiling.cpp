@@ -128,7 +128,7 @@ void prefetch_along(const Body& body, CodeBuilder& code, Emitter& points, const 
   const std::optional<Expr> stride = stride_along(body, access, axis);
   if (!stride || *stride == 0 || stride->mentions(Role::Axis) || access.offset.mentions(Role::Data)) return;
   const Expr offset = substitute(points.locate(access.offset), Role::Lane, Shape{0});
-  code.append({ins::Prefetch{access.buffer, true}, {}, {code.index(offset + *stride * steps)}});
+  code.append({ins::Prefetch{access.buffer}, {}, {code.index(offset + *stride * steps)}});
 }
 
 }  // namespace fusile::cpu

@@ -36,6 +36,7 @@ void vary_reduction(const Body& body, const Knobs& knobs, int lanes, Variations&
   if (knobs.along_kept != 0) {
     variations.scale("rows", 2, 2, 64);
     variations.scale("columns", 4, 256, 4096);
+    if (point_count(body, ~AxisSet{0}) >= kUncachedPoints) variations.toggle("prefetch_below");
     return;
   }
   variations.scale("unroll", 2, 1, 8);

@@ -75,10 +75,9 @@ struct Store {
   /// GPU: each lane is combined with the element that is there, atomically. Elements have 4 or 8 bytes.
   std::optional<ScalarOp> combine = {};
 };
-/// (scalar offset): a hint, harmless at any address.
+/// (scalar offset): a hint, harmless at any address, that brings a line as far as the second-level cache.
 struct Prefetch {
   int buffer;
-  bool is_for_later = false;  ///< the line should stay out of the first-level cache until then
 };
 /// (initial value): a mutable register. Only Read and Write take it as an operand.
 struct Variable {};

@@ -88,6 +88,16 @@ TEST(Prefetching, LeavesResultsAlone) {
   }
 }
 
+TEST(Prefetching, LeavesColumnSumsAlone) {
+  TestGroup group;
+  group.store({softmax(group, group.argument(Float64, {70, 1001}), {0})});
+  Schedule schedule = group.chosen();
+  schedule.knobs["prefetch_below"] = 1;
+  const auto kernel = group.compile(schedule);
+  EXPECT_THAT(kernel->source(), HasSubstr("llvm.prefetch"));
+  group.expect_right(*kernel, group.random_inputs());
+}
+
 class EveryChoiceOfDims : public testing::TestWithParam<std::vector<int>> {};
 
 TEST_P(EveryChoiceOfDims, SoftmaxAtStaticSizes) {
