@@ -18,7 +18,7 @@ constexpr double kStreamingBytes = 24 << 20;
 constexpr int64_t kFewTasks = 16;
 constexpr int64_t kSplitTasks = 64;
 constexpr int64_t kMinRowsPerPart = 32;
-/// Column sums walk this many rows at once: few enough for the hardware prefetcher to follow.
+/// Column sums walk this many rows at once. More would be too many streams for the caches.
 constexpr int64_t kRowsAtOnce = 8;
 
 int64_t hinted_count(const Body& body, std::span<const int> axes) {
