@@ -14,11 +14,13 @@ constexpr int64_t kTilePoints = 4096;
 constexpr int64_t kKeepBytes = 256 << 10;
 /// A kernel that moves this much would push its own output out of the last-level cache before anything reads it.
 constexpr double kStreamingBytes = 24 << 20;
+/// A kernel that moves less is likely to find its inputs in a cache.
+constexpr double kPrefetchedBytes = kStreamingBytes / 2;
 /// A reduction with fewer tasks than this is split, into about kSplitTasks of them.
 constexpr int64_t kFewTasks = 16;
 constexpr int64_t kSplitTasks = 64;
 constexpr int64_t kMinRowsPerPart = 32;
-/// Column sums walk this many rows at once. More would be too many streams for the caches.
+/// Column sums walk this many rows at once, so that they seldom touch their totals.
 constexpr int64_t kRowsAtOnce = 8;
 
 int64_t hinted_count(const Body& body, std::span<const int> axes) {
@@ -119,7 +121,7 @@ Knobs for_columns(const Body& body, const AxisOrder& order, int lanes) {
   const int64_t rows = hinted_count(body, order.reduced);
   knobs.columns = kStripPoints;
   knobs.rows = strip <= 64 ? 4 * kRowsAtOnce : kRowsAtOnce;
-  knobs.prefetch_below = strip >= kMinPrefetchedStrip && bytes_moved(body) >= kStreamingBytes / 2 ? 1 : 0;
+  knobs.prefetch_below = strip >= kMinPrefetchedStrip && bytes_moved(body) >= kPrefetchedBytes ? 1 : 0;
   knobs.splits = splits_of(hinted_count(body, order.kept) / strip,
                            std::min(rows / kMinRowsPerSplit, rows * strip / (8 * kTilePoints)));
   return knobs;
@@ -150,7 +152,7 @@ bool streams(const Body& body, int64_t line_length, int copies) {
 int64_t prefetch_distance(const Body& body, int64_t line_length, int copies) {
   constexpr int64_t kDistance = 1024;
   constexpr int kMostStreams = 4;
-  const bool pays = copies * bytes_moved(body) >= kStreamingBytes / 2 && line_length >= kDistance / 2 &&
+  const bool pays = copies * bytes_moved(body) >= kPrefetchedBytes && line_length >= kDistance / 2 &&
                     std::ranges::count_if(accesses(body), is_large_load) <= kMostStreams;
   return pays ? kDistance : 0;
 }
