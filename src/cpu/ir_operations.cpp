@@ -37,15 +37,22 @@ IrValue float_extremum(IrWriter& ir, std::string_view predicate, IrValue first, 
   return ir.select(is_nan(ir, first), first, chosen);
 }
 
+/// LLVM 14 holds that a quotient of two numbers that are not below zero is not below zero either, though 1 / -0 is
+/// (llvm/llvm-project#58046). The fence hides the division from that analysis, and becomes no instruction.
+IrValue float_quotient(IrWriter& ir, const IrValue& dividend, const IrValue& divisor) {
+  return intrinsic(ir, "arithmetic.fence", {ir.binary("fdiv", dividend, divisor)});
+}
+
 IrValue float_operation(IrWriter& ir, ScalarOp op, DType dtype, const std::vector<IrValue>& operands) {
   using enum ScalarOp;
   static const std::map<ScalarOp, std::string_view> kOpcodes = {{Add, "fadd"},    {Sub, "fsub"},    {Mul, "fmul"},
-                                                                {Div, "fdiv"},    {Rem, "frem"},    {Eq, "fcmp oeq"},
-                                                                {Ne, "fcmp une"}, {Lt, "fcmp olt"}, {Le, "fcmp ole"}};
+                                                                {Rem, "frem"},    {Eq, "fcmp oeq"}, {Ne, "fcmp une"},
+                                                                {Lt, "fcmp olt"}, {Le, "fcmp ole"}};
   static const std::map<ScalarOp, std::string_view> kIntrinsics = {
       {Abs, "fabs"},  {Fma, "fma"},     {Sqrt, "sqrt"},      {Floor, "floor"},
       {Ceil, "ceil"}, {Trunc, "trunc"}, {Round, "nearbyint"}};
   if (op == Neg) return ir.define(operands[0].type, text("fneg ", operands[0]));
+  if (op == Div) return float_quotient(ir, operands[0], operands[1]);
   if (op == Min || op == Max) return float_extremum(ir, op == Min ? "fcmp olt" : "fcmp ogt", operands[0], operands[1]);
   if (is_comparison(op)) return ir.compare(kOpcodes.at(op), operands[0], operands[1]);
   if (kOpcodes.contains(op)) return ir.binary(kOpcodes.at(op), operands[0], operands[1]);

@@ -107,6 +107,15 @@ def test_arithmetic_and_logic_have_eagers_bits(device, dtype):
     check(cases, *awkward_pairs(dtype, device))
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_quotient_by_negative_zero_is_below_zero(device, dtype):
+    cases = {
+        "of a root": lambda x: (x.rsqrt() < 0, x.rsqrt().exp(), x.rsqrt().relu(), x.rsqrt().clamp(min=-5)),
+        "of a constant": lambda x: (x.abs() + 1) / -0.0 < 0,
+    }
+    check(cases, torch.full((35,), -0.0, dtype=dtype, device=device), assertion=assert_equal)
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int64, *FLOATS], ids=str)
 def test_extremes_keep_nan_and_infinities(device, dtype):
     check(EXTREMES, *awkward_pairs(dtype, device), assertion=assert_equal)
