@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusile._pytorch import UPSAMPLING, elementwise_order, suggest_memory_format
+from fusile._pytorch import UPSAMPLING, elementwise_order, is_known, is_static, suggest_memory_format, with_real_tensors
 
 aten = torch.ops.aten
 
@@ -110,6 +110,7 @@ _EAGER_LAYOUTS: dict[Callable[..., _Layout | None], list[Any]] = {
     _dim_first: [aten.unique_dim.default],
 }
 _SCATTERS = (aten.diagonal_scatter.default, aten.select_scatter.default, aten.slice_scatter.default)
+_COPIES = (aten.flip.default, aten.nan_to_num.default)
 
 _correcting = contextvars.ContextVar("correcting", default=False)
 
@@ -150,6 +151,28 @@ def _without_repeats(op: Any) -> Callable[..., object]:
     return decomposition
 
 
+def _keeping_strides(op: Any) -> Callable[..., object]:
+    """A copy of a dense tensor has all of its strides, where tracing makes up those of dimensions of size 1.
+
+    They address nothing, so no copy is needed. But they can decide the order of a later result.
+    """
+
+    def decomposition(source: torch.Tensor, *arguments: object, **keywords: object) -> object:
+        if _correcting.get() or not (is_static(source) and 1 in source.shape):
+            return NotImplemented
+        result = _trace_uncorrected(op, source, *arguments, **keywords)
+        if all(source.stride(dim) == result.stride(dim) for dim in _long_dims(source)):
+            with with_real_tensors():  # which keeps this out of the graph
+                result.as_strided_(source.shape, source.stride())
+        return result
+
+    return decomposition
+
+
+def _long_dims(tensor: torch.Tensor) -> list[int]:
+    return [dim for dim, size in enumerate(tensor.shape) if not is_known(size == 1)]
+
+
 def _index_operands(source: torch.Tensor, indices: dict[int, torch.Tensor]) -> list[torch.Tensor]:
     """The source and the indices as eager's loop sees them: with the result's sizes, and strides of zero."""
     rest = [dim for dim in range(source.dim()) if dim not in indices]
@@ -163,26 +186,28 @@ def _index_operands(source: torch.Tensor, indices: dict[int, torch.Tensor]) -> l
         return [*kept[:split], *indexed, *kept[split:]]
 
     sizes = spliced([source.size(dim) for dim in rest], tensors[0].shape)
-    strides = [spliced([source.stride(dim) for dim in rest], [0] * tensors[0].dim())]
-    strides += [spliced([0] * len(rest), tensor.stride()) for tensor in tensors]
-    return [source.new_empty_strided(sizes, stride) for stride in strides]
+    strides = spliced([source.stride(dim) for dim in rest], [0] * tensors[0].dim())
+    reshaped = [tensor.reshape(spliced([1] * len(rest), tensor.shape)) for tensor in tensors]
+    return [source.new_empty_strided(sizes, strides), *(tensor.expand(sizes) for tensor in reshaped)]
 
 
 def _index(source: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> object:
     """Eager orders the result's dimensions by the strides of the indices too, and tracing only by the source's."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in given.values())
-    if _correcting.get() or has_mask or all(index.dim() < 2 for index in given.values()):
+    # Tracing is right for vectors of indices, unless a dimension of size 1 gives them a second stride.
+    is_plain = all(index.dim() == 1 for index in given.values()) and len(_long_dims(source)) == source.dim()
+    if _correcting.get() or has_mask or is_plain:
         return NotImplemented
-    operands = _index_operands(source, given)
-    order = elementwise_order(*operands)
-    if order == elementwise_order(operands[0]):
-        return NotImplemented
-    return _laid_out(_trace_uncorrected(aten.index.Tensor, source, indices), order)
+    result = _trace_uncorrected(aten.index.Tensor, source, indices)
+    order, long = elementwise_order(*_index_operands(source, given)), _long_dims(result)
+    agrees = sorted(long, key=order.index) == sorted(long, key=elementwise_order(result).index)
+    return result if agrees else _laid_out(result, order)
 
 
 STRIDE_CORRECTIONS = {
     aten.index.Tensor: _index,
     **{op: _corrected(op, layout_of) for layout_of, ops in _EAGER_LAYOUTS.items() for op in ops},
     **{op: _without_repeats(op) for op in _SCATTERS},
+    **{op: _keeping_strides(op) for op in _COPIES},
 }

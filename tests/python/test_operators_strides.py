@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from against_eager import random
-from eager import assert_like_eager
+from eager import assert_like_eager, compile_whole
 
 BINARY = [
     *(torch.copysign, torch.floor_divide, torch.heaviside, torch.ldexp, torch.logaddexp, torch.logaddexp2),
@@ -72,3 +72,36 @@ def test_a_result_after_filling_slices_of_a_permuted_input_with_gaps(device):
 
     x = torch.randn(8, 3, 9, device=device)[..., :7].transpose(0, 1)
     assert_like_eager(function, x, torch.tensor([1, 5], device=device))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_indexing_by_a_scalar_or_beside_a_dimension_of_size_one(device, dynamic):
+    def function(x, y, at):
+        tied = x.permute(1, 2, 0)
+        return tied[:, at], torch.ops.aten.index(y, [at[0]])
+
+    def arguments(size):
+        at = torch.arange(size + 4, device=device) % 2
+        return random(size, 1, 2, device=device), reversed_layout(4, size, 3, device=device), at
+
+    compiled = compile_whole(function, dynamic=dynamic)
+    assert_like_eager(function, *arguments(16), compiled=compiled)
+    with torch.compiler.set_stance("fail_on_recompile" if dynamic else "default"):
+        assert_like_eager(function, *arguments(5), compiled=compiled)
+
+
+def test_indexing_a_batch_of_one_by_positions_that_depend_on_data():
+    def function(x):
+        found = (x[0, 0] > 0).nonzero()
+        return x[:, :, found[:, 0]], x[:, :, found]
+
+    assert_like_eager(function, reversed_layout(1, 4, 9, device="cpu"))
+
+
+@pytest.mark.parametrize("copy", [torch.clone, torch.nan_to_num, torch.flipud])
+def test_a_copy_keeps_the_stride_of_a_dimension_of_size_one(device, copy):
+    def function(x):
+        repeated = copy(x).unfold(1, 2, 3).unsqueeze(1).expand(-1, 3, -1, -1)
+        return repeated * repeated
+
+    assert_like_eager(function, reversed_layout(1, 5, device=device))
