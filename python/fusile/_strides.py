@@ -1,7 +1,8 @@
 """The operators whose traced strides are not those of their real kernels.
 
-Each is traced together with a copy that gives its result the layout that it has in eager. So the operators after it are
-traced with eager's strides too. The copy fuses away.
+Most are traced together with a copy that gives the result the layout that it has in eager. So the operators after them
+are traced with eager's strides too. The copy fuses away. Where eager's layout depends on the value of a symbolic size,
+looking at it adds a guard, as tracing does for an elementwise operator.
 """
 
 import contextvars
@@ -154,15 +155,17 @@ def _without_repeats(op: Any) -> Callable[..., object]:
 def _keeping_strides(op: Any) -> Callable[..., object]:
     """A copy of a dense tensor has all of its strides, where tracing makes up those of dimensions of size 1.
 
-    They address nothing, so no copy is needed. But they can decide the order of a later result.
+    They address nothing, so no copy is needed. But they can decide the order of a later result. Symbolic layouts are
+    left as traced.
     """
 
     def decomposition(source: torch.Tensor, *arguments: object, **keywords: object) -> object:
         if _correcting.get() or not (is_static(source) and 1 in source.shape):
             return NotImplemented
         result = _trace_uncorrected(op, source, *arguments, **keywords)
-        if all(source.stride(dim) == result.stride(dim) for dim in _long_dims(source)):
-            with with_real_tensors():  # which keeps this out of the graph
+        is_dense = all(source.stride(dim) == result.stride(dim) for dim in _long_dims(source))
+        if is_dense:
+            with with_real_tensors():  # tracing's modes are off, so this is not recorded
                 result.as_strided_(source.shape, source.stride())
         return result
 
@@ -178,7 +181,7 @@ def _index_operands(source: torch.Tensor, indices: dict[int, torch.Tensor]) -> l
     rest = [dim for dim in range(source.dim()) if dim not in indices]
     are_adjacent = max(indices) - min(indices) < len(indices)
     split = min(indices) if are_adjacent else 0
-    tensors = aten.broadcast_tensors(list(indices.values()))
+    tensors = [tensor.long() for tensor in aten.broadcast_tensors(list(indices.values()))]
     if not source.is_cpu and len({str(tensor.stride()) for tensor in tensors}) > 1:
         tensors = [tensor.contiguous() for tensor in tensors]
 
@@ -191,15 +194,24 @@ def _index_operands(source: torch.Tensor, indices: dict[int, torch.Tensor]) -> l
     return [source.new_empty_strided(sizes, strides), *(tensor.expand(sizes) for tensor in reshaped)]
 
 
+def _is_mask(index: torch.Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
 def _index(source: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> object:
     """Eager orders the result's dimensions by the strides of the indices too, and tracing only by the source's."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in given.values())
-    # Tracing is right for vectors of indices, unless a dimension of size 1 gives them a second stride.
-    is_plain = all(index.dim() == 1 for index in given.values()) and len(_long_dims(source)) == source.dim()
-    if _correcting.get() or has_mask or is_plain:
+    # Vectors have no order to add, but a dimension of size 1 lets them break a tie.
+    has_only_vectors = all(index.dim() == 1 for index in given.values())
+    if _correcting.get() or (has_only_vectors and len(_long_dims(source)) == source.dim()):
         return NotImplemented
+    last = max(given)
+    if given[last].dim() == 0 and not _is_mask(given[last]) and any(index.dim() > 0 for index in given.values()):
+        # Tracing takes the result's shape from the last index, and does not broadcast a scalar on the CPU.
+        indices = [*indices[:last], given[last].unsqueeze(0)]
     result = _trace_uncorrected(aten.index.Tensor, source, indices)
+    if any(map(_is_mask, given.values())):
+        return result
     order, long = elementwise_order(*_index_operands(source, given)), _long_dims(result)
     agrees = sorted(long, key=order.index) == sorted(long, key=elementwise_order(result).index)
     return result if agrees else _laid_out(result, order)

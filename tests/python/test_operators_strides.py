@@ -105,3 +105,30 @@ def test_a_copy_keeps_the_stride_of_a_dimension_of_size_one(device, copy):
         return repeated * repeated
 
     assert_like_eager(function, reversed_layout(1, 5, device=device))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scalar_index_after_others_is_broadcast(device, dynamic):
+    def function(x, rows, column):
+        picked = torch.ops.aten.index(x, [rows, column]), torch.ops.aten.index(x, [rows[:, None], None, column])
+        return [tensor.flip(0) for tensor in picked]
+
+    x, rows, column = random(4, 5, 6, device=device), torch.arange(3, device=device), torch.tensor(1, device=device)
+    assert_like_eager(function, x, rows, column, compiled=compile_whole(function, dynamic=dynamic))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_indices_are_widened_after_they_are_broadcast(device, dtype):
+    rows = torch.arange(6, device=device, dtype=dtype) % 4
+    columns = (torch.arange(42, device=device) % 3).view(6, 7).t()
+    assert_like_eager(lambda x, i, j: x[i, j], random(4, 4, device=device), rows, columns)
+
+
+def test_an_order_that_depends_on_a_symbolic_size(device):
+    def function(x, at):
+        return x[at.unfold(0, 4, 1)]
+
+    compiled = compile_whole(function, dynamic=True)
+    for length in [20, 6]:
+        at = torch.arange(length, device=device) % 9
+        assert_like_eager(function, random(9, device=device), at, compiled=compiled)
