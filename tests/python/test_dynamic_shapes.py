@@ -29,6 +29,16 @@ def test_compiles_once(name, device):
             assert_like_eager(fn, torch.randint(-3, 4, shape, device=device).float(), compiled=compiled)
 
 
+def test_sliced_indices_compile_once(device):
+    def fn(table, tokens):
+        return table[tokens[:, :-1]]
+
+    compiled, table = compile_whole(fn, dynamic=True), torch.randn(50, 4, device=device)
+    for count, shape in enumerate([(7, 12), (5, 3), (32, 9)]):
+        with torch.compiler.set_stance("fail_on_recompile" if count else "default"):
+            assert_like_eager(fn, table, torch.randint(50, shape, device=device), compiled=compiled)
+
+
 def test_more_classes_of_size_than_variants(device):
     def fn(x):
         return x.log_softmax(1)
