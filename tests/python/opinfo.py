@@ -159,7 +159,7 @@ def compare(entry, sample, actual, expected):
         assert strides_of(ours) == strides_of(theirs), f"{position}: strides {ours.stride()}, not {theirs.stride()}"
         if not isinstance(theirs, torch.Tensor | float):
             assert ours == theirs
-        elif entry.has_nondeterministic_output:
+        elif "empty" in entry.name:  # its values are whatever the memory held
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         elif error := attempt(assert_close, ours, theirs):
             assert attempt(is_about_as_accurate, entry, sample, position, ours, theirs) is True, f"{position}: {error}"

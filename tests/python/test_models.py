@@ -74,7 +74,7 @@ def test_resnet50_classifies_images(device):
 def test_distilgpt2_generates_greedily(device):
     folder = download("distilbert/distilgpt2")
     model = hf.AutoModelForCausalLM.from_pretrained(folder).to(device)
-    prompt = hf.AutoTokenizer.from_pretrained(folder)("The lighthouse keeper opened the", return_tensors="pt")
+    prompt = hf.AutoTokenizer.from_pretrained(folder)("The harbour master opened the", return_tensors="pt")
     steps = 16
     compiled_steps = []
 
@@ -94,6 +94,8 @@ def test_distilgpt2_generates_greedily(device):
         return run
 
     expected = generate()
+    best, second = torch.stack(expected.logits).topk(2).values.unbind(-1)
+    assert (best - second).min() > 0.01, "rounding would decide a tie, so the prompt must lead to none"
     model.forward = torch.compile(model.forward, backend=counting_backend, fullgraph=True)
     actual = generate()
 
