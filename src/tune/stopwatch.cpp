@@ -9,7 +9,7 @@
 namespace fusile::tune {
 namespace {
 
-/// A sample repeats its side for about this long, which dwarfs reading the clock and waiting for a GPU.
+/// A sample of the slower side lasts about this long, which dwarfs reading the clock and waiting for a GPU.
 constexpr double kSampleSeconds = 1e-3;
 constexpr int64_t kMaxRepeats = 1000;
 /// About what a program spends on a step besides its kernel: finding memory, and checking the variant's facts.
@@ -56,6 +56,7 @@ class Stopwatch final : public Timer {
 
   Sampler start(const Contest& contest) override {
     std::array<std::vector<Scratch::Pointers>, 2> pointers = scratch_.provide(contest);
+    double slower_seconds = 0;
     for (const int side : {0, 1}) {
       Runner& runner = runners_[side] = {.side = &contest[side], .pointers = std::move(pointers[side])};
       for (const Call& call : contest[side].calls) {
@@ -63,13 +64,15 @@ class Stopwatch final : public Timer {
         if (kernel == nullptr) throw Error(failure);
         runner.kernels.push_back(kernel.get());
       }
-      time(runner, 1);
-      runner.repeats = std::min(static_cast<int64_t>(kSampleSeconds / time(runner, 1)) + 1, kMaxRepeats);
+      // A GPU that has been idle takes more than one run to wake up.
+      slower_seconds = std::max(slower_seconds, std::min({time(runner, 1), time(runner, 1), time(runner, 1)}));
     }
-    return [this](int side) {
+    // Both sides repeat equally often, or the wait at the end of a sample would weigh more on one of them.
+    const int64_t repeats = std::min(static_cast<int64_t>(kSampleSeconds / slower_seconds) + 1, kMaxRepeats);
+    return [this, repeats](int side) {
       // The first run pays for what the other side left in the caches.
       time(runners_[side], 1);
-      return time(runners_[side], runners_[side].repeats);
+      return time(runners_[side], repeats);
     };
   }
 
@@ -82,7 +85,6 @@ class Stopwatch final : public Timer {
     const Side* side = nullptr;
     std::vector<Scratch::Pointers> pointers;
     std::vector<const Kernel*> kernels = {};
-    int64_t repeats = 1;
     size_t runs = 0;
   };
 

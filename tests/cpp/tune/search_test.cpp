@@ -164,6 +164,29 @@ TEST(Scratch, HoldsIndicesThatAreValidAndVaried) {
   EXPECT_THAT(std::set(ids, ids + 1000), testing::ElementsAre(1, 2, 3, 4, 5, 6));
 }
 
+TEST(Stopwatch, RepeatsBothSidesEquallyOften) {
+  struct CountingHost final : PlainHost {
+    int thread_count() override { return ++launches, 1; }
+    int launches = 0;
+  } host;
+  const auto softmax_of = [](int64_t rows) {
+    Planning graph;
+    graph.output(graph.softmax(graph.input({rows, 1024}), 1));
+    return kernels_of(replay(std::move(graph).finish(), native_target, {}).plan, native_target);
+  };
+  const Contest contest{softmax_of(64), softmax_of(512)};
+  const std::unique_ptr<Timer> timer = make_stopwatch(host);
+  timer->prepare({&contest, 1}, [] {});
+  const Timer::Sampler sample = timer->start(contest);
+  const auto launches_in_a_sample = [&](int side) {
+    host.launches = 0;
+    sample(side);
+    return host.launches;
+  };
+  EXPECT_GT(launches_in_a_sample(0), 1);
+  EXPECT_EQ(launches_in_a_sample(0), launches_in_a_sample(1));
+}
+
 TEST(Stopwatch, DoesNotFaultOnAnIndexThatIsComputedFromMadeUpData) {
   const Side side = rows_picked_by([](Planning& graph, ValueId ids) { return graph.apply(ScalarOp::Neg, {ids}); });
   const Contest contest{side, side};
