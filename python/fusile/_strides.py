@@ -190,8 +190,8 @@ def _index_operands(source: torch.Tensor, indices: dict[int, torch.Tensor]) -> l
 
     sizes = spliced([source.size(dim) for dim in rest], tensors[0].shape)
     strides = spliced([source.stride(dim) for dim in rest], [0] * tensors[0].dim())
-    reshaped = [tensor.reshape(spliced([1] * len(rest), tensor.shape)) for tensor in tensors]
-    return [source.new_empty_strided(sizes, strides), *(tensor.expand(sizes) for tensor in reshaped)]
+    spread = [tensor.as_strided(sizes, spliced([0] * len(rest), tensor.stride())) for tensor in tensors]
+    return [source.new_empty_strided(sizes, strides), *spread]
 
 
 def _is_mask(index: torch.Tensor) -> bool:

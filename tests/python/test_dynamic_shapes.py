@@ -17,6 +17,7 @@ FUNCTIONS = {
     "interpolation": lambda x: F.interpolate(x[None, None], scale_factor=1.5) + 1,
     "library call": lambda x: ((x + 1) @ x.T.sign()).topk(x.shape[0] - 1).values + 1,
     "cat": lambda x: torch.cat([x, x[:, 1:].exp()], 1),
+    "sliced indices": lambda x: x[(x > 0).long()[:, :-1]],
 }
 
 
@@ -27,16 +28,6 @@ def test_compiles_once(name, device):
     for count, shape in enumerate([(7, 12), (5, 64), (32, 9), (6, 1031)]):
         with torch.compiler.set_stance("fail_on_recompile" if count else "default"):
             assert_like_eager(fn, torch.randint(-3, 4, shape, device=device).float(), compiled=compiled)
-
-
-def test_sliced_indices_compile_once(device):
-    def fn(table, tokens):
-        return table[tokens[:, :-1]]
-
-    compiled, table = compile_whole(fn, dynamic=True), torch.randn(50, 4, device=device)
-    for count, shape in enumerate([(7, 12), (5, 3), (32, 9)]):
-        with torch.compiler.set_stance("fail_on_recompile" if count else "default"):
-            assert_like_eager(fn, table, torch.randint(50, shape, device=device), compiled=compiled)
 
 
 def test_more_classes_of_size_than_variants(device):
