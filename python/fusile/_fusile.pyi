@@ -36,13 +36,14 @@ class Callee:
         self,
         name: str,
         function: Callable[..., object],
-        is_aten: bool,
-        has_effects: bool,
-        operand_layout: Layout,
-        parameters: Sequence[tuple[str, object]],
-        may_alias: bool,
-        overwritten_count: int,
-        /,
+        *,
+        is_aten: bool = False,
+        has_effects: bool = True,
+        operand_layout: Layout = ...,
+        parameters: Sequence[tuple[str, object]] = (),
+        may_alias: bool = True,
+        keeps_operands: bool = True,
+        overwritten_count: int = 0,
     ) -> None: ...
 
 class Value:

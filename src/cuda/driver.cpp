@@ -31,6 +31,8 @@ struct Driver {
   int (*get_attribute)(int* value, Attribute attribute, int device) = library["cuDeviceGetAttribute"];
   int (*retain_context)(void** context, int device) = library["cuDevicePrimaryCtxRetain"];
   int (*release_context)(int device) = library["cuDevicePrimaryCtxRelease_v2"];
+  int (*get_context)(void** context) = library["cuCtxGetCurrent"];
+  int (*set_context)(void* context) = library["cuCtxSetCurrent"];
   int (*push_context)(void* context) = library["cuCtxPushCurrent_v2"];
   int (*pop_context)(void** context) = library["cuCtxPopCurrent_v2"];
   int (*load_module)(void** module, const void* image) = library["cuModuleLoadData"];
@@ -107,6 +109,16 @@ CurrentContext::CurrentContext(const Context& context) {
 CurrentContext::~CurrentContext() {
   void* popped = nullptr;
   driver().pop_context(&popped);
+}
+
+void provide_context(int device_index) {
+  void* context = nullptr;
+  check(driver().get_context(&context), "looking for a context");
+  if (context != nullptr) return;
+  int device = 0;
+  check(driver().get_device(&device, device_index), "opening the device");
+  check(driver().retain_context(&context, device), "opening the device's context");
+  check(driver().set_context(context), "entering the device's context");
 }
 
 int driver_version() {

@@ -40,6 +40,9 @@ class CurrentContext {
   CurrentContext& operator=(const CurrentContext&) = delete;
 };
 
+/// Makes the device's primary context current for good, unless this thread has a context already.
+void provide_context(int device_index);
+
 /// Such as 12040 for CUDA 12.4.
 int driver_version();
 int device_count();

@@ -27,8 +27,7 @@ std::vector<Lifetime> lifetimes_in(const Plan& plan) {
       lifetime = {std::min(lifetime.first_step, number), number, lifetime.is_shared || shares};
     };
     if (const auto* call = std::get_if<Plan::CallStep>(&plan.steps[number])) {
-      const bool shares = call->call.callee->traits().keeps_operands ||
-                          std::ranges::any_of(call->results, &Plan::CallStep::Result::may_alias);
+      const bool shares = lets_memory_escape(*call);
       for (const Place& place : call->operands) touch(place, shares);
       for (const Plan::CallStep::Result& result : call->results) touch(result.place, shares);
     } else {
@@ -133,6 +132,11 @@ class Reuser {
 };
 
 }  // namespace
+
+bool lets_memory_escape(const Plan::CallStep& step) {
+  return step.call.callee->traits().keeps_operands ||
+         std::ranges::any_of(step.results, &Plan::CallStep::Result::may_alias);
+}
 
 Plan reuse_dead_buffers(Plan plan) { return Reuser(std::move(plan)).run(); }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "runtime/reuse.h"
 #include "support/text.h"
 
 namespace fusile {
@@ -123,11 +124,10 @@ class ScriptWriter {
 
   Script::Call prepare(const Plan::CallStep& step) {
     Script::Call call{step.call.name, step.call.callee, step.call.callee->traits()};
-    const bool keeps =
-        call.traits.keeps_operands || std::ranges::any_of(step.results, &Plan::CallStep::Result::may_alias);
+    const bool escapes = lets_memory_escape(step);
     for (const Place& place : step.operands) {
       touch(place.storage);
-      uses_[place.storage].escapes |= keeps;
+      uses_[place.storage].escapes |= escapes;
       call.operands.push_back(tensor(place));
     }
     for (const auto& [position, place, may_alias] : step.results) {

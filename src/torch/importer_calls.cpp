@@ -88,9 +88,7 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
   python->arguments = make_template(arguments, holes);
   python->keywords = make_template(keywords, holes);
   python->returns_sequence = returns_sequence;
-  // `x.set_(y)` and `x.data = y` leave the caller's tensor on the memory of an operand.
-  python->keeps_operands =
-      !callee.is_aten || callee.name.starts_with("aten.set_.") || callee.name.starts_with("aten.shallow_copy_data_.");
+  python->keeps_operands = callee.keeps_operands;
   // Arithmetic on Python's numbers, and drawing seeds, leave no operator to ATen.
   const bool gives_number = traced_integer != nullptr || (results.size() == 1 && as<TracedFloat>(results[0]));
   python->is_reported =

@@ -15,9 +15,9 @@ namespace {
 
 void make_callee(Callee* callee, std::string name, nb::object function, bool is_aten, bool has_effects,
                  Callee::Layout operand_layout, const std::vector<std::pair<std::string, nb::object>>& parameters,
-                 bool may_alias, int overwritten_count) {
-  new (callee) Callee{std::move(name), std::move(function), is_aten, has_effects, operand_layout, {},
-                      may_alias,       overwritten_count};
+                 bool may_alias, bool keeps_operands, int overwritten_count) {
+  new (callee) Callee{std::move(name), std::move(function), is_aten,          has_effects, operand_layout, {},
+                      may_alias,       keeps_operands,      overwritten_count};
   for (const auto& [parameter, default_value] : parameters) callee->parameters.push_back({parameter, default_value});
 }
 
@@ -73,7 +73,11 @@ void define(nb::module_& module) {
       .value("ANY", Callee::Layout::Any)
       .value("EXACT", Callee::Layout::Exact)
       .value("CONTIGUOUS", Callee::Layout::Contiguous);
-  nb::class_<Callee>(module, "Callee").def("__init__", make_callee);
+  nb::class_<Callee>(module, "Callee")
+      .def("__init__", make_callee, nb::arg("name"), nb::arg("function"), nb::kw_only(), nb::arg("is_aten") = false,
+           nb::arg("has_effects") = true, nb::arg("operand_layout") = Callee::Layout::Exact,
+           nb::arg("parameters") = nb::tuple(), nb::arg("may_alias") = true, nb::arg("keeps_operands") = true,
+           nb::arg("overwritten_count") = 0);
   nb::class_<Value>(module, "Value").def_prop_ro("traced_offset", traced_offset);
 
   nb::class_<Importer>(module, "Importer")

@@ -44,6 +44,8 @@ struct Callee {
   std::vector<Parameter> parameters;  ///< of an ATen operator
   /// A result may share memory with an operand, though tracing does not show it.
   bool may_alias = true;
+  /// It may hold on to an operand after it returns.
+  bool keeps_operands = true;
   /// It overwrites this many of its first operands. Their new contents are traced as results after those it returns.
   int overwritten_count = 0;
 };

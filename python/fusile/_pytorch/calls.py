@@ -35,10 +35,10 @@ def callee(target: Any, wrapped: OpOverload | None = None) -> Callee:
     """`wrapped` is the custom operator that a higher-order one calls."""
     if isinstance(target, HigherOrderOperator):
         layout = Layout.CONTIGUOUS if wrapped and _layout(wrapped) == Layout.CONTIGUOUS else Layout.EXACT
-        return Callee(f"higher_order.{target.name()}", target, False, True, layout, [], True, 0)
+        return Callee(f"higher_order.{target.name()}", target, operand_layout=layout)
     if not isinstance(target, OpOverload):
         is_arithmetic = getattr(target, "__module__", None) in ("_operator", "math", "builtins", "torch")
-        return Callee(target.__name__, target, False, not is_arithmetic, Layout.EXACT, [], True, 0)
+        return Callee(target.__name__, target, has_effects=not is_arithmetic)
     schema = target._schema
     is_aten = target.namespace in ("aten", "mkldnn")
     # Another library's operator may be a collective, whose order matters.
@@ -49,11 +49,17 @@ def callee(target: Any, wrapped: OpOverload | None = None) -> Callee:
     sees_storage = target.is_view or any(word in schema.name for word in ("view", "as_strided"))
     if sees_storage or "attention" in schema.name:
         layout = Layout.EXACT
-    parameters = [(argument.name, _default(argument)) for argument in schema.arguments]
-    # Only `torch.library.custom_op` checks that a result is no view of an operand.
-    may_alias = sees_storage if is_aten else _maybe_get_opdef(target) is None
     return Callee(
-        str(target), target._op if is_aten else target, is_aten, has_effects, layout, parameters, may_alias, 0
+        str(target),
+        target._op if is_aten else target,
+        is_aten=is_aten,
+        has_effects=has_effects,
+        operand_layout=layout,
+        parameters=[(argument.name, _default(argument)) for argument in schema.arguments],
+        # Only `torch.library.custom_op` checks that a result is no view of an operand.
+        may_alias=sees_storage if is_aten else _maybe_get_opdef(target) is None,
+        # `x.set_(y)` and `x.data = y` leave the caller's tensor on the memory of an operand.
+        keeps_operands=not is_aten or schema.name in ("aten::set_", "aten::shallow_copy_data_"),
     )
 
 
@@ -124,7 +130,7 @@ def _in_place_callee(op: OpOverload, base_count: int, has_views: bool) -> Callee
         result = (_call_with_contiguous if layout == Layout.CONTIGUOUS else _call)(op, mutated, keywords)
         return result if isinstance(result, tuple) else (result,)
 
-    return Callee(str(op), run, False, True, layout, [], False, base_count)
+    return Callee(str(op), run, operand_layout=layout, may_alias=False, overwritten_count=base_count)
 
 
 def _call(op: OpOverload, mutated: dict[str, Any], keywords: dict[str, Any]) -> object:
