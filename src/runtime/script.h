@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "fuse/plan.h"
+#include "index/numbers.h"
 #include "runtime/host.h"
-#include "runtime/numbers.h"
 
 namespace fusile {
 

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "index/node.h"
+#include "index/numbers.h"
 #include "print.h"
 #include "support/error.h"
 
@@ -177,6 +178,21 @@ TEST_F(Exprs, ThreadsShareOneNormalForm) {
     }
   }
   for (const Expr& result : results) EXPECT_EQ(result, build(1000));
+}
+
+TEST(Numbers, AgreeWithEvaluatingEachExpression) {
+  const Expr rows = Expr::size(0, {0, 1000}, 8);
+  const Expr width = Expr::size(2, {1, 1000}, 8);
+  const Expr pitch = 3 * rows * width + width + 5;
+  const Shape values{pitch,        7, rows, floor_div(pitch - 40, width), pitch, mod(pitch, 4), min(rows, width),
+                     max(pitch, 9)};
+  const Numbers numbers(values);
+  std::vector<int64_t> room;
+  for (const std::vector<int64_t>& sizes : {std::vector<int64_t>{0, -1, 1}, {2, -1, 3}, {999, -1, 17}}) {
+    const std::span<const int64_t> actual = numbers.get(sizes, room);
+    ASSERT_EQ(actual.size(), values.size());
+    for (size_t i = 0; i < values.size(); ++i) EXPECT_EQ(actual[i], evaluate(values[i], sizes)) << i;
+  }
 }
 
 }  // namespace
