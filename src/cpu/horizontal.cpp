@@ -9,8 +9,11 @@
 namespace fusile::cpu {
 namespace {
 
-/// A band should stay in the second-level cache while the members fill it.
-constexpr int64_t kBandPoints = 1 << 15;
+/// A band should stay in the first-level cache while the members fill it, and be written nearly in order.
+constexpr int64_t kBandPoints = 1 << 12;
+/// Members with shorter lines need many of them to pay for a call, so their band only stays in the second-level cache.
+constexpr int64_t kShortLine = 16;
+constexpr int64_t kBandPointsForShortLines = 1 << 15;
 /// Neighbours share the cache lines at the ends of shorter lines too often for stores to bypass the caches.
 constexpr int64_t kMinStreamedLine = 1024;
 /// In shorter lines, too many of the widest vectors would be masked or straddle cache lines.
@@ -38,6 +41,7 @@ class BundleKernel final : public Kernel {
     std::vector<Work> work;
     work.reserve(members_.size());
     int64_t total = 0;
+    int64_t most_tasks = 1;
     for (const Member& member : members_) {
       const Executable::Function& function = executable_.functions()[member.family];
       const std::span<const int64_t> own_sizes = sizes.subspan(member.first_size);
@@ -45,8 +49,9 @@ class BundleKernel final : public Kernel {
       work.push_back({function.entry, &buffers[member.first_buffer], own_sizes.data(),
                       evaluate(function.tasks, own_sizes), weight});
       total += weight;
+      most_tasks = std::max(most_tasks, work.back().tasks);
     }
-    const int64_t bands = band_ == 0 ? 1 : std::max<int64_t>(total / band_, 1);
+    const int64_t bands = band_ == 0 ? 1 : std::clamp<int64_t>(total / band_, 1, most_tasks);
     share_out(total / grain_, launcher, [&](int64_t begin, int64_t end, int64_t shares) {
       const auto edge = [&](int64_t share) {
         return static_cast<int64_t>(static_cast<__int128>(bands) * total * share / shares);
@@ -74,9 +79,16 @@ class BundleKernel final : public Kernel {
   /// All work lies on one line, band by band, and in each band every member takes up its weight.
   static Fault run_between(int64_t start, int64_t stop, std::span<const Work> work, int64_t total, int64_t bands) {
     for (int64_t band = start / total, position = band * total; position < stop; ++band) {
+      // Members that are abreast mostly have as many tasks, and a division takes as long as a short line does.
+      int64_t tasks = 0;
+      int64_t first = 0;
+      int64_t count = 0;
       for (const Work& member : work) {
-        const int64_t first = member.tasks * band / bands;
-        const int64_t count = member.tasks * (band + 1) / bands - first;
+        if (member.tasks != tasks) {
+          tasks = member.tasks;
+          first = tasks * band / bands;
+          count = tasks * (band + 1) / bands - first;
+        }
         const auto task_at = [&](int64_t edge) {
           if (edge <= position || edge >= position + member.weight) return edge <= position ? first : first + count;
           return first + static_cast<int64_t>(static_cast<__int128>(count) * (edge - position) / member.weight);
@@ -115,8 +127,9 @@ std::vector<Schedule> bundle_schedules(const Bundle& bundle, int lanes) {
   const Bundle::Family& heaviest = *std::ranges::max_element(bundle.families, {}, points_of);
   const int64_t line_length = order_by_output(heaviest.body).row_length.hint();
   const bool stream = line_length >= kMinStreamedLine && streams(heaviest.body, line_length, heaviest.members);
+  const int64_t band = line_length < kShortLine ? kBandPointsForShortLines : kBandPoints;
   return {schedule_of(bundle.abreast && line_length < kMinWideLine ? std::min(lanes, 8) : lanes,
-                      grain_of(heaviest.body, lanes), stream, bundle.abreast ? kBandPoints : 0),
+                      grain_of(heaviest.body, lanes), stream, bundle.abreast ? band : 0),
           schedule_of(4, 1, false, 0), schedule_of(8, 100, true, 300)};
 }
 
