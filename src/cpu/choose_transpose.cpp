@@ -43,12 +43,16 @@ std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Transpo
                         is_linear(body, heaviest, std::array{large.axes(1 - side).back(), large.axes(side).front()});
   const int64_t line_length =
       large.length(side) * large.length(Tiles::kCommon) * (joins_up ? large.length(1 - side) : 1);
-  const bool fills_lines = is_aligned || has_rare_ends(line_length, byte_size(body.buffers[heaviest.buffer].dtype));
+  const int element_bytes = byte_size(body.buffers[heaviest.buffer].dtype);
+  const bool fills_lines = is_aligned || has_rare_ends(line_length, element_bytes);
   const Tiles tiles = fitted(kTileBytes / (std::ranges::any_of(transposition.sides, is_short) ? 8
                                            : fills_lines && !is_aligned                       ? 1
                                                                                               : 4));
+  const bool joins_into_whole_lines =
+      joins_up && tiles.is_whole(0) && tiles.is_whole(1) && line_length * element_bytes % kCacheLineBytes == 0;
   // The hardware cannot prefetch the lines that these stores overwrite, so streaming pays from half the usual size.
-  return schedule_of(tiles, lanes, grain_of(body, lanes), fills_lines && streams(body, kTileBytes, 2), true);
+  const bool stream = (fills_lines || joins_into_whole_lines) && streams(body, kTileBytes, 2);
+  return schedule_of(tiles, lanes, grain_of(body, lanes), stream, true);
 }
 
 std::vector<Schedule> alternative_transposes(const Body& body) {

@@ -74,6 +74,18 @@ bool is_long_enough(const Body& body, const Expr& extent) {
          (length >= 8 * kTileSide && length % 8 == 0);
 }
 
+/// Whether the other side's vectors run on into this side's axes, as they must on a CPU if it is short, and could not
+/// if this side had `next` too. A pixel shuffle's output has such a side.
+bool would_break_lines(const Body& body, const Transposition& transposition, int side, int next) {
+  constexpr int64_t kShortSide = 16;
+  const std::vector<int>& own = transposition.sides[side].axes;
+  const auto& [accesses, others] = transposition.sides[1 - side];
+  const auto length_of = [&](const std::vector<int>& axes) { return element_count(extents(body, axes)).hint(); };
+  return body.device.kind == Device::Kind::Cpu && length_of(others) < std::min(kShortSide, length_of(own)) &&
+         is_linear(body, accesses[0], std::array{own.back(), others.front()}) &&
+         !is_linear(body, accesses[0], std::array{next, own.front()});
+}
+
 /// The sides take axes from their runs in turn, the shorter first, until each meets one that the other has.
 Transposition share_out_axes(const Body& body, const Groups& groups, std::vector<int> common) {
   Transposition result{.common = std::move(common), .rest = memory_order(body)};
@@ -88,6 +100,7 @@ Transposition share_out_axes(const Body& body, const Groups& groups, std::vector
         mergeable_suffix(body, std::array{run[taken], axes[0]}) < 2) {
       return false;
     }
+    if (!axes.empty() && would_break_lines(body, result, side, run[taken])) return false;
     axes.insert(axes.begin(), run[taken]);
     std::erase(result.rest, run[taken]);
     return true;

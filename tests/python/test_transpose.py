@@ -152,6 +152,18 @@ def test_an_operand_in_no_group_is_read_before_it_is_overwritten(device):
     assert_identical(ours, theirs)
 
 
+@pytest.mark.parametrize("factor", [2, 3])
+def test_a_narrow_pixel_shuffle_tiles_single_rows_on_the_cpu(factor):
+    def shuffle(x):
+        return torch.nn.functional.pixel_shuffle(x, factor)
+
+    # A side that took in the next row too would leave the stores lines of `factor` elements.
+    x = filled(4, 36, 20, 28, device="cpu")
+    (kernel,) = fusile.explain(shuffle, x).kernels
+    assert {kernel.knobs["tile_0"], kernel.knobs["tile_1"]} == {28, factor}
+    assert torch.equal(torch.compile(shuffle, backend="fusile")(x), shuffle(x))
+
+
 def test_a_reshape_that_straddles_the_transpose_is_tiled(device):
     x = filled(600, 1000, device=device)
     assert schedules_of(lambda x: x.t().reshape(400, 1500).relu(), x) == ["transpose"]
