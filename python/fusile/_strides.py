@@ -190,7 +190,10 @@ def _index_operands(source: torch.Tensor, indices: dict[int, torch.Tensor]) -> l
 
     sizes = spliced([source.size(dim) for dim in rest], tensors[0].shape)
     strides = spliced([source.stride(dim) for dim in rest], [0] * tensors[0].dim())
-    spread = [tensor.as_strided(sizes, spliced([0] * len(rest), tensor.stride())) for tensor in tensors]
+    if set(rest) <= set(_long_dims(source)):
+        spread = [tensor.as_strided(sizes, spliced([0] * len(rest), tensor.stride())) for tensor in tensors]
+    else:  # a dimension of size 1 keeps the stride that eager's reshaping makes up, which may take a guard
+        spread = [tensor.reshape(spliced([1] * len(rest), tensor.shape)).expand(sizes) for tensor in tensors]
     return [source.new_empty_strided(sizes, strides), *spread]
 
 

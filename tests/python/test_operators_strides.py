@@ -108,6 +108,16 @@ def test_a_copy_keeps_the_stride_of_a_dimension_of_size_one(device, copy):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_matrix_of_indices_beside_a_permuted_dimension_of_size_one(device, rows, dynamic):
+    def function(x, indices):
+        return x[:, indices]
+
+    x, indices = torch.randn(5, 6, 1, device=device).permute(2, 1, 0), torch.randint(3, (rows, 7), device=device)
+    assert_like_eager(function, x, indices, compiled=compile_whole(function, dynamic=dynamic))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
 def test_a_scalar_index_after_others_is_broadcast(device, dynamic):
     def function(x, rows, column):
         picked = torch.ops.aten.index(x, [rows, column]), torch.ops.aten.index(x, [rows[:, None], None, column])
