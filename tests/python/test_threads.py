@@ -36,5 +36,9 @@ def test_results_do_not_depend_on_the_number_of_threads(name):
 def test_a_forked_data_loader_worker_runs_kernels():
     compiled, x = torch.compile(FUNCTIONS["columns"], backend="fusile"), random(1500, 1001, device="cpu")
     expected = compiled(x)
+    # A worker has one thread, for which Dynamo would trace again. It cannot after a fork, if the machine has a GPU.
+    torch.set_num_threads(1)
+    compiled(x)
+    torch.set_num_threads(2)
     loader = torch.utils.data.DataLoader([x], None, collate_fn=compiled, num_workers=1, timeout=60)
     assert torch.equal(next(iter(loader)), expected)
