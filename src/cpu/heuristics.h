@@ -7,8 +7,8 @@
 
 namespace fusile::cpu {
 
-/// What one core does in a second, roughly, on data that is in the last-level cache (Zen 5).
-constexpr double kBytesPerSecond = 40e9;
+/// What one core does in a second, roughly, on data that is in the second-level cache (Zen 5).
+constexpr double kBytesPerSecond = 100e9;
 constexpr double kInstructionsPerSecond = 6e9;
 constexpr int kCacheLineBytes = 64;
 
