@@ -15,6 +15,8 @@ namespace {
 /// Below this, a kernel's data stays in a core's own caches.
 constexpr double kCachedPoints = 1 << 15;
 /// Below this, the next kernel would find the output in a cache, which a kernel that is timed alone does not show.
+/// Above it, timed repeats find more of their data in the last-level cache than a program will, and so favour doing
+/// without streaming and prefetching. Those are only ever turned on there.
 constexpr double kUncachedPoints = 1 << 21;
 
 bool has_online_sum(const Body& body, const Stages& stages) {
@@ -36,7 +38,7 @@ void vary_reduction(const Body& body, const Knobs& knobs, int lanes, Variations&
   if (knobs.along_kept != 0) {
     variations.scale("rows", 2, 2, 64);
     variations.scale("columns", 4, 256, 4096);
-    if (point_count(body, ~AxisSet{0}) >= kUncachedPoints) variations.toggle("prefetch_below");
+    if (point_count(body, ~AxisSet{0}) >= kUncachedPoints) variations.set("prefetch_below", 1);
     return;
   }
   variations.scale("unroll", 2, 1, 8);
@@ -65,11 +67,11 @@ std::vector<Schedule> variations_of(const Body& body, const Schedule& schedule, 
     variations.scale("depth", 2, 64, 768);
     return std::move(variations).finish();
   }
-  if (points >= kUncachedPoints && !body.is_ordered()) variations.toggle("stream");
+  if (points >= kUncachedPoints && !body.is_ordered()) variations.set("stream", 1);
 
   if (schedule.kind == Tiles::kKind) {
     variations.add(to_schedule(choose_knobs(body, lanes), body));
-    variations.toggle("prefetch");
+    if (points < kUncachedPoints) variations.toggle("prefetch");
     vary_tiles(body, schedule, kTileBytes, variations);
     return std::move(variations).finish();
   }
@@ -77,7 +79,8 @@ std::vector<Schedule> variations_of(const Body& body, const Schedule& schedule, 
   if (body.is_ordered()) return std::move(variations).finish();
   // Vectors wider than a register interleave their instructions, which hides the latency of long chains.
   variations.scale("lanes", 2, 4, 2 * lanes);
-  if (is_large && knobs.along_kept == 0) variations.set("prefetch", knobs.prefetch == 0 ? 1024 : 0);
+  if (is_large && knobs.along_kept == 0)
+    variations.set("prefetch", knobs.prefetch == 0 || points >= kUncachedPoints ? 1024 : 0);
   if (body.has_reduction()) {
     vary_reduction(body, knobs, lanes, variations);
   } else {

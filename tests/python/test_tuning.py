@@ -211,3 +211,12 @@ def test_a_made_up_divisor_of_an_index_is_never_zero(tmp_path):
         lambda x, a, b: x[a // b].sin(), torch.randn(9, 64), *torch.ones(2, 99).long().clone().unbind(), options=options
     )
     assert {record["failure"] for record in records(tmp_path / "log")} == {None}
+
+
+@pytest.mark.parametrize("fn", [lambda x: x + 1, lambda x: x.T.contiguous()], ids=["pointwise", "transpose"])
+def test_a_large_cpu_kernel_keeps_streaming_and_prefetching(fn, tmp_path):
+    log = tmp_path / "log.jsonl"
+    torch.compile(fn, backend="fusile", options={"tuning_log": log})(torch.randn(2048, 2048))
+    tried = [kernel for line in log.read_text().splitlines() for kernel in json.loads(line)["challenger"]["kernels"]]
+    assert tried
+    assert not [kernel for kernel in tried if " stream=0" in kernel["schedule"] or " prefetch=0" in kernel["schedule"]]
