@@ -28,4 +28,4 @@ LONG_TAIL = [
     aten.unfold_backward.default,
 ]
 
-DECOMPOSITIONS = {**decompositions_of(LONG_TAIL), **STRIDE_CORRECTIONS, **ALIGNED_PRODUCTS}
+DECOMPOSITIONS = {**STRIDE_CORRECTIONS, **decompositions_of(LONG_TAIL), **ALIGNED_PRODUCTS}

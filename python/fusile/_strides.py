@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from fusile._pytorch import UPSAMPLING, elementwise_order, is_known, is_static, suggest_memory_format, with_real_tensors
+from fusile._elementwise_strides import ELEMENTWISE, eager_strides, may_be_mistraced
+from fusile._pytorch import UPSAMPLING, elementwise_order, is_known, suggest_memory_format
 
 aten = torch.ops.aten
 
@@ -111,7 +112,6 @@ _EAGER_LAYOUTS: dict[Callable[..., _Layout | None], list[Any]] = {
     _dim_first: [aten.unique_dim.default],
 }
 _SCATTERS = (aten.diagonal_scatter.default, aten.select_scatter.default, aten.slice_scatter.default)
-_COPIES = (aten.flip.default, aten.nan_to_num.default)
 
 _correcting = contextvars.ContextVar("correcting", default=False)
 
@@ -152,22 +152,15 @@ def _without_repeats(op: Any) -> Callable[..., object]:
     return decomposition
 
 
-def _keeping_strides(op: Any) -> Callable[..., object]:
-    """A copy of a dense tensor has all of its strides, where tracing makes up those of dimensions of size 1.
-
-    They address nothing, so no copy is needed. But they can decide the order of a later result. Symbolic layouts are
-    left as traced.
-    """
-
-    def decomposition(source: torch.Tensor, *arguments: object, **keywords: object) -> object:
-        if _correcting.get() or not (is_static(source) and 1 in source.shape):
-            return NotImplemented
-        result = _trace_uncorrected(op, source, *arguments, **keywords)
-        is_dense = all(source.stride(dim) == result.stride(dim) for dim in _long_dims(source))
-        if is_dense:
-            with with_real_tensors():  # tracing's modes are off, so this is not recorded
-                result.as_strided_(source.shape, source.stride())
-        return result
+def _exactly(op: Any, otherwise: Callable[..., object] | None) -> Callable[..., object]:
+    def decomposition(*arguments: object, **keywords: object) -> object:
+        if _correcting.get() or not may_be_mistraced(arguments):
+            return otherwise(*arguments, **keywords) if otherwise else NotImplemented
+        result = _trace_uncorrected(op, *arguments, **keywords)
+        strides = eager_strides(op, arguments, result)
+        return (
+            result if result.stride() == strides else aten.copy(result.new_empty_strided(result.shape, strides), result)
+        )
 
     return decomposition
 
@@ -201,6 +194,19 @@ def _is_mask(index: torch.Tensor) -> bool:
     return index.dtype in (torch.bool, torch.uint8)
 
 
+def _with_vectors_for_masks(indices: Sequence[torch.Tensor | None]) -> dict[int, torch.Tensor]:
+    """Eager turns a mask into one vector of positions for each of its dimensions. These only stand in for them."""
+    lengths = [index.size(-1) for index in indices if index is not None and index.dim() and not _is_mask(index)]
+    length = next((length for length in lengths if not is_known(length == 1)), 2)
+    by_dim: list[torch.Tensor | None] = []
+    for index in indices:
+        if index is not None and _is_mask(index):
+            by_dim += [index.new_empty(length, dtype=torch.int64)] * index.dim()
+        else:
+            by_dim.append(index)
+    return {dim: index for dim, index in enumerate(by_dim) if index is not None}
+
+
 def _index(source: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> object:
     """Eager orders the result's dimensions by the strides of the indices too, and tracing only by the source's."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
@@ -214,7 +220,9 @@ def _index(source: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> obje
         indices = [*indices[:last], given[last].unsqueeze(0)]
     result = _trace_uncorrected(aten.index.Tensor, source, indices)
     if any(map(_is_mask, given.values())):
-        return result
+        if all(_is_mask(index) or index.dim() < 2 for index in given.values()):
+            return result
+        given = _with_vectors_for_masks(indices)
     order, long = elementwise_order(*_index_operands(source, given)), _long_dims(result)
     agrees = sorted(long, key=order.index) == sorted(long, key=elementwise_order(result).index)
     return result if agrees else _laid_out(result, order)
@@ -224,5 +232,5 @@ STRIDE_CORRECTIONS = {
     aten.index.Tensor: _index,
     **{op: _corrected(op, layout_of) for layout_of, ops in _EAGER_LAYOUTS.items() for op in ops},
     **{op: _without_repeats(op) for op in _SCATTERS},
-    **{op: _keeping_strides(op) for op in _COPIES},
 }
+STRIDE_CORRECTIONS |= {op: _exactly(op, STRIDE_CORRECTIONS.get(op)) for op in ELEMENTWISE}

@@ -43,12 +43,6 @@ def writable(x):
     return x.is_writable
 
 
-def contiguous(x):
-    """PyTorch traces `masked_fill_`, `index_copy_` and `scatter_` as their out-of-place forms, whose results are
-    contiguous. Any other target then has the wrong strides from there on, under `aot_eager` too."""
-    return all(example.is_contiguous() for example in x.examples)
-
-
 def has_dims(x):
     return x.rank > 0
 
@@ -314,7 +308,7 @@ def indexed_sum(w, x):
 def indexed_write(w, x):
     """Positions repeat only where they all get one value, since the order of writes is free."""
     dim, count = w.randrange(x.rank), w.new_shapes(1)
-    match w.randrange(4) if contiguous(x) else w.choice([0, 2]):
+    match w.randrange(4):
         case 0:
             return Write(f"{x}[{':, ' * dim}{positions(w, x, dim, count)}] = {scalar(w, x)}")
         case 1:
@@ -323,7 +317,7 @@ def indexed_write(w, x):
     distinct = (
         f"(torch.arange({length}, device={x}.device) + {positions(w, x, dim, [()] * w.calls)}) % {x}.shape[{dim}]"
     )
-    if w.one_in(2) or not contiguous(x):
+    if w.one_in(2):
         return Write(f"{x}[{':, ' * dim}{distinct}] = {x}.narrow({dim}, 0, {length}).clone()")
     source = w.new_input(resized(x.shapes, dim, [(length,)] * w.calls), x.dtype)
     return Write(f"{x}.index_copy_({dim}, {distinct}, {source})")
@@ -351,6 +345,11 @@ def partial_write(w, x):
     )
 
 
-@statement(1, writable, contiguous)
+@statement(1, writable)
 def masked_write(w, x):
     return Write(f"{x}.masked_fill_({w.operand(x.shapes)} > 1, {scalar(w, x)})")
+
+
+@statement(1, has_dims, writable, exact)
+def write_by_position(w, x):
+    return Write(f"{x}.tril_({w.randint(-1, 1)})" if x.rank > 1 else f"{x}[::2].zero_()")

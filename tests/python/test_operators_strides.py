@@ -142,3 +142,14 @@ def test_an_order_that_depends_on_a_symbolic_size(device):
     for length in [20, 6]:
         at = torch.arange(length, device=device) % 9
         assert_like_eager(function, random(9, device=device), at, compiled=compiled)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_mask_beside_a_permuted_index(device, dynamic):
+    def function(x, mask, at):
+        return x[mask[0], :, at], x[:, mask[0], at], x[mask, at], x[at, mask[:, 0]]
+
+    mask = torch.arange(16, device=device).view(4, 4) % 3 == 0
+    at = (torch.arange(6, device=device) % 4).view(1, 2, 3).permute(2, 1, 0)
+    x = reversed_layout(4, 4, 5, device=device)
+    assert_like_eager(function, x, mask, at, compiled=compile_whole(function, dynamic=dynamic))

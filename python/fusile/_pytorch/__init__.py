@@ -22,11 +22,19 @@ from fusile._pytorch.tensors import (
     tensors_of,
     with_real_tensors,
 )
-from fusile._pytorch.tracing import Role, compile_through_aten, decompositions_of, taking_gradients
+from fusile._pytorch.tracing import (
+    POINTWISE,
+    Role,
+    compile_through_aten,
+    decompositions_of,
+    positional_names,
+    taking_gradients,
+)
 from fusile._pytorch.upsampling import UPSAMPLING
 
 __all__ = [
     "FLOAT8_SATURATES",
+    "POINTWISE",
     "UPSAMPLING",
     "Role",
     "Run",
@@ -53,6 +61,7 @@ __all__ = [
     "map_tensors",
     "materialise",
     "onednn",
+    "positional_names",
     "prepare_call",
     "reserve_storage_number",
     "saveable",

@@ -21,6 +21,13 @@ from fusile._pytorch.partition import is_tangent, partition
 from fusile._pytorch.saving import Run, for_dynamo, sharing_no_cache_entry
 from fusile._pytorch.tensors import materialise
 from fusile._pytorch.upsampling import keeping_upsampling_whole
+from fusile._pytorch.writes import keeping_strides_of_written_tensors
+
+POINTWISE = [
+    op
+    for op in decomposition_table
+    if isinstance(op, OpOverload) and torch.Tag.pointwise in op.tags and not op._schema.is_mutable
+]
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,7 @@ def compile_through_aten(
         "fw_compiler": forward,
         "bw_compiler": torch._dynamo.disable(backward),
     }
-    with keeping_upsampling_whole(), sharing_no_cache_entry():
+    with keeping_upsampling_whole(), keeping_strides_of_written_tensors(), sharing_no_cache_entry():
         compiled = aot_module_simplified(
             module,
             example_inputs,
@@ -104,3 +111,7 @@ def taking_gradients(function: Run, positions: Sequence[int]) -> Run:
 
 def decompositions_of(ops: Sequence[OpOverload]) -> dict[Any, Callable[..., object]]:
     return {op: decomposition_table[op] for op in ops}
+
+
+def positional_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if not argument.kwarg_only]

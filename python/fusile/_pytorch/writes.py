@@ -1,0 +1,72 @@
+"""Keeps a tensor's strides when it is written to.
+
+Tracing turns `x.tril_()` into `x = x.tril()`, and from there on `x` has whatever strides that result has.
+"""
+
+# mypy: allow-untyped-calls, disable-error-code="attr-defined"
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusile._pytorch.sizes import is_known
+
+
+def _laid_out_like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    if old.layout != torch.strided or new.layout != torch.strided or old.dim() != new.dim():
+        return new
+    is_resized = not all(is_known(before == after) for before, after in zip(old.shape, new.shape, strict=True))
+    is_kept = all(is_known(before == after) for before, after in zip(old.stride(), new.stride(), strict=True))
+    repeats = any(is_known(stride == 0) for stride in old.stride())
+    return new if is_resized or is_kept or repeats else torch.ops.aten.copy.default(old, new)
+
+
+class _Replacing(TorchDispatchMode):
+    """Sees what one write is traced as: first an operator that makes the new values, then updates of their bases."""
+
+    def __init__(self, old: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._old = old
+
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        leaves, structure = pytree.tree_flatten(result)
+        if not self._old or not all(isinstance(leaf, torch.Tensor) for leaf in leaves):  # a query of sizes
+            return result
+        old, self._old = self._old, ()
+        return structure.unflatten(map(_laid_out_like, old, leaves)) if len(old) == len(leaves) else result
+
+
+def _targets(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """What an in-place or `out=` operator of ATen's writes to."""
+    if not op._schema.is_mutable or op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
+        return []
+    out = [kwargs[argument.name] for argument in op._schema.arguments if argument.is_out]
+    return pytree.tree_leaves(out or (args[0] if op._schema.arguments[0].is_write else []))
+
+
+def _value_of(tensor: FunctionalTensor) -> Any:
+    torch._sync(tensor)
+    return torch._from_functional_tensor(tensor.elem)
+
+
+@contextlib.contextmanager
+def keeping_strides_of_written_tensors() -> Iterator[None]:
+    functionalise = FunctionalTensorMode.__torch_dispatch__
+
+    def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        targets = _targets(op, args, kwargs)
+        # A composite operator comes back here in its parts.
+        if not targets or not all(isinstance(target, FunctionalTensor) for target in targets) or op._can_decompose():
+            return functionalise(mode, op, types, args, kwargs)
+        with _Replacing([_value_of(target) for target in targets]):
+            return functionalise(mode, op, types, args, kwargs)
+
+    with mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", dispatch):
+        yield
