@@ -96,9 +96,8 @@ def _looped(result: torch.Tensor, arguments: dict[str, Any]) -> _Layout:
         is_copied = tensor.dtype != common and name != "condition" and (result.is_cpu or "condition" in tensors)
         return _of_copy(_Layout.of(tensor)) if is_copied else _Layout.of(tensor)
 
-    return _of_loop(
-        tuple(result.shape), [*map(operand, tensors, tensors.values()), *(_Layout((), ()) for _ in numbers)]
-    )
+    scalars = [_Layout((), ())] * len(numbers)
+    return _of_loop(tuple(result.shape), [*map(operand, tensors, tensors.values()), *scalars])
 
 
 def _copied(_: torch.Tensor, arguments: dict[str, Any]) -> _Layout:
@@ -109,17 +108,16 @@ def _contiguous(result: torch.Tensor, _: dict[str, Any]) -> _Layout:
     return _Layout.packed(result.shape, _row_major(result.dim()))
 
 
+# Tracing has these right, or eager makes them of several loops.
+_LEFT_AS_TRACED = (aten.clone, aten.frexp, aten.isinf, aten.ldexp, aten.mvlgamma, aten.native_dropout_backward)
+
 _RULES: dict[Any, Callable[[torch.Tensor, dict[str, Any]], _Layout]] = {
-    **dict.fromkeys(POINTWISE, _looped),
+    **{op: _looped for op in POINTWISE if op.overloadpacket not in _LEFT_AS_TRACED},
     **{op.default: _copied for op in (aten.deg2rad, aten.flip, aten.hardtanh, aten.nan_to_num, aten.rad2deg)},
     aten.masked_fill.Scalar: _contiguous,
     aten.pow.Scalar: _contiguous,
     aten.threshold_backward.default: lambda result, arguments: _looped(result, dict(reversed(arguments.items()))),
 }
-# Tracing has these right, or eager makes them of several loops.
-for _packet in (aten.clone, aten.frexp, aten.isinf, aten.ldexp, aten.mvlgamma, aten.native_dropout_backward):
-    for _name in _packet.overloads():
-        _RULES.pop(getattr(_packet, _name), None)
 
 ELEMENTWISE = list(_RULES)
 

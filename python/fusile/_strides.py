@@ -158,9 +158,9 @@ def _exactly(op: Any, otherwise: Callable[..., object] | None) -> Callable[..., 
             return otherwise(*arguments, **keywords) if otherwise else NotImplemented
         result = _trace_uncorrected(op, *arguments, **keywords)
         strides = eager_strides(op, arguments, result)
-        return (
-            result if result.stride() == strides else aten.copy(result.new_empty_strided(result.shape, strides), result)
-        )
+        if result.stride() == strides:
+            return result
+        return aten.copy(result.new_empty_strided(result.shape, strides), result)
 
     return decomposition
 

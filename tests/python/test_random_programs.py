@@ -31,12 +31,11 @@ def share_memory(left, right):
 
 
 def layouts(tensors):
-    """The strides that matter, and where each tensor lies from the first one that shares its memory."""
+    """The strides, and where each tensor lies from the first one that shares its memory."""
 
     def layout(tensor):
         first = next(index for index, other in enumerate(tensors) if share_memory(tensor, other))
-        strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-        return strides, first, tensor.storage_offset() - tensors[first].storage_offset()
+        return tensor.stride(), first, tensor.storage_offset() - tensors[first].storage_offset()
 
     return [layout(tensor) if tensor.numel() else None for tensor in tensors]
 
