@@ -12,6 +12,7 @@ from torch import fx
 from fusile import _pytorch
 
 _MOST_BYTES_KEPT = 64 << 10
+_MOST_NOT_FINITE_KEPT = 16
 
 _SCRIPT = '''\
 """Fusile failed, or diverged from ATen, on these operators with PyTorch {version}. This raises if it still does."""
@@ -30,9 +31,11 @@ def saved(text):
     return torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
 
 
-def like(size, stride, dtype, device, least, most):
+def like(size, stride, dtype, device, least, most, not_finite):
     """It stands in for a tensor that was too large to keep, or only traced."""
     values = least + (most - least) * torch.rand(size, dtype=torch.float64)
+    for position, value in not_finite.items():
+        values[position] = value
     tensor = torch.empty_strided(size, stride, dtype=dtype, device=device)
     return tensor.copy_(values if dtype.is_floating_point else values.round())
 
@@ -87,5 +90,13 @@ def _spelled(tensor: torch.Tensor) -> str:
         torch.save(tensor, file := io.BytesIO())
         return f"saved({base64.b64encode(file.getvalue()).decode()!r})"
     least, most = (0, 1) if is_traced else (bound.item() for bound in tensor.double().nan_to_num(0, 0, 0).aminmax())
+    not_finite = {} if is_traced else _some_not_finite(tensor.double())
     size, stride = (tuple(map(_pytorch.example_of, numbers)) for numbers in (tensor.shape, tensor.stride()))
-    return f"like({size}, {stride}, {tensor.dtype}, {str(tensor.device)!r}, {least}, {most})"
+    return f"like({size}, {stride}, {tensor.dtype}, {str(tensor.device)!r}, {least}, {most}, {not_finite})"
+
+
+def _some_not_finite(tensor: torch.Tensor) -> dict[tuple[int, ...], float]:
+    """The first few NaNs and infinities of each sign, by position."""
+    kinds = (tensor.isnan(), tensor.isposinf(), tensor.isneginf())
+    positions = [tuple(position) for kind in kinds for position in kind.nonzero()[:_MOST_NOT_FINITE_KEPT].tolist()]
+    return {position: tensor[position].item() for position in positions}

@@ -42,7 +42,9 @@ class Verifier:
     def watch(self, importer: Importer, values: _Known) -> None:
         """Must be called before the graph is compiled."""
         for node, value in values.items():
-            if node.op == "call_function" and isinstance(value, Value) and (probe := importer.probe(value)) is not None:
+            # The update of an input only stores a value that is checked under its own name.
+            computes = node.op == "call_function" and node.target is not aten.copy_.default
+            if computes and isinstance(value, Value) and (probe := importer.probe(value)) is not None:
                 self._probed[probe] = node
         self._graph_text = importer.graph_text
 
@@ -63,34 +65,40 @@ class Verifier:
     def _check(self, step: int, kernel: dict[str, Any], node: fx.Node, actual: torch.Tensor, known: _Known) -> None:
         cone = cone_of([node], known)
         if obstacle := next((each for each in cone if not _can_be_repeated(each)), None):
-            if node not in self._skipped:
-                log.warning("verify cannot check %s, since ATen cannot repeat %s", node, obstacle.target)
-            self._skipped.add(node)
-            return
-        expected = self._evaluate(cone, known, lambda value: value)
+            return self._skip(node, f"ATen cannot repeat {obstacle.target}")
+        values = self._evaluate(cone, known, lambda value: value)
+        expected = values[node]
         if actual.dtype in _TOLERANCES:
-            is_wrong = _wrong_floats(actual, expected, lambda: self._evaluate(cone, known, _widened))
+            is_wrong = _wrong_floats(actual, expected, lambda: self._evaluate(cone, known, _widened)[node])
         else:
-            is_wrong = _errors(actual, expected) > 0
+            is_wrong = _errors(actual, expected) > 0 if actual.is_floating_point() else actual != expected
             # Rounding a float to an integer, or comparing two, magnifies a last bit.
             has_floats = any(getattr(each.meta.get("val"), "dtype", None) in _TOLERANCES for each in cone)
             is_wrong &= is_wrong.sum() > (_MOST_FLIPPED * actual.numel() if has_floats else 0)
         if not is_wrong.any():
-            return
+            return None
+        if race := next((each for each in cone if _overwrites_twice(each, values)), None):
+            return self._skip(node, f"{race.target} writes a position twice, and either value may win")
         worst = tuple(
-            map(int, torch.unravel_index(_errors(actual, expected).where(is_wrong, 0).argmax(), actual.shape))
+            map(int, torch.unravel_index(_errors(actual, expected).where(is_wrong, -1).argmax(), actual.shape))
         )
         script = write_reproduction(self._module, cone, known, self._graph_text())
         lines = lines_of(self._nodes[origin] for origin in kernel["origins"] if origin >= 0)
+        maker: Any = node.args[0] if node.target is operator.getitem else node
         message = (
             f"Step {step}, the {kernel['schedule']} kernel for {', '.join(kernel['ops'])}, diverges from ATen: "
-            f"{node.target} gives {actual[worst].item()} at {list(worst)}, where ATen gives {expected[worst].item()}.\n"
+            f"{maker.target} gives {actual[worst].item()} at {list(worst)}, where ATen gives {expected[worst].item()}.\n"
             + "".join(f"  {line}\n" for line in lines)
             + f"To reproduce it, run {script}. {script.with_suffix('.graph')} holds the graph for the fusile command."
         )
         raise RuntimeError(message)
 
-    def _evaluate(self, cone: list[fx.Node], known: _Known, convert: Callable[[Any], Any]) -> Any:
+    def _skip(self, node: fx.Node, reason: str) -> None:
+        if node not in self._skipped:
+            log.warning("verify cannot check %s, since %s", node, reason)
+        self._skipped.add(node)
+
+    def _evaluate(self, cone: list[fx.Node], known: _Known, convert: Callable[[Any], Any]) -> _Known:
         values = {each: known[each] for node in cone for each in node.all_input_nodes if each in known}
         for node in cone:
             if node.op == "get_attr":
@@ -104,7 +112,7 @@ class Verifier:
                 aten.reshape if node.target in (aten.view.default, aten._unsafe_view.default) else node.target
             )
             values[node] = function(*arguments, **keywords)
-        return values[cone[-1]]
+        return values
 
 
 def _kept(value: object) -> object:
@@ -122,6 +130,19 @@ def _can_be_repeated(node: fx.Node) -> bool:
     # A copy keeps a tensor's elements, but not what lies around them.
     depends_on_storage = "as_strided" in str(node.target) or "empty" in str(node.target)
     return namespace in ("aten", "prims") and not depends_on_storage and not node.is_impure()
+
+
+def _overwrites_twice(node: fx.Node, values: _Known) -> bool:
+    """Whether it is a scatter that replaces elements, with a position that repeats."""
+    arguments: Any = fx.map_arg(node.args, values.__getitem__)
+    if node.target is aten.index_copy.default:
+        return bool(arguments[2].unique().numel() < arguments[2].numel())
+    if node.target is aten.scatter.src:
+        return bool((arguments[2].sort(arguments[1]).values.diff(dim=arguments[1]) == 0).any())
+    if node.target is aten.index_put.default and not any(arguments[3:]):
+        counts = torch.zeros_like(arguments[0], dtype=torch.int64)
+        return bool((aten.index_put(counts, arguments[1], counts.new_ones(()), True) > 1).any())
+    return False
 
 
 def _errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

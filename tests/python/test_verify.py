@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import runpy
 import subprocess
 import sys
 import warnings
@@ -19,9 +20,9 @@ VERIFY = {"verify": True}
 
 
 @contextlib.contextmanager
-def planted(name, device="cpu"):
+def planted(name, device="cpu", fault=lambda x, *_: x * 0.5):
     with warnings.catch_warnings(action="ignore"), torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl(name, lambda x, *_: x * 0.5, device.upper())
+        library.impl(name, fault, device.upper())
         yield
 
 
@@ -103,3 +104,34 @@ def test_quantising_and_centring_raise_no_alarm(device):
 def test_what_cannot_be_checked_is_said(caplog):
     compile_whole(lambda x: F.dropout(x.exp()), options=VERIFY)(torch.ones(9))
     assert "ATen cannot repeat fusile.uniform" in caplog.text
+
+
+def test_updating_an_input_is_checked_without_a_warning(caplog):
+    compile_whole(lambda x: x.add_(1), options=VERIFY)(torch.ones(9))
+    assert "cannot check" not in caplog.text
+
+
+def test_either_of_two_writes_to_a_position_may_win(device):
+    def fn(x, at, rows):
+        return x.index_put((at,), rows), x.index_copy(0, at, rows), x.scatter(0, at[:, None].expand_as(rows), rows)
+
+    at, rows = torch.randint(40, (2000,), device=device), torch.randn(2000, 8, device=device)
+    for result in compile_whole(fn, options=VERIFY)(torch.zeros(40, 8, device=device), at, rows):
+        assert torch.isin(result, rows).all()
+
+
+def test_large_integers_are_compared_exactly(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with planted("bitwise_not", fault=torch.neg), pytest.raises(RuntimeError, match="diverges"):
+        compile_whole(lambda x: x.bitwise_not() + 2**60, options=VERIFY)(torch.arange(9))
+
+
+def test_a_stand_in_keeps_the_nan_that_shows_the_fault(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    x = torch.randn(300, 300)
+    x[3, 0] = torch.nan
+    with planted("atan", fault=lambda x: x.nan_to_num().atan2(torch.ones(()))):
+        with pytest.raises(RuntimeError, match="diverges") as raised:
+            compile_whole(lambda x: x.atan(), options=VERIFY)(x)
+        with pytest.raises(RuntimeError, match=r"gives nan at \[3, 0\]"):
+            runpy.run_path(re.search(r"run (\S+\.py)", str(raised.value))[1])
