@@ -14,7 +14,7 @@
 
 namespace fusile {
 
-/// A number, or a size that `Builder::size` has left open.
+/// A number, or a size that `Builder::size` has left open. Only that builder can use an open size.
 struct Size {
   Size(int64_t number) : value(number) {}  // NOLINT(google-explicit-constructor)
 
@@ -52,7 +52,8 @@ class FUSILE_EXPORT Tensor {
   std::shared_ptr<const Impl> impl_;
 };
 
-/// A tensor, or a number that takes the type of the tensor beside it.
+/// A tensor, or a number that takes the type of the tensor beside it. The number is a double, which is exact up to
+/// 2^53.
 struct Operand {
   Operand(Tensor given) : tensor(std::move(given)) {}  // NOLINT(google-explicit-constructor)
   Operand(double given) : number(given) {}             // NOLINT(google-explicit-constructor)
@@ -63,6 +64,7 @@ struct Operand {
 
 /// An elementwise operation by its name in docs/graph-text.md, such as "exp", "max" or "select". The operands are
 /// broadcast as in NumPy. They must have one type, but for the condition of "select", and the result is rounded to it.
+/// "copy", "cast" and "bitcast" are not among them: see `Tensor::to`.
 FUSILE_EXPORT Tensor elementwise(std::string_view operation, const std::vector<Operand>& operands);
 FUSILE_EXPORT Tensor concatenate(const std::vector<Tensor>& pieces, int dim);
 /// Of two float32 matrices. It is fast only on the CPU.

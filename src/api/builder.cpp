@@ -141,6 +141,7 @@ Tensor Tensor::slice(int dim, int64_t start, int64_t stop, int64_t step) const {
     dim = dimension(dim, rank());
     require(0 <= start && start <= stop && step > 0, "it needs 0 <= start <= stop, and a positive step");
     require(x.graph().require_at_most(stop, x.size(dim), "it stops past the end"), "it stops past the end");
+    require(stop <= x.size(dim).hint(), "it stops past the typical size");
     return x.slice(dim, start, ceil_div(stop - start, step), step);
   });
 }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <set>
 
 #include "support/error.h"
@@ -232,6 +233,9 @@ class Reader {
 Graph read_graph(std::string_view source, std::string_view name, const std::map<int, int64_t>& examples) {
   if (source.size() > kMaxTextBytes)
     throw Error(text(name, ":1:1: the text is larger than ", kMaxTextBytes >> 20, " MiB"));
+  // Its first comment would swallow such a text.
+  if (source.find('\n') == std::string_view::npos && std::ranges::count(source, '\r') > 1)
+    throw Error(text(name, ":1:1: lines must end in LF or CRLF"));
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   Scanner scanner(source.substr(source.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
   try {

@@ -1,4 +1,4 @@
-"""Every snippet of the manual runs, or is a part of a file that another test builds."""
+"""The manual's Python, graphs and `fusile` commands run. Its C++ is quoted from a file that another test builds."""
 
 import re
 from pathlib import Path

@@ -126,6 +126,7 @@ TEST(Api, AMistakeIsNamed) {
        "named twice"},
       {[&] { x.reshape({5}); }, "another number of elements"},
       {[&] { x.slice(0, 0, 3); }, "past the end"},
+      {[&] { graph.input(kF32, {graph.size(2)}).slice(0, 1, 4); }, "past the typical size"},
       {[&] { x.take(0, x); }, "do not fit"},
       {[&] { matmul(x, x); }, "inner sizes differ"},
       {[&] {

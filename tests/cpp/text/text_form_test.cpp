@@ -73,6 +73,7 @@ TEST(TextForm, AMistakeIsNamedWithItsLineAndColumn) {
   for (const auto& mistake : mistakes) {
     EXPECT_THAT([&] { reprinted(start + mistake.first); }, ThrowsMessage<Error>(HasSubstr(mistake.second)));
   }
+  EXPECT_THAT([] { reprinted("fusile-graph 1\r# a remark\rsize"); }, ThrowsMessage<Error>(HasSubstr("LF or CRLF")));
   EXPECT_THAT([] { reprinted(""); }, ThrowsMessage<Error>(HasSubstr("file:1:1: expected 'fusile-graph'")));
   EXPECT_THAT([] { reprinted("fusile-graph 2"); }, ThrowsMessage<Error>(HasSubstr("version 2 is from a newer Fusile")));
 }
