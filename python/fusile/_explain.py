@@ -1,7 +1,7 @@
 import copy
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ _MEASURED_CALLS = 5
 
 @dataclass
 class _Graph:
-    """A compiled graph, which times the steps of each call."""
+    """A compiled graph, which times its steps when it is first called."""
 
     function: Function
     nodes: list[fx.Node]
@@ -31,10 +31,33 @@ class _Graph:
     def __post_init__(self) -> None:
         self._boxed_call = True
 
+    def nodes_at(self, origins: list[int]) -> list[fx.Node]:
+        return [self.nodes[origin] for origin in origins if origin >= 0]
+
     def __call__(self, arguments: list[Any]) -> object:
-        results, seconds = self.function.call_observed(arguments, None)
-        self.timings.append(seconds)
-        return results
+        if not self.timings:
+            self._measure(arguments)
+        return self.function(arguments)
+
+    def _measure(self, arguments: list[Any]) -> None:
+        """The user's code is not called again, since its state may lie in any object."""
+        inputs = [node for node in self.nodes if node.op == "placeholder"]
+        written = [any(user.op == "call_function" and user.is_impure() for user in node.users) for node in inputs]
+        for _ in range(1 + _MEASURED_CALLS):
+            copies = [
+                _copy_of(each) if is_written else each for each, is_written in zip(arguments, written, strict=True)
+            ]
+            self.timings.append(self.function.call_observed(copies, None)[1])
+        del self.timings[0]  # it paid for fresh memory
+
+
+def _copy_of(x: object) -> object:
+    """With its strides and its alignment, so that the same kernels run."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    if x.layout != torch.strided:
+        return x.clone()
+    return x.new_empty(0).set_(copy.copy(x.untyped_storage()), x.storage_offset(), x.shape, x.stride())
 
 
 class _Recorder(Backend):
@@ -55,7 +78,7 @@ class _Recorder(Backend):
 def explain(fn: Callable[..., Any], *args: object, measure: bool = False, **compile_kwargs: Any) -> Report:
     """Compiles `fn`, calls it once with `args`, and reports on all the graphs that it was cut into.
 
-    With `measure`, it is called five more times, on copies of the tensors among `args`, and each step is timed.
+    With `measure`, each graph also runs six times on copies of what it writes to, and each step is timed.
     `compile_kwargs` go to `torch.compile`. Each report comes from a fresh compilation, and leaves whatever else has
     been compiled as it was.
     """
@@ -64,26 +87,27 @@ def explain(fn: Callable[..., Any], *args: object, measure: bool = False, **comp
         raise ValueError("explain cannot measure while the option 'verify' is on.")
     backend = _Recorder(measure)
     with _pytorch.leaving_no_trace(backend):
-        compiled = torch.compile(fn, backend=backend, **compile_kwargs)
-        copies = _copies_of(args) if measure else args
-        compiled(*args)
-        for _ in range(_MEASURED_CALLS if measure else 0):
-            compiled(*copies)
+        torch.compile(fn, backend=backend, **compile_kwargs)(*args)
 
     devices = {fields["device"] for graph in backend.graphs for fields in graph.function.steps} if measure else set()
     copy_rates = {device: _copy_rate(device) for device in sorted(devices)}
     steps: list[Step] = []
     for graph in backend.graphs:
         _add_steps(steps, graph, copy_rates)
-    refusals = list(dict.fromkeys(refusal for graph in backend.graphs for refusal in graph.function.refusals))
+    refusals = list(dict.fromkeys(refusal for graph in backend.graphs for refusal in _refusals_of(graph)))
     seconds = sum(graph.compile_seconds for graph in backend.graphs)
     return Report(steps, refusals, seconds, copy_rates, list(dict.fromkeys(backend.obstacles)))
 
 
-def _copies_of(args: tuple[object, ...]) -> Any:
-    """Leaves keep their strides and which of them share memory, so that nothing is compiled again."""
-    memo: dict[int, object] = {}
-    return _pytorch.map_tensors(lambda x: copy.deepcopy(x, memo) if x.is_leaf else x.clone(), args)
+def _refusals_of(graph: _Graph) -> Iterator[str]:
+    for refusal, origins in graph.function.refusals:
+        places = " and ".join(line.place for line in lines_of(graph.nodes_at(origins)))
+        yield f"{refusal} ({places})" if places else refusal
+
+
+def _sizes_depend_on_data(nodes: list[fx.Node]) -> bool:
+    values = (each.meta.get("val") for node in nodes for each in (node, *node.all_input_nodes))
+    return any(isinstance(value, torch.Tensor) and _pytorch.has_data_dependent_size(value) for value in values)
 
 
 def _add_steps(steps: list[Step], graph: _Graph, copy_rates: Mapping[str, float]) -> None:
@@ -91,25 +115,25 @@ def _add_steps(steps: list[Step], graph: _Graph, copy_rates: Mapping[str, float]
     for number, fields in enumerate(graph.function.steps):
         if "source" not in fields and not fields["reason"]:
             continue  # the program's own bookkeeping
-        # The first call pays for fresh memory.
-        seconds = (
-            statistics.median(each[number] for each in graph.timings[1:] or graph.timings) if graph.timings else None
-        )
+        seconds = statistics.median(each[number] for each in graph.timings) if graph.timings else None
+        nodes = graph.nodes_at(fields["origins"])
         common: dict[str, Any] = {
-            "lines": lines_of(graph.nodes[origin] for origin in fields["origins"] if origin >= 0),
+            "lines": lines_of(nodes),
             "bytes": fields["bytes"],
             "follows": [positions[earlier] for earlier in fields["follows"] if earlier in positions],
             "seconds": seconds,
         }
         positions[number] = len(steps)
         if "source" in fields:
-            bandwidth = fields["bytes"] / seconds / copy_rates[fields["device"]] if seconds else None
+            is_guess = _sizes_depend_on_data(nodes)
+            bandwidth = fields["bytes"] / seconds / copy_rates[fields["device"]] if seconds and not is_guess else None
+            remarks = [fields["remark"], "its bytes are a guess, since a size depends on data" * is_guess]
             steps.append(
                 Kernel(
                     fields["schedule"],
                     fields["ops"],
                     fields["source"],
-                    fields["remark"],
+                    "; ".join(filter(None, remarks)),
                     fields["knobs"],
                     bandwidth,
                     **common,

@@ -19,6 +19,10 @@ class Line(NamedTuple):
     number: int
     text: str
 
+    @property
+    def place(self) -> str:
+        return f"{Path(self.file).name}:{self.number}"
+
     def __str__(self) -> str:
         return f"{self.file}:{self.number}: {self.text}"
 

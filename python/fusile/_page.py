@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from html import escape
-from pathlib import Path
 
 from fusile._steps import Alike, Kernel, Step, gather_alike
 
@@ -93,7 +92,7 @@ def _graph(gathered: Sequence[Alike]) -> str:
         for other in sorted(alike.follows - {number}):
             start, bulge = pitch * other + 14, left - min(10 + 14 * abs(number - other), 190)
             arcs.append(f'<path d="M{left} {start}C{bulge} {start} {bulge} {y} {left} {y}"/>')
-        places = " ".join(f"{Path(line.file).name}:{line.number}" for line in alike.step.lines[:2])
+        places = " ".join(line.place for line in alike.step.lines[:2])
         rows.append(
             f'<a href="#step{number}"><circle class="{_colour(alike)}" cx="{left}" cy="{y}" r="5"/>'
             f'<text x="{left + 14}" y="{y + 5}">{_label(alike)} '

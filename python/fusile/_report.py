@@ -17,7 +17,7 @@ class Report:
     steps: list[Step]
     """The kernels and the calls that are left to PyTorch, in the order that they run."""
     refusals: list[str]
-    """Why neighbouring kernels were not fused."""
+    """Why neighbouring kernels were not fused, and at which lines."""
     compile_seconds: float
     """Fusile's own share of the first call, without PyTorch's tracing."""
     copy_rates: dict[str, float] = field(default_factory=dict)

@@ -38,7 +38,7 @@ class Kernel(_Step):
     source: str = field(repr=False)
     """Its LLVM IR or CUDA C++."""
     remark: str = ""
-    """Why another schedule was passed over, if one was."""
+    """Why another schedule was passed over, or why its bytes are a guess."""
     knobs: dict[str, int] = field(default_factory=dict)
     """The numbers of its schedule. Their names may change between releases."""
     bandwidth: float | None = None

@@ -41,7 +41,7 @@ std::string to_text(const Fusion& fusion) {
                    join(step.values, " %"), '\n');
     result += step.source ? text(step.source->group, '\n') : "\n";
   }
-  for (const std::string& refusal : fusion.refusals) result += text("refused: ", refusal, '\n');
+  for (const RefusedFusion& refusal : fusion.refusals) result += text("refused: ", refusal.text, '\n');
   return result;
 }
 

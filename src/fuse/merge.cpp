@@ -52,6 +52,10 @@ bool has_small_indices(const Graph& group) {
   return true;
 }
 
+RefusedFusion explain(const Origin& first, const Origin& second, const Refusal& refusal) {
+  return {text(first.name, " and ", second.name, ": ", refusal.reason), {first.number, second.number}};
+}
+
 class Merger {
  public:
   Merger(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets,
@@ -101,7 +105,7 @@ class Merger {
   /// The step absorbs what it can, but for groups of more than `most_roots`. Returns false if it passed one over.
   bool take_turn(int step, size_t most_roots) {
     if (!is_kernel(step)) return true;
-    std::vector<std::string> reasons;
+    std::vector<RefusedFusion> reasons;
     bool is_finished = true;
     const auto absorb = [&](int other) {
       if (current_[other].step.values.size() > most_roots) {
@@ -109,7 +113,7 @@ class Merger {
         return false;
       }
       const std::optional<Refusal> refusal = try_merge(step, other);
-      if (refusal) reasons.push_back(text(name_of(other), " and ", name_of(step), ": ", refusal->reason));
+      if (refusal) reasons.push_back(explain(origin_of(other), origin_of(step), *refusal));
       return !refusal;
     };
     // A merge can make a refused one legal, so it starts over after each.
@@ -119,7 +123,7 @@ class Merger {
     return is_finished;
   }
 
-  std::string name_of(int step) const { return layouts_.origin_of(graph_, current_[step].step.values.back()); }
+  Origin origin_of(int step) const { return layouts_.origin_of(graph_, current_[step].step.values.back()); }
 
   /// The kernels that `step` shares a tensor with, those that share the most bytes first.
   std::vector<int> partners(int step) const {
@@ -215,7 +219,7 @@ class Merger {
     const auto identify = [&]() -> Judge::Identity {
       const std::array parts{to_text(ours.source->body), to_text(theirs.source->body)};
       return {fingerprint(text("merge ", std::ranges::min(parts), std::ranges::max(parts), merged.source->body)),
-              text(name_of(other), " and ", name_of(step), " over ", merged.points, " points")};
+              text(origin_of(other).name, " and ", origin_of(step).name, " over ", merged.points, " points")};
     };
     const double stake = std::min(ours.seconds, theirs.seconds);
     if (judge_.keeps_together(Judge::Kind::Merge, objection == nullptr, stake, identify)) return {};
@@ -262,7 +266,7 @@ class Merger {
   std::vector<std::vector<ValueId>> readers_;
   std::vector<bool> had_turn_;
   std::unordered_map<std::string, std::variant<Verdict, Refusal>> verdicts_;
-  std::set<std::string> refusals_;
+  std::set<RefusedFusion> refusals_;
 };
 
 }  // namespace

@@ -22,7 +22,7 @@ struct FusedStep {
 
 struct Fusion {
   std::vector<FusedStep> steps;  ///< in an order that is safe to run
-  std::vector<std::string> refusals;
+  std::vector<RefusedFusion> refusals;
 };
 
 /// Lets roots share a kernel with their producers, and with other readers of their inputs, wherever that is legal and

@@ -68,11 +68,12 @@ class PlanWriter {
     std::ranges::sort(values);
     Plan::KernelStep step = members.size() == 1 ? alone(members[0]) : together(members);
     credit(step, graph_, extractor_.cone_of(values).computed);
+    if (step.origins.empty()) step.origins = {layouts_.origin_of(graph_, values.back()).number};
     probes_.after_kernel(values, step.buffers, plan_);
     plan_.steps.emplace_back(std::move(step));
   }
 
-  Plan finish(std::vector<std::string> refusals) && {
+  Plan finish(std::vector<RefusedFusion> refusals) && {
     plan_.refusals = std::move(refusals);
     std::vector<StorageId> memories;
     for (const Version& version : layouts_.storages) memories.push_back(version.memory);

@@ -10,6 +10,14 @@
 
 namespace fusile {
 
+/// Why two neighbouring kernels were left apart.
+struct RefusedFusion {
+  std::string text;
+  std::vector<int> origins;  ///< the front end's numbers for the last operator of each
+
+  auto operator<=>(const RefusedFusion&) const = default;
+};
+
 /// A graph as steps over memory, in an order that is safe to run. It says nothing of when memory is freed or reused.
 struct Plan {
   /// What kernels are compiled from. Steps with equal groups share an entry.
@@ -54,8 +62,7 @@ struct Plan {
   std::vector<Place> outputs;  ///< by position
   std::vector<Contract::Requirement> requirements;
   std::vector<Probe> probes;
-  /// Why neighbouring kernels were left apart.
-  std::vector<std::string> refusals;
+  std::vector<RefusedFusion> refusals;
   /// Those on schedules apply when kernels are compiled.
   Decisions decisions;
 

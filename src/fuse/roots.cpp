@@ -247,7 +247,7 @@ class RootChooser {
     std::string identity = text("value ", ancestry(value, kDepth));
     for (const Evaluation& use : evaluations) identity += text(" at ", join(use.index));
     const Node& node = graph_[value];
-    return {fingerprint(identity), text(describe(node), " in ", layouts_.origin_of(graph_, value))};
+    return {fingerprint(identity), text(describe(node), " in ", layouts_.origin_of(graph_, value).name)};
   }
 
   const Graph& graph_;

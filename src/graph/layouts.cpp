@@ -210,9 +210,9 @@ ValueId Layouts::original_of(const Graph& graph, ValueId value) const {
   return value;
 }
 
-std::string Layouts::origin_of(const Graph& graph, ValueId value) const {
+Origin Layouts::origin_of(const Graph& graph, ValueId value) const {
   const int origin = graph[original_of(graph, value)].origin;
-  return origin >= 0 ? graph.origins[origin].name : "a copy";
+  return origin >= 0 ? graph.origins[origin] : Origin{"a copy"};
 }
 
 Layouts assign_layouts(Graph& graph) { return LayoutPass(graph).run(); }

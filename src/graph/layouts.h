@@ -42,8 +42,8 @@ struct Layouts {
 
   /// The value itself or, for one that the pass added, what it is a copy of.
   ValueId original_of(const Graph& graph, ValueId value) const;
-  /// The name of the user's operator that made the value, or what it is a copy of.
-  std::string origin_of(const Graph& graph, ValueId value) const;
+  /// The user's operator that made the value, or what it is a copy of.
+  Origin origin_of(const Graph& graph, ValueId value) const;
 };
 
 /// Gives each value the layout that the contract or a library call needs, else eager's, else that of its operands.

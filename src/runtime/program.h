@@ -36,15 +36,14 @@ class Program {
   std::vector<Handle> run(Host& host, std::vector<Handle> inputs, std::span<int64_t> sizes) const;
 
   const std::vector<Step>& report() const { return report_; }
-  /// Why neighbouring kernels were left apart.
-  const std::vector<std::string>& refusals() const { return refusals_; }
+  const std::vector<RefusedFusion>& refusals() const { return refusals_; }
   const std::vector<Device>& devices() const { return devices_; }
 
  private:
   Script script_;
   std::deque<Variants> kernels_;
   std::vector<Step> report_;
-  std::vector<std::string> refusals_;
+  std::vector<RefusedFusion> refusals_;
   std::vector<Device> devices_;
 };
 

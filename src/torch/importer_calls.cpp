@@ -29,8 +29,8 @@ const char* reason_for(const Callee& callee, bool has_opaque_operand) {
   if (!aten::has_lowering(name)) return "Fusile generates no code for this operator";
   if (has_opaque_operand) return "an operand has a type, a layout or a device that kernels cannot hold";
   if (is_product(name)) {
-    return "only float32 products and 1x1 convolutions on the CPU, and tiny products on a GPU, are generated, as "
-           "'matmul' or a measurement says";
+    return "only float32 products and 1x1 convolutions on the CPU, and tiny products on a GPU, can be generated; "
+           "with matmul='auto', the CPU's are only on AMD processors or where tuning finds them faster";
   }
   return "Fusile generates this operator, but not for these arguments or this mix of devices";
 }

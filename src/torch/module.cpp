@@ -48,6 +48,12 @@ nb::list steps_of(const Function& function) {
   return steps;
 }
 
+nb::list refusals_of(const Function& function) {
+  nb::list refusals;
+  for (const auto& [text, origins] : function.program().refusals()) refusals.append(nb::make_tuple(text, origins));
+  return refusals;
+}
+
 std::vector<std::string> library_calls_of(const Function& function) {
   std::vector<std::string> names;
   for (const Program::Step& step : function.program().report()) {
@@ -99,7 +105,7 @@ void define(nb::module_& module) {
       .def("call_observed", &Function::call_observed, nb::arg(), nb::arg().none())
       .def_prop_ro("steps", steps_of)
       .def_prop_ro("library_calls", library_calls_of)
-      .def_prop_ro("refusals", [](const Function& function) { return function.program().refusals(); })
+      .def_prop_ro("refusals", refusals_of)
       // Tells AOTAutograd to pass the arguments as one list.
       .def_prop_ro("_boxed_call", [](const Function& /*function*/) { return true; });
 }

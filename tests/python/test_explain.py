@@ -1,3 +1,5 @@
+import types
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
@@ -123,3 +125,30 @@ def test_one_variable_dumps_every_pass(tmp_path, monkeypatch):
     files = {path.name.split("-")[2]: path.read_text() for path in sorted((tmp_path / "new").iterdir())}
     assert list(files) == ["lowered.graph", "layouts.txt", "roots.txt", "groups.txt", "plan.txt", "kernel.ll"]
     assert all("exp" in text for name, text in files.items() if name != "kernel.ll")
+
+
+def test_measuring_changes_no_state_twice_and_compiles_nothing_again(device):
+    state = types.SimpleNamespace(calls=0, total=torch.zeros(64, 32, device=device))
+
+    def fn(x):
+        state.calls += 1
+        state.total.add_(1)
+        return x.sin()
+
+    sliced = (torch.randn(64, 64, device=device, requires_grad=True) * 2)[:, :32]
+    measured = fusile.explain(fn, sliced, measure=True)
+    assert (state.calls, state.total.unique().tolist()) == (1, [1])
+    assert len(measured.kernels) == len(fusile.explain(fn, sliced).kernels)
+
+
+def test_a_refusal_and_a_bare_copy_name_their_lines():
+    line = two_sums.__code__.co_firstlineno + 2
+    assert any(f"test_explain.py:{line}" in each for each in fusile.explain(two_sums, *torch.randn(2, 8, 8)).refusals)
+    (copy,) = fusile.explain(lambda x: x.t().contiguous(), torch.randn(64, 64)).kernels
+    assert [line.file for line in copy.lines] == [__file__]
+
+
+def test_bytes_that_depend_on_data_are_called_a_guess():
+    report = fusile.explain(lambda x: x[x > 0].exp(), torch.randn(1000), measure=True, fullgraph=True)
+    assert [kernel.bandwidth is None for kernel in report.kernels] == [False, True]
+    assert "guess" in report.kernels[1].remark

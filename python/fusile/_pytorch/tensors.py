@@ -3,8 +3,7 @@
 # mypy: allow-untyped-calls, disable-error-code="attr-defined"
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 import torch._dynamo
@@ -12,7 +11,6 @@ from torch._prims_common import compute_elementwise_output_logical_to_physical_p
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 FLOAT8_SATURATES = bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
@@ -62,10 +60,6 @@ def stamp_of(tensor: torch.Tensor) -> object:
 def reserve_storage_number(tensor: torch.Tensor) -> object:
     """While the result lives, `storage_of` gives this tensor's number to no other storage. It keeps no data alive."""
     return StorageWeakRef(tensor.untyped_storage())
-
-
-def map_tensors(convert: Callable[[torch.Tensor], object], tree: object) -> Any:
-    return pytree.tree_map_only(torch.Tensor, convert, tree)
 
 
 def elementwise_order(*operands: torch.Tensor) -> list[int]:

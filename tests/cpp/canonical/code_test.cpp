@@ -68,7 +68,7 @@ TEST(GeneratedCode, IsTheSameForAnyOrderOfLookAlikeOutputs) {
   g.output(g.softmax(g.binary(ScalarOp::Sub, x, y), 1));
   const Graph graph = std::move(g).finish();
   const Plan original = make_plan(graph, cpu_target);
-  ASSERT_EQ(original.sources.size(), 1) << join(original.refusals);
+  ASSERT_EQ(original.sources.size(), 1);
   const std::string expected = generated_code(original.sources[0].group);
   for (uint64_t seed = 0; seed < 10; ++seed) {
     const Plan plan = make_plan(shuffled(graph, seed), cpu_target);

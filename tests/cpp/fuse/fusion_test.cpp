@@ -76,7 +76,7 @@ TEST(Fusion, AReductionReadForAnotherRowStaysApart) {
   g.output(g.binary(Add, g.binary(Add, x, sums), g.permute(sums, {1, 0})));
   const Plan plan = g.plan();
   EXPECT_EQ(kernels(plan).size(), 2);
-  EXPECT_THAT(plan.refusals, Contains(HasSubstr("another row")));
+  EXPECT_THAT(plan.refusals, Contains(testing::Field(&RefusedFusion::text, HasSubstr("another row"))));
 }
 
 TEST(Fusion, NoKernelWrapsAroundALibraryCall) {
@@ -86,7 +86,7 @@ TEST(Fusion, NoKernelWrapsAroundALibraryCall) {
   const Plan plan = g.plan();
   ASSERT_EQ(plan.steps.size(), 3);
   EXPECT_TRUE(std::holds_alternative<Plan::CallStep>(plan.steps[1]));
-  EXPECT_THAT(plan.refusals, Contains(HasSubstr("between")));
+  EXPECT_THAT(plan.refusals, Contains(testing::Field(&RefusedFusion::text, HasSubstr("between"))));
 }
 
 TEST(Fusion, EqualLayersCompileOnce) {
