@@ -12,7 +12,7 @@ from torch import fx
 from fusile import _pytorch, _random
 from fusile._attention import prefer_fused_attention
 from fusile._capturable import obstacle_to_capture
-from fusile._decompositions import DECOMPOSITIONS
+from fusile._decompositions import decompositions_for
 from fusile._freeze import Frozen
 from fusile._fusile import Function
 from fusile._graph_pass import run_graph_pass
@@ -58,7 +58,7 @@ class Backend:
     ) -> Callable[..., Any]:
         parsed = parse_options(mode, options)
         compile_aten = functools.partial(self._compile, options=parsed)
-        decompositions = DECOMPOSITIONS if parsed.eager_random else {**DECOMPOSITIONS, **_random.DECOMPOSITIONS}
+        decompositions = decompositions_for(module, parsed.eager_random)
         prefer_fused_attention(module, parsed.eager_random)
         return _pytorch.compile_through_aten(module, example_inputs, compile_aten, decompositions)
 

@@ -1,10 +1,15 @@
 """The operators that are traced as others. Each costs Python time per node, so common ones are lowered in C++."""
 
-import torch
+from collections.abc import Callable
+from typing import Any
 
+import torch
+from torch import fx
+
+from fusile import _random
 from fusile._alignment import ALIGNED_PRODUCTS
-from fusile._pytorch import decompositions_of
-from fusile._strides import STRIDE_CORRECTIONS
+from fusile._pytorch import decompositions_of, has_higher_order_operator
+from fusile._strides import EXACT_STRIDES, STRIDE_CORRECTIONS
 
 aten = torch.ops.aten
 
@@ -28,4 +33,14 @@ LONG_TAIL = [
     aten.unfold_backward.default,
 ]
 
-DECOMPOSITIONS = {**STRIDE_CORRECTIONS, **decompositions_of(LONG_TAIL), **ALIGNED_PRODUCTS}
+
+def decompositions_for(module: fx.GraphModule, eager_random: bool) -> dict[Any, Callable[..., object]]:
+    """For tracing one of Dynamo's graphs."""
+    return {
+        **STRIDE_CORRECTIONS,
+        # Tracing wants equal strides from both branches of a `cond` and from each turn of a loop, as eager does not.
+        **({} if has_higher_order_operator(module) else EXACT_STRIDES),
+        **decompositions_of(LONG_TAIL),
+        **ALIGNED_PRODUCTS,
+        **({} if eager_random else _random.DECOMPOSITIONS),
+    }

@@ -110,11 +110,14 @@ def _contiguous(result: torch.Tensor, _: dict[str, Any]) -> _Layout:
 
 # Tracing has these right, or eager makes them of several loops.
 _LEFT_AS_TRACED = (aten.clone, aten.frexp, aten.isinf, aten.ldexp, aten.mvlgamma, aten.native_dropout_backward)
+# Elementwise in eager, though PyTorch does not tag them so.
+_UNTAGGED = [aten.floor_divide.default, aten.floor_divide.Scalar, aten.hardswish.default]
 
 _RULES: dict[Any, Callable[[torch.Tensor, dict[str, Any]], _Layout]] = {
-    **{op: _looped for op in POINTWISE if op.overloadpacket not in _LEFT_AS_TRACED},
+    **{op: _looped for op in POINTWISE + _UNTAGGED if op.overloadpacket not in _LEFT_AS_TRACED},
     **{op.default: _copied for op in (aten.deg2rad, aten.flip, aten.hardtanh, aten.nan_to_num, aten.rad2deg)},
     aten.masked_fill.Scalar: _contiguous,
+    aten.masked_fill.Tensor: _contiguous,
     aten.pow.Scalar: _contiguous,
     aten.threshold_backward.default: lambda result, arguments: _looped(result, dict(reversed(arguments.items()))),
 }

@@ -109,6 +109,7 @@ _EAGER_LAYOUTS: dict[Callable[..., _Layout | None], list[Any]] = {
     lambda x, power: _like_product(x, power.contiguous()) if power.is_floating_point() else None: [aten.ldexp.Tensor],
     lambda x, _, dims=(): _like_input_on_cpu(x) if dims else None: [aten.roll.default],
     lambda x, *_: _like_product(x, 1): [aten.index_fill.int_Scalar, aten.index_fill.int_Tensor],
+    lambda x: torch.contiguous_format if x.is_complex() else None: [aten.angle.default],
     _dim_first: [aten.unique_dim.default],
 }
 _SCATTERS = (aten.diagonal_scatter.default, aten.select_scatter.default, aten.slice_scatter.default)
@@ -233,4 +234,5 @@ STRIDE_CORRECTIONS = {
     **{op: _corrected(op, layout_of) for layout_of, ops in _EAGER_LAYOUTS.items() for op in ops},
     **{op: _without_repeats(op) for op in _SCATTERS},
 }
-STRIDE_CORRECTIONS |= {op: _exactly(op, STRIDE_CORRECTIONS.get(op)) for op in ELEMENTWISE}
+# These take the place of some of the above.
+EXACT_STRIDES = {op: _exactly(op, STRIDE_CORRECTIONS.get(op)) for op in ELEMENTWISE}

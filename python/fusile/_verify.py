@@ -87,7 +87,8 @@ class Verifier:
         maker: Any = node.args[0] if node.target is operator.getitem else node
         message = (
             f"Step {step}, the {kernel['schedule']} kernel for {', '.join(kernel['ops'])}, diverges from ATen: "
-            f"{maker.target} gives {actual[worst].item()} at {list(worst)}, where ATen gives {expected[worst].item()}.\n"
+            f"{maker.target} gives {actual[worst].item()} at {list(worst)}, "
+            f"where ATen gives {expected[worst].item()}.\n"
             + "".join(f"  {line}\n" for line in lines)
             + f"To reproduce it, run {script}. {script.with_suffix('.graph')} holds the graph for the fusile command."
         )

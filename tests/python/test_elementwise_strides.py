@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from eager import compile_whole
+from eager import assert_like_eager, compile_whole
 from fusile._elementwise_strides import ELEMENTWISE
-from fusile._strides import STRIDE_CORRECTIONS
+from fusile._strides import EXACT_STRIDES
 
 
 def any_layout(draw, shape, dtype, device):
@@ -43,7 +43,7 @@ def traced_strides(op, arguments):
         remaining = iter(tensors)
         return op(*(next(remaining) if torch.is_tensor(argument) else argument for argument in arguments))
 
-    graph = make_fx(call, STRIDE_CORRECTIONS, "fake")(*filter(torch.is_tensor, arguments)).graph
+    graph = make_fx(call, EXACT_STRIDES, "fake")(*filter(torch.is_tensor, arguments)).graph
     return graph.output_node().args[0].meta["val"].stride()
 
 
@@ -74,3 +74,13 @@ def test_a_column_decides_the_order_of_a_later_result(device, requires_grad):
     actual, expected = compile_whole(function)(x), function(x)
     torch.testing.assert_close(actual, expected)
     assert [result.stride() for result in actual] == [result.stride() for result in expected]
+
+
+def test_branches_and_loops_whose_strides_differ_in_eager(device):
+    def function(x):
+        heads = x.view(2, 1, 4, 8).transpose(1, 2)
+        chosen = torch.cond(x.sum() > 0, lambda q: q.tanh(), lambda q: q * 0.5, (heads,))
+        start = (torch.tensor(0), x.view(2, 1, 1, 32).permute(0, 3, 1, 2))
+        return chosen, torch.while_loop(lambda i, _: i < 3, lambda i, q: (i + 1, q.sin()), start)[1]
+
+    assert_like_eager(function, torch.randn(2, 1, 32, device=device))

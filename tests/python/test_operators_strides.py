@@ -153,3 +153,8 @@ def test_a_mask_beside_a_permuted_index(device, dynamic):
     at = (torch.arange(6, device=device) % 4).view(1, 2, 3).permute(2, 1, 0)
     x = reversed_layout(4, 4, 5, device=device)
     assert_like_eager(function, x, mask, at, compiled=compile_whole(function, dynamic=dynamic))
+
+
+def test_the_angle_of_permuted_complex_numbers(device):
+    x = torch.randn(3, 2, 4, dtype=torch.complex64, device=device).permute(2, 1, 0)
+    assert_like_eager(lambda x: (x.angle(), x.abs(), x[:, :1].angle(), x[:, :1].abs()), x)

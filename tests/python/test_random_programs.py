@@ -30,19 +30,25 @@ def share_memory(left, right):
     return right.numel() > 0 and torch._C._is_alias_of(left, right)
 
 
-def layouts(tensors):
-    """The strides, and where each tensor lies from the first one that shares its memory."""
+def layouts(tensors, is_dynamic):
+    """The strides, and where each tensor lies from the first one that shares its memory.
+
+    With symbolic sizes, dimensions of size 1 have the strides that tracing makes up.
+    """
 
     def layout(tensor):
         first = next(index for index, other in enumerate(tensors) if share_memory(tensor, other))
-        return tensor.stride(), first, tensor.storage_offset() - tensors[first].storage_offset()
+        pairs = zip(tensor.shape, tensor.stride(), strict=True)
+        strides = [stride for size, stride in pairs if size > 1 or not is_dynamic]
+        return strides, first, tensor.storage_offset() - tensors[first].storage_offset()
 
     return [layout(tensor) if tensor.numel() else None for tensor in tensors]
 
 
 def check(program, backend, device):
     function = program.function()
-    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=program.calls > 1)
+    is_dynamic = program.calls > 1
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=is_dynamic)
     for call in range(program.calls):
         our_inputs, their_inputs = program.arguments(call, device), program.arguments(call, device)
         ours, theirs = compiled(*our_inputs), function(*their_inputs)
@@ -50,7 +56,7 @@ def check(program, backend, device):
             (assert_identical if is_exact else assert_close)(actual, expected)
         for actual, expected in zip(our_inputs, their_inputs, strict=True):
             assert_identical(whole_storage(actual), whole_storage(expected))
-        assert layouts(our_inputs + ours) == layouts(their_inputs + theirs)
+        assert layouts(our_inputs + ours, is_dynamic) == layouts(their_inputs + theirs, is_dynamic)
 
 
 @pytest.mark.parametrize("seeds", [SEEDS[i : i + BATCH] for i in range(0, len(SEEDS), BATCH)], ids=lambda s: s.start)

@@ -71,3 +71,27 @@ def test_gradients_pass_through_the_write(device):
     actual, expected = compile_whole(function)(x), function(x)
     torch.testing.assert_close(actual, expected, check_stride=True)
     torch.testing.assert_close(torch.autograd.grad(actual.sum(), x), torch.autograd.grad(expected.sum(), x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda target, source: target.copy_(source),
+        lambda target, source: target.add_(source),
+        lambda target, source: torch._foreach_add_([target], [source]),
+        lambda target, source: torch.gt(source, 0, out=target),
+        lambda target, source: target.index_add_(0, torch.arange(4, device=source.device), source.half()),
+    ],
+)
+def test_a_source_that_views_a_tensor_just_written_is_only_read(device, write, dynamic):
+    def function(x, target):
+        base = x * 1
+        view = base.t()
+        base.add_(1)
+        write(target, view)
+        view.mul_(3)
+        return base, view
+
+    x, target = random(4, 4, device=device), torch.zeros(4, 4, dtype=torch.float16, device=device)
+    assert_like_eager(function, x, target, compiled=compile_whole(function, dynamic=dynamic))

@@ -26,6 +26,7 @@ from fusile._pytorch.tracing import (
     Role,
     compile_through_aten,
     decompositions_of,
+    has_higher_order_operator,
     positional_names,
     taking_gradients,
 )
@@ -49,6 +50,7 @@ __all__ = [
     "evaluator",
     "example_of",
     "has_data_dependent_size",
+    "has_higher_order_operator",
     "is_fake",
     "is_in_flight",
     "is_known",

@@ -15,7 +15,7 @@ from torch._dynamo.source import is_from_unspecialized_param_buffer_source
 from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 
 from fusile._pytorch.partition import is_tangent, partition
 from fusile._pytorch.saving import Run, for_dynamo, sharing_no_cache_entry
@@ -115,3 +115,7 @@ def decompositions_of(ops: Sequence[OpOverload]) -> dict[Any, Callable[..., obje
 
 def positional_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments if not argument.kwarg_only]
+
+
+def has_higher_order_operator(module: fx.GraphModule) -> bool:
+    return any(isinstance(node.target, HigherOrderOperator) for node in module.graph.nodes)

@@ -27,20 +27,26 @@ def _laid_out_like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return new if is_resized or is_kept or repeats else torch.ops.aten.copy.default(old, new)
 
 
-class _Replacing(TorchDispatchMode):
-    """Sees what one write is traced as: first an operator that makes the new values, then updates of their bases."""
+def _family(op: Any) -> str:
+    """The same for `normal_`, `normal.out` and `normal_functional`."""
+    return str(op.overloadpacket.__name__.removesuffix("_functional").removesuffix("_"))
 
-    def __init__(self, old: Sequence[torch.Tensor]) -> None:
+
+class _Replacing(TorchDispatchMode):
+    """Sees what one write is traced as: the operator that makes the new values, among views and updates of bases."""
+
+    def __init__(self, write: Any, old: Sequence[torch.Tensor]) -> None:
         super().__init__()
+        self._family = _family(write)
         self._old = old
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        leaves, structure = pytree.tree_flatten(result)
-        if not self._old or not all(isinstance(leaf, torch.Tensor) for leaf in leaves):  # a query of sizes
+        if not self._old or _family(op) != self._family:
             return result
         old, self._old = self._old, ()
-        return structure.unflatten(map(_laid_out_like, old, leaves)) if len(old) == len(leaves) else result
+        new, structure = pytree.tree_flatten(result)
+        return structure.unflatten(map(_laid_out_like, old, new)) if len(old) == len(new) else result
 
 
 def _targets(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -49,11 +55,6 @@ def _targets(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[An
         return []
     out = [kwargs[argument.name] for argument in op._schema.arguments if argument.is_out]
     return pytree.tree_leaves(out or (args[0] if op._schema.arguments[0].is_write else []))
-
-
-def _value_of(tensor: FunctionalTensor) -> Any:
-    torch._sync(tensor)
-    return torch._from_functional_tensor(tensor.elem)
 
 
 @contextlib.contextmanager
@@ -65,7 +66,9 @@ def keeping_strides_of_written_tensors() -> Iterator[None]:
         # A composite operator comes back here in its parts.
         if not targets or not all(isinstance(target, FunctionalTensor) for target in targets) or op._can_decompose():
             return functionalise(mode, op, types, args, kwargs)
-        with _Replacing([_value_of(target) for target in targets]):
+        # A view whose base has been written to is made again when it is next used, which must not pass for the write.
+        pytree.tree_map_only_(FunctionalTensor, torch._sync, (args, kwargs))
+        with _Replacing(op, [torch._from_functional_tensor(target.elem) for target in targets]):
             return functionalise(mode, op, types, args, kwargs)
 
     with mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", dispatch):
