@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
 
 import fusile
 from eager import compile_whole
@@ -31,14 +32,14 @@ def pretend_to_capture(call, arguments, device):
     def as_bytes(x):
         return torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage())
 
-    inputs = _pytorch.map_tensors(at_its_address, arguments)
+    inputs = pytree.tree_map_only(torch.Tensor, at_its_address, arguments)
     contents = [(as_bytes(x), as_bytes(x).clone()) for x in inputs if isinstance(x, torch.Tensor)]
     with torch.random.fork_rng([]):
         results = call(arguments)
     for memory, before in contents:
         memory.copy_(before)
     input_addresses = {memory.data_ptr() for memory, _ in contents}
-    targets = _pytorch.map_tensors(lambda x: as_bytes(at_its_address(x)), results)
+    targets = pytree.tree_map_only(torch.Tensor, lambda x: as_bytes(at_its_address(x)), results)
 
     def replay():
         for target, result in zip(targets, call(list(inputs)), strict=True):

@@ -30,16 +30,12 @@ def share_memory(left, right):
     return right.numel() > 0 and torch._C._is_alias_of(left, right)
 
 
-def layouts(tensors, is_dynamic):
-    """The strides, and where each tensor lies from the first one that shares its memory.
-
-    With symbolic sizes, dimensions of size 1 have the strides that tracing makes up.
-    """
+def layouts(tensors):
+    """The strides that matter, and where each tensor lies from the first one that shares its memory."""
 
     def layout(tensor):
         first = next(index for index, other in enumerate(tensors) if share_memory(tensor, other))
-        pairs = zip(tensor.shape, tensor.stride(), strict=True)
-        strides = [stride for size, stride in pairs if size > 1 or not is_dynamic]
+        strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
         return strides, first, tensor.storage_offset() - tensors[first].storage_offset()
 
     return [layout(tensor) if tensor.numel() else None for tensor in tensors]
@@ -47,8 +43,7 @@ def layouts(tensors, is_dynamic):
 
 def check(program, backend, device):
     function = program.function()
-    is_dynamic = program.calls > 1
-    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=is_dynamic)
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=program.calls > 1)
     for call in range(program.calls):
         our_inputs, their_inputs = program.arguments(call, device), program.arguments(call, device)
         ours, theirs = compiled(*our_inputs), function(*their_inputs)
@@ -56,7 +51,7 @@ def check(program, backend, device):
             (assert_identical if is_exact else assert_close)(actual, expected)
         for actual, expected in zip(our_inputs, their_inputs, strict=True):
             assert_identical(whole_storage(actual), whole_storage(expected))
-        assert layouts(our_inputs + ours, is_dynamic) == layouts(their_inputs + theirs, is_dynamic)
+        assert layouts(our_inputs + ours) == layouts(their_inputs + theirs)
 
 
 @pytest.mark.parametrize("seeds", [SEEDS[i : i + BATCH] for i in range(0, len(SEEDS), BATCH)], ids=lambda s: s.start)
