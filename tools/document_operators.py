@@ -40,7 +40,7 @@ These count as wrong:
 
 The gradient of `__rpow__` is a sum of terms that cancel, and one element of it misses the tolerance, though it is
 nearer to float64 than eager's. Eager's flash attention gives other numbers on each call if the last dimension is
-not contiguous.
+not contiguous, so its verdict with permuted inputs varies from run to run.
 
 ## Compiled
 
