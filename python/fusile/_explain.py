@@ -11,7 +11,7 @@ from torch import fx
 from fusile import _pytorch
 from fusile._backend import Backend
 from fusile._fusile import Function
-from fusile._lines import lines_of
+from fusile._lines import lines_of, nodes_at
 from fusile._options import parse_options
 from fusile._report import Report
 from fusile._steps import Call, Kernel, Step
@@ -31,9 +31,6 @@ class _Graph:
     def __post_init__(self) -> None:
         self._boxed_call = True
 
-    def nodes_at(self, origins: list[int]) -> list[fx.Node]:
-        return [self.nodes[origin] for origin in origins if origin >= 0]
-
     def __call__(self, arguments: list[Any]) -> object:
         if not self.timings:
             self._measure(arguments)
@@ -42,22 +39,18 @@ class _Graph:
     def _measure(self, arguments: list[Any]) -> None:
         """The user's code is not called again, since its state may lie in any object."""
         inputs = [node for node in self.nodes if node.op == "placeholder"]
-        written = [any(user.op == "call_function" and user.is_impure() for user in node.users) for node in inputs]
+        written = {
+            position: argument.detach()
+            for position, (node, argument) in enumerate(zip(inputs, arguments, strict=True))
+            if isinstance(argument, torch.Tensor)
+            and any(user.op == "call_function" and user.is_impure() for user in node.users)
+        }
         for _ in range(1 + _MEASURED_CALLS):
-            copies = [
-                _copy_of(each) if is_written else each for each, is_written in zip(arguments, written, strict=True)
-            ]
-            self.timings.append(self.function.call_observed(copies, None)[1])
+            # A deep copy keeps strides and alignment, so the same kernels run, and copies a shared storage once.
+            copies = copy.deepcopy(written)
+            given = [copies.get(position, argument) for position, argument in enumerate(arguments)]
+            self.timings.append(self.function.call_observed(given, None)[1])
         del self.timings[0]  # it paid for fresh memory
-
-
-def _copy_of(x: object) -> object:
-    """With its strides and its alignment, so that the same kernels run."""
-    if not isinstance(x, torch.Tensor):
-        return x
-    if x.layout != torch.strided:
-        return x.clone()
-    return x.new_empty(0).set_(copy.copy(x.untyped_storage()), x.storage_offset(), x.shape, x.stride())
 
 
 class _Recorder(Backend):
@@ -101,7 +94,7 @@ def explain(fn: Callable[..., Any], *args: object, measure: bool = False, **comp
 
 def _refusals_of(graph: _Graph) -> Iterator[str]:
     for refusal, origins in graph.function.refusals:
-        places = " and ".join(line.place for line in lines_of(graph.nodes_at(origins)))
+        places = " and ".join(line.place for line in lines_of(nodes_at(graph.nodes, origins)))
         yield f"{refusal} ({places})" if places else refusal
 
 
@@ -116,7 +109,7 @@ def _add_steps(steps: list[Step], graph: _Graph, copy_rates: Mapping[str, float]
         if "source" not in fields and not fields["reason"]:
             continue  # the program's own bookkeeping
         seconds = statistics.median(each[number] for each in graph.timings) if graph.timings else None
-        nodes = graph.nodes_at(fields["origins"])
+        nodes = nodes_at(graph.nodes, fields["origins"])
         common: dict[str, Any] = {
             "lines": lines_of(nodes),
             "bytes": fields["bytes"],

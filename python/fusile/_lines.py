@@ -1,7 +1,7 @@
 """Where in the user's program an operator came from."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,11 @@ class Line(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}: {self.text}"
+
+
+def nodes_at(nodes: Sequence[fx.Node], origins: Iterable[int]) -> list[fx.Node]:
+    """The compiler knows a node by its position in the graph, and gives -1 for work of its own."""
+    return [nodes[origin] for origin in origins if origin >= 0]
 
 
 def lines_of(nodes: Iterable[fx.Node]) -> list[Line]:

@@ -89,14 +89,14 @@ def _spelled(tensor: torch.Tensor) -> str:
     if not is_traced and tensor.nbytes <= _MOST_BYTES_KEPT:
         torch.save(tensor, file := io.BytesIO())
         return f"saved({base64.b64encode(file.getvalue()).decode()!r})"
-    least, most = (0, 1) if is_traced else (bound.item() for bound in tensor.double().nan_to_num(0, 0, 0).aminmax())
-    not_finite = {} if is_traced else _some_not_finite(tensor.double())
+    least, most, not_finite = (0, 1, {}) if is_traced else _summary_of(tensor.double())
     size, stride = (tuple(map(_pytorch.example_of, numbers)) for numbers in (tensor.shape, tensor.stride()))
     return f"like({size}, {stride}, {tensor.dtype}, {str(tensor.device)!r}, {least}, {most}, {not_finite})"
 
 
-def _some_not_finite(tensor: torch.Tensor) -> dict[tuple[int, ...], float]:
-    """The first few NaNs and infinities of each sign, by position."""
+def _summary_of(tensor: torch.Tensor) -> tuple[float, float, dict[tuple[int, ...], float]]:
+    """The range of the finite values, and the first few NaNs and infinities of each sign, by position."""
+    least, most = tensor.nan_to_num(0, 0, 0).aminmax()
     kinds = (tensor.isnan(), tensor.isposinf(), tensor.isneginf())
     positions = [tuple(position) for kind in kinds for position in kind.nonzero()[:_MOST_NOT_FINITE_KEPT].tolist()]
-    return {position: tensor[position].item() for position in positions}
+    return least.item(), most.item(), {position: tensor[position].item() for position in positions}

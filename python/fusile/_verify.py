@@ -14,7 +14,7 @@ from torch import fx
 
 from fusile._cones import cone_of
 from fusile._fusile import Function, Importer, Value
-from fusile._lines import lines_of
+from fusile._lines import lines_of, nodes_at
 from fusile._reproduction import write_reproduction
 
 aten = torch.ops.aten
@@ -83,7 +83,7 @@ class Verifier:
             map(int, torch.unravel_index(_errors(actual, expected).where(is_wrong, -1).argmax(), actual.shape))
         )
         script = write_reproduction(self._module, cone, known, self._graph_text())
-        lines = lines_of(self._nodes[origin] for origin in kernel["origins"] if origin >= 0)
+        lines = lines_of(nodes_at(self._nodes, kernel["origins"]))
         maker: Any = node.args[0] if node.target is operator.getitem else node
         message = (
             f"Step {step}, the {kernel['schedule']} kernel for {', '.join(kernel['ops'])}, diverges from ATen: "
