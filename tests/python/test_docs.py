@@ -1,6 +1,9 @@
-"""The manual's Python, graphs and `fusile` commands run. Its C++ is quoted from a file that another test builds."""
+"""The manual's Python, graphs, and `fusile` and benchmark commands run. Its C++ is quoted from a tested file."""
 
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +33,15 @@ def test_the_commands_of_fusile_succeed(monkeypatch):
     monkeypatch.chdir(ROOT)
     commands = [line.partition("#")[0].split() for code in snippets("sh") for line in code.splitlines()]
     assert {_fusile.main(words[1:], "") for words in commands if words[0] == "fusile"} == {0}
+
+
+@pytest.mark.parametrize(
+    "options", re.findall(r"measure\.py \w+ ([^[\n]*)", "".join(snippets("sh")).replace("\\\n", ""))
+)
+def test_the_benchmark_commands_succeed_on_the_smallest_workload(options, device):
+    command = [sys.executable, ROOT / "benchmarks" / "measure.py", "kernels", *shlex.split(options)]
+    # Of a repeated option, the last counts.
+    subprocess.check_call([*command, "--only", "overhead_small_chain", "--rounds", "1", "--device", device])
 
 
 def test_stored_texts_can_be_read(tmp_path):
