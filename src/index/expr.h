@@ -30,6 +30,9 @@ enum class Role : uint8_t {
 
 struct ExprNode;
 
+/// Products of sums are multiplied out, so a few operations could make an expression that no pass gets through.
+constexpr int kMaxExprParts = 1 << 14;
+
 /// A symbolic integer: a size, a stride or an index.
 ///
 /// Expressions are immutable, interned and always simplified, so `==` is a pointer comparison that holds when two
@@ -59,6 +62,8 @@ class Expr {
   Range range() const;
   /// The value when every size has its hint. Only for expressions of sizes.
   int64_t hint() const;
+  /// How many variables and constants it has when it is written out. Most work on it takes time in proportion.
+  int parts() const;
   /// Structural, and the same in every process.
   uint64_t hash() const;
   bool mentions(Role role) const;
@@ -71,7 +76,7 @@ class Expr {
   int64_t constant_ = 0;
 };
 
-/// Arithmetic throws an Error if a constant overflows.
+/// Arithmetic throws an Error if a constant overflows, or if the result would have more than kMaxExprParts.
 Expr operator+(const Expr& left, const Expr& right);
 Expr operator-(const Expr& left, const Expr& right);
 Expr operator-(const Expr& value);
@@ -99,6 +104,9 @@ Expr max(const Expr& left, const Expr& right);
 /// Whether `left <= right` is proven for all values of the variables, using their symbolic extents too.
 bool known_at_most(const Expr& left, const Expr& right);
 bool known_less(const Expr& left, const Expr& right);
+/// Whether an expression without sizes lies in `bounds` for all values of its variables. Where no proof is found, it
+/// searches them. Nothing if that would take too long.
+std::optional<bool> stays_within(const Expr& value, Range bounds);
 /// The quotient, if `dividend` is proven to be a multiple of `divisor`.
 std::optional<Expr> exact_div(const Expr& dividend, const Expr& divisor);
 /// The largest constant proven to divide `value`; 0 for the constant 0.

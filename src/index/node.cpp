@@ -7,7 +7,9 @@
 #include <unordered_map>
 #include <utility>
 
+#include "index/polynomial.h"
 #include "support/error.h"
+#include "support/fork.h"
 #include "support/hash.h"
 
 namespace fusile {
@@ -21,7 +23,7 @@ struct Shard {
     const ExprNode* node;
     std::weak_ptr<const ExprNode> owner;
   };
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::unordered_multimap<uint64_t, Entry> entries;
 };
 
@@ -62,6 +64,10 @@ void derive_variable(ExprNode& node) {
 }
 
 void derive_operation(ExprNode& node) {
+  int64_t parts = 0;
+  for (const Expr& operand : node.operands) parts += operand.parts();
+  limit_parts(parts);
+  node.parts = static_cast<int>(parts);
   node.range = node.operands[0].range();
   node.hint = hint_of(node.operands[0]);
   node.sample = sample_of(node.operands[0]);
@@ -112,6 +118,11 @@ Expr ExprNode::intern(ExprIdentity identity, Expr companion) {
   result.node_ = std::make_shared<const ExprNode>(std::move(identity), hash, std::move(companion));
   shard.entries.emplace(hash, Shard::Entry{result.node_.get(), result.node_});
   return result;
+}
+
+void limit_parts(int64_t parts) {
+  if (parts > kMaxExprParts)
+    throw OverflowError(text("a size or an index has over ", kMaxExprParts, " parts when it is multiplied out"));
 }
 
 int64_t sample_of(const Expr& value) {
@@ -171,6 +182,8 @@ int64_t Expr::hint() const {
   FUSILE_CHECK(node_->roles == role_bit(Role::Size), *this);
   return node_->hint;
 }
+
+int Expr::parts() const { return node_ ? node_->parts : 1; }
 
 uint64_t Expr::hash() const { return node_ ? node_->hash : mix(0, constant_); }
 

@@ -47,9 +47,14 @@ struct ExprNode : ExprIdentity {
   int64_t sample = 0;
   /// Greater than that of any operand or extent.
   int depth = 1;
+  /// The number of variables and constants in it, each counted wherever it appears.
+  int parts = 1;
   unsigned roles = 0;
   unsigned roles_with_extents = 0;
 };
+
+/// Throws OverflowError past kMaxExprParts.
+void limit_parts(int64_t parts);
 
 int64_t sample_of(const Expr& value);
 

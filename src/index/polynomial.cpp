@@ -125,6 +125,7 @@ Polynomial add(const Polynomial& left, const Polynomial& right, int64_t scale) {
 }
 
 Polynomial multiply(const Polynomial& left, const Polynomial& right) {
+  limit_parts(std::ssize(left) * std::ssize(right));
   Polynomial product;
   for (const Monomial& factor : right) {
     Polynomial row;

@@ -12,7 +12,7 @@ namespace fusile {
 /// A constant of an expression does not fit in 64 bits.
 class OverflowError : public Error {
  public:
-  OverflowError() : Error("a size or an index overflows 64 bits") {}
+  explicit OverflowError(const std::string& cause = "a size or an index overflows 64 bits") : Error(cause) {}
 };
 
 /// A constant times a product of atoms.

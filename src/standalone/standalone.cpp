@@ -5,10 +5,14 @@
 
 #include "compile.h"
 #include "support/error.h"
+#include "support/fork.h"
 #include "text/text_form.h"
+#include "text/verify.h"
 
 namespace fusile {
 namespace {
+
+constexpr size_t kMaxVerified = 4096;
 
 class AbsentLibrary final : public LibraryCall {
  public:
@@ -58,6 +62,7 @@ Standalone::Standalone(Graph graph) : sizes_(sizes_in(graph)) {
   }
   if (gpu) gpu_ = std::make_unique<const cuda::Context>(gpu->index);
   program_.emplace(compile(graph));
+  if (!sizes_.empty()) graph_ = std::move(graph);
 }
 
 void Standalone::check(std::span<const int64_t> sizes) const {
@@ -69,6 +74,14 @@ void Standalone::check(std::span<const int64_t> sizes) const {
     if (sizes[id] > size.range().max)
       throw Error(text("size ", id, " is ", sizes[id], ", but must be at most ", size.range().max));
   }
+  if (sizes_.empty()) return;
+  const std::vector<int64_t> key(sizes.begin(), sizes.end());
+  const auto no_fork = delay_fork();
+  const std::lock_guard lock(mutex_);
+  if (verified_.contains(key)) return;
+  verify_at_sizes(graph_, sizes);
+  if (verified_.size() == kMaxVerified) verified_.clear();
+  verified_.insert(key);
 }
 
 void Standalone::run(StandaloneHost& host, std::span<void* const> arguments, std::vector<int64_t> sizes) const {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <mutex>
+#include <set>
+
 #include "runtime/program.h"
 #include "standalone/host.h"
 
@@ -34,6 +37,11 @@ class Standalone {
   std::map<int, Expr> sizes_;
   std::unique_ptr<const cuda::Context> gpu_;
   std::optional<Program> program_;
+
+  /// Nothing proves a graph's maps to be in bounds for all sizes, so it is verified for each that a run brings.
+  Graph graph_;
+  mutable std::mutex mutex_;
+  mutable std::set<std::vector<int64_t>> verified_;
 };
 
 }  // namespace fusile

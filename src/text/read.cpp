@@ -2,6 +2,7 @@
 #include <set>
 
 #include "support/error.h"
+#include "support/floating_point.h"
 #include "text/scanner.h"
 #include "text/text_form.h"
 #include "text/verify.h"
@@ -26,9 +27,14 @@ class Reader {
     }
     while (true) {
       if (!in_.at_end_of_line()) in_.fail("the end of the line");
-      if (!in_.start_line()) return std::move(graph_);
+      if (!in_.start_line()) break;
       read_statement();
     }
+    const auto has_effects = [](const Node& node) { return node.is<op::Call>() && node.as<op::Call>()->has_effects; };
+    require(!graph_.contract.outputs.empty() || !graph_.contract.mutations.empty() ||
+                std::ranges::any_of(graph_.nodes, has_effects),
+            "the graph has no 'output' and no 'update', so it would do nothing");
+    return std::move(graph_);
   }
 
  private:
@@ -82,6 +88,8 @@ class Reader {
 
     in_.blame_statement();
     verify(graph_, node);
+    require(!node.is<op::Scatter>() || node.operands[1] == graph_.size() - 1,
+            "a scatter must come right after its updates");
     if (node.is<op::Input>() && !positions_.insert(node.as<op::Input>()->position).second)
       throw Error("another input has that position");
     add_copies(node);
@@ -236,6 +244,7 @@ Graph read_graph(std::string_view source, std::string_view name, const std::map<
   // Its first comment would swallow such a text.
   if (source.find('\n') == std::string_view::npos && std::ranges::count(source, '\r') > 1)
     throw Error(text(name, ":1:1: lines must end in LF or CRLF"));
+  const DefaultFloatingPoint mode;
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   Scanner scanner(source.substr(source.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
   try {

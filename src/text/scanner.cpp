@@ -14,15 +14,6 @@ bool is_in_word(char letter) { return is_digit(letter) || (letter >= 'a' && lett
 
 size_t word_length(std::string_view rest) { return std::ranges::find_if_not(rest, is_in_word) - rest.begin(); }
 
-/// How many of the simplest expressions make up this one, or more than `most`.
-size_t weight(const Expr& value, size_t most) {
-  size_t total = value.operands().empty() ? 1 : 0;
-  for (const Expr& operand : value.operands()) {
-    if (total <= most) total += weight(operand, most - total);
-  }
-  return total;
-}
-
 void limit_parts(size_t parts) {
   require(parts <= Scanner::kMaxTerms, "the expression has more than ", Scanner::kMaxTerms, " parts");
 }
@@ -118,7 +109,7 @@ std::string Scanner::string() {
 
 /// Products of sums are multiplied out, so a short text can stand for a huge expression.
 Expr Scanner::bounded(Expr value) {
-  limit_parts(weight(value, kMaxTerms));
+  limit_parts(value.parts());
   return value;
 }
 
@@ -134,19 +125,24 @@ Expr Scanner::sum(const Shape& dims, int depth) {
 }
 
 Expr Scanner::product(const Shape& dims, int depth) {
-  // The least int64 has no positive twin, so a number keeps its own sign.
-  const bool is_negated = rest().starts_with('-') && (rest().size() == 1 || !is_digit(rest()[1])) && accept("-");
-  Expr total = atom(dims, depth);
+  Expr total = factor(dims, depth);
   while (true) {
     const bool multiplies = accept("*");
     const bool divides = !multiplies && accept("//");
     // An operand such as %3 follows some expressions.
-    if (!multiplies && !divides && !(rest().starts_with("% ") && accept("%"))) return is_negated ? -total : total;
-    const Expr other = atom(dims, depth);
-    if (multiplies) limit_parts(weight(total, kMaxTerms) * weight(other, kMaxTerms));
+    if (!multiplies && !divides && !(rest().starts_with("% ") && accept("%"))) return total;
+    const Expr other = factor(dims, depth);
+    if (multiplies) limit_parts(static_cast<size_t>(total.parts()) * other.parts());
     if (!multiplies && other.range().max <= 0) throw Error("a divisor must be positive");
     total = bounded(multiplies ? total * other : divides ? floor_div(total, other) : mod(total, other));
   }
+}
+
+/// A sign binds tighter than a division, as in Python.
+Expr Scanner::factor(const Shape& dims, int depth) {
+  // The least int64 has no positive twin, so a number keeps its own sign.
+  const bool is_negated = rest().starts_with('-') && (rest().size() == 1 || !is_digit(rest()[1])) && accept("-");
+  return is_negated ? -atom(dims, depth) : atom(dims, depth);
 }
 
 Expr Scanner::atom(const Shape& dims, int depth) {

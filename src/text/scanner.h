@@ -58,6 +58,7 @@ class Scanner {
   std::string position_of(size_t offset) const;
   Expr sum(const Shape& dims, int depth);
   Expr product(const Shape& dims, int depth);
+  Expr factor(const Shape& dims, int depth);
   Expr atom(const Shape& dims, int depth);
   static Expr bounded(Expr value);
 

@@ -13,69 +13,77 @@ using enum ScalarOp;
 /// More than any memory holds, and few enough that their bytes can be counted.
 constexpr int64_t kMaxElements = int64_t{1} << 56;
 
-/// With each symbolic size replaced by its example. Unlike `hint`, it throws on overflow.
-Expr in_example(const Expr& value) {
-  return substitute(value, [](const Expr& variable) {
-    return variable.role() == Role::Size ? std::optional<Expr>(variable.hint()) : std::nullopt;
-  });
-}
+/// The checks that depend on what the symbolic sizes are.
+class AtSizes {
+ public:
+  /// `values` are by id. Without any, each size has its example.
+  explicit AtSizes(std::span<const int64_t> values = {}) : values_(values) {}
 
-Shape in_example(Shape shape) {
-  for (Expr& entry : shape) entry = in_example(entry);
-  return shape;
-}
-
-bool agree(const Shape& left, const Shape& right) { return in_example(left) == in_example(right); }
-
-void verify_sizes(const Shape& sizes) {
-  Shape nonzero = in_example(sizes);
-  for (Expr& size : nonzero) {
-    require(size.hint() >= 0, "the size ", size, " is negative");
-    size = max(size, 1);
+  /// With each symbolic size replaced. Unlike `evaluate`, it throws on overflow.
+  Expr fixed(const Expr& value) const {
+    return substitute(value, [&](const Expr& variable) -> std::optional<Expr> {
+      if (variable.role() != Role::Size) return {};
+      return values_.empty() ? variable.hint() : values_[variable.id()];
+    });
   }
-  require(element_count(nonzero).hint() <= kMaxElements, "[", join(sizes), "] has too many elements");
-}
 
-/// Returns the number of elements from the first to the last.
-int64_t verify_strides(const Shape& sizes, const Shape& strides) {
-  require(strides.size() == sizes.size(), "the sizes [", join(sizes), "] need ", sizes.size(), " strides");
-  for (const Expr& stride : in_example(strides)) require(stride.hint() >= 0, "the stride ", stride, " is negative");
-  const int64_t span = span_of(in_example(sizes), in_example(strides)).hint();
-  require(span <= kMaxElements, "the strides [", join(strides), "] reach too far");
-  return span;
-}
+  Shape fixed(Shape shape) const {
+    for (Expr& entry : shape) entry = fixed(entry);
+    return shape;
+  }
+
+  void verify_sizes(const Shape& sizes) const {
+    Shape nonzero = fixed(sizes);
+    for (Expr& size : nonzero) {
+      require(size.hint() >= 0, "the size ", size, " is negative");
+      size = max(size, 1);
+    }
+    require(element_count(nonzero).hint() <= kMaxElements, "[", join(sizes), "] has too many elements");
+  }
+
+  /// Returns the number of elements from the first to the last.
+  int64_t verify_strides(const Shape& sizes, const Shape& strides) const {
+    require(strides.size() == sizes.size(), "the sizes [", join(sizes), "] need ", sizes.size(), " strides");
+    for (const Expr& stride : fixed(strides)) require(stride.hint() >= 0, "the stride ", stride, " is negative");
+    const int64_t span = span_of(fixed(sizes), fixed(strides)).hint();
+    require(span <= kMaxElements, "the strides [", join(strides), "] reach too far");
+    return span;
+  }
+
+  void verify_divisors(const Expr& value) const {
+    if (value.kind() == Expr::Kind::FloorDiv || value.kind() == Expr::Kind::Mod)
+      require(fixed(value.operands()[1]) != 0, "the divisor ", value.operands()[1], " is zero");
+    for (const Expr& operand : value.operands()) verify_divisors(operand);
+  }
+
+  void verify_index(const Expr& index, const Expr& size) const {
+    verify_divisors(index);
+    const std::optional<bool> is_inside = stays_within(fixed(index), {0, fixed(size).hint() - 1});
+    require(is_inside.has_value(), "the index ", index, " cannot be shown to stay below ", size,
+            "; bound it with min and max");
+    require(*is_inside, "the index ", index, " leaves a dimension of ", size);
+  }
+
+ private:
+  std::span<const int64_t> values_;
+};
 
 void verify_dims(const std::vector<int>& dims, size_t rank) {
   require(!dims.empty() && std::ranges::adjacent_find(dims, std::greater_equal()) == dims.end() && dims.back() < rank,
           "the dimensions [", join(dims), "] must rise, and lie below ", rank);
 }
 
-/// Intervals overestimate an index with divisions, so one that they cannot bound is tried at its corners.
-bool stays_below(const Expr& index, const Expr& size) {
-  constexpr size_t kMaxVariables = 8;
-  if (known_at_most(0, index) && known_less(index, size)) return true;
-  const std::vector<Expr> all = variables(index);
-  for (size_t corner = 0; corner < size_t{1} << std::min(all.size(), kMaxVariables); ++corner) {
-    const auto at_corner = [&](const Expr& variable) -> std::optional<Expr> {
-      const size_t bit = std::min<size_t>(std::ranges::find(all, variable) - all.begin(), kMaxVariables - 1);
-      return (corner >> bit & 1) != 0 ? variable.extent() - 1 : 0;
-    };
-    const int64_t position = substitute(index, at_corner).hint();
-    if (position < 0 || position >= size.hint()) return false;
-  }
-  return true;
-}
-
-class NodeVerifier {
+class NodeVerifier : private AtSizes {
  public:
-  NodeVerifier(const Graph& graph, const Node& node) : graph_(graph), node_(node) {}
+  NodeVerifier(const Graph& graph, const Node& node, AtSizes sizes) : AtSizes(sizes), graph_(graph), node_(node) {}
 
   void operator()(const op::Input& input) const {
     takes(0);
     verify_strides(node_.sizes, input.strides);
   }
   void operator()(const op::Constant& /*constant*/) const { takes(0); }
-  void operator()(const op::Iota& /*iota*/) const {
+  void operator()(const op::Iota& iota) const {
+    if (!is_empty(fixed(node_.sizes))) verify_divisors(iota.value);
     takes(0);
     require(node_.dtype == DType::Int64, "an iota is i64");
   }
@@ -109,10 +117,10 @@ class NodeVerifier {
       Shape sizes = operand(k).sizes;
       require(sizes.size() == node_.sizes.size() && operand(k).dtype == node_.dtype, "piece ", k,
               " has another rank or type");
-      length += in_example(std::exchange(sizes[cat.dim], node_.sizes[cat.dim]));
+      length += fixed(std::exchange(sizes[cat.dim], node_.sizes[cat.dim]));
       require(sizes == node_.sizes, "piece ", k, " differs in another dimension");
     }
-    require(length == in_example(node_.sizes[cat.dim]), "the pieces come to ", length, " along dimension ", cat.dim);
+    require(length == fixed(node_.sizes[cat.dim]), "the pieces come to ", length, " along dimension ", cat.dim);
   }
   void operator()(const op::Reduce& reduce) const {
     keeps_dtype(1);
@@ -137,7 +145,6 @@ class NodeVerifier {
     keeps_dtype(2);
     const auto* updates = operand(1).as<op::Updates>();
     require(updates != nullptr && operand(1).dtype == node_.dtype, "operand 1 must be updates of ", node_.dtype);
-    require(node_.operands[1] == graph_.size() - 1, "a scatter must come right after its updates");
     require(operand(0).sizes == node_.sizes && updates->target_sizes == node_.sizes,
             "a scatter has the sizes of its base and its target");
   }
@@ -151,7 +158,7 @@ class NodeVerifier {
     takes(1);
     const int64_t bytes = verify_strides(operand(0).sizes, how.operand_strides) * byte_size(operand(0).dtype);
     const int64_t span = verify_strides(node_.sizes, how.layout.strides);
-    const int64_t offset = in_example(how.layout.offset).hint();
+    const int64_t offset = fixed(how.layout.offset).hint();
     require(span == 0 || (offset >= 0 && offset <= bytes / byte_size(node_.dtype) - span),
             "it reaches outside its operand's memory");
   }
@@ -167,7 +174,7 @@ class NodeVerifier {
     if (result.position >= 0) return;
     const std::vector<ValueId>& given = operand(0).operands;
     require(~result.position < given.size() && graph_[given[~result.position]].dtype == node_.dtype &&
-                agree(graph_[given[~result.position]].sizes, node_.sizes),
+                fixed(graph_[given[~result.position]].sizes) == fixed(node_.sizes),
             "the call has no such operand to overwrite");
   }
 
@@ -194,9 +201,8 @@ class NodeVerifier {
     for (int dim = 0; dim < map.size(); ++dim) {
       if (std::ranges::binary_search(indexed, dim)) {
         require(map[dim] == 0, "the map must hold 0 for dimension ", dim);
-      } else if (!is_empty(in_example(node_.sizes))) {
-        require(stays_below(in_example(map[dim]), in_example(sizes[dim])), "the index ", map[dim],
-                " leaves a dimension of ", sizes[dim]);
+      } else if (!is_empty(fixed(node_.sizes))) {
+        verify_index(map[dim], sizes[dim]);
       }
     }
   }
@@ -220,7 +226,7 @@ bool is_value(const Node& node) { return !node.is<op::Call>() && !node.is<op::Up
 }  // namespace
 
 void verify(const Graph& graph, const Node& node) {
-  verify_sizes(node.sizes);
+  AtSizes().verify_sizes(node.sizes);
   const bool is_outside = node.is<op::Input>() || node.is<op::Call>() || node.is<op::Result>();
   require(node.dtype != DType::Opaque || (is_outside && node.sizes.empty()),
           "only an input, a call or its result can be opaque, and it has no sizes");
@@ -230,18 +236,34 @@ void verify(const Graph& graph, const Node& node) {
     require(is_outside || (operand.dtype != DType::Opaque && operand.device == node.device), "operand ", k,
             " is opaque, or on another device");
   }
-  if (node.eager_strides) verify_strides(node.sizes, *node.eager_strides);
-  std::visit(NodeVerifier(graph, node), node.op);
+  if (node.eager_strides) AtSizes().verify_strides(node.sizes, *node.eager_strides);
+  std::visit(NodeVerifier(graph, node, AtSizes()), node.op);
+}
+
+void verify_at_sizes(const Graph& graph, std::span<const int64_t> sizes) {
+  const AtSizes at(sizes);
+  for (const auto& [excess, complaint] : graph.contract.requirements) require(at.fixed(excess).hint() <= 0, complaint);
+  for (const Node& node : graph.nodes) try {
+      at.verify_sizes(node.sizes);
+      std::visit(NodeVerifier(graph, node, at), node.op);
+    } catch (const Error& error) {
+      throw Error(text("with the sizes [", join(sizes), "], in ", describe(node), ": ", error.what()));
+    }
 }
 
 void verify(const Graph& graph, const Contract::Output& output) {
   const Node& node = graph[output.value];
   require(is_value(node), "an output must be a value");
-  verify_strides(node.sizes, output.layout.strides);
-  const int64_t offset = in_example(output.layout.offset).hint();
+  const int64_t span = AtSizes().verify_strides(node.sizes, output.layout.strides);
+  const int64_t offset = AtSizes().fixed(output.layout.offset).hint();
   require(offset <= kMaxElements && offset >= (output.input ? -kMaxElements : 0),
           "its offset lies outside its storage");
   require(!output.input || graph[*output.input].is<op::Input>(), "an output can lie only in an input, or in a storage");
+  if (!output.input || span == 0) return;
+  const Node& input = graph[*output.input];
+  const int64_t room = AtSizes().verify_strides(input.sizes, input.as<op::Input>()->strides);
+  require((offset + span) * byte_size(node.dtype) <= room * byte_size(input.dtype),
+          "it reaches past the end of its input");
 }
 
 void verify(const Graph& graph, const Contract::Mutation& mutation) {

@@ -11,4 +11,7 @@ void verify(const Graph& graph, const Node& node);
 void verify(const Graph& graph, const Contract::Output& output);
 void verify(const Graph& graph, const Contract::Mutation& mutation);
 
+/// Checks a verified graph again, for other values of its symbolic sizes than their examples. `sizes` are by id.
+void verify_at_sizes(const Graph& graph, std::span<const int64_t> sizes);
+
 }  // namespace fusile

@@ -150,12 +150,31 @@ TEST_F(Exprs, FindsLinearParts) {
   EXPECT_FALSE(linear_in(x + mod(x, 3), x));
 }
 
-TEST_F(Exprs, WalksVisitSharedPartsOnce) {
+TEST_F(Exprs, WalksReachSharedParts) {
   Expr deep = x;
-  for (int level = 0; level < 80; ++level) deep = mod(deep, 31) * 37 + floor_div(deep, 31) + y;
+  for (int level = 0; level < 10; ++level) deep = mod(deep, 31) * 37 + floor_div(deep, 31) + y;
   EXPECT_EQ(variables(deep), (std::vector{x, y}));
   const Expr swapped = substitute(deep, Role::Axis, std::array{y, x});
   EXPECT_TRUE(substitute(swapped, Role::Axis, std::array{y, x}) == deep);
+}
+
+TEST_F(Exprs, NoneGrowsPastTheLimit) {
+  const auto repeat = [&](const auto& step) {
+    Expr value = x;
+    for (int level = 0; level < 80; ++level) value = step(value, level);
+  };
+  EXPECT_THROW(repeat([&](const Expr& e, int) { return mod(e, 31) * 37 + floor_div(e, 31) + y; }), Error);
+  EXPECT_THROW(repeat([&](const Expr& e, int id) { return e * (Expr::size(id, {0, 9}, 1) + 1); }), Error);
+}
+
+TEST(Bisection, DecidesWhatIntervalsCannot) {
+  const Expr d = Expr::variable(Role::Dim, 0, 1000);
+  const Expr hump = d * (999 - d);
+  EXPECT_EQ(stays_within(hump, {0, 499 * 500}), true);
+  EXPECT_EQ(stays_within(hump, {0, 499 * 500 - 1}), false);
+  // It is in range at both ends.
+  EXPECT_EQ(stays_within(mod(d, 111), {0, 109}), false);
+  EXPECT_EQ(stays_within(floor_div(d + 5, 3) - floor_div(d, 3), {1, 2}), true);
 }
 
 TEST_F(Exprs, DroppedExpressionsAreFreed) {

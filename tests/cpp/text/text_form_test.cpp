@@ -80,12 +80,37 @@ TEST(TextForm, AMistakeIsNamedWithItsLineAndColumn) {
 
 TEST(TextForm, ChainedViewsAndUpdatesGetTheCopiesThatFusionNeeds) {
   const std::string start = "fusile-graph 1\n%0 = cpu i64[4] input 0 strides [1]\n%1 = cpu i64[4] view [3 - d0] %0\n";
-  EXPECT_THAT(reprinted(start + "%2 = cpu i64[4] view [3 - d0] %1"), HasSubstr("%2 = cpu i64[4] copy %1"));
+  EXPECT_THAT(reprinted(start + "%2 = cpu i64[4] view [3 - d0] %1\nupdate %0 with %2"),
+              HasSubstr("%2 = cpu i64[4] copy %1"));
   const std::string scatter =
       start + "%2 = cpu i64[4] updates copy [4] at [0] along [0] %0 %1\n%3 = cpu i64[4] scatter %0 %2\n";
-  EXPECT_THAT(reprinted(scatter), HasSubstr("%3 = cpu i64[4] copy %1"));
+  EXPECT_THAT(reprinted(scatter + "update %0 with %3"), HasSubstr("%3 = cpu i64[4] copy %1"));
   EXPECT_THAT([&] { reprinted(scatter + "%4 = cpu i64[4] scatter %1 %2"); },
               ThrowsMessage<Error>(HasSubstr("right after")));
+}
+
+TEST(TextForm, ASignBindsTighterThanADivision) {
+  const auto iota = [](const std::string& value) {
+    return reprinted("fusile-graph 1\n%0 = cpu i64[9] iota " + value + "\noutput %0 in storage 0 strides [1] at 0");
+  };
+  for (const std::string operation : {"//2", "% 4", "*3//2"}) {
+    EXPECT_EQ(iota("-d0" + operation), iota("-1*d0" + operation));
+    EXPECT_EQ(iota("-d0" + operation), iota("(-d0)" + operation));
+    EXPECT_NE(iota("-d0" + operation), iota("-(d0" + operation + ")"));
+    EXPECT_EQ(iota("0 - d0" + operation), iota("-(d0" + operation + ")"));
+  }
+  EXPECT_EQ(iota("2*-d0"), iota("-2*d0"));
+}
+
+TEST(TextForm, AGraphThatDoesNothingIsRefused) {
+  for (const std::string body : {"", "%0 = cpu f32[4] input 0 strides [1]\n%1 = cpu f32[4] neg %0\n"})
+    EXPECT_THAT([&] { reprinted("fusile-graph 1\n" + body); }, ThrowsMessage<Error>(HasSubstr("no 'output'")));
+}
+
+TEST(TextForm, AMapIsCheckedBetweenItsCorners) {
+  EXPECT_THAT(
+      [] { reprinted("fusile-graph 1\n%0 = cpu f32[4] input 0 strides [1]\n%1 = cpu f32[101] view [d0 % 100] %0"); },
+      ThrowsMessage<Error>(HasSubstr("leaves a dimension of 4")));
 }
 
 TEST(TextForm, WhatIsPastALimitIsRefused) {
