@@ -5,14 +5,23 @@
 #include <mutex>
 
 #include "cpu/target.h"
+#include "cuda/module.h"
 #include "cuda/target.h"
 #include "fuse/describe.h"
 #include "runtime/reuse.h"
 #include "support/dump.h"
 #include "support/error.h"
+#include "support/floating_point.h"
+#include "support/fork.h"
 #include "text/text_form.h"
 
 namespace fusile {
+namespace {
+
+/// Unloading waits for the GPU, so it is done for many modules at once.
+constexpr size_t kDeadModulesKept = 64;
+
+}  // namespace
 
 InternalError with_reproduction(const InternalError& error, const Graph& graph, std::string_view command) try {
   const std::string path = write_temporary(".graph", write_graph(graph)).string();
@@ -25,14 +34,21 @@ std::shared_ptr<const Target> native_target(Device device) {
   static std::mutex mutex;
   // Never destroyed: at exit, the driver may have shut down first.
   static auto* const targets = new std::map<std::pair<Device::Kind, int>, std::shared_ptr<const Target>>;
+  const auto no_fork = delay_fork();
   const std::lock_guard lock(mutex);
   std::shared_ptr<const Target>& target = (*targets)[{device.kind, device.index}];
   if (!target) target = device.kind == Device::Kind::Cpu ? cpu::make_target() : cuda::make_target(device.index);
   return target;
 }
 
+void release_unused_memory() {
+  empty_pool();
+  cuda::unload_dead_modules(0);
+}
+
 Program compile(const Graph& graph, const Targets& targets, const Interruption& interruption,
                 const Planner& planner) try {
+  const DefaultFloatingPoint mode;
   dump("lowered.graph", [&] { return write_graph(graph); });
   std::vector<Node> inputs;
   std::ranges::copy_if(graph.nodes, std::back_inserter(inputs), &Node::is<op::Input>);
@@ -43,8 +59,10 @@ Program compile(const Graph& graph, const Targets& targets, const Interruption& 
   };
 
   // Layouts, then fusion, then an order for the steps, then which buffers are overwritten.
-  const Plan plan = reuse_dead_buffers(planner(graph, interruptible));
+  Plan plan;
+  with_large_stack([&] { plan = reuse_dead_buffers(planner(graph, interruptible)); });
   dump("plan.txt", [&] { return to_text(plan); });
+  cuda::unload_dead_modules(kDeadModulesKept);
   // Liveness, and a schedule and machine code for each distinct kernel.
   return {plan, inputs, targets, interruption};
 } catch (const InternalError& error) {

@@ -1,7 +1,5 @@
 #include "cli/doctor.h"
 
-#include <thread>
-
 #include "compile.h"
 #include "cpu/jit.h"
 #include "cuda/driver.h"
@@ -13,8 +11,7 @@ namespace {
 
 std::string describe_cpu() {
   const cpu::Processor processor = cpu::host_processor();
-  std::string result =
-      text(native_target({})->machine().hardware, ", ", std::thread::hardware_concurrency(), " threads;");
+  std::string result = text(native_target({})->machine().hardware, ", ", available_cores(), " threads;");
   for (const char* feature : {"sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "neon"}) {
     if (processor.has(feature)) result += text(' ', feature);
   }

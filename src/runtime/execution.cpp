@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "runtime/overlap.h"
 #include "support/error.h"
 
 namespace fusile {
@@ -32,7 +33,7 @@ class Execution {
     }
     inputs.clear();
     check(script_.requirements);
-    if (!script_.mutated_inputs.empty()) separate_inputs();
+    if (!script_.mutated_inputs.empty() && !host_.has_ruled_out_overlap()) separate_inputs();
 
     for (const Script::Step& step : script_.steps) {
       for (const StorageId storage : step.allocates) allocate(storage);
@@ -68,31 +69,28 @@ class Execution {
     }
   }
 
-  /// The first byte of an input, and the one past its last.
-  std::pair<uintptr_t, uintptr_t> extent_of(StorageId input) {
-    const Live& live = storages_[input];
-    const Script::Memory& memory = script_.storages[input];
-    const auto first = reinterpret_cast<uintptr_t>(live.data != nullptr ? live.data : host_.data(live.holder, false));
-    return {first, first + evaluate(memory.elements, sizes_) * byte_size(memory.holder.dtype)};
+  Footprint footprint_of(StorageId input) {
+    const Handle& tensor = storages_[input].holder;
+    const auto [dtype, sizes, strides] = host_.geometry(tensor);
+    if (dtype == DType::Opaque) return {};
+    return {host_.data(tensor, false), byte_size(dtype), sizes, strides, script_.storages[input].written};
   }
 
   /// Replaces each input that overlaps a mutated one by a copy, since the plan takes them to be apart.
   void separate_inputs() {
-    std::vector<std::pair<uintptr_t, uintptr_t>> written;
-    for (const StorageId input : script_.mutated_inputs) written.push_back(extent_of(input));
-    std::ranges::sort(written);
-    for (size_t i = 1; i < written.size(); ++i) written[i].second = std::max(written[i].second, written[i - 1].second);
-    for (const StorageId input : script_.read_inputs) {
-      const auto [first, end] = extent_of(input);
-      const auto later = std::ranges::lower_bound(written, std::pair(end, uintptr_t{0}));
-      if (first == end || later == written.begin() || std::prev(later)->second <= first) continue;
-      const Script::Memory& memory = script_.storages[input];
+    std::vector<StorageId> inputs = script_.mutated_inputs;
+    inputs.insert(inputs.end(), script_.read_inputs.begin(), script_.read_inputs.end());
+    std::vector<Footprint> footprints;
+    for (const StorageId input : inputs) footprints.push_back(footprint_of(input));
+    for (const auto [written, other] : find_overlaps(footprints)) {
+      const Script::Memory& memory = script_.storages[inputs[other]];
+      require(!memory.written, "two tensors that the program writes to overlap in memory");
       const std::array<int64_t, 2> numbers{evaluate(memory.elements, sizes_), 1};
       const Geometry flat{memory.holder.dtype, std::span(numbers).first(1), std::span(numbers).last(1)};
-      const Handle& original = storages_[input].holder;
+      const Handle& original = storages_[inputs[other]].holder;
       const Handle copy = host_.allocate(memory.device, flat);
       host_.copy(copy, host_.view(original, flat, 0));
-      hold(input, host_.view(copy, host_.geometry(original), 0));
+      hold(inputs[other], host_.view(copy, host_.geometry(original), 0));
     }
   }
 
@@ -153,7 +151,7 @@ class Execution {
 
   void perform(const Script::Call& call) {
     if (call.traits.fills_result && call.results.empty()) return;  // that is all it does, and nothing wants it
-    const Handle event = host_.begin_step(step_number_, {});
+    const Handle event = host_.begin_step(step_number_, call.traits.event);
     for (const Script::Tensor& operand : call.operands) operands_.push_back(make_tensor(operand));
     results_.resize(call.traits.result_count);
     if (call.traits.fills_result) {

@@ -56,7 +56,9 @@ class Host : public Launcher {
 
   /// Whether the CPU's temporaries must come from `allocate`, and not from Fusile's own pool.
   virtual bool lends_cpu_memory() const { return false; }
-  /// The step lasts as long as the handle. `name` is its kernel's, or empty for a library call.
+  /// Whether it has seen to it that no input which is written overlaps another.
+  virtual bool has_ruled_out_overlap() const { return false; }
+  /// The step lasts as long as the handle. `name` is for profilers, and empty for a call that they see by themselves.
   virtual Handle begin_step(size_t /*number*/, const std::string& /*name*/) { return {}; }
   /// Shows what a step has left in one of the contract's probes.
   virtual void inspect(size_t /*step*/, int /*probe*/, const Handle& /*tensor*/) {}
@@ -81,6 +83,8 @@ class LibraryCall {
     bool fills_result = false;
     /// It may hold on to an operand after it returns, so none may lie in memory that the program reuses.
     bool keeps_operands = false;
+    /// Its name in a profile, unless it reports to the profiler by itself.
+    std::string event = {};
   };
 
   virtual ~LibraryCall() = default;

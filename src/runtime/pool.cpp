@@ -1,12 +1,19 @@
 #include "runtime/pool.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 #include <mutex>
 #include <new>
+#include <optional>
+#include <system_error>
+#include <thread>
 #include <vector>
+
+#include "support/fork.h"
 
 namespace fusile {
 namespace {
@@ -17,9 +24,17 @@ constexpr int64_t kMaxBytes = int64_t{1} << 60;
 constexpr int64_t kMaxIdleBytes = int64_t{1} << 30;
 constexpr size_t kMaxIdleBlocks = 256;
 
+/// By how much the pool may outgrow the most that has been on loan at once: this many bytes, and a part of that.
+constexpr int64_t kSpareBytes = int64_t{64} << 20;
+constexpr int64_t kSparePart = 8;
+
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::seconds kMaxIdleTime(10);
+
 struct Block {
   void* memory;
   int64_t bytes;
+  Clock::time_point idle_since = {};
 };
 
 /// Rounds up to one of eight steps per doubling, so that sizes which creep upwards still find their block.
@@ -30,49 +45,101 @@ int64_t capacity_for(int64_t bytes) {
 
 class Pool {
  public:
-  /// Prefers the block that came back last, which is the likeliest to be in a cache.
+  /// A child of `fork` lacks the thread that watches the pool.
+  Pool() {
+    pthread_atfork(nullptr, nullptr, [] { is_watched_ = false; });
+  }
+
   Block take(int64_t bytes) {
     std::unique_lock lock(mutex_);
-    const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Block& block) {
-      return bytes <= block.bytes && block.bytes <= 2 * bytes;
-    });
-    if (found == idle_.rend()) {
-      lock.unlock();
-      void* memory = ::operator new(bytes, kAlignment, std::nothrow);
-      if (memory == nullptr) {
-        lock.lock();
-        shrink_to(0);
-        return {nullptr, 0};
-      }
-      prefer_huge_pages(memory, bytes);
-      return {memory, bytes};
+    if (const std::optional<Block> similar = take_idle(bytes, 2 * bytes)) return *similar;
+    const int64_t most_on_loan = std::max(most_on_loan_, on_loan_ + bytes);
+    const int64_t room = most_on_loan + most_on_loan / kSparePart + kSpareBytes - on_loan_ - bytes;
+    if (idle_bytes_ > room) {
+      if (const std::optional<Block> larger = take_idle(bytes, kMaxBytes)) return *larger;
+      shrink_to(room);
     }
-    const Block block = *found;
-    idle_.erase(std::next(found).base());
-    idle_bytes_ -= block.bytes;
-    return block;
+    void* memory = ::operator new(bytes, kAlignment, std::nothrow);
+    if (memory == nullptr) {
+      shrink_to(0);
+      return {nullptr, 0};
+    }
+    on_loan_ += bytes;
+    most_on_loan_ = most_on_loan;
+    lock.unlock();
+    prefer_huge_pages(memory, bytes);
+    return {memory, bytes};
   }
 
   void give_back(Block block) {
-    if (block.bytes > kMaxIdleBytes) return ::operator delete(block.memory, kAlignment);
+    block.idle_since = Clock::now();
     const std::lock_guard lock(mutex_);
+    on_loan_ -= block.bytes;
+    if (block.bytes > kMaxIdleBytes) return ::operator delete(block.memory, kAlignment);
     idle_.push_back(block);
     idle_bytes_ += block.bytes;
     shrink_to(kMaxIdleBytes);
+    if (idle_bytes_ > kUnwatchedBytes && !is_watched_) watch();
+  }
+
+  void empty() {
+    const std::lock_guard lock(mutex_);
+    shrink_to(0);
+    most_on_loan_ = on_loan_;
   }
 
  private:
-  void shrink_to(int64_t bytes) {
-    while (idle_bytes_ > bytes || idle_.size() > kMaxIdleBlocks) {
-      ::operator delete(idle_.front().memory, kAlignment);
-      idle_bytes_ -= idle_.front().bytes;
-      idle_.erase(idle_.begin());
-    }
+  /// Less than this is not worth a thread to free it.
+  static constexpr int64_t kUnwatchedBytes = int64_t{16} << 20;
+
+  /// Prefers the block that came back last, which is the likeliest to be in a cache.
+  std::optional<Block> take_idle(int64_t least, int64_t most) {
+    const auto found = std::find_if(idle_.rbegin(), idle_.rend(),
+                                    [&](const Block& block) { return least <= block.bytes && block.bytes <= most; });
+    if (found == idle_.rend()) return {};
+    const Block block = *found;
+    idle_.erase(std::next(found).base());
+    idle_bytes_ -= block.bytes;
+    on_loan_ += block.bytes;
+    most_on_loan_ = std::max(most_on_loan_, on_loan_);
+    return block;
   }
 
-  std::mutex mutex_;
-  std::vector<Block> idle_;
+  void free_oldest() {
+    ::operator delete(idle_.front().memory, kAlignment);
+    idle_bytes_ -= idle_.front().bytes;
+    idle_.erase(idle_.begin());
+  }
+
+  void shrink_to(int64_t bytes) {
+    while (idle_bytes_ > bytes || idle_.size() > kMaxIdleBlocks) free_oldest();
+  }
+
+  /// Starts a thread that frees blocks as they grow old, and ends with the last of them.
+  void watch() try {
+    std::thread([this] {
+      std::unique_lock lock(mutex_);
+      while (!idle_.empty()) {
+        const Clock::time_point deadline = idle_.front().idle_since + kMaxIdleTime;
+        lock.unlock();
+        std::this_thread::sleep_until(deadline);
+        lock.lock();
+        while (!idle_.empty() && idle_.front().idle_since + kMaxIdleTime <= Clock::now()) free_oldest();
+      }
+      most_on_loan_ = on_loan_;
+      is_watched_ = false;
+    }).detach();
+    is_watched_ = true;
+  } catch (const std::system_error&) {
+    shrink_to(kUnwatchedBytes);
+  }
+
+  ForkSafeMutex mutex_;
+  std::vector<Block> idle_;  ///< the oldest first
   int64_t idle_bytes_ = 0;
+  int64_t on_loan_ = 0;
+  int64_t most_on_loan_ = 0;
+  static inline bool is_watched_ = false;
 };
 
 /// Never destroyed: a thread may still be running a program while the process exits.
@@ -82,6 +149,8 @@ Pool& pool() {
 }
 
 }  // namespace
+
+void empty_pool() { pool().empty(); }
 
 void prefer_huge_pages(void* memory, int64_t bytes) {
   constexpr size_t kHugePage = size_t{2} << 20;

@@ -8,10 +8,14 @@ namespace fusile {
 /// Asks the system for huge pages under a large block that is about to be written, so that it faults less often.
 void prefer_huge_pages(void* memory, int64_t bytes);
 
+/// Frees all blocks that are not on loan.
+void empty_pool();
+
 /// Uninitialised CPU memory, aligned to 64 bytes, on loan from a pool that the whole process shares.
 ///
 /// Fresh pages are written several times slower than used ones, so a block that is dropped is kept for the next
-/// request of about its size. The pool holds a bounded amount, and frees what has been idle longest.
+/// request of about its size. The pool holds little more than has been on loan at once, and frees a block that stays
+/// idle for some seconds.
 class PooledBlock {
  public:
   PooledBlock() = default;

@@ -5,6 +5,7 @@
 
 #include "kernel/transposition.h"
 #include "support/dump.h"
+#include "support/parallel.h"
 #include "support/text.h"
 
 namespace fusile {
@@ -108,18 +109,29 @@ void Variants::scale(const Facts& facts, std::span<const int64_t> sizes, std::ve
 }
 
 const Variant& Variants::select(const Facts& facts, std::span<const int64_t> sizes) const {
-  if (const Variant* variant = find(facts)) return *variant;
-  const std::lock_guard lock(compiling_);
-  if (const Variant* variant = find(facts)) return *variant;
-  return add(count_ < kMaxSpecialised ? facts : general_facts(), sizes);
+  const Variant* variant = find_or_weaker(facts);
+  if (variant != nullptr) return *variant;
+  run_in_parallel(1, [&](size_t /*number*/) {
+    const std::lock_guard lock(compiling_);
+    variant = find_or_weaker(facts);
+    if (variant != nullptr) return;
+    variant = &add(count_ < kExactVariants ? facts : weakened(facts, count_ < kAlignedVariants), sizes);
+  });
+  return *variant;
 }
 
 const Variant* Variants::find(const Facts& facts) const {
-  const int count = count_.load(std::memory_order_acquire);
-  for (int i = 0; i < count; ++i) {
-    if (i == kMaxSpecialised || variants_[i]->facts == facts) return variants_[i].get();
+  for (const Entry* entry = first_; entry != nullptr; entry = entry->next) {
+    if (entry->variant.facts == facts) return &entry->variant;
   }
   return nullptr;
+}
+
+const Variant* Variants::find_or_weaker(const Facts& facts) const {
+  const Variant* variant = find(facts);
+  if (variant == nullptr && count_ >= kExactVariants) variant = find(weakened(facts, true));
+  if (variant == nullptr && count_ >= kAlignedVariants) variant = find(weakened(facts, false));
+  return variant;
 }
 
 Instance Variants::instantiate(const Facts& facts, std::span<const int64_t> sizes) const {
@@ -147,18 +159,22 @@ Instance Variants::instantiate(const Facts& facts, std::span<const int64_t> size
 const Variant& Variants::add(const Facts& facts, std::span<const int64_t> sizes) const {
   const Instance instance = instantiate(facts, sizes);
   const Schedule schedule = instance.schedule(decisions_ ? instance.changes_in(*decisions_) : "").value();
-  auto& variant = variants_[count_];
-  variant = std::make_unique<Variant>(Variant{facts, schedule, instance.compile(schedule)});
+  auto entry = std::make_unique<Entry>(Variant{facts, schedule, instance.compile(schedule)});
   const bool is_llvm = bundle_.families[0].body.device.kind == Device::Kind::Cpu;
   dump(is_llvm ? "kernel.ll" : "kernel.cu",
-       [&] { return text(is_llvm ? "; " : "// ", schedule, '\n', variant->kernel->source()); });
-  count_.fetch_add(1, std::memory_order_release);
-  return *variant;
+       [&] { return text(is_llvm ? "; " : "// ", schedule, '\n', entry->variant.kernel->source()); });
+  std::atomic<const Entry*>& link = entries_.empty() ? first_ : entries_.back()->next;
+  link = entries_.emplace_back(std::move(entry)).get();
+  ++count_;
+  return entries_.back()->variant;
 }
 
-Facts Variants::general_facts() const {
-  Facts facts{.alignments = element_bytes_};
-  for (const Size& size : sizes_) facts.sizes.push_back({1, size.range});
+Facts Variants::weakened(Facts facts, bool keeps_full_alignment) const {
+  const bool is_aligned = std::ranges::count(facts.alignments, machine_.wide_alignment) == facts.alignments.size();
+  if (!keeps_full_alignment || !is_aligned) facts.alignments = element_bytes_;
+  for (Facts::Size& size : facts.sizes) {
+    if (!keeps_full_alignment || size.divisor < kMaxDivisor) size.divisor = 1;
+  }
   return facts;
 }
 

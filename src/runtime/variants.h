@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -23,8 +22,11 @@ struct Variant {
 /// The variants of one kernel, each compiled on first need. It may be used from many threads at once.
 class Variants {
  public:
-  /// Once there are this many, one more that assumes nothing serves all other calls.
-  static constexpr int kMaxSpecialised = 8;
+  /// The first variants assume all that holds for their calls. Later ones assume less, so that each serves more calls,
+  /// but always keep the class of each reduced size, which schedules depend on most. A call never changes its variant.
+  static constexpr int kExactVariants = 8;
+  /// Past this many, a new variant assumes no alignment and no divisor.
+  static constexpr int kAlignedVariants = 64;
 
   Variants(Body body, std::shared_ptr<const Target> target);
   /// The facts of a bundle are those that hold for all members of a family, one family after another.
@@ -45,8 +47,10 @@ class Variants {
 
  private:
   const Variant* find(const Facts& facts) const;
+  const Variant* find_or_weaker(const Facts& facts) const;
   const Variant& add(const Facts& facts, std::span<const int64_t> sizes) const;
-  Facts general_facts() const;
+  /// With `keeps_full_alignment`, it keeps the widest divisor of a size, and the alignment if all buffers have it.
+  Facts weakened(Facts facts, bool keeps_full_alignment) const;
 
   /// Where a member's arguments start, and where its family's facts do.
   struct Member {
@@ -70,9 +74,14 @@ class Variants {
   };
   std::vector<Size> sizes_;
 
-  /// Readers take no lock: an entry is complete before `count_` includes it, and never changes afterwards.
-  mutable std::array<std::unique_ptr<const Variant>, kMaxSpecialised + 1> variants_;
+  /// Readers take no lock: an entry is complete before it is linked, and never changes afterwards.
+  struct Entry {
+    Variant variant;
+    std::atomic<const Entry*> next = nullptr;
+  };
+  mutable std::atomic<const Entry*> first_ = nullptr;
   mutable std::atomic<int> count_ = 0;
+  mutable std::vector<std::unique_ptr<Entry>> entries_;
   mutable std::mutex compiling_;
 };
 

@@ -2,23 +2,15 @@
 
 #include <algorithm>
 #include <cstring>
-#include <thread>
 
 #include "standalone/thread_pool.h"
 #include "support/error.h"
+#include "support/parallel.h"
 
 namespace fusile {
-namespace {
-
-int core_count() {
-  static const int count = static_cast<int>(std::max(std::thread::hardware_concurrency(), 1U));
-  return count;
-}
-
-}  // namespace
 
 StandaloneHost::StandaloneHost(const Environment& environment, const cuda::Context* gpu)
-    : PlainHost(environment.threads == 0 ? core_count() : environment.threads), environment_(environment) {
+    : PlainHost(environment.threads == 0 ? available_cores() : environment.threads), environment_(environment) {
   if (environment.threads < 0) throw Error(text("a run cannot use ", environment.threads, " threads"));
   if (!environment.allocate != !environment.release)
     throw Error("an Environment needs both allocate and release, or neither");

@@ -1,8 +1,13 @@
 #include "standalone/thread_pool.h"
 
+#include <pthread.h>
+
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+
+#include "support/fork.h"
+#include "support/parallel.h"
 
 namespace fusile {
 namespace {
@@ -10,7 +15,7 @@ namespace {
 class ThreadPool {
  public:
   ThreadPool() {
-    for (unsigned i = 1; i < std::thread::hardware_concurrency(); ++i) {
+    for (int i = 1; i < available_cores(); ++i) {
       std::thread([this] {
         std::unique_lock lock(mutex_);
         while (true) {
@@ -55,12 +60,20 @@ class ThreadPool {
   int unfinished_ = 0;
 };
 
+/// Never destroyed, since its threads never end. A child of `fork` has none of them, and so starts a pool of its own.
+ThreadPool& thread_pool() {
+  static auto& mutex = *new ForkSafeMutex;
+  static ThreadPool* pool = nullptr;
+  [[maybe_unused]] static const int handler = pthread_atfork(nullptr, nullptr, [] { pool = nullptr; });
+  const std::lock_guard lock(mutex);
+  if (pool == nullptr) pool = new ThreadPool;
+  return *pool;
+}
+
 }  // namespace
 
 void run_on_thread_pool(int count, const std::function<void(int)>& work) {
-  // Never destroyed, since its threads never end.
-  static auto* const pool = new ThreadPool;
-  if (pool->try_run(count, work)) return;
+  if (thread_pool().try_run(count, work)) return;
   for (int number = 0; number < count; ++number) work(number);
 }
 

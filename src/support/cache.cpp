@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "support/error.h"
+#include "support/fork.h"
 #include "support/hash.h"
 
 namespace fusile {
@@ -41,7 +42,7 @@ std::string heading_of(const std::string& key) { return text(key.size(), '\n', k
 
 /// Whether so much has been written to the folder that it may be past its bound. A process starts by not knowing.
 bool is_time_to_look(const fs::path& folder, int64_t added, int64_t allowance) {
-  static std::mutex mutex;
+  static auto& mutex = *new ForkSafeMutex;
   static auto* const since_look = new std::map<fs::path, int64_t>;
   const std::lock_guard lock(mutex);
   int64_t& bytes = since_look->try_emplace(folder, allowance).first->second;

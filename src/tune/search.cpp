@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <set>
 #include <sstream>
-#include <thread>
 
 #include "support/text.h"
 #include "tune/referee.h"
@@ -29,7 +28,7 @@ struct Position {
 };
 
 /// How many moves are planned and compiled at once. After a win the rest are wasted, and all may outlast the time.
-size_t batch_size() { return std::clamp(std::thread::hardware_concurrency(), 1U, 8U); }
+size_t batch_size() { return std::min(available_cores(), 8); }
 
 class Search {
  public:

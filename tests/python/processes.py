@@ -18,5 +18,10 @@ def output_of(process):
     return output
 
 
+def path_with(module):
+    """A PYTHONPATH on which a process finds that module of the tests."""
+    return os.pathsep.join([os.path.dirname(module.__file__), *sys.path])
+
+
 def run(source, *arguments, **environment):
     return output_of(start(source, *arguments, **environment))

@@ -42,6 +42,33 @@ TEST(Api, ViewsGathersAndProductsGiveTheRightElements) {
   EXPECT_THROW(run(), IndexError);
 }
 
+TEST(Api, AMapIsCheckedAtTheSizesOfEachRun) {
+  const Executable last_four(R"(fusile-graph 1
+size s0 in [1, 100] like 8
+%0 = cpu f32[s0] input 0 strides [1]
+%1 = cpu f32[4] view [s0 - 4 + d0] %0
+output %1 in storage 0 strides [1] at 0)");
+  const std::vector<float> input{1, 2, 3, 4, 5};
+  std::vector<float> output(4);
+  EXPECT_THAT([&] { last_four.run({input.data()}, {output.data()}, {3}); },
+              ThrowsMessage<Error>(HasSubstr("leaves a dimension of s0")));
+  last_four.run({input.data()}, {output.data()}, {5});
+  EXPECT_THAT(output, ElementsAre(2, 3, 4, 5));
+}
+
+TEST(Api, OutputsThatOverlapAreRefused) {
+  Builder graph;
+  const Tensor x = graph.input(kF32, {4});
+  graph.output(x + 1);
+  graph.output(x * 2);
+  std::vector<float> memory(10);
+  EXPECT_THAT(
+      [&] {
+        Executable(graph).run({memory.data()}, {&memory[4], &memory[6]});
+      },
+      ThrowsMessage<Error>(HasSubstr("overlap")));
+}
+
 TEST(Api, EachOperationOnNarrowFloatsIsRounded) {
   Builder graph;
   const Tensor x = graph.input(kF32, {}).to(DType::BFloat16);

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <map>
 #include <thread>
 
 #include "cpu/target.h"
@@ -96,12 +97,29 @@ TEST_F(RowSumVariants, CallsWithEqualFactsShareAVariant) {
   EXPECT_EQ(target_->compilations, 1);
 }
 
-TEST_F(RowSumVariants, TheLastVariantAssumesNothing) {
-  const Variant& first = select(8, 3);
-  for (int64_t columns = 3; columns < 1 << 20; columns *= 2) select(8, columns);
-  EXPECT_EQ(target_->compilations, Variants::kMaxSpecialised + 1);
-  EXPECT_EQ(select(5, 77).facts, (Facts{{4, 4}, false, {{1, {.min = 2}}, {1, {.min = 2}}}}));
-  EXPECT_EQ(&select(8, 3), &first);
+TEST_F(RowSumVariants, AGrowingLengthAlwaysGetsAVariantOfItsClass) {
+  const Variant& first = select(8, 100);
+  for (int64_t columns = 100; columns <= 4096; ++columns) {
+    const Facts& facts = select(8, columns).facts;
+    ASSERT_EQ(facts.sizes[1 - rows_id_].range, observe(8, columns).sizes[1 - rows_id_].range);
+    ASSERT_THAT(facts.alignments, ElementsAre(16, 16));
+    ASSERT_TRUE(facts.narrow_indices);
+  }
+  EXPECT_EQ(select(8, 4096).facts.sizes[1 - rows_id_].divisor, 16);
+  EXPECT_LE(target_->compilations, Variants::kExactVariants + 2 * 5);
+  EXPECT_EQ(&select(8, 100), &first);
+}
+
+TEST_F(RowSumVariants, ACallKeepsItsVariantHoweverManyFollow) {
+  std::map<std::pair<int64_t, int64_t>, const Variant*> chosen;
+  for (int round = 0; round < 2; ++round) {
+    for (int64_t top = 32; top < int64_t{1} << 30; top *= 2) {
+      for (const auto& call : {std::pair<int64_t, int64_t>(3, top), {16, top}, {3, top - 1}, {16, top - 2}})
+        ASSERT_EQ(chosen.try_emplace(call, &select(call.first, call.second)).first->second,
+                  &select(call.first, call.second));
+    }
+  }
+  EXPECT_GT(target_->compilations, Variants::kAlignedVariants);
 }
 
 TEST_F(RowSumVariants, RacingThreadsCompileEachOnce) {
