@@ -23,6 +23,7 @@ Executable::Executable(std::span<const Launch> launches, const Processor& proces
   for (const Launch& launch : launches) {
     const auto entry = reinterpret_cast<EntryPoint>(code_.function(launch_name(functions_.size())));
     functions_.push_back({entry, launch.tasks, launch.points});
+    workspace_bytes_ = std::max(workspace_bytes_, cpu::workspace_bytes(launch.code));
   }
 }
 
@@ -33,8 +34,10 @@ int64_t first_task_of(int64_t share, int64_t shares, int64_t tasks) {
   return tasks * share / shares & -static_cast<int64_t>(step);
 }
 
-void raise(Fault fault) {
-  if (fault == Fault::IndexOutOfRange) throw IndexError("index out of range");
+void raise(Fault fault, const FaultDetails& details) {
+  if (fault == Fault::IndexOutOfRange)
+    throw IndexError(
+        text("index out of range: ", details[0], " is out of bounds for a dimension of size ", details[1]));
   if (fault == Fault::DivisionByZero) throw Error("ZeroDivisionError");
 }
 

@@ -10,7 +10,7 @@ namespace {
 constexpr double kMinSecondsPerThread = 3e-6;
 /// Large enough to hide the cost of locating a tile, and small enough to share tiles evenly and to sum one in float32.
 constexpr int64_t kTilePoints = 4096;
-/// A kept row should stay in the second-level cache, and fit any thread's stack.
+/// A kept row should stay in the second-level cache.
 constexpr int64_t kKeepBytes = 256 << 10;
 /// A kernel that moves this much would push its own output out of the last-level cache before anything reads it.
 constexpr double kStreamingBytes = 24 << 20;
@@ -73,6 +73,10 @@ Knobs for_pointwise(const Body& body, const AxisOrder& order, int lanes) {
   // Long chains of arithmetic wait for each other's results. Two registers to a vector interleave two such chains.
   if (lanes <= 8 && work_per_point(body) >= 24 && length % (2 * lanes) == 0 && all_points(body) >= 8 * kTilePoints)
     knobs.lanes = 2 * knobs.lanes;
+  // Light work on 16-bit elements is bound by its loads and stores, which should each fill a register.
+  const auto is_narrow = [](const Body::Buffer& buffer) { return byte_size(buffer.dtype) <= 2; };
+  if (work_per_point(body) < 24 && std::ranges::all_of(body.buffers, is_narrow) && length >= 16 * lanes)
+    knobs.lanes = 2 * lanes;
   return knobs;
 }
 
@@ -89,6 +93,10 @@ Knobs for_ordered(const Body& body, const AxisOrder& order, int lanes) {
   knobs.rows = 1;
   knobs.stream = 0;
   knobs.grain = grain_of(body, knobs.lanes);
+  if (!order.innermost_is_kept && body.scan() != kNoTerm && hinted_count(body, body.ordered_axes()) >= lanes) {
+    knobs.lanes = lanes;
+    knobs.columns = 2 * lanes;
+  }
   return knobs;
 }
 

@@ -52,12 +52,8 @@ class BundleKernel final : public Kernel {
       most_tasks = std::max(most_tasks, work.back().tasks);
     }
     const int64_t bands = band_ == 0 ? 1 : std::clamp<int64_t>(total / band_, 1, most_tasks);
-    share_out(total / grain_, launcher, [&](int64_t begin, int64_t end, int64_t shares) {
-      const auto edge = [&](int64_t share) {
-        return static_cast<int64_t>(static_cast<__int128>(bands) * total * share / shares);
-      };
-      return run_between(edge(begin), edge(end), work, total, bands);
-    });
+    share_out(total / grain_, executable_.workspace_bytes(), launcher,
+              [&](Share& share) { return run_share(share, work, total, bands); });
   }
 
   const std::string& source() const override { return executable_.source(); }
@@ -77,7 +73,12 @@ class BundleKernel final : public Kernel {
   };
 
   /// All work lies on one line, band by band, and in each band every member takes up its weight.
-  static Fault run_between(int64_t start, int64_t stop, std::span<const Work> work, int64_t total, int64_t bands) {
+  static Fault run_share(Share& share, std::span<const Work> work, int64_t total, int64_t bands) {
+    const auto start_of = [&](int64_t number) {
+      return static_cast<int64_t>(static_cast<__int128>(bands) * total * number / share.shares);
+    };
+    const int64_t start = start_of(share.begin);
+    const int64_t stop = start_of(share.end);
     for (int64_t band = start / total, position = band * total; position < stop; ++band) {
       // Members that are abreast mostly have as many tasks, and a division takes as long as a short line does.
       int64_t tasks = 0;
@@ -95,8 +96,8 @@ class BundleKernel final : public Kernel {
         };
         const int64_t from = task_at(start);
         const int64_t to = task_at(stop);
-        const int32_t fault = from < to ? member.entry(member.buffers, member.sizes, from, to) : 0;
-        if (fault != 0) return static_cast<Fault>(fault);
+        const Fault fault = from < to ? share.run(member.entry, member.buffers, member.sizes, from, to) : Fault::None;
+        if (fault != Fault::None) return fault;
         position += member.weight;
       }
     }

@@ -46,8 +46,8 @@ IrValue float_quotient(IrWriter& ir, const IrValue& dividend, const IrValue& div
 IrValue float_operation(IrWriter& ir, ScalarOp op, DType dtype, const std::vector<IrValue>& operands) {
   using enum ScalarOp;
   static const std::map<ScalarOp, std::string_view> kOpcodes = {{Add, "fadd"},    {Sub, "fsub"},    {Mul, "fmul"},
-                                                                {Rem, "frem"},    {Eq, "fcmp oeq"}, {Ne, "fcmp une"},
-                                                                {Lt, "fcmp olt"}, {Le, "fcmp ole"}};
+                                                                {Eq, "fcmp oeq"}, {Ne, "fcmp une"}, {Lt, "fcmp olt"},
+                                                                {Le, "fcmp ole"}};
   static const std::map<ScalarOp, std::string_view> kIntrinsics = {
       {Abs, "fabs"},  {Fma, "fma"},     {Sqrt, "sqrt"},      {Floor, "floor"},
       {Ceil, "ceil"}, {Trunc, "trunc"}, {Round, "nearbyint"}};

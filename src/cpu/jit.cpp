@@ -9,10 +9,14 @@
 #include <llvm-c/TargetMachine.h>
 #include <llvm-c/Transforms/PassBuilder.h>
 #include <llvm/Config/llvm-config.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <array>
 #include <bit>
+#include <cerrno>
 #include <mutex>
+#include <system_error>
 
 #include "cpu/llvm_handle.h"
 #include "support/cache.h"
@@ -53,6 +57,18 @@ void initialise_llvm() {
     LLVMInitializeNativeAsmPrinter();
     LLVMParseCommandLineOptions(kOptions.size(), kOptions.data(), nullptr);
   });
+}
+
+/// LLVM would report a refusal only as a failure to find the kernel.
+void require_executable_memory() {
+  const auto bytes = static_cast<size_t>(getpagesize());
+  void* page = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const int failure = page == MAP_FAILED || mprotect(page, bytes, PROT_READ | PROT_EXEC) != 0 ? errno : 0;
+  if (page != MAP_FAILED) munmap(page, bytes);
+  require(failure == 0,
+          "Fusile cannot run the code that it generates, since this process may not make memory executable (",
+          std::generic_category().message(failure),
+          "). SELinux's execmem and systemd's MemoryDenyWriteExecute govern that.");
 }
 
 TargetMachine make_machine(const Processor& processor) {
@@ -97,6 +113,7 @@ std::string compile_to_object(const std::string& source, const Processor& proces
 }  // namespace
 
 MachineCode::MachineCode(const std::string& source, const Processor& processor) {
+  require_executable_memory();
   initialise_llvm();
   const std::string key = text("LLVM " LLVM_VERSION_STRING " ", kPasses, ' ', kOptions[1], ' ', processor.triple, ' ',
                                processor.name, ' ', processor.features, '\n', source);

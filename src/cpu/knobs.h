@@ -32,7 +32,7 @@ struct Knobs {
   int64_t along_kept = 0;
   /// Reductions: into how many tasks the reduced axes are cut. More than one takes several launches.
   int64_t splits = 1;
-  /// Reductions of rows: the most bytes of stack that may keep values from one pass for the next.
+  /// Reductions of rows: the most bytes that may keep values from one pass for the next.
   int64_t keep_bytes = 0;
   /// Reductions of rows: the pass, counted from 1, that fetches the next row while it works on this one. 0 for none.
   int64_t prefetch_pass = 0;

@@ -17,15 +17,23 @@ IrType pointer_to(const IrType& type) { return {text(type, '*')}; }
 /// In memory a bool is a byte.
 IrType memory_type(Type type) { return ir_type({type.dtype == DType::Bool ? DType::UInt8 : type.dtype, type.lanes}); }
 
+int64_t padded_bytes(const Code::Buffer& local) {
+  return divide_up(local.elements * byte_size(local.dtype), local.alignment) * local.alignment;
+}
+
 class Printer {
  public:
   Printer(const Code& code, const Processor& processor, IrWriter& ir)
-      : code_(code), processor_(processor), ir_(ir), values_(code.instructions.size()) {}
+      : code_(code),
+        processor_(processor),
+        ir_(ir),
+        values_(code.instructions.size()),
+        parameter_count_(workspace_bytes(code) > 0 ? static_cast<int>(code.buffers.size()) : argument_count()) {}
 
   /// `noalias` applies only to parameters, so the work is a function of its own that the entry point calls.
   void print(const std::string& name) {
     std::vector<std::string> parameters;
-    for (int id = 0; id < argument_count(); ++id) {
+    for (int id = 0; id < parameter_count_; ++id) {
       const IrValue pointer = buffer(id);
       parameters.push_back(text(pointer.type, code_.buffers[id].shares_memory ? " " : " noalias ", pointer.name));
     }
@@ -41,13 +49,18 @@ class Printer {
   }
 
  private:
-  static constexpr std::string_view kOtherParameters = "i64* %sizes, i64 %first_task, i64 %end_task";
+  static constexpr std::string_view kOtherParameters =
+      "i64* %sizes, i64 %first_task, i64 %end_task, i8* %workspace, i64* %details";
 
   void print_entry_point(const std::string& name) {
     ir_.line(text("define i32 @", name, "(i8** %buffers, ", kOtherParameters, ") nounwind {"));
     std::vector<std::string> arguments;
-    for (int id = 0; id < argument_count(); ++id) {
-      const IrValue pointer = load_element({{"i8**"}, "%buffers"}, {"i8*"}, id);
+    int64_t used = 0;
+    for (int id = 0; id < parameter_count_; ++id) {
+      const IrValue pointer = id < argument_count()
+                                  ? load_element({{"i8**"}, "%buffers"}, {"i8*"}, id)
+                                  : ir_.define({"i8*"}, text("getelementptr i8, i8* %workspace, i64 ", used));
+      if (id >= argument_count()) used += padded_bytes(code_.buffers[id]);
       arguments.push_back(text(ir_.cast("bitcast", pointer, buffer(id).type.element)));
     }
     arguments.emplace_back(kOtherParameters);
@@ -69,7 +82,7 @@ class Printer {
   /// Stack slots come first, where LLVM turns them into registers.
   void allocate_locals() {
     ir_.statement("%spare = alloca i64, align 64");
-    for (int id = argument_count(); id < std::ssize(code_.buffers); ++id) {
+    for (int id = parameter_count_; id < std::ssize(code_.buffers); ++id) {
       const Code::Buffer& local = code_.buffers[id];
       ir_.statement(
           text(buffer(id).name, " = alloca ", element_of(id), ", i64 ", local.elements, ", align ", local.alignment));
@@ -275,9 +288,22 @@ class Printer {
     return {};
   }
 
+  /// `passed` has a bit for each lane.
+  IrValue in_first_failed_lane(const IrValue& value, const IrValue& passed) {
+    if (value.type.lanes == 1) return value;
+    const IrValue lane =
+        ir_.call(passed.type, text("llvm.cttz.", passed.type), {ir_.binary("xor", passed, -1), literal({"i1"}, 0)});
+    return ir_.define({value.type.element}, text("extractelement ", value, ", ", lane));
+  }
+
   IrValue write(const ins::Check& check) {
     const IrType bits{text('i', operand(0).type.lanes)};
-    enter_if(ir_.compare("icmp ne", ir_.define(bits, text("bitcast ", operand(0), " to ", bits)), literal(bits, -1)));
+    const IrValue passed = ir_.define(bits, text("bitcast ", operand(0), " to ", bits));
+    enter_if(ir_.compare("icmp ne", passed, literal(bits, -1)));
+    for (int k = 1; k < std::ssize(instruction().operands); ++k) {
+      const IrValue detail = ir_.define({"i64*"}, text("getelementptr i64, i64* %details, i64 ", k - 1));
+      ir_.statement(text("store ", in_first_failed_lane(operand(k), passed), ", ", detail));
+    }
     leave(check.fault);
     ir_.line(text("end", reg_, ':'));
     return {};
@@ -289,12 +315,23 @@ class Printer {
   const Processor& processor_;
   IrWriter& ir_;
   std::vector<IrValue> values_;
-  Reg reg_ = 0;  ///< the instruction being printed
+  int parameter_count_;  ///< of the buffers; the others are on the stack
+  Reg reg_ = 0;          ///< the instruction being printed
   std::vector<Reg> open_blocks_;
   bool streams_ = false;
 };
 
 }  // namespace
+
+int64_t workspace_bytes(const Code& code) {
+  // Fusile does not choose its threads' stacks, which OMP_STACKSIZE can make very small.
+  constexpr int64_t kMaxStackBytes = 8 << 10;
+  int64_t bytes = 0;
+  for (const Code::Buffer& buffer : code.buffers) {
+    if (buffer.space == Code::Buffer::Space::Local) bytes += padded_bytes(buffer);
+  }
+  return bytes > kMaxStackBytes ? bytes : 0;
+}
 
 void print(const Code& code, const std::string& name, const Processor& processor, IrWriter& ir) {
   Printer(code, processor, ir).print(name);

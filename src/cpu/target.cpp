@@ -30,11 +30,12 @@ class CpuKernel final : public Kernel {
     }
     for (const Executable::Function& function : executable_.functions()) {
       const int64_t tasks = evaluate(function.tasks, sizes);
-      const auto work = [&](int64_t begin, int64_t end, int64_t shares) {
-        return static_cast<Fault>(function.entry(buffers.data(), sizes.data(), first_task_of(begin, shares, tasks),
-                                                 first_task_of(end, shares, tasks)));
+      const auto work = [&](Share& share) {
+        return share.run(function.entry, buffers.data(), sizes.data(), first_task_of(share.begin, share.shares, tasks),
+                         first_task_of(share.end, share.shares, tasks));
       };
-      share_out(std::min(tasks, evaluate(function.points, sizes) / grain_), launcher, work);
+      share_out(std::min(tasks, evaluate(function.points, sizes) / grain_), executable_.workspace_bytes(), launcher,
+                work);
     }
   }
 

@@ -92,7 +92,7 @@ struct Loop {
 /// (scalar bool) opens a block.
 struct If {};
 struct End {};
-/// (bool of any lanes): faults unless every lane is true.
+/// (bool of any lanes): faults unless every lane is true. An index and its bound may follow, as int64, for the message.
 struct Check {
   Fault fault;
 };

@@ -122,13 +122,15 @@ Reg Emitter::compute(const Term& term) {
                     term.op);
 }
 
-void Emitter::check(Reg holds, Reg mask, Fault fault) {
+void Emitter::check(Reg holds, Reg mask, Fault fault, std::vector<Reg> details) {
   if (mask != kNoReg) holds = code_->apply(ScalarOp::Or, {holds, code_->apply(ScalarOp::Not, {mask})});
-  code_->append({ins::Check{fault}, {}, {holds}});
+  details.insert(details.begin(), holds);
+  code_->append({ins::Check{fault}, {}, std::move(details)});
 }
 
 Reg Emitter::checked_index(Reg index, const term::CheckedIndex& how, Reg mask) {
   CodeBuilder& code = *code_;
+  const Reg given = index;
   const Reg zero = code.data(0);
   const Reg bound = code.data(how.bound);
   if (how.wraps) {
@@ -136,7 +138,7 @@ Reg Emitter::checked_index(Reg index, const term::CheckedIndex& how, Reg mask) {
     index = code.apply(ScalarOp::Select, {code.apply(ScalarOp::Lt, {index, zero}), from_end, index});
   }
   const Reg valid = code.both(code.apply(ScalarOp::Le, {zero, index}), code.apply(ScalarOp::Lt, {index, bound}));
-  if (how.faults) check(valid, mask, Fault::IndexOutOfRange);
+  if (how.faults) check(valid, mask, Fault::IndexOutOfRange, {given, bound});
   // Index arithmetic must not overflow in the lanes that are masked off either.
   return code.apply(ScalarOp::Select, {valid, index, zero});
 }

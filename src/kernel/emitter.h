@@ -55,7 +55,7 @@ class Emitter {
   Reg checked_index(Reg index, const term::CheckedIndex& how, Reg mask);
   Reg integer_division(ScalarOp op, Reg dividend, Reg divisor, Reg mask);
   void combine_in_memory(const Body::Store& store, ScalarOp combine);
-  void check(Reg holds, Reg mask, Fault fault);
+  void check(Reg holds, Reg mask, Fault fault, std::vector<Reg> details = {});
 
   const Body* body_;
   CodeBuilder* code_;
