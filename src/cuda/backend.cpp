@@ -121,7 +121,6 @@ class Backend final : public Target {
     std::vector<Entry> entries;
     for (const Launch& launch : lowered.launches) {
       entries.push_back({launch.name, dynamic_shared_bytes(launch)});
-      FUSILE_CHECK(entries.back().dynamic_shared_bytes <= gpu_.shared_bytes, schedule);
       FUSILE_CHECK(launch.cluster == 1 || gpu_.has_clusters, schedule);
     }
     Module module = load_once(source, entries);
@@ -141,28 +140,39 @@ class Backend final : public Target {
   }
 
  private:
-  /// Loaded code stays on the device, so equal sources share it.
+  /// Equal sources share their code, for as long as any kernel holds it.
   Module load_once(const std::string& source, const std::vector<Entry>& entries) const {
+    if (entries.empty()) return {};
     std::string key = source;
-    for (const Entry& entry : entries) key += text(' ', entry.dynamic_shared_bytes);
-    std::unique_lock table_lock(mutex_);
-    Loaded& loaded = loaded_[key];
-    table_lock.unlock();
-
-    const std::lock_guard lock(loaded.mutex);
-    if (!loaded.module && !entries.empty()) loaded.module = load_(source, entries);
-    return loaded.module;
+    for (const Entry& entry : entries) {
+      FUSILE_CHECK(entry.dynamic_shared_bytes <= gpu_.shared_bytes, entry.name);
+      key += text(' ', entry.dynamic_shared_bytes);
+    }
+    const std::shared_ptr<Loaded> loaded = find_or_add(key);
+    const std::lock_guard lock(loaded->mutex);
+    if (!loaded->module) loaded->module = load_(source, entries);
+    return [loaded](auto... arguments) { loaded->module(arguments...); };
   }
 
   struct Loaded {
     std::mutex mutex;
     Module module;
   };
+
+  std::shared_ptr<Loaded> find_or_add(const std::string& key) const {
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<Loaded> loaded = loaded_[key].lock();
+    if (loaded) return loaded;
+    std::erase_if(loaded_, [](const auto& entry) { return entry.second.expired(); });
+    loaded_[key] = loaded = std::make_shared<Loaded>();
+    return loaded;
+  }
+
   Gpu gpu_;
   std::string hardware_;
   Loader load_;
   mutable std::mutex mutex_;
-  mutable std::unordered_map<std::string, Loaded> loaded_;
+  mutable std::unordered_map<std::string, std::weak_ptr<Loaded>> loaded_;
 };
 
 }  // namespace

@@ -36,6 +36,9 @@ struct Driver {
   int (*push_context)(void* context) = library["cuCtxPushCurrent_v2"];
   int (*pop_context)(void** context) = library["cuCtxPopCurrent_v2"];
   int (*load_module)(void** module, const void* image) = library["cuModuleLoadData"];
+  int (*unload_module)(void* module) = library["cuModuleUnload"];
+  int (*wait_for_context)() = library["cuCtxSynchronize"];
+  int (*get_capture_status)(void* stream, int* status) = library["cuStreamIsCapturing"];
   int (*get_function)(void** function, void* module, const char* name) = library["cuModuleGetFunction"];
   int (*set_attribute)(void* function, int attribute, int value) = library["cuFuncSetAttribute"];
   int (*allocate)(void** memory, size_t bytes, void* stream) = library["cuMemAllocAsync"];
@@ -75,31 +78,48 @@ Gpu Context::describe() const {
     check(driver().get_attribute(&value, attribute, device_), "querying the device");
     return value;
   };
-  const double transfers_per_second = 2e3 * get(Attribute::MemoryClockKilohertz);  // one on each edge of the clock
+  // These only feed estimates, and a slice of a GPU or a virtual one may not have them.
+  const auto get_or_zero = [&](Attribute attribute) {
+    int value = 0;
+    return driver().get_attribute(&value, attribute, device_) == 0 ? value : 0;
+  };
+  const double transfers_per_second = 2e3 * get_or_zero(Attribute::MemoryClockKilohertz);  // on both edges of the clock
   const int architecture = 10 * get(Attribute::CapabilityMajor) + get(Attribute::CapabilityMinor);
-  return {.architecture = architecture,
-          .multiprocessors = get(Attribute::Multiprocessors),
-          .threads_per_multiprocessor = get(Attribute::ThreadsPerMultiprocessor),
-          .cycles_per_second = 1e3 * get(Attribute::ClockKilohertz),
-          .bytes_per_second = transfers_per_second * get(Attribute::MemoryBusBits) / 8,
-          .parameter_bytes = driver_version() >= 12010 ? size_t{32764} : size_t{4096},  // the limit rose in CUDA 12.1
-          .shared_bytes = get(Attribute::SharedBytesOnRequest),
-          // A driver that is older than Hopper does not know the attribute.
-          .has_clusters = architecture >= 90 && get(Attribute::ClusterLaunch) != 0};
+  return completed(
+      {.architecture = architecture,
+       .multiprocessors = get(Attribute::Multiprocessors),
+       .threads_per_multiprocessor = get(Attribute::ThreadsPerMultiprocessor),
+       .cycles_per_second = 1e3 * get_or_zero(Attribute::ClockKilohertz),
+       .bytes_per_second = transfers_per_second * get_or_zero(Attribute::MemoryBusBits) / 8,
+       .parameter_bytes = driver_version() >= 12010 ? size_t{32764} : size_t{4096},  // the limit rose in CUDA 12.1
+       .shared_bytes = get(Attribute::SharedBytesOnRequest),
+       // A driver that is older than Hopper does not know the attribute.
+       .has_clusters = architecture >= 90 && get(Attribute::ClusterLaunch) != 0});
 }
 
-std::vector<void*> Context::load(const std::string& cubin, const std::vector<Entry>& entries) const {
+void* Context::load(const std::string& image) const {
   const CurrentContext current(*this);
   void* module = nullptr;
-  check(driver().load_module(&module, cubin.data()), "loading a kernel");
-  std::vector<void*> functions(entries.size());
-  for (size_t i = 0; i < entries.size(); ++i) {
-    check(driver().get_function(&functions[i], module, entries[i].name.c_str()), "loading a kernel");
-    if (const auto bytes = static_cast<int>(entries[i].dynamic_shared_bytes); bytes > kMaxSharedBytes) {
-      check(driver().set_attribute(functions[i], kMaxDynamicSharedBytes, bytes), "asking for shared memory");
-    }
+  check(driver().load_module(&module, image.c_str()), "loading a kernel");
+  return module;
+}
+
+void* Context::function(void* module, const Entry& entry) const {
+  const CurrentContext current(*this);
+  void* function = nullptr;
+  check(driver().get_function(&function, module, entry.name.c_str()), "loading a kernel");
+  if (const auto bytes = static_cast<int>(entry.dynamic_shared_bytes); bytes > kMaxSharedBytes) {
+    check(driver().set_attribute(function, kMaxDynamicSharedBytes, bytes), "asking for shared memory");
   }
-  return functions;
+  return function;
+}
+
+void Context::unload(void* module) const {
+  if (driver().push_context(handle_) != 0) return;
+  // A device that has failed says so to whoever uses it next.
+  if (driver().wait_for_context() == 0) driver().unload_module(module);
+  void* popped = nullptr;
+  driver().pop_context(&popped);
 }
 
 CurrentContext::CurrentContext(const Context& context) {
@@ -143,6 +163,13 @@ std::shared_ptr<void> allocate_on_stream(size_t bytes, void* stream) {
 void copy_and_wait(void* to, const void* from, size_t bytes, void* stream) {
   check(driver().copy(to, from, bytes, stream), "copying");
   check(driver().wait(stream), "waiting for the stream");
+}
+
+bool is_capturing(void* stream) {
+  int status = 0;
+  // The default stream cannot be captured, and refuses the question while another is.
+  if (stream != nullptr) check(driver().get_capture_status(stream, &status), "querying a stream");
+  return status != 0;
 }
 
 void launch(void* function, unsigned blocks, unsigned threads, unsigned shared_bytes, void** arguments, void* stream) {

@@ -20,9 +20,12 @@ class Context {
 
   Gpu describe() const;
 
-  /// The CUfunction for each entry. The code is never unloaded, since a CUDA graph that the user captured may launch it
-  /// after its kernel is gone.
-  std::vector<void*> load(const std::string& cubin, const std::vector<Entry>& entries) const;
+  /// The CUmodule for a cubin or PTX.
+  void* load(const std::string& image) const;
+  /// The CUfunction, ready to be launched with the entry's shared memory.
+  void* function(void* module, const Entry& entry) const;
+  /// Waits for the device, which may still be running the module. In a child of `fork` it does nothing.
+  void unload(void* module) const;
 
  private:
   friend class CurrentContext;
@@ -51,6 +54,9 @@ int device_count();
 std::shared_ptr<void> allocate_on_stream(size_t bytes, void* stream);
 /// Between any two kinds of memory, after the stream's earlier work.
 void copy_and_wait(void* to, const void* from, size_t bytes, void* stream);
+
+/// Whether what is queued on the stream goes into a CUDA graph.
+bool is_capturing(void* stream);
 
 /// Queues a launch and returns. The arguments are copied. The function's context must be current.
 void launch(void* function, unsigned blocks, unsigned threads, unsigned shared_bytes, void** arguments, void* stream);

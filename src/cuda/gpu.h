@@ -32,4 +32,19 @@ struct Gpu {
   int64_t resident_threads() const { return int64_t{multiprocessors} * threads_per_multiprocessor; }
 };
 
+/// The description that the driver gave, made safe to plan with. That of a MIG slice may lack rates, or have the
+/// memory's rate of the whole GPU. And the CUDA guide warns that a small slice cannot hold a cluster of the full size.
+inline Gpu completed(Gpu gpu) {
+  constexpr double kUsualClock = 1.5e9;
+  /// In bytes per cycle and multiprocessor.
+  constexpr double kUsualRate = 12;
+  constexpr double kHighestRate = 64;
+  if (gpu.cycles_per_second <= 0) gpu.cycles_per_second = kUsualClock;
+  const double cycles = gpu.cycles_per_second * gpu.multiprocessors;
+  if (gpu.bytes_per_second <= 0 || gpu.bytes_per_second > kHighestRate * cycles)
+    gpu.bytes_per_second = kUsualRate * cycles;
+  gpu.has_clusters &= gpu.multiprocessors > 2 * kMaxClusterBlocks;
+  return gpu;
+}
+
 }  // namespace fusile::cuda

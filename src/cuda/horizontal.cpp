@@ -12,6 +12,7 @@
 #include "cuda/transpose.h"
 #include "kernel/axis_order.h"
 #include "kernel/traffic.h"
+#include "support/error.h"
 #include "support/text.h"
 
 namespace fusile::cuda {
@@ -32,14 +33,14 @@ struct Family {
 class BundleKernel final : public Kernel {
  public:
   BundleKernel(Device device, std::vector<Family> families, size_t words, int threads, bool abreast, std::string source,
-               const Loader& load)
+               Module module)
       : device_(device),
         families_(std::move(families)),
         words_(words),
         threads_(threads),
         abreast_(abreast),
         source_(std::move(source)),
-        module_(load(source_, {Entry{kName}})) {}
+        module_(std::move(module)) {}
 
   void run(std::span<void* const> buffers, std::span<const int64_t> sizes, Launcher& launcher) const override {
     Table table(words_);
@@ -124,7 +125,10 @@ std::pair<Launch, Expr> lower_member(const Body& body, const Facts& facts, const
   }
   Launches lowered;
   if (body.has_reduction()) {
-    Reduction how = choose_reduction(body, facts, gpu);
+    const std::vector<Schedule> others = alternative_reductions(body, gpu);
+    const int64_t choice = schedule.knobs.at("reduction");
+    Reduction how =
+        choice == 0 ? choose_reduction(body, facts, gpu) : Reduction::from(others[(choice - 1) % others.size()]);
     how.split = 1;
     lowered = lower(body, facts, how);
   } else {
@@ -161,7 +165,8 @@ std::vector<Schedule> bundle_schedules(const Bundle& bundle, const Gpu& gpu) {
                      {"lanes", lanes},
                      {"unroll", unroll},
                      {"band", band},
-                     {"table_words", table_words}}};
+                     {"table_words", table_words},
+                     {"reduction", 0}}};
   };
   // Threads take more steps only once they queue for the device.
   const auto steps = static_cast<int64_t>(std::bit_ceil<uint64_t>(points / gpu.resident_threads() / 16 + 1));
@@ -170,8 +175,15 @@ std::vector<Schedule> bundle_schedules(const Bundle& bundle, const Gpu& gpu) {
   const bool abreast = bundle.abreast && !has_tiles;
   const int64_t unroll = std::min<int64_t>(steps, abreast ? 16 : 4);
   const size_t words = Table::words_for(members, arguments);
-  return {schedule_of(abreast, abreast || has_tiles ? kTiledThreads : 128, 8, unroll, unroll, words),
-          schedule_of(true, 32, 2, 2, 6, words), schedule_of(false, 8, 4, 1, 1, Table::words_for(2, 2 * longest))};
+  std::vector schedules{schedule_of(abreast, abreast || has_tiles ? kTiledThreads : 128, 8, unroll, unroll, words),
+                        schedule_of(true, 32, 2, 2, 6, words),
+                        schedule_of(false, 8, 4, 1, 1, Table::words_for(2, 2 * longest))};
+  // Reductions can also have each of the schedules that one would be tried with alone, counted from 1.
+  if (const Body& body = bundle.families[0].body; body.has_reduction()) {
+    for (auto choice = std::ssize(alternative_reductions(body, gpu)); choice > 0; --choice)
+      schedules.emplace_back(Schedule(schedules[0])).knobs["reduction"] = choice;
+  }
+  return schedules;
 }
 
 std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts, const Schedule& schedule,
@@ -190,10 +202,16 @@ std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Fac
   }
   const int threads = abreast ? schedule.knob("threads") : functions[0].threads;
   const size_t words = schedule.knobs.at("table_words");
+  Entry entry{kName};
+  for (const Launch& function : functions) {
+    FUSILE_CHECK((abreast || function.threads == threads) && function.cluster == functions[0].cluster, schedule);
+    entry.dynamic_shared_bytes = std::max(entry.dynamic_shared_bytes, dynamic_shared_bytes(function));
+  }
   std::string source =
       print(functions, Linkage::Inline) + Table::print_kernel(kName, functions, words, threads, abreast);
+  Module module = load(source, {entry});
   return std::make_unique<BundleKernel>(bundle.families[0].body.device, std::move(families), words, threads, abreast,
-                                        std::move(source), load);
+                                        std::move(source), std::move(module));
 }
 
 }  // namespace fusile::cuda

@@ -1,5 +1,6 @@
 #include "cuda/nvrtc.h"
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -9,7 +10,8 @@
 namespace fusile::cuda {
 namespace {
 
-constexpr int kInvalidOption = 5;  // NVRTC_ERROR_INVALID_OPTION
+/// Generated code passes its tables as `__grid_constant__` parameters, which came with Volta.
+constexpr int kOldestArchitecture = 70;
 
 struct Nvrtc {
   Library library{{"libnvrtc.so.13", "libnvrtc.so.12"},
@@ -22,6 +24,10 @@ struct Nvrtc {
   int (*compile)(void* program, int option_count, const char* const* options) = library["nvrtcCompileProgram"];
   int (*log_size)(void* program, size_t* size) = library["nvrtcGetProgramLogSize"];
   int (*log)(void* program, char* log) = library["nvrtcGetProgramLog"];
+  int (*architecture_count)(int* count) = library["nvrtcGetNumSupportedArchs"];
+  int (*architectures)(int* ascending) = library["nvrtcGetSupportedArchs"];
+  int (*ptx_size)(void* program, size_t* size) = library["nvrtcGetPTXSize"];
+  int (*ptx)(void* program, char* ptx) = library["nvrtcGetPTX"];
   int (*cubin_size)(void* program, size_t* size) = library["nvrtcGetCUBINSize"];
   int (*cubin)(void* program, char* cubin) = library["nvrtcGetCUBIN"];
 };
@@ -47,16 +53,17 @@ std::string fetch(void* program, int (*get_size)(void*, size_t*), int (*get)(voi
   return bytes;
 }
 
-std::string run_compiler(const std::string& source, const std::vector<const char*>& options, int architecture) {
+std::string run_compiler(const std::string& source, const std::vector<const char*>& options, bool gives_ptx) {
   void* program = nullptr;
   check(nvrtc().create(&program, source.c_str(), "fusile.cu", 0, nullptr, nullptr));
   const std::unique_ptr<void, DestroyProgram> owner(program);
 
   const int status = nvrtc().compile(program, static_cast<int>(options.size()), options.data());
-  if (status == 0) return fetch(program, nvrtc().cubin_size, nvrtc().cubin);
+  if (status == 0)
+    return gives_ptx ? fetch(program, nvrtc().ptx_size, nvrtc().ptx)
+                     : fetch(program, nvrtc().cubin_size, nvrtc().cubin);
   std::string log = fetch(program, nvrtc().log_size, nvrtc().log);
   std::erase(log, '\0');
-  if (status == kInvalidOption) throw Error(text("This NVRTC cannot compile for sm_", architecture, ": ", log));
   FUSILE_FAIL(nvrtc().describe(status), "\n", log, "\n", source);
 }
 
@@ -71,15 +78,28 @@ std::pair<int, int> version() {
 
 std::string nvrtc_version() { return text(version().first, '.', version().second); }
 
-std::string compile_to_cubin(const std::string& source, int architecture) {
-  const std::string target = text("--gpu-architecture=sm_", architecture);
+int compiled_architecture(int architecture) {
+  int count = 0;
+  check(nvrtc().architecture_count(&count));
+  std::vector<int> known(count);
+  check(nvrtc().architectures(known.data()));
+  const int oldest = std::max(known.at(0), kOldestArchitecture);
+  require(architecture >= oldest, "with NVRTC ", nvrtc_version(), ", Fusile needs sm_", oldest, " or newer, not sm_",
+          architecture);
+  return *std::prev(std::ranges::upper_bound(known, architecture));
+}
+
+std::string compile_image(const std::string& source, int architecture) {
+  const int known = compiled_architecture(architecture);
+  const bool gives_ptx = known != architecture;
+  const std::string target = text("--gpu-architecture=", gives_ptx ? "compute_" : "sm_", known);
   // Division and square root are IEEE by default, and subnormals are kept.
   std::vector<const char*> options{target.c_str(), "--std=c++17", "--fmad=false", "--disable-warnings"};
   // This skips declaring textures and the device runtime, which is much of a small kernel's time.
   if (version() >= std::pair(12, 4)) options.push_back("--minimal");
 
   const std::string key = text("NVRTC ", nvrtc_version(), ' ', join(options, " "), '\n', source);
-  return Cache::from_environment().find_or_make(key, [&] { return run_compiler(source, options, architecture); });
+  return Cache::from_environment().find_or_make(key, [&] { return run_compiler(source, options, gives_ptx); });
 }
 
 }  // namespace fusile::cuda

@@ -74,7 +74,8 @@ class FunctionPrinter {
       if (buffer.space == Code::Buffer::Space::Argument) continue;
       if (buffer.space == Code::Buffer::Space::Shared && launch_.has_dynamic_shared) {
         const std::string type = memory_type(buffer.dtype);
-        line(type, "* const b", id, " = (", type, "*)(", speller_.dynamic_shared(), " + ", supplied, ");");
+        line(type, "* const b", id, " = (", type, "*)(", speller_.dynamic_shared(), " + ", supplied, ");  // ends at ",
+             supplied + padded_bytes(buffer));
         supplied += padded_bytes(buffer);
         continue;
       }

@@ -87,11 +87,11 @@ constexpr const char* kCosine = R"(__device__ inline float cosine(float x) {
 
 constexpr const char* kRough = R"(#ifdef __CUDA_ARCH__
 __device__ inline float rough_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  asm("ex2.approx.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
   return x;
 }
 __device__ inline float rough_sigmoid(float x) {
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + rough_exp(-x)));
+  asm("rcp.approx.f32 %0, %1;" : "=f"(x) : "f"(1 + rough_exp(-x)));
   return x;
 }
 #endif

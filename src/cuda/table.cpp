@@ -36,8 +36,10 @@ void Table::add(size_t family, int64_t units, std::span<void* const> buffers, st
 
 std::string Table::print_kernel(const std::string& name, std::span<const Launch> families, size_t words, int threads,
                                 bool abreast) {
+  const int cluster = families[0].cluster;
   std::string source = text("\nstruct Table { union { void* pointer; long long number; } at[", words, "]; };\n",
-                            "extern \"C\" __global__ void __launch_bounds__(", threads, ") ", name,
+                            "extern \"C\" __global__ void __launch_bounds__(", threads, ") ",
+                            cluster > 1 ? text("__cluster_dims__(", cluster, ", 1, 1) ") : "", name,
                             "(const __grid_constant__ Table table) {\n");
   if (abreast) {
     source += text("  const unsigned long long position = blockIdx.x * ", threads, "ull + threadIdx.x;\n",

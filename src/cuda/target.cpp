@@ -2,6 +2,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/driver.h"
+#include "cuda/module.h"
 #include "cuda/nvrtc.h"
 
 namespace fusile::cuda {
@@ -9,11 +10,9 @@ namespace fusile::cuda {
 std::shared_ptr<const Target> make_target(int device_index) {
   const auto context = std::make_shared<const Context>(device_index);
   const Gpu gpu = context->describe();
-  return make_backend(gpu, [=](const std::string& source, const std::vector<Entry>& entries) -> Module {
-    const std::vector<void*> functions = context->load(compile_to_cubin(source, gpu.architecture), entries);
-    return [=](int entry, unsigned blocks, unsigned threads, void** arguments, void* stream) {
-      launch(functions[entry], blocks, threads, entries[entry].dynamic_shared_bytes, arguments, stream);
-    };
+  compiled_architecture(gpu.architecture);  // refuses a GPU that is too old
+  return make_backend(gpu, [=](const std::string& source, const std::vector<Entry>& entries) {
+    return load_module(context, compile_image(source, gpu.architecture), entries);
   });
 }
 

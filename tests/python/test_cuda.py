@@ -1,5 +1,6 @@
 """What only a real GPU can show. The generated CUDA itself is tested without one, in tests/cpp/cuda."""
 
+import gc
 import subprocess
 import sys
 import threading
@@ -242,3 +243,29 @@ def test_activations_are_as_accurate_as_eagers_for_every_16_bit_float(fn, dtype)
     our_error, eagers_error = ((each - exact)[is_finite].abs() for each in (ours, eagers))
     # A result that lies almost halfway between two floats may round either way.
     assert (our_error <= eagers_error + 1e-7 + 1e-6 * exact[is_finite].abs()).all()
+
+
+@pytest.mark.parametrize("width", [10496, 12288, 40000, 131072])
+def test_wide_reductions_side_by_side(width):
+    def fn(*inputs):
+        return [x.var(1) for x in inputs[:2]] + [x.softmax(1) for x in inputs[2:4]] + [x.argmax(1) for x in inputs[4:]]
+
+    inputs = [torch.randn(264, width, device="cuda") for _ in range(6)]
+    torch.testing.assert_close(torch.compile(fn, backend="fusile")(*inputs), fn(*inputs), atol=1e-4, rtol=1e-3)
+
+
+def test_code_is_unloaded_unless_a_cuda_graph_holds_it():
+    x = torch.ones(1024, device="cuda")
+    captured = torch.compile(lambda x: x * 3 + 17, backend="fusile")
+    captured(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = captured(x)
+    for _ in range(2):
+        assert torch.compile(lambda x: x * 5 + 17, backend="fusile")(x)[0] == 22
+        captured = None
+        torch.compiler.reset()
+        gc.collect()
+        fusile.empty_cache()
+    graph.replay()
+    assert y[0] == 20

@@ -160,7 +160,7 @@ TEST_P(Nvrtc, CompilesEveryOperationAndSchedule) {
   }
   for (const DType dtype : {DType::Float16, DType::BFloat16, DType::Float64}) cases.push_back(every_conversion(dtype));
   for (const Case& test : cases) {
-    EXPECT_THAT(compile_to_cubin(choose(test).source, GetParam()), testing::StartsWith("\177ELF")) << test.name;
+    EXPECT_THAT(compile_image(choose(test).source, GetParam()), testing::StartsWith("\177ELF")) << test.name;
   }
 }
 
@@ -171,12 +171,12 @@ TEST_P(Nvrtc, CompilesClustersAndStashes) {
   const auto found = std::ranges::find(stashes, gpu.has_clusters,
                                        [](const Choice& choice) { return choice.schedule.knobs.at("cluster") > 1; });
   ASSERT_NE(found, stashes.end());
-  EXPECT_THAT(compile_to_cubin(found->source, GetParam()), testing::StartsWith("\177ELF"));
+  EXPECT_THAT(compile_image(found->source, GetParam()), testing::StartsWith("\177ELF"));
 }
 
 TEST(NvrtcErrors, NameTheCause) {
-  EXPECT_THAT([] { compile_to_cubin("", 11); }, testing::ThrowsMessage<Error>(HasSubstr("sm_11")));
-  EXPECT_THAT([] { compile_to_cubin("int x = missing;", 80); },
+  EXPECT_THAT([] { compile_image("", 11); }, testing::ThrowsMessage<Error>(HasSubstr("sm_11")));
+  EXPECT_THAT([] { compile_image("int x = missing;", 80); },
               testing::ThrowsMessage<InternalError>(HasSubstr("\"missing\" is undefined")));
 }
 

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -29,6 +30,24 @@ unsigned cluster_of(const std::string& source, const std::string& name) {
     if (source.find(text("__cluster_dims__(", blocks, ", 1, 1) ", name, '(')) != std::string::npos) return blocks;
   }
   return 1;
+}
+
+/// The numbers that follow each occurrence of `label`.
+std::vector<int64_t> numbers_after(const std::string& source, const std::string& label) {
+  std::vector<int64_t> numbers;
+  for (size_t at = 0; (at = source.find(label, at)) != std::string::npos;)
+    numbers.push_back(std::stoll(source.substr(at += label.size(), 20)));
+  return numbers;
+}
+
+/// The threads that a function is compiled for. It also checks that launches supply the shared memory that the source
+/// uses, and ask for no more than the device has.
+int64_t checked_bound(const std::string& source, const std::vector<Entry>& entries, size_t entry) {
+  const int64_t supplied = std::ranges::max(entries, {}, &Entry::dynamic_shared_bytes).dynamic_shared_bytes;
+  for (const int64_t end : numbers_after(source, "// ends at "))
+    FUSILE_CHECK(end <= supplied, "a launch lacks shared memory");
+  FUSILE_CHECK(supplied <= kEmulatedGpu.shared_bytes, "a launch asks for too much shared memory");
+  return numbers_after(source, "__launch_bounds__(").at(entry);
 }
 
 class TemporaryDirectory {
@@ -103,8 +122,13 @@ std::shared_ptr<const Target> make_emulator() {
   return make_backend(kEmulatedGpu, [=](const std::string& source, const std::vector<Entry>& entries) -> Module {
     const size_t first = emulator->add(source, entries);
     std::vector<unsigned> clusters;
-    for (const Entry& entry : entries) clusters.push_back(cluster_of(source, entry.name));
+    std::vector<int64_t> bounds;
+    for (const Entry& entry : entries) {
+      clusters.push_back(cluster_of(source, entry.name));
+      bounds.push_back(checked_bound(source, entries, bounds.size()));
+    }
     return [=](int entry, unsigned blocks, unsigned threads, void** arguments, void* /*stream*/) {
+      FUSILE_CHECK(threads <= bounds[entry], "a launch has more threads than its kernel was compiled for");
       const auto shared_bytes = static_cast<size_t>(entries[entry].dynamic_shared_bytes);
       emulator->launch(first + entry, {blocks, threads, clusters[entry], shared_bytes}, arguments);
     };
