@@ -17,6 +17,7 @@ import time
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fusile._pytorch import Role
 from fusile._walk import compile_graph
 
 MOST_GROWTH = 15
@@ -58,7 +59,7 @@ def compile_seconds(function, count, device, repeats):
     for _ in range(repeats):
         gc.collect()
         start = time.process_time()
-        compile_graph(module)
+        compile_graph(module, Role(weights=()))
         times.append(time.process_time() - start)
     return min(times)
 

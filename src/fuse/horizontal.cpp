@@ -61,6 +61,7 @@ class Batcher {
 
   std::vector<std::vector<int>> run() && {
     for (int step = 0; step < fusion_.steps.size(); ++step) {
+      if (step > 0 && fusion_.steps[step].segment != fusion_.steps[step - 1].segment) release_all();
       std::set<int> needed;
       for (const int before : fusion_.steps[step].predecessors) {
         const auto batch = waiting_.find(batch_of_[before]);
@@ -74,7 +75,7 @@ class Batcher {
         launches_.push_back({step});
       }
     }
-    while (!waiting_.empty()) release(waiting_.begin()->first);
+    release_all();
     return std::move(launches_);
   }
 
@@ -164,6 +165,10 @@ class Batcher {
       const auto has_pieces = [](const auto& entry) { return entry.second.traits.whole >= 0; };
       release(std::ranges::min_element(waiting_, {}, has_pieces)->first);
     }
+  }
+
+  void release_all() {
+    while (!waiting_.empty()) release(waiting_.begin()->first);
   }
 
   void release(int id) {

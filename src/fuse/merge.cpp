@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "fuse/cost.h"
+#include "fuse/roots.h"
 #include "graph/growth.h"
 #include "kernel/product.h"
 #include "support/error.h"
@@ -30,6 +31,7 @@ struct Verdict {
   std::shared_ptr<Plan::Source> source;
   double seconds = 0;
   double bytes = 0;
+  int code_size = 0;
   /// The points of the whole domain, and of its kept axes.
   Expr points = 1;
   Expr rows = 1;
@@ -52,16 +54,40 @@ bool has_small_indices(const Graph& group) {
   return true;
 }
 
+int divisions_in(const Expr& index) {
+  int count = index.kind() == Expr::Kind::FloorDiv || index.kind() == Expr::Kind::Mod ? 1 : 0;
+  for (const Expr& operand : index.operands()) count += operand.mentions(Role::Axis) ? divisions_in(operand) : 0;
+  return count;
+}
+
+/// About how much code the body makes. A vector's lanes are divided one by one.
+int code_size(const Body& body) {
+  constexpr int kTermsPerDivision = 8;
+  auto size = static_cast<int>(body.terms.size());
+  for (const Term& term : body.terms) {
+    if (const auto* load = term.as<term::Load>()) size += kTermsPerDivision * divisions_in(load->offset);
+  }
+  return size;
+}
+
+/// A root is computed again for each index and each piece of a Cat that it is read through, so a chain of merges can
+/// multiply the code.
+bool multiplies_code(const Verdict& merged, const Verdict& left, const Verdict& right) {
+  constexpr int kGlue = 16;
+  return merged.code_size > std::max(kMaxGroupNodes, left.code_size + right.code_size + kGlue);
+}
+
 RefusedFusion explain(const Origin& first, const Origin& second, const Refusal& refusal) {
   return {text(first.name, " and ", second.name, ": ", refusal.reason), {first.number, second.number}};
 }
 
 class Merger {
  public:
-  Merger(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets,
-         Judge& judge)
+  Merger(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, std::span<const ValueId> fences,
+         const Targets& targets, Judge& judge)
       : graph_(graph),
         layouts_(layouts),
+        fences_(fences),
         targets_(targets),
         judge_(judge),
         extractor_(graph, layouts, roots),
@@ -91,6 +117,7 @@ class Merger {
     std::vector<int> positions(current_.size());
     for (const int step : steps_.dependencies.sort()) {
       positions[step] = static_cast<int>(fusion.steps.size());
+      current_[step].step.segment = segment_of(step);
       FusedStep& fused = fusion.steps.emplace_back(std::move(current_[step].step));
       fused.seconds = current_[step].verdict.seconds;
       for (const int before : steps_.dependencies.predecessors(step)) fused.predecessors.push_back(positions[before]);
@@ -101,6 +128,10 @@ class Merger {
 
  private:
   bool is_kernel(int step) const { return current_[step].step.source != nullptr; }
+
+  size_t segment_of(int step) const {
+    return std::ranges::upper_bound(fences_, layouts_.position_of(graph_, steps_.values[step])) - fences_.begin();
+  }
 
   /// The step absorbs what it can, but for groups of more than `most_roots`. Returns false if it passed one over.
   bool take_turn(int step, size_t most_roots) {
@@ -182,7 +213,9 @@ class Merger {
     auto analysed = analyse(group);
     if (auto* refusal = std::get_if<Refusal>(&analysed)) return std::move(*refusal);
     Body& body = std::get<Body>(analysed);
-    Verdict verdict{.seconds = estimate_seconds(body, targets_(body.device)->machine()), .bytes = distinct_bytes(body)};
+    Verdict verdict{.seconds = estimate_seconds(body, targets_(body.device)->machine()),
+                    .bytes = distinct_bytes(body),
+                    .code_size = code_size(body)};
     for (const Body::Axis& axis : body.axes) {
       verdict.points *= axis.extent;
       verdict.rows *= axis.reduced ? 1 : axis.extent;
@@ -232,6 +265,7 @@ class Merger {
     if (ours.points != theirs.points && ours.points != theirs.rows && ours.rows != theirs.points) {
       return Refusal{"their sizes differ"};
     }
+    if (segment_of(step) != segment_of(other)) return Refusal{"one kernel would keep too much memory in use"};
     if (steps_.dependencies.straddle_a_wait(step, other))
       return Refusal{"one can run while the other waits for a collective"};
     const auto reordering = steps_.dependencies.plan_merge(step, other);
@@ -245,6 +279,7 @@ class Merger {
     const Body& body = candidate.verdict.source->body;
     if (contracts(body) && !find_product(body))
       return Refusal{"a matrix product takes in only elementwise work on its results"};
+    if (multiplies_code(candidate.verdict, ours, theirs)) return Refusal{"the kernel would be too large"};
     if (auto refusal = weigh(step, other, candidate.verdict)) return refusal;
 
     steps_.dependencies.merge(step, other, *reordering);
@@ -256,6 +291,7 @@ class Merger {
 
   const Graph& graph_;
   const Layouts& layouts_;
+  std::span<const ValueId> fences_;
   const Targets& targets_;
   Judge& judge_;
   Extractor extractor_;
@@ -271,9 +307,9 @@ class Merger {
 
 }  // namespace
 
-Fusion merge_roots(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets,
-                   Judge& judge) {
-  return Merger(graph, layouts, roots, targets, judge).run();
+Fusion merge_roots(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots,
+                   std::span<const ValueId> fences, const Targets& targets, Judge& judge) {
+  return Merger(graph, layouts, roots, fences, targets, judge).run();
 }
 
 }  // namespace fusile

@@ -17,6 +17,7 @@ struct FusedStep {
   std::vector<Place> buffers = {};
   std::vector<Expr> sizes = {};
   double seconds = 0;
+  size_t segment = 0;                  ///< how many fences lie before it
   std::vector<int> predecessors = {};  ///< the positions of the steps that it must wait for
 };
 
@@ -26,8 +27,8 @@ struct Fusion {
 };
 
 /// Lets roots share a kernel with their producers, and with other readers of their inputs, wherever that is legal and
-/// `judge` agrees.
-Fusion merge_roots(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, const Targets& targets,
-                   Judge& judge);
+/// `judge` agrees, and no fence lies between them.
+Fusion merge_roots(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots,
+                   std::span<const ValueId> fences, const Targets& targets, Judge& judge);
 
 }  // namespace fusile

@@ -11,9 +11,6 @@
 namespace fusile {
 namespace {
 
-/// The estimate knows nothing of a library's workspace, or of inputs that are freed, so it must fall by a margin.
-constexpr double kWorthwhileShare = 0.9;
-
 struct Launch {
   std::set<StorageId> blocks = {};  ///< the memory that it touches, but for inputs
   std::set<int> before = {};
@@ -147,20 +144,19 @@ std::vector<Launch> describe(const std::vector<std::vector<int>>& members, const
 
 }  // namespace
 
-std::vector<std::vector<int>> order_for_memory(std::vector<std::vector<int>> launches, const Fusion& fusion,
-                                               const Graph& graph, const Layouts& layouts) {
-  // Work that overlaps a collective stays where it is.
-  if (std::ranges::any_of(layouts.calls,
-                          [&](const auto& call) { return graph[call.first].template as<op::Call>()->waits; }))
-    return launches;
+LaunchOrder order_for_memory(std::vector<std::vector<int>> launches, const Fusion& fusion, const Graph& graph,
+                             const Layouts& layouts) {
   const std::vector<Launch> described = describe(launches, fusion, graph, layouts);
   Ledger as_written(described, layouts);
   for (int launch = 0; launch < launches.size(); ++launch) as_written.run(launch);
+  // Work that overlaps a collective stays where it is.
+  const auto waits = [&](const auto& call) { return graph[call.first].template as<op::Call>()->waits; };
+  if (std::ranges::any_of(layouts.calls, waits)) return {std::move(launches), as_written.peak()};
   const Orderer other(described, layouts);
-  if (static_cast<double>(other.peak()) >= kWorthwhileShare * static_cast<double>(as_written.peak())) return launches;
+  if (!is_clearly_lower(other.peak(), as_written.peak())) return {std::move(launches), as_written.peak()};
 
-  std::vector<std::vector<int>> reordered;
-  for (const int launch : other.order()) reordered.push_back(std::move(launches[launch]));
+  LaunchOrder reordered{{}, other.peak()};
+  for (const int launch : other.order()) reordered.launches.push_back(std::move(launches[launch]));
   return reordered;
 }
 

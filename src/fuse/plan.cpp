@@ -6,6 +6,7 @@
 
 #include "fuse/describe.h"
 #include "fuse/families.h"
+#include "fuse/fences.h"
 #include "fuse/horizontal.h"
 #include "fuse/order.h"
 #include "fuse/probes.h"
@@ -30,6 +31,21 @@ void credit(Plan::KernelStep& step, const Graph& graph, const std::vector<ValueI
     step.origins.push_back(graph.origins[origin].number);
   }
   if (step.ops.empty()) step.ops.emplace_back("copy");
+}
+
+/// What the phases of fusion make of a graph.
+struct Fused {
+  Layouts layouts;
+  std::vector<bool> roots;
+  Fusion fusion;
+  LaunchOrder order;
+};
+
+Fused fuse(const Graph& graph, Layouts layouts, std::span<const ValueId> fences, const Targets& targets, Judge& judge) {
+  std::vector<bool> roots = choose_roots(graph, layouts, targets, judge);
+  Fusion fusion = merge_roots(graph, layouts, roots, fences, targets, judge);
+  LaunchOrder order = order_for_memory(share_launches(fusion, layouts, targets), fusion, graph, layouts);
+  return {std::move(layouts), std::move(roots), std::move(fusion), std::move(order)};
 }
 
 /// Turns the launches of a fusion into the steps of a plan.
@@ -169,17 +185,19 @@ Plan make_judged_plan(Graph graph, const Targets& targets, Judge& judge) {
   const auto show = [&](std::string_view pass, const std::function<std::string()>& contents) {
     if (!judge.keeps_record()) dump(pass, contents);
   };
-  const Layouts layouts = assign_layouts(graph);
+  Layouts layouts = assign_layouts(graph);
   show("layouts.txt", [&] { return describe(graph, layouts); });
-  const std::vector<bool> roots = choose_roots(graph, layouts, targets, judge);
-  show("roots.txt", [&] { return describe(graph, layouts, roots); });
-  const Fusion fusion = merge_roots(graph, layouts, roots, targets, judge);
-  show("groups.txt", [&] { return to_text(fusion); });
-  PlanWriter writer(graph, layouts, roots, targets);
-  for (const std::vector<int>& launch :
-       order_for_memory(share_launches(fusion, layouts, targets), fusion, graph, layouts))
-    writer.add(fusion, launch);
-  return std::move(writer).finish(fusion.refusals);
+  Fused best = fuse(graph, std::move(layouts), {}, targets, judge);
+  if (const std::vector<ValueId> fences = place_fences(graph, best.layouts, best.fusion, best.order.peak);
+      !fences.empty()) {
+    Fused fenced = fuse(graph, staged_at_fences(graph, best.layouts, fences), fences, targets, judge);
+    if (is_clearly_lower(fenced.order.peak, best.order.peak)) best = std::move(fenced);
+  }
+  show("roots.txt", [&] { return describe(graph, best.layouts, best.roots); });
+  show("groups.txt", [&] { return to_text(best.fusion); });
+  PlanWriter writer(graph, best.layouts, best.roots, targets);
+  for (const std::vector<int>& launch : best.order.launches) writer.add(best.fusion, launch);
+  return std::move(writer).finish(best.fusion.refusals);
 }
 
 }  // namespace fusile

@@ -111,7 +111,7 @@ Steps find_steps(const Graph& graph, const Layouts& layouts, const std::vector<b
     if (!roots[value] && !layouts.calls.contains(value)) continue;
     values.push_back(value);
     loads.push_back(roots[value] ? extractor.cone_of({&value, 1}).loaded : std::vector<ValueId>());
-    positions.push_back(layouts.original_of(graph, value));
+    positions.push_back(layouts.position_of(graph, value));
   }
   Steps steps{std::move(values), std::move(loads), Dependencies(positions)};
   order_by_memory(steps, graph, layouts);

@@ -1,10 +1,12 @@
 #include "graph/builder.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "graph/growth.h"
 #include "support/error.h"
+#include "support/floating_point.h"
 
 namespace fusile {
 namespace {
@@ -37,6 +39,13 @@ std::optional<Scalar> fold(const Graph& graph, ScalarOp op, const std::vector<Va
     default: return {};
   }
   // clang-format on
+}
+
+/// Of the two float32 values around an inexact one, that with an odd last bit. It is never a tie for fewer bits.
+double rounded_to_odd(double value) {
+  const auto nearest = static_cast<float>(value);
+  const uint32_t truncated = std::bit_cast<uint32_t>(nearest) - (std::abs(nearest) > std::abs(value) ? 1 : 0);
+  return std::bit_cast<float>(truncated | (nearest != value ? 1 : 0));
 }
 
 }  // namespace
@@ -76,6 +85,9 @@ ValueId GraphBuilder::input(int position, DType dtype, Device device, Shape size
 }
 
 ValueId GraphBuilder::constant(Scalar value, DType dtype, Device device, Shape sizes) {
+  const DefaultFloatingPoint mode;
+  if (auto* real = std::get_if<double>(&value); real != nullptr && rounds_once_ && is_half(dtype))
+    *real = rounded_to_odd(*real);
   return share({op::Constant{convert(value, dtype)}, dtype, device, std::move(sizes)});
 }
 
@@ -114,7 +126,19 @@ ValueId GraphBuilder::cast(ValueId value, DType dtype) {
       byte_size(node.dtype) > byte_size(dtype) && graph_[node.operands[0]].dtype == dtype) {
     return node.operands[0];
   }
+  if (rounds_once_ && node.dtype == DType::Float64 && is_half(dtype)) return cast(before_narrowing(value), dtype);
   return share({op::Apply{ScalarOp::Cast}, dtype, node.device, node.sizes, {value}});
+}
+
+/// As `rounded_to_odd`.
+ValueId GraphBuilder::before_narrowing(ValueId value) {
+  using enum ScalarOp;
+  const ValueId nearest = cast(value, DType::Float32);
+  if (!rounds_once_ || graph_[value].dtype != DType::Float64) return nearest;
+  const ValueId widened = cast(nearest, DType::Float64);
+  const ValueId is_too_far = apply(Lt, {apply(Abs, {value}), apply(Abs, {widened})});
+  const ValueId truncated = apply(Sub, {bitcast(nearest, DType::Int32), cast(is_too_far, DType::Int32)});
+  return bitcast(apply(Or, {truncated, cast(apply(Ne, {widened, value}), DType::Int32)}), DType::Float32);
 }
 
 ValueId GraphBuilder::bitcast(ValueId value, DType dtype) {

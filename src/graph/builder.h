@@ -13,6 +13,10 @@ namespace fusile {
 /// References to nodes do not survive adding another.
 class GraphBuilder {
  public:
+  /// With `rounds_once`, a float64 becomes the nearest 16-bit float, and not the nearest to the nearest float32.
+  explicit GraphBuilder(bool rounds_once) : rounds_once_(rounds_once) {}
+  GraphBuilder() = default;
+
   const Node& operator[](ValueId value) const { return graph_[value]; }
   Contract& contract() { return graph_.contract; }
   const Graph& graph() const { return graph_; }
@@ -32,6 +36,8 @@ class GraphBuilder {
   /// Any operation but the casts. The operands have equal sizes.
   ValueId apply(ScalarOp op, std::vector<ValueId> operands);
   ValueId cast(ValueId value, DType dtype);
+  /// The float32 from which a value is rounded to a narrower float.
+  ValueId before_narrowing(ValueId value);
   ValueId bitcast(ValueId value, DType dtype);
 
   ValueId view(ValueId value, Shape sizes, Shape map);
@@ -61,6 +67,7 @@ class GraphBuilder {
   ValueId append(Node node);
   ValueId share(Node node);
 
+  bool rounds_once_ = false;
   Graph graph_;
   std::unordered_map<std::string, ValueId> known_;
 };

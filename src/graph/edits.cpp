@@ -1,137 +1,217 @@
-// In a functional graph, `cache[2, :, 5:7] = key` reads
+// A chain is followed from its last state backwards, a step at a time. That of a mutated input must reach the input.
+// Any other ends at the first state that something still needs after the next write, and starts from a copy of that:
 //
-//   layer  = cat(cache[2, :, :5], key, cache[2, :, 7:])     a partial edit, at the place of cache[2]
-//   cache' = cat(cache[:2], layer[None], cache[3:])         a whole one, which has nothing left to write
-//
-// Starting from the input's final value at the input's place, each piece is asked whether it already lies in its slice.
+//   a = zeros, b = a with row 0, c = b with row 1, d = c with row 2, return b, d      c and d edit a copy of b
 #include "graph/edits.h"
 
-#include <algorithm>
-#include <optional>
+#include <ranges>
 
+#include "graph/edit_step.h"
 #include "graph/placer.h"
 
 namespace fusile {
 namespace {
 
-/// How deep partial edits may nest within one whole one.
-constexpr int kMaxNesting = 64;
+/// Up to this many writes of slices cost less as choices inside the kernels that read the result.
+constexpr int kMaxFusedWrites = 4;
+/// Each slice that joins others is compared with them all.
+constexpr size_t kMaxJoinedSlices = 128;
 
-bool is_edit(const Node& node) { return node.is<op::Cat>() || node.is<op::Scatter>() || overwritten_operand(node); }
-
-/// Some edits, and the earlier state of the whole input that they start from.
-struct Chain {
-  ValueId start;
-  std::vector<std::pair<ValueId, Edit>> edits = {};
-};
-
-class ChainFinder {
- public:
-  ChainFinder(const Graph& graph, ValueId input)
-      : graph_(graph),
-        input_(input),
-        whole_{-1, graph[input].dtype, graph[input].sizes, {graph[input].as<op::Input>()->strides, 0}} {}
-
-  /// The edits that lead from the input to `value`, or none.
-  std::map<ValueId, Edit> find(ValueId value) const {
-    std::map<ValueId, Edit> edits;
-    while (value != input_) {
-      const std::optional<Chain> chain = is_edit(graph_[value]) ? edit_at(value, whole_, 0) : held_at(value, whole_, 0);
-      if (!chain) return {};
-      for (const auto& edit : chain->edits) {
-        if (!edits.insert(edit).second) return {};
-      }
-      value = chain->start;
-    }
-    return edits;
+/// The elements from the first of a place to its last, leaving out the strides that are multiples of `period`.
+Expr reach_within(const Place& place, const Expr& period) {
+  Shape sizes = place.sizes;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (exact_div(place.layout.strides[dim], period)) sizes[dim] = 1;
   }
+  return span_of(sizes, place.layout.strides);
+}
 
- private:
-  std::optional<Chain> held_at(ValueId value, const Place& place, int nesting) const {
-    const Node& node = graph_[value];
-    const ValueId base = base_of(graph_, value);
-    if (nesting > kMaxNesting || (base != input_ && !is_edit(graph_[base]))) return {};
-    if (graph_[base].sizes == whole_.sizes) {
-      const std::optional<Place> seen = base == value ? whole_ : view_of(whole_, node);
-      return seen && same_elements(*seen, place.layout) ? std::optional(Chain{base}) : std::nullopt;
-    }
-    const std::optional<Place> inner = base == value ? place : operand_place(node, graph_[base], place);
-    return inner ? edit_at(base, *inner, nesting + 1) : std::nullopt;
-  }
-
-  std::optional<Chain> edit_at(ValueId value, const Place& place, int nesting) const {
-    const Node& node = graph_[value];
-    if (node.is<op::Result>()) return overwritten_at(value, place, nesting);
-    const std::vector<Place> places = node.is<op::Cat>() ? piece_places(graph_, node, place) : std::vector{place};
-    Edit edit{input_, place, std::vector<bool>(node.operands.size())};
-    std::optional<Chain> result;
-    for (size_t k = 0; k < places.size(); ++k) {
-      const std::optional<Chain> chain = held_at(node.operands[k], places[k], nesting);
-      if (!chain || (result && result->start != chain->start)) continue;
-      edit.kept[k] = true;
-      if (!result) result = Chain{chain->start};
-      result->edits.insert(result->edits.end(), chain->edits.begin(), chain->edits.end());
-    }
-    if (result) result->edits.emplace_back(value, std::move(edit));
-    return result;
-  }
-
-  std::optional<Chain> overwritten_at(ValueId value, const Place& place, int nesting) const {
-    const Node& node = graph_[value];
-    if (!same_strides(place.sizes, place.layout.strides, node.as<op::Result>()->strides)) return {};
-    const ValueId old_contents = graph_[node.operands[0]].operands[*overwritten_operand(node)];
-    std::optional<Chain> chain = held_at(old_contents, place, nesting);
-    if (chain) chain->edits.emplace_back(value, Edit{input_, place, {false}});
-    return chain;
-  }
-
-  const Graph& graph_;
-  ValueId input_;
-  Place whole_;
-};
+/// Whether `left` is proven to end before `right` begins: in all, or within every step along some dimension.
+bool precedes(const Place& left, const Place& right) {
+  const Expr distance = right.layout.offset - left.layout.offset;
+  if (known_at_most(span_of(left.sizes, left.layout.strides), distance)) return true;
+  return std::ranges::any_of(left.layout.strides, [&](const Expr& period) {
+    if (period.range().min <= 1) return false;
+    const Expr shift = mod(distance, period);
+    return known_at_most(reach_within(left, period), shift) &&
+           known_at_most(shift + reach_within(right, period), period);
+  });
+}
 
 struct Use {
   ValueId user;
   int operand;
 };
 
-/// By value: its live uses, and those of its views.
-std::vector<std::vector<Use>> uses_through_views(const Graph& graph, std::span<const int> uses) {
-  std::vector<std::vector<Use>> result(graph.size());
-  for (ValueId value = 0; value < graph.size(); ++value) {
-    if (uses[value] == 0 || graph[value].is<op::View>()) continue;
-    for (int k = 0; k < graph[value].operands.size(); ++k)
-      result[base_of(graph, graph[value].operands[k])].push_back({value, k});
-  }
-  return result;
-}
+/// Edits of one tensor, as far back as they have been followed.
+struct Chain {
+  Edits::Target target;
+  std::map<ValueId, Edit> edits = {};
+  std::vector<ValueId> readers = {};
+  /// The first of the edits that write.
+  std::optional<ValueId> deadline = {};
+};
 
-/// The readers of all states of the input, unless one of them comes after its state is gone.
-std::optional<std::vector<ValueId>> timely_readers(const Graph& graph, ValueId input,
-                                                   const std::map<ValueId, Edit>& edits,
-                                                   const std::vector<std::vector<Use>>& uses) {
-  const auto outlives_its_step = [&](ValueId user) {
-    return graph[user].is<op::Reinterpret>() || std::ranges::any_of(uses[user], [&](const Use& use) {
-             const auto* result = graph[use.user].as<op::Result>();
+class EditFinder {
+ public:
+  EditFinder(const Graph& graph, std::span<const int> uses)
+      : graph_(graph), is_live_(uses), uses_(graph.size()), is_visible_(graph.size()) {
+    for (ValueId value = 0; value < graph.size(); ++value) {
+      if (uses[value] == 0 || graph[value].is<op::View>()) continue;
+      for (int k = 0; k < graph[value].operands.size(); ++k)
+        uses_[base_of(graph, graph[value].operands[k])].push_back({value, k});
+    }
+    for (const Contract::Output& output : graph.contract.outputs)
+      is_visible_[base_of(graph, output.value)] |= !output.input;
+    for (const Contract::Mutation& mutation : graph.contract.mutations)
+      is_visible_[base_of(graph, mutation.value)] = true;
+  }
+
+  Edits run() && {
+    for (const auto [input, value] : graph_.contract.mutations) {
+      const Shape& strides = graph_[input].as<op::Input>()->strides;
+      Chain chain = follow(value, strides, input);
+      const auto& [first, first_strides, owns_first] = chain.target;
+      if (first != input || !owns_first || chain.edits.empty()) continue;
+      if (!same_strides(graph_[input].sizes, first_strides, strides)) continue;
+      result_.inputs.insert(input);
+      adopt(std::move(chain));
+    }
+    std::vector<bool> is_followed(graph_.size());
+    for (ValueId value = graph_.size() - 1; value >= 0; --value) {
+      const Node& node = graph_[value];
+      const bool ends_a_chain = node.is<op::Cat>() || node.is<op::Scatter>() || overwritten_operand(node);
+      if (is_live_[value] == 0 || !ends_a_chain || is_followed[value] || result_.by_value.contains(value)) continue;
+      const Shape strides =
+          node.is<op::Result>() ? node.as<op::Result>()->strides : node.eager_strides.value_or(Shape());
+      const bool is_usable = strides.size() == node.sizes.size() && is_dense(node.sizes, strides);
+      Chain chain = follow(value, is_usable ? strides : contiguous_strides(node.sizes), {});
+      for (const auto& [edited, edit] : chain.edits) is_followed[edited] = true;
+      if (pays(chain)) adopt(std::move(chain));
+    }
+    return std::move(result_);
+  }
+
+ private:
+  /// `input` is set if the chain is to accomplish its mutation.
+  Chain follow(ValueId last, const Shape& strides, std::optional<ValueId> input) const {
+    Chain chain{{last, strides}};
+    while (chain.target.owns_first_state) {
+      const ValueId state = chain.target.first_state;
+      std::optional<EditStep> step = step_before(graph_, state, chain.target.strides);
+      if (!step) break;
+      // What the step would add to the chain.
+      Chain part{{step->start, step->start_strides}, std::move(step->edits), {}, chain.deadline};
+      for (const auto& [value, edit] : part.edits | std::views::reverse) {
+        const bool is_taken = result_.by_value.contains(value) || chain.edits.contains(value);
+        if (is_taken || (value != state && !dies_in_time(value, part, input.has_value()))) return chain;
+        if (edit.writes()) part.deadline = value;
+      }
+      const bool is_foreign =
+          graph_[step->start].is<op::Input>() ? step->start != input : result_.by_value.contains(step->start);
+      part.target.owns_first_state = !is_foreign && dies_in_time(step->start, part, input.has_value());
+      chain.target = part.target;
+      chain.edits.merge(part.edits);
+      chain.readers.insert(chain.readers.end(), part.readers.begin(), part.readers.end());
+      chain.deadline = part.deadline;
+    }
+    return chain;
+  }
+
+  /// The users of a state, but for the edits that leave it where it is.
+  std::vector<ValueId> readers_of(ValueId state, const std::map<ValueId, Edit>& edits) const {
+    std::vector<ValueId> readers;
+    for (const auto [user, operand] : uses_[state]) {
+      const auto edit = edits.find(user);
+      if (edit == edits.end() || !edit->second.kept[operand]) readers.push_back(user);
+    }
+    return readers;
+  }
+
+  /// Whether nothing needs the state after the chain's deadline. If so, its readers are added to the chain's. The
+  /// caller may see any state of an input, since it gets a copy.
+  bool dies_in_time(ValueId state, Chain& chain, bool is_of_input) const {
+    if (!chain.deadline) return true;
+    const std::vector<ValueId> readers = readers_of(state, chain.edits);
+    const auto is_late = [&](ValueId reader) { return reader > *chain.deadline || outlives_its_step(reader); };
+    if ((is_visible_[state] && !is_of_input) || std::ranges::any_of(readers, is_late)) return false;
+    for (const ValueId reader : readers) chain.readers.push_back(computed_with(reader));
+    return true;
+  }
+
+  bool outlives_its_step(ValueId user) const {
+    return graph_[user].is<op::Reinterpret>() || std::ranges::any_of(uses_[user], [&](const Use& use) {
+             const auto* result = graph_[use.user].as<op::Result>();
              return result != nullptr && result->may_alias;
            });
-  };
-  std::vector<ValueId> states{input};
-  for (const auto& [value, edit] : edits) states.push_back(value);
-  std::vector<ValueId> readers;
-  ValueId deadline = graph.size();
-  std::ranges::reverse(states);
-  for (const ValueId state : states) {
-    for (const auto [user, operand] : uses[state]) {
-      const auto edit = edits.find(user);
-      if (edit != edits.end() && edit->second.kept[operand]) continue;
-      if (deadline < graph.size() && (user > deadline || outlives_its_step(user))) return {};
-      if (deadline < graph.size()) readers.push_back(user);
-    }
-    if (state != input && edits.at(state).writes()) deadline = state;
   }
-  return readers;
-}
+
+  /// The products of a matrix product exist only inside its sum.
+  ValueId computed_with(ValueId reader) const {
+    const auto* sum = uses_[reader].size() == 1 ? graph_[uses_[reader][0].user].as<op::Reduce>() : nullptr;
+    return sum != nullptr && sum->contracts ? uses_[reader][0].user : reader;
+  }
+
+  /// The slices that an edit writes, if it is a Cat.
+  std::vector<Place> written_slices(ValueId value, const Edit& edit) const {
+    if (!graph_[value].is<op::Cat>()) return {};
+    std::vector<Place> slices = piece_places(graph_, graph_[value], edit.place);
+    for (size_t k = slices.size(); k-- > 0;) {
+      if (edit.kept[k]) slices.erase(slices.begin() + static_cast<ptrdiff_t>(k));
+    }
+    return slices;
+  }
+
+  /// Whether a tensor that is no input is better edited in memory than computed anew.
+  bool pays(const Chain& chain) const {
+    const auto is_call = [&](const Use& use) { return graph_[use.user].is<op::Call>(); };
+    int cats = 0;
+    int writes = 0;
+    int states_in_memory = 0;
+    int64_t written_elements = 0;
+    for (const auto& [value, edit] : chain.edits) {
+      cats += graph_[value].is<op::Cat>() ? 1 : 0;
+      writes += edit.writes() ? 1 : 0;
+      states_in_memory += is_visible_[value] || std::ranges::any_of(uses_[value], is_call) ? 1 : 0;
+      for (const Place& slice : written_slices(value, edit)) written_elements += element_count(slice.sizes).hint();
+    }
+    // A scatter or a call overwrites an operand that nothing else uses in any case.
+    if (cats == 0) return !chain.readers.empty();
+    const Node& first = graph_[chain.target.first_state];
+    const bool changes_little = 2 * written_elements < element_count(first.sizes).hint();
+    const bool saves_a_copy = first.is<op::Result>() && chain.target.owns_first_state && states_in_memory > 0;
+    return cats < std::ssize(chain.edits) || writes > kMaxFusedWrites ||
+           (changes_little && (saves_a_copy || states_in_memory > 1));
+  }
+
+  void adopt(Chain chain) {
+    std::vector<Place> joined;  // the slices since the last reader
+    for (auto& [value, edit] : chain.edits) {
+      edit.target = result_.targets.size();
+      const std::vector<Place> slices = written_slices(value, edit);
+      const auto is_apart = [&](const Place& slice) {
+        return std::ranges::all_of(
+            joined, [&](const Place& other) { return precedes(other, slice) || precedes(slice, other); });
+      };
+      edit.joins_previous = !slices.empty() && !joined.empty() && joined.size() < kMaxJoinedSlices &&
+                            std::ranges::all_of(slices, is_apart);
+      if (edit.writes() && !edit.joins_previous) joined.clear();
+      joined.insert(joined.end(), slices.begin(), slices.end());
+      if (is_visible_[value] || !readers_of(value, chain.edits).empty()) joined.clear();
+    }
+    result_.targets.push_back(std::move(chain.target));
+    result_.by_value.merge(chain.edits);
+    result_.readers.insert(result_.readers.end(), chain.readers.begin(), chain.readers.end());
+  }
+
+  const Graph& graph_;
+  std::span<const int> is_live_;
+  /// By value: its live uses, and those of its views.
+  std::vector<std::vector<Use>> uses_;
+  /// By value: whether the caller gets it, or a view of it.
+  std::vector<char> is_visible_;
+  Edits result_;
+};
 
 }  // namespace
 
@@ -140,21 +220,6 @@ std::optional<int> overwritten_operand(const Node& node) {
   return result != nullptr && result->position < 0 ? std::optional(~result->position) : std::nullopt;
 }
 
-Edits find_edits(const Graph& graph, std::span<const int> uses) {
-  Edits result;
-  if (graph.contract.mutations.empty()) return result;
-  const std::vector<std::vector<Use>> users = uses_through_views(graph, uses);
-  for (const auto [input, value] : graph.contract.mutations) {
-    std::map<ValueId, Edit> edits = ChainFinder(graph, input).find(value);
-    const auto is_taken = [&](const auto& edit) { return result.by_value.contains(edit.first); };
-    if (edits.empty() || std::ranges::any_of(edits, is_taken)) continue;
-    const auto readers = timely_readers(graph, input, edits, users);
-    if (!readers) continue;
-    result.by_value.merge(edits);
-    result.inputs.insert(input);
-    result.readers.insert(result.readers.end(), readers->begin(), readers->end());
-  }
-  return result;
-}
+Edits find_edits(const Graph& graph, std::span<const int> uses) { return EditFinder(graph, uses).run(); }
 
 }  // namespace fusile

@@ -13,7 +13,9 @@ struct Census {
 void count(const Expr& expr, Census& census) {
   if (census.positions > kMaxIndexGrowth || !expr.mentions(Role::Dim)) return;
   if (expr.kind() == Expr::Kind::Variable) ++census.positions;
-  if (expr.kind() >= Expr::Kind::FloorDiv) census.is_affine = false;
+  const auto varies = [](const Expr& operand) { return operand.mentions(Role::Dim); };
+  const bool is_power = expr.kind() == Expr::Kind::Product && std::ranges::count_if(expr.operands(), varies) > 1;
+  if (expr.kind() >= Expr::Kind::FloorDiv || is_power) census.is_affine = false;
   for (const Expr& operand : expr.operands()) count(operand, census);
 }
 

@@ -42,6 +42,7 @@ class LayoutPass {
     }
     for (ValueId value = 0; value < uses_.size(); ++value) {
       if (uses_[value] > 0) place_value(value);
+      placer_.layouts().appended_for.resize(graph_.size() - uses_.size(), value);
     }
     for (const ValueId reader : edits_.readers) {
       Residence& residence = placer_.layouts().residence[reader];
@@ -96,19 +97,25 @@ class LayoutPass {
   /// Where a call finds `operand`, and leaves `result` in its stead.
   Place overwrite(ValueId operand, const Shape& strides, ValueId result) {
     const auto edit = edits_.by_value.find(result);
-    const bool in_input = edit != edits_.by_value.end();
-    Place before = in_input ? edit->second.place : to_overwrite(operand, strides);
+    const bool is_edit = edit != edits_.by_value.end();
+    Place before = is_edit ? edit->second.place : to_overwrite(operand, strides, uses_[operand] == 1);
     before.layout.strides = strides;
-    if (in_input) before.storage = latest_version(edit->second.input);
+    if (is_edit) before.storage = latest_version(edit->second);
     Place after = before;
     after.storage = placer_.next_version(before.storage);
-    if (in_input) latest_version(edit->second.input) = after.storage;
+    if (is_edit) latest_version(edit->second) = after.storage;
     placer_.settle(result, after, Residence::Given);
     return before;
   }
 
-  StorageId& latest_version(ValueId input) {
-    return latest_versions_.try_emplace(input, placer_.place_of(input).storage).first->second;
+  /// Of the tensor that the edit changes.
+  StorageId& latest_version(const Edit& edit) {
+    const auto [latest, is_new] = latest_versions_.try_emplace(edit.target);
+    if (!is_new) return latest->second;
+    const auto& [first, strides, owns_first] = edits_.targets[edit.target];
+    const bool is_mutated_input = owns_first && edits_.inputs.contains(first);
+    return latest->second =
+               (is_mutated_input ? placer_.place_of(first) : to_overwrite(first, strides, owns_first)).storage;
   }
 
   /// The place of a value that no one kernel computes.
@@ -118,7 +125,9 @@ class LayoutPass {
     if (const auto* result = node.as<op::Result>()) return returned(node, *result);
     if (const auto* how = node.as<op::Reinterpret>()) return reinterpreted(node, *how);
     if (const auto edit = edits_.by_value.find(value); edit != edits_.by_value.end()) return edited(node, edit->second);
-    if (node.is<op::Scatter>()) return scattered(node, to_overwrite(node.operands[0], placer_.natural_strides(node)));
+    if (node.is<op::Scatter>())
+      return scattered(node,
+                       to_overwrite(node.operands[0], placer_.natural_strides(node), uses_[node.operands[0]] == 1));
     if (assembler_.assembles(value)) return assembler_.assemble(value);
     return {};
   }
@@ -147,28 +156,40 @@ class LayoutPass {
   }
 
   Place edited(const Node& node, const Edit& edit) {
-    StorageId& latest = latest_version(edit.input);
+    StorageId& latest = latest_version(edit);
     Place place = edit.place;
     place.storage = latest;
     if (node.is<op::Scatter>()) {
       place = scattered(node, place);
     } else if (edit.writes()) {
-      place.storage = placer_.next_version(latest);
+      if (!edit.joins_previous) place.storage = placer_.next_version(latest);
       const std::vector<Place> slices = piece_places(graph_, node, place);
       for (size_t k = 0; k < slices.size(); ++k) {
-        if (!edit.kept[k]) placer_.write(placer_.staged(node.operands[k]), slices[k]);
+        if (!edit.kept[k]) placer_.write(piece_to_write(node.operands[k], place.storage), slices[k]);
       }
     }
     latest = place.storage;
     return place;
   }
 
-  /// Memory that holds the value, and that nothing else needs: its own if this is its only use, else a copy.
-  Place to_overwrite(ValueId value, const Shape& strides) {
+  /// A piece that reads the memory which it is written into must be complete beforehand. Whatever computes from a state
+  /// is one of the edits' readers, which are.
+  ValueId piece_to_write(ValueId piece, StorageId storage) {
+    if (placer_.reaches_input(storage)) return placer_.staged(piece);
+    const std::vector<Version>& storages = placer_.layouts().storages;
+    const bool is_state = storages[placer_.place_of(base_of(graph_, piece)).storage].memory == storages[storage].memory;
+    return is_state ? placer_.staged_copy(piece) : piece;
+  }
+
+  /// Memory that holds the value, and that nothing else needs: its own if it is dead from here on, else a copy.
+  Place to_overwrite(ValueId value, const Shape& strides, bool is_dead) {
     const Node& node = graph_[value];
     const std::optional<Place> own =
         node.is<op::View>() || node.is<op::Reinterpret>() ? std::nullopt : placer_.locate(value);
-    if (own && uses_[value] == 1 && same_elements(*own, {strides, 0}) && !placer_.reaches_input(own->storage) &&
+    // A custom operator may return a tensor that it keeps.
+    const bool may_be_kept =
+        node.is<op::Result>() && !overwritten_operand(node) && graph_[node.operands[0]].as<op::Call>()->has_effects;
+    if (own && is_dead && !may_be_kept && same_elements(*own, {strides, 0}) && !placer_.reaches_input(own->storage) &&
         placer_.layouts().storages[own->storage].viewed.empty()) {
       placer_.require(value);
       return *own;
@@ -189,7 +210,7 @@ class LayoutPass {
   Edits edits_;
   Placer placer_;
   Assembler assembler_;
-  std::map<ValueId, StorageId> latest_versions_;  ///< by input
+  std::map<size_t, StorageId> latest_versions_;  ///< by the edits' target
   /// By call and operand: the Result that the call leaves there.
   std::map<ValueId, std::map<int, ValueId>> overwritten_;
 };
@@ -208,6 +229,12 @@ std::optional<Place> view_of(const Place& place, const Node& view) {
 ValueId Layouts::original_of(const Graph& graph, ValueId value) const {
   while (value >= first_appended) value = graph[value].operands[0];
   return value;
+}
+
+ValueId Layouts::position_of(const Graph& graph, ValueId value) const {
+  const ValueId original = original_of(graph, value);
+  const bool has_user = value >= first_appended && value - first_appended < std::ssize(appended_for);
+  return has_user && graph[original].is<op::Constant>() ? appended_for[value - first_appended] : original;
 }
 
 Origin Layouts::origin_of(const Graph& graph, ValueId value) const {

@@ -39,9 +39,13 @@ struct Layouts {
   std::vector<Place> outputs;
   /// This node and all later ones were added by the pass.
   ValueId first_appended = 0;
+  /// For each of those that is there for another node's sake, in order: that node.
+  std::vector<ValueId> appended_for;
 
   /// The value itself or, for one that the pass added, what it is a copy of.
   ValueId original_of(const Graph& graph, ValueId value) const;
+  /// Where in the user's program the value belongs: with its original or, for a copy of a constant, with its user.
+  ValueId position_of(const Graph& graph, ValueId value) const;
   /// The user's operator that made the value, or what it is a copy of.
   Origin origin_of(const Graph& graph, ValueId value) const;
 };

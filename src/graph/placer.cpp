@@ -154,14 +154,17 @@ void Placer::write(ValueId value, Place place) {
   settle(copy, std::move(place), Residence::Required);
 }
 
-ValueId Placer::staged(ValueId value) {
+ValueId Placer::staged_copy(ValueId value) {
   const Node node = graph_[value];
+  const ValueId copy = append(op::Apply{ScalarOp::Copy}, node.sizes, value);
+  settle(copy, new_place(node, natural_strides(node)), Residence::Staged);
+  return copy;
+}
+
+ValueId Placer::staged(ValueId value) {
+  const Node& node = graph_[value];
   if (node.is<op::Constant>() || node.is<op::Iota>()) return value;
-  if (node.is<op::View>() || reaches_input(place_of(value).storage)) {
-    const ValueId copy = append(op::Apply{ScalarOp::Copy}, node.sizes, value);
-    settle(copy, new_place(node, natural_strides(node)), Residence::Staged);
-    return copy;
-  }
+  if (node.is<op::View>() || reaches_input(place_of(value).storage)) return staged_copy(value);
   if (layouts_.residence[value] == Residence::Optional) layouts_.residence[value] = Residence::Staged;
   return value;
 }

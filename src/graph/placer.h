@@ -40,6 +40,8 @@ class Placer {
   void write(ValueId value, Place place);
   /// The value, made complete before any input is overwritten. Fusion removes the detour where no race comes of it.
   ValueId staged(ValueId value);
+  /// The same through a copy, for a value that lies in the very memory that is overwritten.
+  ValueId staged_copy(ValueId value);
 
  private:
   ValueId append(Op op, Shape sizes, ValueId operand);

@@ -62,7 +62,7 @@ enum class ScalarOp : uint8_t {
   // Floats, within a few units in the last place.
   Rsqrt, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Sigmoid, Erf, Erfc,
   Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Pow, Atan2,
-  // The same, but for an error that may grow in step with the operand, and zero in place of a subnormal result.
+  // The same, but for an error that may grow in step with the operand.
   RoughExp, RoughSigmoid,
 };
 // clang-format on

@@ -44,5 +44,24 @@ TEST(Order, TheProgramsOrderStandsWhereThePeakWouldHardlyFall) {
   EXPECT_EQ(kinds_of(graph.plan()).front(), 'K');
 }
 
+/// The most library results that any kernel reads.
+size_t widest_sum(const Shape& sizes) {
+  Planning graph;
+  const ValueId x = graph.input(sizes);
+  ValueId total = graph.library(x);
+  for (int i = 0; i < 32; ++i) total = graph.apply(Add, {total, graph.library(x)});
+  graph.output(total);
+  size_t widest = 0;
+  for (const Plan::KernelStep& kernel : test::kernels(graph.plan()))
+    widest = std::max(widest, kernel.buffers.size() - 1);
+  return widest;
+}
+
+TEST(Fences, ALargeRunningSumIsTakenAFewTermsAtATime) { EXPECT_LE(widest_sum({4096, 4096}), 4); }
+
+TEST(Fences, ASmallOneIsOneKernel) { EXPECT_EQ(widest_sum({64, 64}), 33); }
+
+TEST(Fences, OneThatMayGrowIsTreatedAsLarge) { EXPECT_LE(widest_sum({Expr::size(0, {2, 1 << 20}, 64), 64}), 4); }
+
 }  // namespace
 }  // namespace fusile

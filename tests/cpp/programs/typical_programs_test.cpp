@@ -119,6 +119,11 @@ Graph softmax(Dice& dice, Device device) {
   return std::move(graph).finish();
 }
 
+/// Kernels of every schedule, each beside its like.
+Graph twins(Dice& dice, Device device) {
+  return reference::twice(dice.pick({softmax, softmax, softmax, permutation, rows_and_columns})(dice, device));
+}
+
 class BothTargets : public testing::TestWithParam<Device::Kind> {
  protected:
   /// All programs are compiled before any runs, which lets the emulator compile them at once.
@@ -154,6 +159,8 @@ INSTANTIATE_TEST_SUITE_P(, BothTargets, testing::Values(Device::Kind::Cpu, Devic
 
 TEST_P(BothTargets, TilePermutations) { check(permutation, 48, "transpose"); }
 TEST_P(BothTargets, BundlePiecesAndLookAlikes) { check(pieces, 12, "horizontal"); }
+TEST_P(BothTargets, BundleTwinsOfEverySchedule) { check(twins, 48, "horizontal"); }
+
 TEST_P(BothTargets, TotalColumnsInThePassOverRows) { check(rows_and_columns, 24, "reduction"); }
 TEST_P(BothTargets, SumSoftmaxOnline) { check(softmax, 18, "reduction"); }
 
@@ -169,10 +176,28 @@ TEST_P(BothTargets, ScheduleColumnSumsOfAnEmptyBatch) {
   }
 }
 
+TEST(TilesAndBundles, ReductionsShareALaunchUnderEachOfTheirSchedules) {
+  const Device device{Device::Kind::Cuda};
+  Builder graph(device);
+  const ValueId x = graph.input(DType::Float32, {3, 1200});
+  graph.output(graph.times(x, graph.reduce(ScalarOp::Max, x, {1})));
+  const Graph pair = reference::twice(std::move(graph).finish());
+  const auto emulator = cuda::make_emulator();
+  ScheduleLog log;
+  std::deque<CheckedProgram> programs;
+  for (int seed = 0; seed < 64; ++seed) programs.emplace_back(pair, make_logged(make_fickle(emulator, seed), log));
+  Dice dice(0);
+  for (const CheckedProgram& program : programs) {
+    FencedHost host(1, FencedBlock::Side::Front);
+    program.check(host, reference::random_inputs(pair, {}, dice));
+  }
+  EXPECT_TRUE(log.has_run("horizontal reduction"));
+}
+
 TEST(TilesAndBundles, CompileForEveryArchitecture) {
   for (const int architecture : {75, 80, 90}) {
     const auto compile = [&](const std::string& source, const std::vector<cuda::Entry>& /*entries*/) {
-      EXPECT_FALSE(cuda::compile_to_cubin(source, architecture).empty());
+      EXPECT_FALSE(cuda::compile_image(source, architecture).empty());
       return cuda::Module();
     };
     const auto target = cuda::make_backend({architecture, 2, 64, 1e11, 3e12, 32764}, compile);

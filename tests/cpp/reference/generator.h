@@ -70,6 +70,8 @@ class Generator {
   /// New contents for a tensor: any value, or the old ones with parts replaced or moved.
   ValueId edited(ValueId value);
   void add_mutation();
+  /// A chain of writes to a tensor that is no input.
+  void add_local_edits();
 
   Shape sizes(ValueId value) const { return builder_[value].sizes; }
   DType dtype(ValueId value) const { return builder_[value].dtype; }

@@ -43,7 +43,28 @@ RandomGraph Generator::generate() && {
       add_views(input, Shape(builder_[input].as<op::Input>()->strides), input);
     }
   }
-  return {std::move(builder_).finish(), std::move(symbols_)};
+  if (dice_.one_in(5)) add_local_edits();
+  Graph graph = std::move(builder_).finish();
+  return {dice_.one_in(6) ? twice(std::move(graph)) : std::move(graph), std::move(symbols_)};
+}
+
+Graph twice(Graph graph) {
+  const Graph first = graph;
+  const auto inputs = static_cast<int>(std::ranges::count_if(first.nodes, &Node::is<op::Input>));
+  for (Node node : first.nodes) {
+    if (auto* input = std::get_if<op::Input>(&node.op)) input->position += inputs;
+    for (ValueId& operand : node.operands) operand += first.size();
+    graph.nodes.push_back(std::move(node));
+  }
+  for (Contract::Output output : first.contract.outputs) {
+    output.value += first.size();
+    output.storage += std::ranges::max(first.contract.outputs, {}, &Contract::Output::storage).storage + 1;
+    if (output.input) *output.input += first.size();
+    graph.contract.outputs.push_back(std::move(output));
+  }
+  for (const auto [input, value] : first.contract.mutations)
+    graph.contract.mutations.push_back({input + first.size(), value + first.size()});
+  return graph;
 }
 
 ValueId Generator::step(ValueId value) {

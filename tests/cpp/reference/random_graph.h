@@ -24,6 +24,9 @@ struct IdentityCall {
 /// A graph of any primitives, with a contract. It makes no library calls but `calls`, and no input makes it fault.
 RandomGraph random_graph(uint64_t seed, Device device = {}, std::vector<IdentityCall> calls = {});
 
+/// The graph and a copy of it with inputs of its own, so that each kernel has a look-alike to share a launch with.
+Graph twice(Graph graph);
+
 /// The hints of `symbols`, and other values within their ranges that keep tensors about as small.
 Numbers hints_of(const std::vector<Expr>& symbols);
 Numbers random_values(const std::vector<Expr>& symbols, Dice& dice);

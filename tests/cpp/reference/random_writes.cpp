@@ -46,6 +46,24 @@ ValueId Generator::edited(ValueId value) {
   return values_.back();
 }
 
+void Generator::add_local_edits() {
+  ValueId value = dice_.pick(values_);
+  for (int edits = dice_.between(2, 9); edits > 0 && !sizes(value).empty(); --edits) {
+    const Shape whole = sizes(value);
+    const int dim = dice_.one_in(4) ? dice_.below(whole.size()) : 0;
+    const Expr start = floor_div(whole[dim] * (edits - 1), 9);
+    const Expr end = floor_div(whole[dim] * (edits + (dice_.one_in(6) && edits < 9 ? 1 : 0)), 9);
+    const ValueId old_part = builder_.slice(value, dim, start, end - start);
+    const ValueId part = dice_.one_in(3) ? edited(old_part) : fresh(Shape(sizes(old_part)), dtype(value));
+    const ValueId before = value;
+    value = builder_.cat(
+        {builder_.slice(before, dim, 0, start), part, builder_.slice(before, dim, end, whole[dim] - end)}, dim);
+    if (dice_.one_in(6)) value = edited(value);
+    if (dice_.one_in(6)) add_output(dice_.one_in(4) ? before : step(dice_.one_in(4) ? before : value));
+  }
+  add_output(dice_.one_in(2) ? value : step(value));
+}
+
 void Generator::add_mutation() {
   const ValueId input = dice_.pick(inputs_);
   if (std::ranges::count(builder_.contract().mutations, input, &Contract::Mutation::input) > 0) return;
