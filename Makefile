@@ -61,6 +61,7 @@ test-opinfo: .venv/.has-dev install
 	rm -f build/opinfo.jsonl
 	.venv/bin/python tests/python/opinfo.py build/opinfo.jsonl; status=$$?; \
 	.venv/bin/python tools/document_operators.py build/opinfo.jsonl > docs/operators.md && exit $$status
+	.venv/bin/python tests/python/sweep.py --jobs $(shell nproc) --values dtypes numbers
 
 # What it finds is left in build/fuzz. FUZZ_SECONDS bounds the run.
 FUZZ_SECONDS ?= 1200
@@ -74,6 +75,7 @@ fuzz: .venv/.has-build
 bench: .venv/.has-dev .venv/.has-bench install
 	.venv/bin/python benchmarks/measure.py kernels --device $(DEVICE)
 	.venv/bin/python benchmarks/measure.py models --device $(DEVICE) --backends fusile inductor aot_eager
+	.venv/bin/python benchmarks/operators.py --device $(DEVICE)
 	.venv/bin/python benchmarks/permutations.py --device $(DEVICE)
 	.venv/bin/python benchmarks/widths.py --device $(DEVICE) --plot build/widths.png
 	.venv/bin/python benchmarks/threads.py

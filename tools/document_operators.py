@@ -24,8 +24,9 @@ Composite operators such as `linear`, `cross_entropy` and `interpolate` are trac
 ## Results on OpInfo
 
 PyTorch {version}'s database of operators runs through `torch.compile(fullgraph=True)` on the CPU, with up to five
-samples of each entry. Values, strides and the arguments after the call are compared with eager's. A value outside
-`assert_close`'s tolerance is right only if it is at most twice as far from the result in float64 as eager's is.
+samples of each entry. Values, strides and the arguments after the call are compared with eager's. Values outside
+`assert_close`'s tolerance are right only if each is nearer to the result in float64 than eager's is, or if the largest
+error is at most twice eager's.
 
 | Inputs | Entries | Right | Wrong | `aot_eager` fails too | No sample | Right with no call to ATen |
 |---|---|---|---|---|---|---|
@@ -33,20 +34,15 @@ samples of each entry. Values, strides and the arguments after the call are comp
 
 "permuted" is float32 with the dimensions of each input reordered in memory. An entry has no sample if eager accepts
 none, or if none has dimensions to reorder. "gradients" is float32 with a backward pass, whose gradients are compared
-too. Random operators run with `eager_random`.
+too. "errors" are the calls that eager refuses, which must raise. Random operators run with `eager_random`.
 
-These count as wrong:
-{wrong}.
-
-The gradient of `__rpow__` is a sum of terms that cancel, and one element of it misses the tolerance, though it is
-nearer to float64 than eager's. Eager's flash attention gives other numbers on each call if the last dimension is
-not contiguous, so its verdict with permuted inputs varies from run to run.
+These count as wrong: {wrong}.
 
 ## Compiled
 
 Even these go to ATen for complex, sparse or quantized tensors, on other devices than the CPU and CUDA, and for a few
 kinds of argument, such as a mask for an index or a scatter on a GPU in deterministic mode. Matrix products and
-convolutions go there too, but for [some of float32 on the CPU](usage.md#matrix-products).
+convolutions go there too, except for [some on each device](usage.md#matrix-products).
 
 {compiled}
 
@@ -58,7 +54,8 @@ These are traced as compiled operators, by PyTorch's own decompositions.
 
 ## Left to ATen
 
-The OpInfo run called ATen for these. An operator that is nowhere on this page goes there too.
+The OpInfo run called ATen for these, and an operator that is nowhere on this page goes there too. The commonest
+[random operators](training.md#random-numbers) are listed only because of `eager_random`: by default they fuse.
 
 {left}
 """

@@ -66,7 +66,7 @@ Value threshold(const Call& call) {
 
 Value hard_shrink(const Call& call) {
   const Value x = call.operand(0);
-  return where(abs(x) <= call.operand(1), 0, x);
+  return where(abs(x) <= call.checked_operand(1), 0, x);
 }
 
 Value soft_shrink(const Call& call) {

@@ -1,4 +1,5 @@
-// The gradients of activation functions. Argument 0 is the gradient of the result.
+// The gradients of activation functions. Argument 0 is the gradient of the result. Eager's kernels differ by device in
+// which side of a comparison they give to a NaN.
 
 #include <numbers>
 
@@ -37,23 +38,31 @@ Value mish(Value gradient, Value x) {
 
 Value hard_sigmoid(Value gradient, Value x) { return where(abs(x) < 3, gradient * (1.0 / 6), 0); }
 
-Value hard_swish(Value gradient, Value x) {
-  return where(x <= -3, 0, where(x < 3, gradient * (x / 3 + 0.5), gradient));
+Value hard_swish(const Call& call) {
+  const Value gradient = call.operand(0);
+  const Value x = call.operand(1);
+  return where(x <= -3, 0, where(call.on_cpu() ? ~(x >= 3) : x < 3, gradient * (x / 3 + 0.5), gradient));
 }
 
 Value log_sigmoid(Value gradient, Value x) { return gradient * sigmoid(-x); }
 
 Value threshold(const Call& call) {
-  const Value limit = call.operand(2, call.on_cpu() ? math_dtype(call.dtype()) : call.dtype());
+  const Value limit =
+      call.on_cpu() && is_half(call.dtype()) ? call.operand(2, DType::Float32) : call.checked_operand(2);
   return where(call.operand(1) <= limit, 0, call.operand(0));
 }
 
 Value hard_tanh(const Call& call) {
   const Value x = call.operand(1);
+  if (call.on_cpu()) return where((x > call.real(2)) & (x < call.real(3)), call.operand(0), 0);
   return where((x <= call.real(2)) | (x >= call.real(3)), 0, call.operand(0));
 }
 
-Value shrink(const Call& call) { return where(abs(call.operand(1)) <= call.operand(2), 0, call.operand(0)); }
+Value shrink(const Call& call) {
+  const Value magnitude = abs(call.operand(1));
+  const Value margin = call.checked_operand(2);
+  return call.on_cpu() ? where(magnitude > margin, call.operand(0), 0) : where(magnitude <= margin, 0, call.operand(0));
+}
 
 Value leaky_relu(const Call& call) {
   decline_unless(!call.flag(3) || call.real(2) >= 0);  // the result would not tell the operand's sign
@@ -73,7 +82,7 @@ Value elu(const Call& call) {
   const double depth = call.real(1) * call.real(2);
   const double input_scale = call.real(3);
   const Value below_zero = input_scale * (is_result ? x + depth : exp(x * input_scale) * depth);
-  return call.operand(0) * where(x <= 0, below_zero, call.real(2));
+  return call.operand(0) * where(call.on_cpu() ? ~(x > 0) : x <= 0, below_zero, call.real(2));
 }
 
 Value softplus(const Call& call) {
@@ -102,7 +111,7 @@ Rules activation_backward_rules() {
       {"silu_backward", formula(silu)},
       {"mish_backward", formula(mish)},
       {"hardsigmoid_backward", formula(hard_sigmoid)},
-      {"hardswish_backward", formula(hard_swish)},
+      {"hardswish_backward", hard_swish},
       {"log_sigmoid_backward", formula(log_sigmoid)},
       {"threshold_backward", threshold},
       {"hardtanh_backward", hard_tanh},

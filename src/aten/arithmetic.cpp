@@ -35,17 +35,21 @@ bool uses_reciprocal(const Call& call) {
   return !call.on_cpu() && has_scalar_factor(call) && call.settings().divides_by_reciprocal;
 }
 
+Value alpha_of(const Call& call) {
+  return !call.on_cpu() && is_half(call.dtype()) ? unrounded(call, 2) : call.checked_operand(2);
+}
+
 Value add(const Call& call, int first, int second) {
   const Value left = addend(call, first);
   const Value right = addend(call, second);
-  const Value alpha = addend(call, 2);
+  const Value alpha = alpha_of(call);
   return alpha.literal() == 1 ? left + right : fma(alpha, right, left);
 }
 
 Value subtract(const Call& call, int first, int second) {
   const Value left = addend(call, first);
   const Value right = addend(call, second);
-  const Value alpha = addend(call, 2);
+  const Value alpha = alpha_of(call);
   return alpha.literal() == 1 ? left - right : fma(-alpha, right, left);
 }
 
@@ -105,9 +109,8 @@ Value remainder(const Call& call) {
 /// By repeated squaring, over the bits of the exponent.
 Value integer_power(const Call& call) {
   const Value base = call.operand(0);
-  const Value exponent = call.operand(1);
-  const std::optional<double> known = exponent.literal();
-  decline_unless(call.dtype() != DType::Bool && (call.is_tensor(1) || known >= 0));
+  decline_unless(call.is_tensor(1) || call.real(1) >= 0);
+  const Value exponent = call.checked_operand(1);
   const int bits = 8 * byte_size(call.dtype()) - (call.dtype() == DType::UInt8 ? 0 : 1);
   Value product = call.full(1.0, call.dtype());
   Value squared = base;
@@ -152,7 +155,7 @@ Value lerp(const Call& call) {
 }
 
 Value add_product(const Call& call) {
-  const Value scale = unrounded(call, 3);
+  const Value scale = is_float(call.dtype()) ? unrounded(call, 3) : call.checked_operand(3);
   if (scale.literal() == 1) return fma(call.operand(1), call.operand(2), call.operand(0));
   if (call.on_cpu()) return fma(scale * call.operand(1), call.operand(2), call.operand(0));
   return fma(scale, call.operand(1) * call.operand(2), call.operand(0));

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "aten/indexing.h"
 #include "aten/positions.h"
 #include "aten/rules.h"
 
@@ -67,6 +68,33 @@ Value spliced(Value x, Value part, int dim, const Expr& start) {
   return cat({x.slice(dim, 0, start), part, x.slice(dim, end, x.size(dim) - end)}, dim);
 }
 
+/// Whether to send each element of `part` to its place in `x`, and not have each element of `x` choose between the two.
+/// Choosing fuses with what makes and reads `x`, but is a pass over all of it.
+bool is_better_scattered(const Call& call, Value x, Value part) {
+  constexpr int64_t kSmallPart = 8;
+  constexpr int64_t kManyElements = 1 << 14;
+  constexpr int kMaxChoices = 3;
+  const int64_t elements = element_count(x.sizes()).hint();
+  if (elements < std::max(kManyElements, kSmallPart * element_count(part.sizes()).hint()) ||
+      call.settings().deterministic)
+    return false;
+  const Graph& graph = x.graph().graph();
+  ValueId old = x.id();
+  for (int choices = 0; graph[old].applies(ScalarOp::Select); old = graph[old].operands[2]) {
+    if (++choices == kMaxChoices) return true;
+  }
+  const Node& node = graph[x.id()];
+  return node.is<op::Result>() || node.is<op::Scatter>() || (node.is<op::Input>() && call.traced(0).views_input);
+}
+
+/// `x` with each element of `part` written at the index that `map` gives for it.
+Value scattered(const Call& call, Value x, Value part, Shape map, const Dims& dims) {
+  Selection selection{{}, {std::move(map), dims, false}};
+  for (const int dim : dims)
+    selection.indices.push_back(call.iota(std::exchange(selection.where.map[dim], 0), part.sizes()));
+  return put(call, x, selection, part);
+}
+
 /// Writes `part` over the view of `x` that the arguments from 2 on describe.
 using Write = Value (*)(const Call& call, Value x, Value part);
 
@@ -90,6 +118,11 @@ Value slice_scatter(const Call& call, Value x, Value part) {
   part.require_sizes(sizes);
   if (is_empty(part.sizes())) return x;
   if (step == 1) return spliced(x, part, dim, start);
+  if (is_better_scattered(call, x, part)) {
+    Shape map = index_of(sizes);
+    map[dim] = start + step * map[dim];
+    return scattered(call, x, part, map, {dim});
+  }
 
   decline_unless(part.size(dim).range().min > 0);  // an element of it is read everywhere
   Shape map = index_of(x.sizes());
@@ -99,17 +132,17 @@ Value slice_scatter(const Call& call, Value x, Value part) {
 }
 
 Value select_scatter(const Call& call, Value x, Value part) {
+  decline_unless(x.rank() > 0);
   const int dim = call.dim(2, x.rank());
   Shape sizes = x.sizes();
   sizes.erase(sizes.begin() + dim);
   part.require_sizes(sizes);
-  return spliced(x, part.unsqueeze(dim), dim, from_front(call.integer(3), x.size(dim)));
+  const Expr position = from_front(call.integer(3), x.size(dim));
+  x.require_at_most(max(-position, position + 1 - x.size(dim)), 0, "the index is out of range");
+  return spliced(x, part.unsqueeze(dim), dim, position);
 }
 
 Value diagonal_scatter(const Call& call, Value x, Value part) {
-  if (is_empty(part.sizes())) return x;
-  const Expr length = part.sizes().back();
-  decline_unless(length.range().min > 0);  // an element of it is read everywhere
   const Expr offset = call.integer(2);
   const int rows = call.dim(3, x.rank());
   const int columns = call.dim(4, x.rank());
@@ -121,8 +154,16 @@ Value diagonal_scatter(const Call& call, Value x, Value part) {
     map.push_back(index[dim]);
     sizes.push_back(x.size(dim));
   }
-  sizes.push_back(min(x.size(rows) - max(-offset, 0), x.size(columns) - max(offset, 0)));
+  decline_unless(rows != columns);
+  sizes.push_back(max(min(x.size(rows) - max(-offset, 0), x.size(columns) - max(offset, 0)), 0));
   part.require_sizes(sizes);
+  if (is_empty(sizes)) return x;
+  const Expr length = part.sizes().back();
+  decline_unless(length.range().min > 0);  // an element of it is read everywhere
+  if (is_better_scattered(call, x, part)) {
+    const Dims both{std::min(rows, columns), std::max(rows, columns)};
+    return scattered(call, x, part, diagonal_map(part.sizes(), rows, columns, offset), both);
+  }
   map.push_back(nearest_inside(index[rows] - max(-offset, 0), length));
   return where(call.narrow_iota(index[columns] - index[rows] - offset, x.sizes()) == 0, part.view(x.sizes(), map), x);
 }
@@ -147,6 +188,13 @@ Value as_strided_scatter(const Call& call, Value x, Value part) {
     decline_unless(part.size(dim).range().min > 0 && known_at_most(span_of(inner_sizes, strides), strides[dim]));
     map[dim] = nearest_inside(floor_div(rest, strides[dim]), part.size(dim));
     rest = rest - map[dim] * strides[dim];
+  }
+  if (is_better_scattered(call, x, part)) {
+    const Expr address = start + dot(index_of(part.sizes()), strides);
+    Shape index;
+    for (int dim = 0; dim < x.rank(); ++dim)
+      index.push_back(mod(floor_div(address, self.meta.layout.strides[dim]), x.size(dim)));
+    return scattered(call, x, part, index, dim_range(0, x.rank()));
   }
   return where(call.narrow_iota(rest, x.sizes()) == 0, part.view(x.sizes(), map), x);
 }

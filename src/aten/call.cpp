@@ -1,8 +1,12 @@
 #include "aten/call.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <limits>
+#include <set>
 #include <utility>
+#include "support/text.h"
 
 namespace fusile::aten {
 namespace {
@@ -14,8 +18,10 @@ int64_t known(const Expr& value) {
 }
 
 int wrap_dim(const Expr& given, int rank) {
-  const auto dim = static_cast<int>(known(given));
-  return dim < 0 ? dim + std::max(rank, 1) : dim;
+  const int64_t dim = known(given);
+  const int count = std::max(rank, 1);
+  decline_unless(dim >= -count && dim < count);
+  return static_cast<int>(dim < 0 ? dim + count : dim);
 }
 
 /// Among operands of one category, the dtype is decided by those of the highest priority.
@@ -42,11 +48,21 @@ DType promote(DType left, DType right) {
   return high;
 }
 
+/// The integers that the dtype holds, as far as int64 reaches.
+Range integers_of(DType dtype) {
+  if (dtype == DType::Float16) return {-65504, 65504};
+  if (!is_integer(dtype)) return {};
+  return {std::get<int64_t>(identity_of(ScalarOp::Max, dtype)), std::get<int64_t>(identity_of(ScalarOp::Min, dtype))};
+}
+
+std::string overflow_of(DType dtype) { return text("a number cannot be converted to ", dtype, " without overflow"); }
+
 bool holds(DType dtype, double number) {
-  if (is_float(dtype)) return !std::isfinite(number) || std::isfinite(std::get<double>(convert(number, dtype)));
-  if (dtype == DType::Bool) return true;
-  const auto limit = [&](ScalarOp op) { return static_cast<double>(std::get<int64_t>(identity_of(op, dtype))); };
-  return number >= limit(ScalarOp::Max) && number <= limit(ScalarOp::Min);
+  if (is_float(dtype)) return !std::isfinite(number) || std::abs(number) <= largest_finite(dtype);
+  const auto [least, most] = integers_of(dtype);
+  // The greatest int64 rounds up, to a double that is out of range.
+  return dtype == DType::Bool ||
+         (number >= static_cast<double>(least) && number <= static_cast<double>(most) && number < 0x1p63);
 }
 
 }  // namespace
@@ -71,8 +87,50 @@ Value Call::operand(int position, DType dtype) const {
 }
 
 Value Call::checked_operand(int position) const {
-  if (!is_tensor(position)) decline_unless(holds(dtype(), operand(position, DType::Float64).literal().value_or(0)));
+  if (const auto* number = std::get_if<Expr>(&at(position).value)) return checked_integer(*number);
+  if (is_real(position)) decline_unless(holds(dtype(), real(position)));
+  if (is_tensor(position) && traced(position).is_number && dtype() != DType::Float64) {
+    const Expr& bits = traced(position).magnitude_bits;
+    const Expr above_largest = bits - std::bit_cast<int64_t>(largest_finite(dtype()));
+    const Expr below_infinity = std::bit_cast<int64_t>(std::numeric_limits<double>::infinity()) - bits;
+    decline_unless(graph_->require_at_most(min(above_largest, below_infinity), 0, overflow_of(dtype())));
+  }
   return operand(position);
+}
+
+Value Call::item_operand(int position) const {
+  if (!is_tensor(position) || traced(position).is_number) return checked_operand(position);
+  const DType given = traced(position).meta.dtype;
+  const auto [least, most] = integers_of(given);
+  const bool always_fits =
+      given == dtype() || given == DType::Bool ||
+      (is_float(given) ? is_float(dtype()) && holds(dtype(), largest_finite(given))
+                       : holds(dtype(), static_cast<double>(least)) && holds(dtype(), static_cast<double>(most)));
+  const std::optional<double> known = tensor(position).literal();
+  decline_unless(known ? holds(dtype(), *known) : always_fits);
+  return operand(position);
+}
+
+Value Call::checked_integer(const Expr& number) const {
+  auto [least, most] = integers_of(dtype());
+  if (dtype() == DType::UInt8 && !number.constant()) least = -most;  // eager lets these wrap
+  const std::string complaint = overflow_of(dtype());
+  if (number.range().min < least) decline_unless(graph_->require_at_most(least, number, complaint));
+  if (number.range().max > most) decline_unless(graph_->require_at_most(number, most, complaint));
+  return iota(number, {}).to(dtype());
+}
+
+Value Call::bound_operand(int position, ScalarOp op) const {
+  if (is_half(dtype()) && !on_cpu()) return operand(position);  // a GPU keeps the bound in float32
+  const auto* number = std::get_if<Expr>(&at(position).value);
+  if (number == nullptr || !is_integer(dtype()) || !settings().clamp_saturates) return checked_operand(position);
+  const auto [least, most] = integers_of(dtype());
+  const bool is_lower = op == ScalarOp::Max;
+  const Expr saturated = is_lower ? (number->range().min < least ? max(*number, least) : *number)
+                                  : (number->range().max > most ? min(*number, most) : *number);
+  if (saturated.range().min < least)
+    decline_unless(graph_->require_at_most(least, saturated, "the upper bound is out of range"));
+  return checked_integer(saturated);
 }
 
 DType Call::common_dtype(int left, int right) const {
@@ -115,6 +173,7 @@ int Call::dim(int position, int rank) const { return wrap_dim(integer(position),
 Dims Call::dims(int position, int rank) const {
   Dims dims;
   for (const Expr& dim : integers(position)) dims.push_back(wrap_dim(dim, rank));
+  decline_unless(std::set(dims.begin(), dims.end()).size() == dims.size());
   return dims;
 }
 

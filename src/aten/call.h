@@ -47,6 +47,10 @@ class Call {
   Value operand(int position) const { return operand(position, dtype()); }
   /// The same, where eager raises an error for a number that the result's dtype cannot hold.
   Value checked_operand(int position) const;
+  /// The same where eager reads a 0-d tensor as a number, and checks that too.
+  Value item_operand(int position) const;
+  /// The same for a bound of `clamp`. `op` is Max for a lower bound and Min for an upper one.
+  Value bound_operand(int position, ScalarOp op) const;
   /// The dtype to which eager promotes two operands.
   DType common_dtype(int left, int right) const;
 
@@ -72,6 +76,7 @@ class Call {
   Device device() const { return results()[0].device; }
   const Argument& at(int position) const { return traced_->arguments.at(position); }
   Argument::List as_list(int position) const;
+  Value checked_integer(const Expr& number) const;
 
   template <class T>
   static const T& get(const Argument& argument) {

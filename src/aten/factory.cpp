@@ -24,6 +24,11 @@ Formula argument(int position) {
   return [=](const Call& call) { return call.checked_operand(position); };
 }
 
+/// The CPU lets a 16-bit float overflow.
+Value scalar(const Call& call) {
+  return call.on_cpu() && is_half(call.dtype()) ? call.operand(0) : call.checked_operand(0);
+}
+
 Value positions(const Call& call) { return call.iota(index_of(call.sizes())[0], call.sizes()); }
 
 /// `start` and `step` are argument positions, and `step` is absent from the overload that steps by 1.
@@ -42,8 +47,8 @@ Formula arange(int start, std::optional<int> step) {
 /// Each half steps from its own end, so that both ends are exact.
 Value linspace(const Call& call) {
   decline_unless(is_float(call.dtype()));
-  const Value start = call.operand(0);
-  const Value end = call.operand(1);
+  const Value start = call.checked_operand(0);
+  const Value end = call.checked_operand(1);
   const int64_t steps = call.constant(2);
   if (steps == 1) return start;
   const Value step = (end - start) / (steps - 1);
@@ -87,7 +92,7 @@ Rules factory_rules() {
       {"new_empty_strided", factory(3, uninitialised)},
       {"ones ones_like", factory(1, filled_with(1))},
       {"new_ones", factory(2, filled_with(1))},
-      {"scalar_tensor", factory(1, argument(0))},
+      {"scalar_tensor", factory(1, scalar)},
       {"full full_like", factory(2, argument(1))},
       {"new_full", factory(3, argument(2))},
       {"arange", factory(1, positions)},

@@ -28,7 +28,7 @@ Value to_float8(Value x, DType dtype, bool saturates) {
   const int overflow = has_infinity ? 0x7c : kNan - static_cast<int>(saturates);
   const int dropped = 23 - fraction_bits;
 
-  x = x.to(DType::Float32);
+  x = x.dtype() == DType::Float64 ? x.with(x.graph().before_narrowing(x.id())) : x.to(DType::Float32);
   const Value magnitude = abs(x);
   const Value bits = magnitude.bitcast(DType::Int32);
   const Value rounded = bits + ((1 << (dropped - 1)) - 1) + (shifted(bits, -dropped) & 1);

@@ -71,7 +71,7 @@ Selection select_by_indices(Value source, const std::vector<std::optional<Value>
     dims.push_back(dim);
     indices.push_back(*positions);
   }
-  decline_unless(!dims.empty());
+  decline_unless(!dims.empty() && std::ssize(given) <= source.rank());
   // As in NumPy, the indexed dimensions move to the front if a slice lies between them.
   const bool adjacent = dims.back() - dims.front() + 1 == std::ssize(dims);
   return select_slices(source, dims, indices, adjacent ? dims.front() : 0, /*wraps=*/true);

@@ -25,7 +25,7 @@ auto binary(ScalarOp op) {
 /// A test that only floats can pass.
 auto classify(Value (*test)(Value)) {
   return [=](const Call& call) {
-    const Value x = call.tensor(0);
+    const Value x = is_float8(call.tensor(0).dtype()) ? call.operand(0, DType::Float32) : call.tensor(0);
     return is_float(x.dtype()) ? test(x) : call.full(0.0, DType::Bool);
   };
 }
@@ -47,7 +47,7 @@ auto shift(ScalarOp op) {
 /// `op` is Max for a lower bound and Min for an upper one.
 Value bound(const Call& call, Value x, ScalarOp op, int position) {
   if (!call.has(position)) return x;
-  const Value limit = call.checked_operand(position);
+  const Value limit = call.bound_operand(position, op);
   const std::optional<double> known = limit.literal();
   if (!call.on_cpu() || call.is_tensor(position) || !known || std::isnan(*known)) return apply(op, {x, limit});
   // The CPU keeps the sign of a zero that meets its bound.
@@ -58,8 +58,7 @@ Value clamp(const Call& call) { return bound(call, bound(call, call.operand(0), 
 
 /// Whether `clamp` ignores a NaN that is its only bound depends on the release of PyTorch.
 Value clamp_to_numbers(const Call& call) {
-  if (call.has(1) != call.has(2))
-    decline_unless(!std::isnan(call.checked_operand(call.has(1) ? 1 : 2).literal().value_or(0)));
+  if (call.has(1) != call.has(2)) decline_unless(!std::isnan(call.operand(call.has(1) ? 1 : 2).literal().value_or(0)));
   return clamp(call);
 }
 
@@ -76,8 +75,6 @@ auto ignoring_nan(ScalarOp op) {
     return where(is_nan(x), y, where(is_nan(y), x, apply(op, {x, y})));
   };
 }
-
-double largest_finite(DType dtype) { return std::get<double>(from_bits(to_bits(kInfinity, dtype) - 1, dtype)); }
 
 Value nan_to_num(const Call& call) {
   const Value x = call.operand(0);
@@ -143,7 +140,7 @@ Rules logic_rules() {
       {"where.self",
        [](const Call& call) { return where(call.operand(0, DType::Bool), call.operand(1), call.operand(2)); }},
       {"masked_fill.Scalar masked_fill.Tensor",
-       [](const Call& call) { return where(call.operand(1, DType::Bool), call.checked_operand(2), call.operand(0)); }},
+       [](const Call& call) { return where(call.operand(1, DType::Bool), call.item_operand(2), call.operand(0)); }},
       {"nan_to_num", nan_to_num},
       {"heaviside", heaviside},
       {"tril", triangle(true)},

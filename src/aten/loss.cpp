@@ -8,7 +8,11 @@ namespace {
 
 enum class Reduction : uint8_t { None, Mean, Sum };
 
-Reduction reduction_at(const Call& call, int position) { return static_cast<Reduction>(call.constant(position)); }
+Reduction reduction_at(const Call& call, int position) {
+  const int64_t number = call.constant(position);
+  decline_unless(number >= 0 && number <= static_cast<int>(Reduction::Sum));
+  return static_cast<Reduction>(number);
+}
 
 Value total(Value x) {
   const Dims dims = dim_range(0, x.rank());
@@ -44,13 +48,16 @@ Values negative_log_likelihood(const Call& call) {
 Value negative_log_likelihood_backward(const Call& call) {
   const Value targets = call.operand(2, DType::Int64);
   const Value counted = targets != call.operand(5, DType::Int64);
+  const int dim = call.rank() > 1 ? 1 : 0;
+  // Looking the classes up checks them, which the loss does not if only its gradient is wanted.
+  const Shape all_classes{call.sizes()[dim]};
+  const Value wanted = look_up(call.iota(index_of(all_classes)[0], all_classes), 0, where(counted, targets, 0));
   Value gradient = -call.operand(0);
   if (reduction_at(call, 4) == Reduction::Mean) gradient = gradient / call.operand(6);
-  if (call.has(3)) gradient = gradient * look_up(call.tensor(3), 0, where(counted, targets, 0));
-  const int dim = call.rank() > 1 ? 1 : 0;
+  if (call.has(3)) gradient = gradient * look_up(call.tensor(3), 0, wanted);
   const auto by_class = [&](Value x) { return dim == 0 ? x : x.broadcast(targets.sizes()).unsqueeze(dim); };
   const Value classes = call.iota(index_of(call.sizes())[dim], call.sizes());
-  return where(classes == by_class(targets), by_class(where(counted, gradient, 0)), 0);
+  return where(classes == by_class(wanted), by_class(where(counted, gradient, 0)), 0);
 }
 
 /// The gradient of a loss that depends on the error alone, and has this `slope`.
@@ -65,12 +72,12 @@ auto error_backward(Value (*slope)(const Call& call, Value error)) {
 
 Value mse_slope(const Call& /*call*/, Value error) { return 2 * error; }
 
-Value huber_slope(const Call& call, Value error) { return minimum(maximum(error, -call.real(4)), call.real(4)); }
-
-Value smooth_l1_slope(const Call& call, Value error) {
+Value huber_slope(const Call& call, Value error) {
   decline_unless(call.real(4) > 0);
-  return huber_slope(call, error) / call.real(4);
+  return minimum(maximum(error, -call.real(4)), call.real(4));
 }
+
+Value smooth_l1_slope(const Call& call, Value error) { return huber_slope(call, error) / call.real(4); }
 
 Value error_of(const Call& call) { return call.operand(0) - call.operand(1); }
 
@@ -92,10 +99,13 @@ Value smooth_l1(const Call& call) {
 Value binary_cross_entropy_with_logits(const Call& call) {
   const Value x = call.operand(0);
   const Value target = call.operand(1);
+  x.require_sizes(target.sizes());
   Value log_sigmoid = minimum(x, 0) - log1p(exp(-abs(x)));
   if (call.has(3)) log_sigmoid = log_sigmoid * fma(call.operand(3) - 1, target, 1);
   const Value losses = (1 - target) * x - log_sigmoid;
-  return reduced(call.has(2) ? losses * call.operand(2) : losses, reduction_at(call, 4));
+  const Value weighted = call.has(2) ? losses * call.operand(2) : losses;
+  weighted.require_sizes(x.sizes());
+  return reduced(weighted, reduction_at(call, 4));
 }
 
 }  // namespace

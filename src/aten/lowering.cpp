@@ -4,6 +4,7 @@
 #include <map>
 #include <sstream>
 
+#include "aten/domains.h"
 #include "aten/foreach.h"
 #include "aten/rules.h"
 #include "support/error.h"
@@ -71,7 +72,7 @@ std::vector<std::string> lowered_operators() {
 std::optional<std::vector<ValueId>> lower(GraphBuilder& graph, const Operator& call) {
   if (is_foreach(call.name)) return lower_each(graph, call);
   const auto found = rules().find(call.name);
-  if (found == rules().end()) return std::nullopt;
+  if (found == rules().end() || !is_in_domain(call)) return std::nullopt;
   try {
     const Values values = compute(found->second, Call(graph, call));
     std::vector<ValueId> results;

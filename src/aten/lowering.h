@@ -24,6 +24,11 @@ struct Tensor {
   /// The tensor that owns the storage which this one views, with its layout there: itself if it is no view.
   ValueId base;
   Strided base_layout;
+  bool views_input = false;
+  /// It stands for a Python float that is only known when the program runs.
+  bool is_number = false;
+  /// For such a number: its bits without the sign, which are in the order of the magnitudes.
+  Expr magnitude_bits = 0;
 };
 
 /// An argument of an operator. An int or SymInt is an Expr. A dtype is a DType, a device a Device, and a layout or
@@ -41,6 +46,7 @@ struct Settings {
   bool deterministic = false;            ///< under `torch.use_deterministic_algorithms`
   DType default_float = DType::Float32;  ///< what a Python float promotes an integer tensor to
   bool float8_saturates = false;         ///< this differs between releases of PyTorch
+  bool clamp_saturates = false;          ///< so does this: whether a bound that no element can pass may be out of range
   bool divides_by_reciprocal = true;     ///< on a GPU, by a number, as all but one `_foreach_` operator do
 };
 

@@ -43,6 +43,7 @@ Value sinc(const Call& call) {
 Value logit(const Call& call) {
   Value x = call.operand(0).widened();
   if (call.has(1) && call.real(1) >= 0) {
+    call.checked_operand(1);
     const Value low = call.operand(1, x.dtype());
     x = where(x < low, low, where(x > 1 - low, 1 - low, x));
   }

@@ -96,6 +96,7 @@ Values group_norm(const Call& call) {
   constexpr int64_t kManyPixels = 64;
   const Value x = call.tensor(0);
   const Expr groups = call.integer(6);
+  x.require_at_most(0, call.integer(3), "the batch has a negative size");
   const Expr group_size = floor_div(x.size(1), groups);
   const Dims dims = dim_range(2, x.rank() + 1);
   const Expr pixels = call.integer(5);
@@ -182,7 +183,8 @@ Values batch_norm_without_statistics(const Call& call) {
 }  // namespace
 
 Dims softmax_dims(const Call& call, int position) {
-  return call.rank() == 0 ? Dims{} : Dims{call.dim(position, call.rank())};
+  const int dim = call.dim(position, call.rank());
+  return call.rank() == 0 ? Dims{} : Dims{dim};
 }
 
 Dims normalized_dims(const Call& call, Value x, int position) {

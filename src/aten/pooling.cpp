@@ -1,4 +1,5 @@
 // Pooling. A small window is unrolled into shifted views, which makes a pointwise kernel. A large one is a reduction.
+// Large windows that overlap are pooled along one dimension at a time: 13 + 13 taps for each result, and not 13 * 13.
 
 #include "aten/pooling.h"
 
@@ -57,63 +58,98 @@ Axes adaptive_axes(const Call& call, int count) {
   return axes;
 }
 
+/// The sets of axes that are pooled one after another.
+std::vector<Axes> passes_over(const Call& call, const Axes& axes) {
+  const auto hinted_count = [](const Shape& sizes) { return static_cast<double>(element_count(sizes).hint()); };
+  Shape sizes = call.tensor(0).sizes();
+  double taps = 1;
+  double work_apart = 0;
+  std::vector<Axes> apart;
+  for (const Axis& axis : axes) {
+    sizes[axis.dim] = call.sizes()[axis.dim];
+    taps *= static_cast<double>(axis.taps.hint());
+    work_apart += hinted_count(sizes) * static_cast<double>(axis.taps.hint());
+    apart.push_back({axis});
+  }
+  const bool pays = (call.on_cpu() || taps > kMaxUnrolledTaps) && 2 * work_apart < hinted_count(sizes) * taps;
+  return pays ? apart : std::vector<Axes>(1, axes);
+}
+
 /// The same element of every window, or all of their elements along extra dimensions.
 struct Tap {
+  const Axes& axes;
   Shape index;  ///< one for each axis
   Shape sizes;
-  Value value;
+  Shape position;  ///< in the tensor that is pooled, and perhaps in its padding
+
+  /// The padding holds the identity of the operation `padding`.
+  Value of(const Call& call, Value x, ScalarOp padding) const {
+    const Value fill = call.full(identity_of(padding, x.dtype()), x.dtype());
+    Shape map = position;
+    for (const Axis& axis : axes) {
+      x = padded(x, axis.dim, axis.padding, axis.overhang, fill);
+      map[axis.dim] += axis.padding;
+    }
+    return x.view(sizes, map);
+  }
 };
 
-/// Combines `term` over each window. The padding holds the identity of the operation `padding`.
-Value over_windows(const Call& call, const Axes& axes, ScalarOp combine, ScalarOp padding,
+/// Combines `term` over each window of a tensor of `sizes`.
+Value over_windows(const Call& call, Shape sizes, const Axes& axes, ScalarOp combine,
                    const std::function<Value(const Tap&)>& term) {
-  Value x = call.tensor(0);
-  const Value fill = call.full(identity_of(padding, x.dtype()), x.dtype());
   Shape window;
   for (const Axis& axis : axes) {
-    x = padded(x, axis.dim, axis.padding, axis.overhang, fill);
+    sizes[axis.dim] = call.sizes()[axis.dim];
     window.push_back(axis.taps);
   }
-  return over_taps(call, window, combine, [&](const Shape& index, const Shape& sizes) {
-    Shape map = index_of(call.sizes());
-    for (size_t k = 0; k < axes.size(); ++k) map[axes[k].dim] = axes[k].position(index[k]) + axes[k].padding;
-    return term({index, sizes, x.view(sizes, map)});
+  return over_taps(sizes, window, combine, [&](const Shape& index, const Shape& tap_sizes) {
+    Shape position = index_of(sizes);
+    for (size_t k = 0; k < axes.size(); ++k) position[axes[k].dim] = axes[k].position(index[k]);
+    return term({axes, index, tap_sizes, position});
   });
 }
 
-/// The position of the first maximum in each window, or of the last NaN, counted within the pooled dimensions.
-Value position_of_maximum(const Call& call, const Axes& axes, Value best) {
-  const Shape input_sizes = call.tensor(0).sizes();
+/// The maxima, and the position of the first in each window, or of the last NaN, counted within the pooled dimensions.
+Values maxima(const Call& call, const Axes& axes) {
+  Value best = call.tensor(0);
+  const Shape input_sizes = best.sizes();
   const Shape plane(input_sizes.end() - std::ssize(axes), input_sizes.end());
   const DType dtype = call.narrow_iota(element_count(plane), {}).dtype();
+  const int64_t nowhere = std::get<int64_t>(identity_of(ScalarOp::Min, dtype));
   // A NaN's key is its position with the bits inverted, so that the least key is the one that is wanted.
-  const Value key = over_windows(call, axes, ScalarOp::Min, ScalarOp::Max, [&](const Tap& tap) {
-    Shape index;
-    for (size_t k = 0; k < axes.size(); ++k) index.push_back(axes[k].position(tap.index[k]));
-    const Value position = call.iota(flatten_index(index, plane), tap.sizes).to(dtype);
-    const Value matches = tap.value == best.view(tap.sizes, index_of(call.sizes()));
-    const int64_t nowhere = std::get<int64_t>(identity_of(ScalarOp::Min, dtype));
-    return where(is_nan(tap.value), ~position, where(matches, position, nowhere));
-  });
+  std::optional<Value> keys;
+  for (const Axes& pass : passes_over(call, axes)) {
+    const Value x = best;
+    const auto element = [&](const Tap& tap) { return tap.of(call, x, ScalarOp::Max); };
+    best = over_windows(call, x.sizes(), pass, ScalarOp::Max, element).to(x.dtype());
+    keys = over_windows(call, x.sizes(), pass, ScalarOp::Min, [&](const Tap& tap) {
+      const Shape in_plane(tap.position.end() - std::ssize(plane), tap.position.end());
+      const Value key =
+          keys ? tap.of(call, *keys, ScalarOp::Min) : call.iota(flatten_index(in_plane, plane), tap.sizes).to(dtype);
+      const Value matches = element(tap) == best.view(tap.sizes, index_of(best.sizes()));
+      return where(is_nan(element(tap)), keys ? key : ~key, where(matches, key, nowhere));
+    });
+  }
   // Where the padding ties with the maximum, so does every element.
   Shape first_inside;
   for (const Axis& axis : axes) first_inside.push_back(max(axis.start, mod(axis.start, axis.dilation)));
   const Value first = call.iota(flatten_index(first_inside, plane), call.sizes()).to(dtype);
-  return where(best == call.full(identity_of(ScalarOp::Max, best.dtype()), best.dtype()), first, maximum(key, ~key));
-}
-
-Values maxima(const Call& call, const Axes& axes) {
-  const Value best = over_windows(call, axes, ScalarOp::Max, ScalarOp::Max, [](const Tap& tap) { return tap.value; });
-  return {best, position_of_maximum(call, axes, best)};
+  const Value key = keys.value();
+  return {best,
+          where(best == call.full(identity_of(ScalarOp::Max, best.dtype()), best.dtype()), first, maximum(key, ~key))};
 }
 
 Value averages(const Call& call, const Axes& axes, const Expr& divisor) {
-  const Value total = over_windows(call, axes, ScalarOp::Add, ScalarOp::Add, [&](const Tap& tap) {
-    Expr repeats;
-    for (size_t k = 0; k < axes.size(); ++k)
-      repeats += axes[k].unclamped(tap.index[k]) - axes[k].position(tap.index[k]);
-    return repeats == 0 ? tap.value : where(call.narrow_iota(repeats, tap.sizes) == 0, tap.value, 0);
-  });
+  Value total = call.tensor(0);
+  for (const Axes& pass : passes_over(call, axes)) {
+    total = over_windows(call, total.sizes(), pass, ScalarOp::Add, [&](const Tap& tap) {
+      Expr repeats;
+      for (size_t k = 0; k < pass.size(); ++k)
+        repeats += pass[k].unclamped(tap.index[k]) - pass[k].position(tap.index[k]);
+      const Value element = tap.of(call, total, ScalarOp::Add);
+      return repeats == 0 ? element : where(call.narrow_iota(repeats, tap.sizes) == 0, element, 0);
+    });
+  }
   return total / call.narrow_iota(divisor, call.sizes()).to(total.dtype());
 }
 
@@ -154,18 +190,19 @@ Expr longest_adaptive_window(const Expr& size, const Expr& windows) {
   return ceil_div(size + windows - std::gcd(known_divisor(size), known_divisor(windows)), windows);
 }
 
-Value over_taps(const Call& call, const Shape& window, ScalarOp combine,
+Value over_taps(const Shape& result_sizes, const Shape& window, ScalarOp combine,
                 const std::function<Value(const Shape& tap, const Shape& sizes)>& term) {
   if (const auto taps = element_count(window).constant(); taps && *taps <= kMaxUnrolledTaps) {
-    Value result = term(Shape(window.size()), call.sizes());
+    Value result = term(Shape(window.size()), result_sizes);
     for (int64_t tap = 1; tap < *taps; ++tap)
-      result = apply(combine, {result, term(unflatten_index(tap, window), call.sizes())});
+      result = apply(combine, {result, term(unflatten_index(tap, window), result_sizes)});
     return result.widened();
   }
-  Shape sizes = call.sizes();
+  Shape sizes = result_sizes;
   sizes.insert(sizes.end(), window.begin(), window.end());
-  const Dims dims = dim_range(call.rank(), static_cast<int>(sizes.size()));
-  return term(index_variables(Role::Dim, window, call.rank()), sizes).reduce(combine, dims).squeeze(dims);
+  const auto rank = static_cast<int>(result_sizes.size());
+  const Dims dims = dim_range(rank, static_cast<int>(sizes.size()));
+  return term(index_variables(Role::Dim, window, rank), sizes).reduce(combine, dims).squeeze(dims);
 }
 
 // Pooling in one dimension is traced as pooling in two.

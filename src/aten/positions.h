@@ -18,4 +18,16 @@ inline Expr slice_start(const Call& call, int start, const Expr& size) {
 /// The index within `size` that is nearest to `position`.
 inline Expr nearest_inside(const Expr& position, const Expr& size) { return max(min(position, size - 1), 0); }
 
+/// From the index into a diagonal of these sizes, which runs along the last, to that into the tensor.
+inline Shape diagonal_map(const Shape& sizes, int rows, int columns, const Expr& offset) {
+  const Shape index = index_of(sizes);
+  Shape map(sizes.size() + 1);
+  for (int dim = 0, next = 0; dim < std::ssize(map); ++dim) {
+    if (dim != rows && dim != columns) map[dim] = index[next++];
+  }
+  map[rows] = index.back() + max(-offset, 0);
+  map[columns] = index.back() + max(offset, 0);
+  return map;
+}
+
 }  // namespace fusile::aten

@@ -89,12 +89,24 @@ Formula position_of(ScalarOp op) {
   };
 }
 
+/// For float32 on the CPU, where eager has float64, so that squares neither overflow nor vanish.
+Spread wide_spread_of(Value x, const Dims& dims) {
+  const Value estimate = mean(x, dims);
+  const Value rough = where(abs(estimate) <= largest_finite(x.dtype()), estimate, 0).to(DType::Float64);
+  const Value distances = x.to(DType::Float64) - rough;
+  const Value excess = sum(distances, dims);
+  const Value correction = excess / count(distances, dims);
+  return {rough + correction, maximum(sum(square(distances), dims) - excess * correction, 0)};
+}
+
 /// The variance and the mean.
 Values variance(const Call& call, const Dims& dims) {
   const Value x = call.operand(0);
-  decline_unless(is_float(call.tensor(0).dtype()));
-  const auto [centre, squares] = spread_of(x, dims);
-  const Value freedom = maximum(count(x, dims) - (call.has(2) ? call.real(2) : 1), 0);
+  decline_unless(is_float(call.tensor(0).dtype()) && !(call.has(2) && std::isnan(call.real(2))));
+  const auto [centre, squares] = call.on_cpu() && (x.dtype() == DType::Float32 || x.dtype() == DType::BFloat16)
+                                     ? wide_spread_of(x.widened(), dims)
+                                     : spread_of(x, dims);
+  const Value freedom = maximum(count(x, dims).to(squares.dtype()) - (call.has(2) ? call.real(2) : 1), 0);
   return {squares / freedom, centre};
 }
 
@@ -105,6 +117,7 @@ Values deviation(const Call& call, const Dims& dims) {
 
 Values log_sum_exp(const Call& call, const Dims& dims) {
   const Value x = call.operand(0);
+  decline_unless(x.rank() == 0 || !call.integers(1).empty());
   const Value largest = x.reduce(ScalarOp::Max, dims);
   const Value shift = where(is_infinite(largest), 0, largest);
   return {log_of_summed_exps(x - shift, dims) + shift};

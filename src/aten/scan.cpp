@@ -39,13 +39,23 @@ auto running(ScalarOp combine) {
   };
 }
 
+/// A running maximum or minimum, as that of integers in the order of the floats. A CPU waits for each step of a scan,
+/// and a float's takes several instructions because of NaN.
+Value scan_of_keys(const Call& call, ScalarOp combine, Value x, int dim) {
+  const DType integer = integer_as_wide_as(x.dtype());
+  const int64_t largest = std::get<int64_t>(identity_of(ScalarOp::Min, integer));
+  const auto flipped = [&](Value bits) { return where(bits < 0, bits ^ largest, bits); };
+  const Value keys = where(is_nan(x), combine == ScalarOp::Max ? largest : ~largest, flipped(x.bitcast(integer)));
+  return flipped(scan(call, combine, keys, dim)).bitcast(x.dtype());
+}
+
 /// The position is the last one so far that holds the running extreme, or a NaN.
 auto running_extreme(ScalarOp combine) {
   return [=](const Call& call) {
     const Value given = at_least_1d(call.tensor(0));
     const Value x = given.dtype() == DType::Bool ? given.to(DType::UInt8) : given.widened();
     const int dim = call.dim(1, x.rank());
-    const Value extreme = scan(call, combine, x, dim);
+    const Value extreme = (call.on_cpu() && is_float(x.dtype()) ? scan_of_keys : scan)(call, combine, x, dim);
     const Value candidates = where((x == extreme) | is_nan(x), call.iota(index_of(x.sizes())[dim], x.sizes()), 0);
     return Values{extreme.reshape(call.sizes()), scan(call, ScalarOp::Max, candidates, dim).reshape(call.sizes())};
   };

@@ -17,6 +17,7 @@ Value put_reduced(const Call& call, Value base, const Selection& selection, Valu
                            : name == "amax"                     ? ScalarOp::Max
                            : name == "amin"                     ? ScalarOp::Min
                                                                 : ScalarOp::Add;
+  decline_unless(combine != ScalarOp::Add || name == "mean" || name == "sum" || name == "add");
   const DType dtype = base.dtype();
   if (!include_self) base = put(call, base, selection, call.full(identity_of(combine, dtype), dtype));
   const Value combined = put(call, base, selection, values, combine);
@@ -46,12 +47,11 @@ Value index_put(const Call& call) {
     return where(*mask, accumulates ? (base + values).to(base.dtype()) : values, base);
   }
   const Selection selection = select_by_indices(base, indices);
-  for (; values.rank() > std::ssize(selection.sizes()); values = values.squeeze({0}))
-    decline_unless(values.size(0) == 1);
   return put(call, base, selection, values, accumulates ? Combine(ScalarOp::Add) : std::nullopt);
 }
 
 Value embedding_backward(const Call& call) {
+  decline_unless(is_integer(call.tensor(1).dtype()));
   const Value rows = call.operand(1, DType::Int64);
   const Value zeros = call.full(0.0, math_dtype(call.dtype()), call.sizes());
   if (is_empty(rows.sizes())) return zeros;
@@ -110,7 +110,10 @@ Value accumulator_for(const Call& call, const Target& target, bool adds_plainly)
 auto writing(const std::function<Target(const Call&)>& find_target,
              const std::function<Value(const Call&, const Target&)>& write) {
   return [=](const Call& call) {
-    if (is_empty(call.tensor(2).sizes())) return call.tensor(0);
+    if (is_empty(call.tensor(2).sizes())) {
+      decline_unless(!call.is_tensor(3) || call.tensor(3).rank() == 0 || is_empty(call.tensor(3).sizes()));
+      return call.tensor(0);
+    }
     return write(call, find_target(call)).reshape(call.sizes());
   };
 }
@@ -120,12 +123,12 @@ Value replace(const Call& call, const Target& target) {
 }
 
 Value fill(const Call& call, const Target& target) {
-  return put(call, target.base, target.selection, call.checked_operand(3));
+  return put(call, target.base, target.selection, call.item_operand(3));
 }
 
 Value add(const Call& call, const Target& target) {
   const Value source = source_for(call, target);
-  const bool is_plain = !call.has(4) || call.operand(4).literal() == 1;
+  const bool is_plain = !call.has(4) || call.checked_operand(4).literal() == 1;
   return put(call, accumulator_for(call, target, is_plain), target.selection,
              is_plain ? source : source * call.operand(4), ScalarOp::Add);
 }

@@ -1,5 +1,6 @@
 // Resizing, one dimension at a time. Positions in the input are computed in floating point, with eager's roundings.
 
+#include <algorithm>
 #include <bit>
 
 #include "aten/indexing.h"
@@ -59,8 +60,23 @@ std::optional<int64_t> exact_repeats(const Axis& axis) {
   return !axis.factor || *axis.factor == static_cast<double>(*repeats) ? repeats : std::nullopt;
 }
 
-/// `offset` is the point within an element of the result that is looked up.
-auto nearest(double offset) {
+/// Where the centres of the result's elements lie in the input. The CPU has two kernels, which round them differently:
+/// one for images that are small or have their channels innermost, and a general one.
+Value centres(const Call& call, const Axis& axis, Value step) {
+  const Value middle = positions_of(call, axis, DType::Float32) + 0.5;
+  const TensorMeta& image = call.traced(0).meta;
+  Dims channels_last = dim_range(0, call.rank());
+  std::rotate(channels_last.begin() + 1, channels_last.begin() + 2, channels_last.end());
+  const bool has_channels_innermost =
+      call.rank() > 3 && same_strides(image.sizes, image.layout.strides, dense_strides(image.sizes, channels_last));
+  if (!call.on_cpu()) return middle * step;
+  Value is_direct = has_channels_innermost ? call.iota(image.sizes[1], {}) > 3 : call.full(0.0, DType::Bool);
+  if (call.rank() == 4) is_direct = is_direct | (call.iota(call.sizes()[2] + call.sizes()[3], {}) <= 128);
+  return where(is_direct, middle * step, maximum(fma(middle, step, -0.5), 0) + 0.5);
+}
+
+/// `is_exact` looks up the centre of each element of the result, and not its start.
+auto nearest(bool is_exact) {
   return [=](const Call& call) {
     Value x = call.tensor(0);
     for (const Axis& axis : axes_of(call, 2)) {
@@ -76,7 +92,7 @@ auto nearest(double offset) {
       decline_if_ambiguous(axis, 2);
       decline_unless(!call.on_cpu() || x.dtype() != DType::Float64);  // its kernels differ in the step's precision
       const Value step = step_of(call, axis, DType::Float32, /*align_corners=*/false);
-      x = read(call, x, axis, (positions_of(call, axis, DType::Float32) + offset) * step);
+      x = read(call, x, axis, is_exact ? centres(call, axis, step) : positions_of(call, axis, DType::Float32) * step);
     }
     return x;
   };
@@ -130,8 +146,8 @@ auto interpolate(Filter filter) {
 
 Rules upsampling_rules() {
   return {
-      {"upsample_nearest1d upsample_nearest2d upsample_nearest3d", nearest(0)},
-      {"_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", nearest(0.5)},
+      {"upsample_nearest1d upsample_nearest2d upsample_nearest3d", nearest(/*is_exact=*/false)},
+      {"_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", nearest(/*is_exact=*/true)},
       {"upsample_linear1d upsample_bilinear2d upsample_trilinear3d", interpolate(linear)},
       {"upsample_bicubic2d", interpolate(cubic)},
   };

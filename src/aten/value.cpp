@@ -45,6 +45,7 @@ Value apply_broadcast(ScalarOp op, const std::vector<Value>& operands) {
   const DType dtype = operands.back().dtype();
   decline_unless(!is_float8(dtype));
   // Tracing lets some operators pass with dtypes that eager refuses.
+  decline_unless(operands[op == ScalarOp::Select ? 1 : 0].dtype() == dtype);
   decline_unless(is_float(dtype) ? op < ScalarOp::Not || op > ScalarOp::Shr : op < ScalarOp::Fma);
   Shape sizes;
   for (const Value operand : operands) sizes = broadcast_sizes(sizes, operand.sizes());
@@ -60,6 +61,10 @@ Value as_bits(Value x) {
 }
 
 }  // namespace
+
+double largest_finite(DType dtype) {
+  return std::get<double>(from_bits(to_bits(std::numeric_limits<double>::infinity(), dtype) - 1, dtype));
+}
 
 Dims dim_range(int first, int end) {
   Dims dims(std::max(end - first, 0));

@@ -15,6 +15,8 @@ using Dims = std::vector<int>;
 /// The dtype in which eager does arithmetic on `dtype`.
 constexpr DType math_dtype(DType dtype) { return is_half(dtype) ? DType::Float32 : dtype; }
 
+double largest_finite(DType dtype);
+
 /// The dimensions from `first` up to, but not including, `end`.
 Dims dim_range(int first, int end);
 /// The variables in which the index map of a node of these sizes is written.

@@ -31,6 +31,18 @@ Value squeeze(const Call& call) {
   return x.rank() - std::ssize(dropped) == call.rank() ? x.squeeze(dropped) : x.reshape(call.sizes());
 }
 
+/// A clone of a small part lets the whole be freed or overwritten, so fusion must be able to store it.
+Value clone(const Call& call) {
+  constexpr int64_t kSmallPart = 4;
+  constexpr int64_t kManyElements = 1 << 14;
+  const Value x = call.tensor(0);
+  const Node& node = x.graph()[x.id()];
+  if (!node.is<op::View>()) return x;
+  const int64_t whole = element_count(x.graph()[node.operands[0]].sizes).hint();
+  const bool is_small_part = whole >= std::max(kManyElements, kSmallPart * element_count(node.sizes).hint());
+  return is_small_part ? x.with(x.graph().apply(ScalarOp::Copy, {x.id()})) : x;
+}
+
 Value slice(const Call& call) {
   const Value x = call.tensor(0);
   const int dim = call.dim(1, x.rank());
@@ -69,17 +81,8 @@ Values unbind(const Call& call) {
 
 Value diagonal(const Call& call) {
   const Value x = call.tensor(0);
-  const Expr offset = call.integer(1);
-  const int rows = call.dim(2, x.rank());
-  const int columns = call.dim(3, x.rank());
-  const Shape index = index_of(call.sizes());
-  Shape map(x.rank());
-  for (int dim = 0, next = 0; dim < x.rank(); ++dim) {
-    if (dim != rows && dim != columns) map[dim] = index[next++];
-  }
-  map[rows] = index.back() + max(-offset, 0);
-  map[columns] = index.back() + max(offset, 0);
-  return x.view(call.sizes(), map);
+  return x.view(call.sizes(),
+                diagonal_map(call.sizes(), call.dim(2, x.rank()), call.dim(3, x.rank()), call.integer(1)));
 }
 
 Value unfold(const Call& call) {
@@ -181,7 +184,8 @@ Value view_as_dtype(const Call& call) {
 
 Rules view_rules() {
   return {
-      {"alias alias_copy detach detach_copy clone contiguous lift_fresh lift_fresh_copy expand expand_copy",
+      {"clone contiguous", clone},
+      {"alias alias_copy detach detach_copy lift_fresh lift_fresh_copy expand expand_copy",
        [](const Call& call) { return call.tensor(0); }},
       {"view view_copy _unsafe_view reshape _reshape_alias _reshape_alias_copy _reshape_copy",
        [](const Call& call) { return call.tensor(0).reshape(call.sizes()); }},

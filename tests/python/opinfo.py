@@ -33,6 +33,7 @@ MODES = {
     "bool": torch.bool,
     "gradients": torch.float32,
     "permuted gradients": torch.float32,
+    "errors": None,
 }
 SAMPLES_PER_ENTRY = 5
 SECONDS_PER_ENTRY = 300
@@ -138,20 +139,23 @@ def strides_of(x):
     return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
 
 
+def in_float64(x):
+    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+
 def is_about_as_accurate(entry, sample, position, actual, expected):
-    """Whether the result at `position` is at most twice as far from its value in float64 as eager's is."""
+    """Whether the result at `position` is as near to its value in float64 as eager's is.
+
+    Either each element that misses the tolerance is nearer than eager's, or the largest error is at most twice eager's.
+    """
     if not actual.is_floating_point() or (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return False
-    exact = run_eagerly(
-        entry,
-        [
-            map_tensors(
-                lambda x: x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x, sample
-            )
-        ],
-    )[0][position]
+    exact = run_eagerly(entry, [map_tensors(in_float64, sample)])[0][position]
+    ours, eagers = (actual - exact).abs(), (expected - exact).abs()
+    if attempt(assert_close, actual, torch.where(ours < eagers, actual, expected)) is None:
+        return True
     differs = ~torch.isclose(actual, expected, rtol=0, atol=0, equal_nan=True)
-    return bool((actual - exact)[differs].abs().max() <= 2 * (expected - exact)[differs].abs().max())
+    return bool(ours[differs].max() <= 2 * eagers[differs].max())
 
 
 def compare(entry, sample, actual, expected):
@@ -184,24 +188,47 @@ def judge(entry, sample, fallbacks):
     return "excused" if fault_in(entry, [sample], run_aot_eager) else "wrong", detail
 
 
-def check_entry(name, mode):
-    signal.alarm(SECONDS_PER_ENTRY)
-    entry, fallbacks = ENTRIES[name], set()
-    samples = choose_samples(entry, mode)
+def judge_bad_call(entry, sample, fallbacks):
+    """The verdict on a call that eager refuses, or None if it does not."""
+    refusal = attempt(run_eagerly, entry, [sample])
+    if not isinstance(refusal, Exception):
+        return None
+    outcome = attempt(run_fusile, entry, [sample], fallbacks)
+    if isinstance(outcome, Exception) and "Fusile internal error" not in str(outcome):
+        return "right", ""
+    is_traced = not isinstance(attempt(run_aot_eager, entry, [sample]), Exception)
+    return "excused" if is_traced else "wrong", f"eager says {str(refusal)[:200]!r}, but it gave {str(outcome)[:100]}"
+
+
+def judge_bad_calls(entry, fallbacks):
+    samples = [error.sample_input for error in entry.error_inputs("cpu")]
+    return list(filter(None, (judge_bad_call(entry, ((s.input, *s.args), s.kwargs), fallbacks) for s in samples)))
+
+
+def judge_samples(entry, samples, fallbacks):
     # Dynamo's cost is mostly per graph, so the samples are taken apart only if they fail together.
     together = samples and fault_in(entry, samples, run_fusile, fallbacks)
     if not together:
-        verdicts = [("right", "")] * len(samples)
+        return [("right", "")] * len(samples)
+    verdicts = [judge(entry, sample, fallbacks) for sample in samples]
+    if all(verdict == "right" for verdict, _ in verdicts) and not fault_in(entry, samples, run_aot_eager):
+        verdicts[0] = "wrong", f"only in one graph: {together}"
+    return verdicts
+
+
+def check_entry(name, mode):
+    signal.alarm(SECONDS_PER_ENTRY)
+    entry, fallbacks = ENTRIES[name], set()
+    if mode == "errors":
+        verdicts = judge_bad_calls(entry, fallbacks)
     else:
-        verdicts = [judge(entry, sample, fallbacks) for sample in samples]
-        if all(verdict == "right" for verdict, _ in verdicts) and not fault_in(entry, samples, run_aot_eager):
-            verdicts[0] = "wrong", f"only in one graph: {together}"
+        verdicts = judge_samples(entry, choose_samples(entry, mode), fallbacks)
     verdict, detail = min(verdicts, key=lambda pair: VERDICTS.index(pair[0]), default=("no sample", ""))
     right = sum(verdict == "right" for verdict, _ in verdicts)
     return {
         "verdict": verdict,
         "detail": detail,
-        "samples": len(samples),
+        "samples": len(verdicts),
         "right": right,
         "fallbacks": sorted(fallbacks),
     }
@@ -221,14 +248,18 @@ def check_entries(jobs):
                     break
 
 
+def has_samples(entry, mode):
+    if mode == "errors":
+        return entry.error_inputs_func is not None
+    return (entry.supports_autograd or not mode.endswith("gradients")) and entry.supports_dtype(MODES[mode], "cpu")
+
+
 def select_jobs(options):
     jobs = [
         (name, mode)
         for mode in options.modes
         for name, entry in ENTRIES.items()
-        if (entry.supports_autograd or not mode.endswith("gradients"))
-        and entry.supports_dtype(MODES[mode], "cpu")
-        and any(fnmatch.fnmatchcase(name, glob) for glob in options.only)
+        if has_samples(entry, mode) and any(fnmatch.fnmatchcase(name, glob) for glob in options.only)
     ]
     return random.Random(0).sample(jobs, options.sample) if options.sample else jobs
 

@@ -30,3 +30,11 @@ def test_the_page_of_operators_is_current():
     hint = "`make test-opinfo` rewrites docs/operators.md"
     assert listed_under("Compiled") == set(lowered_operators()), hint
     assert listed_under("Decomposed") == {str(op).removeprefix("aten.") for op in LONG_TAIL}, hint
+
+
+def test_a_sample_of_operators_refuses_what_eager_refuses():
+    some = ["add.*", "clamp*", "pow.*", "*softmax*", "nll_loss*", "full*", "*pool2d*", "scatter*", "*_norm.*"]
+    command = [sys.executable, HERE / "sweep.py", "--jobs", "2", "--only", *some]
+    run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert run.returncode == 0, run.stdout
+    assert int(re.search(r"(\d+) calls of", run.stdout)[1]) > 1000
