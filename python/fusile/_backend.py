@@ -1,23 +1,25 @@
 """The entry point that `torch.compile(backend="fusile")` finds."""
 
-import dataclasses
 import functools
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
-from fusile import _pytorch, _random
+from fusile import _eager, _pytorch, _random
 from fusile._attention import prefer_fused_attention
+from fusile._backward import Backward
 from fusile._capturable import obstacle_to_capture
 from fusile._decompositions import decompositions_for
 from fusile._freeze import Frozen
-from fusile._fusile import Function
+from fusile._fusile import Function, with_default_floating_point
 from fusile._graph_pass import run_graph_pass
 from fusile._options import Options, parse_options
 from fusile._replay import Replayer
+from fusile._streams import compile_by_stream, uses_streams
 from fusile._tuning import Tuner
 from fusile._tuning_file import Decision
 from fusile._verify import Verifier
@@ -55,12 +57,27 @@ class Backend:
         *,
         mode: str | None = None,
         options: Mapping[str, object] | None = None,
+        name: str | None = None,
     ) -> Callable[..., Any]:
         parsed = parse_options(mode, options)
+        log.debug("tracing %s", name or "a graph")
+        if uses_streams(module):
+            settings: dict[str, Any] = {"backend": self, "mode": mode, "options": options}
+            return compile_by_stream(module, lambda stretch: torch.compile(stretch, **settings))
+        if obstacle := _eager.obstacle_in(module):
+            return _eager.uncompiled(module, obstacle)
         compile_aten = functools.partial(self._compile, options=parsed)
         decompositions = decompositions_for(module, parsed.eager_random)
         prefer_fused_attention(module, parsed.eager_random)
-        return _pytorch.compile_through_aten(module, example_inputs, compile_aten, decompositions)
+        try:
+            with _pytorch.keeping_unused_draws(parsed.eager_random):
+                # Tracing converts literals, which must not be flushed to zero for calls that come later.
+                traced = with_default_floating_point(
+                    lambda: _pytorch.compile_through_aten(module, example_inputs, compile_aten, decompositions)
+                )
+        except _pytorch.UntraceableWriteError as error:
+            return _eager.uncompiled(module, str(error).splitlines()[0])
+        return _eager.unless_inputs_overlap(traced, module)
 
     def _compile(self, module: fx.GraphModule, role: _pytorch.Role, options: Options) -> _pytorch.Run:
         _random.draw_seeds_together(module)
@@ -76,20 +93,35 @@ class Backend:
 
     def build(self, module: fx.GraphModule, role: _pytorch.Role, options: Options, tuner: Tuner | None) -> _pytorch.Run:
         """What runs an ATen graph that no pass will change any more."""
-        if options.freeze and role.weights is not None:
-            frozen = Frozen(module, role.weights)
-            frozen.run = self.build(frozen.module, _pytorch.Role(), dataclasses.replace(options, freeze=False), tuner)
-            return frozen
-        if options.freeze and not role.gradients:
-            log.warning("freeze has no effect where gradients are needed; call the model under torch.no_grad()")
+        compile_whole = functools.partial(self._compile_whole, role=role, options=options, tuner=tuner)
+        if role.gradients:
+            backward = Backward(module, role.gradients, compile_whole)
+            # Otherwise only the first call shows which of the gradients are needed.
+            if len(role.gradients) == 1 or _pytorch.is_saving():
+                backward.version(missing=())
+            return _pytorch.taking_gradients(backward, role.gradients)
+        if role.weights is None:
+            if options.freeze:
+                log.warning("freeze has no effect where gradients are needed; call the model under torch.no_grad()")
+            return _pytorch.leaving_unused_gradients_out(compile_whole(module))
+        if not options.freeze:
+            return compile_whole(module)
+        frozen = Frozen(module, role.weights)
+        frozen.run = compile_whole(frozen.module)
+        return frozen
 
+    def _compile_whole(
+        self, module: fx.GraphModule, role: _pytorch.Role, options: Options, tuner: Tuner | None
+    ) -> _pytorch.Run:
         add_biases_apart(module)
         log.debug("compiling %s", module.graph)
         start = time.perf_counter()
         verifier = Verifier(module) if options.verify else None
         watch = verifier.watch if verifier else None
         try:
-            function = compile_graph(module, self._schedule_seed, self._schedule_kind, tuner, options.matmul, watch)
+            function = compile_graph(
+                module, role, self._schedule_seed, self._schedule_kind, tuner, options.matmul, watch
+            )
         except RuntimeError:
             log.error("failed to compile this graph:\n%s", module.print_readable(False, include_stride=True))
             raise
@@ -103,7 +135,7 @@ class Backend:
             self._leave_uncaptured(obstacle)
         elif options.cuda_graphs and run is function:
             run = Replayer(module, function, is_backward=bool(role.gradients))
-        return _pytorch.taking_gradients(run, role.gradients)
+        return run
 
     def _adopt(self, module: fx.GraphModule, function: Function, seconds: float) -> _pytorch.Run:
         """What is to run in the place of a function that has just been compiled."""

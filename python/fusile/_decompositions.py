@@ -1,6 +1,6 @@
 """The operators that are traced as others. Each costs Python time per node, so common ones are lowered in C++."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import fx
 
 from fusile import _random
 from fusile._alignment import ALIGNED_PRODUCTS
-from fusile._pytorch import decompositions_of, has_higher_order_operator
+from fusile._pytorch import decompositions_of, has_data_dependent_size, has_higher_order_operator, is_known
 from fusile._strides import EXACT_STRIDES, STRIDE_CORRECTIONS
 
 aten = torch.ops.aten
@@ -34,12 +34,38 @@ LONG_TAIL = [
 ]
 
 
+def _with_wide_statistics(op: Any) -> Callable[..., object]:
+    """With float32 parameters the CPU keeps a 16-bit norm's statistics in float32, but tracing would round them."""
+
+    def decomposition(x: torch.Tensor, *arguments: object) -> object:
+        is_mixed = any(isinstance(each, torch.Tensor) and each.dtype == torch.float32 for each in arguments)
+        if not (x.is_cpu and x.dtype in (torch.bfloat16, torch.float16) and is_mixed):
+            return STRIDE_CORRECTIONS[op](x, *arguments) if op in STRIDE_CORRECTIONS else NotImplemented
+        result, *statistics = op(x.float(), *arguments)
+        return result.to(x.dtype), *statistics
+
+    return decomposition
+
+
+def _checked_squeeze(x: torch.Tensor, dims: int | Sequence[int] | None = None) -> object:
+    """Tracing keeps a dimension whose size depends on data. The check must stay even if only the shape is used."""
+    chosen = range(x.dim()) if dims is None else [dims] if isinstance(dims, int) else dims
+    for size in (x.size(dim) for dim in chosen if x.dim()):
+        if has_data_dependent_size(x) and not is_known(size != 1) and not is_known(size == 1):
+            aten._assert_scalar(size != 1, "a size that depends on data is 1, but squeeze was traced as keeping it")
+    return NotImplemented
+
+
 def decompositions_for(module: fx.GraphModule, eager_random: bool) -> dict[Any, Callable[..., object]]:
     """For tracing one of Dynamo's graphs."""
     return {
         **STRIDE_CORRECTIONS,
         # Tracing wants equal strides from both branches of a `cond` and from each turn of a loop, as eager does not.
         **({} if has_higher_order_operator(module) else EXACT_STRIDES),
+        **{op: _with_wide_statistics(op) for op in (aten.native_layer_norm.default, aten.native_group_norm.default)},
+        **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _checked_squeeze),
+        # Only the overload with a message counts as having an effect.
+        aten._assert_async.default: lambda x: aten._assert_async.msg(x, "Expected a nonzero value, but got zero"),
         **decompositions_of(LONG_TAIL),
         **ALIGNED_PRODUCTS,
         **({} if eager_random else _random.DECOMPOSITIONS),

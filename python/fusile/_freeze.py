@@ -4,15 +4,13 @@ Dynamo lets all instances of a module share one graph, so the results cannot be 
 inputs, which are kept for each set of weights that the graph is called with.
 """
 
-import functools
 import operator
 import weakref
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fusile import _pytorch
 from fusile._cones import cone_of
@@ -25,6 +23,14 @@ _MOST_GROWTH = 2
 _SMALL_BYTES = 1 << 20
 
 
+class _Kept(NamedTuple):
+    """For one set of weights, until one of them is written to or freed."""
+
+    results: list[torch.Tensor]
+    watches: list[_pytorch.Watch]
+    references: list[object]
+
+
 class Frozen:
     """`module` is what remains to be compiled, as `run`. `weights` are positions among the given module's inputs."""
 
@@ -34,7 +40,7 @@ class Frozen:
         graph.output(graph.graph_copy(module.graph, {}))
         graph.output_node().meta = module.graph.output_node().meta
         placeholders = graph.find_nodes(op="placeholder")
-        written = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+        written = _pytorch.written_inputs(graph)
         fixed = {node for node in map(placeholders.__getitem__, weights) if node not in written and _is_static(node)}
 
         for rewrite in (fold_batch_norms, lay_out_filters):
@@ -51,44 +57,28 @@ class Frozen:
 
         self.module = fx.GraphModule(module, graph)
         self.run: _pytorch.Run
-        self._kept: dict[tuple[int, ...], tuple[list[object], list[torch.Tensor], list[object]]] = {}
-        _watched_by_optimisers().add(self)
+        self._kept: dict[tuple[int, ...], _Kept] = {}
+        self._still_read = [index for index, node in enumerate(used) if node.users]
 
     def __call__(self, arguments: list[Any]) -> object:
         weights = [arguments[position] for position in self._positions]
-        key, stamps = tuple(map(id, weights)), list(map(_pytorch.stamp_of, weights))
+        key = tuple(map(id, weights))
         kept = self._kept.get(key)
-        if kept is None or kept[0] != stamps:
-            watchers: list[object] = [weakref.ref(each, lambda _: self._kept.pop(key, None)) for each in weights]
-            watchers += map(_pytorch.reserve_storage_number, weights)
-            kept = self._kept[key] = (stamps, self._compute(weights), watchers)
-        arguments += kept[1]
-        return self.run(arguments)
+        if kept is None or any(map(_pytorch.Watch.has_seen_a_write, kept.watches, weights)):
+            kept = self._kept[key] = self._compute(key, weights)
+        arguments += kept.results
+        results = self.run(arguments)
+        for index in self._still_read:
+            kept.watches[index].excuse_reads(weights[index])
+        return results
 
-    def forget(self, weights: set[int]) -> None:
-        """Drops what was computed from any of the tensors with these ids."""
-        for key in list(self._kept):
-            if not weights.isdisjoint(key):
-                self._kept.pop(key, None)
-
-    def _compute(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _compute(self, key: tuple[int, ...], weights: list[torch.Tensor]) -> _Kept:
+        watches = list(map(_pytorch.Watch, weights))
         with torch.no_grad():
-            return list(map(_with_strides, self._fold(*weights), self._strides))
-
-
-@functools.cache
-def _watched_by_optimisers() -> weakref.WeakSet[Frozen]:
-    """Fused optimisers write to weights without changing their stamps."""
-    watched = weakref.WeakSet[Frozen]()
-
-    def after_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            weights = {id(weight) for group in optimiser.param_groups for weight in group["params"]}
-            for frozen in list(watched):
-                frozen.forget(weights)
-
-    register_optimizer_step_post_hook(after_step)
-    return watched
+            results = list(map(_with_strides, self._fold(*weights), self._strides))
+        for watch, weight in zip(watches, weights, strict=True):
+            watch.start(weight)
+        return _Kept(results, watches, [weakref.ref(each, lambda _: self._kept.pop(key, None)) for each in weights])
 
 
 def _with_strides(value: torch.Tensor, strides: tuple[int, ...] | None) -> torch.Tensor:

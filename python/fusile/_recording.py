@@ -1,6 +1,7 @@
 """One CUDA graph of a call, with the memory that it reads its inputs from and leaves its results in."""
 
 import collections
+import functools
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,14 +14,26 @@ from fusile import _pytorch
 _MOST_COPIED_RESULTS = 4
 _SMALL_RESULT_BYTES = 1 << 18
 
-# By the address of each storage that a recording lends to its callers.
+# By `storage_of`, for each storage that a recording lends to its callers.
 lenders: "weakref.WeakValueDictionary[int, Recording]" = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def _listen_for_readers() -> object:
+    """PyTorch's allocator heeds `record_stream` when memory is freed, which that of a lent result never is."""
+
+    def note(tensor: torch.Tensor, stream: torch.Stream) -> None:
+        if tensor.layout == torch.strided and (lender := lenders.get(_pytorch.storage_of(tensor))):
+            lender.readers.add(stream)
+
+    return _pytorch.capture.on_record_stream(note)
 
 
 class Recording:
     """Reads the inputs at `copied` from buffers of its own, and the others at the addresses that they have now."""
 
     def __init__(self, run: _pytorch.Run, arguments: list[Any], copied: Collection[int], device: torch.device) -> None:
+        self._device = device
         self._buffers = {position: torch.empty_like(_pytorch.span_of(arguments[position])) for position in copied}
         inputs = list(arguments)
         for position, buffer in self._buffers.items():
@@ -48,7 +61,11 @@ class Recording:
                 self._lent[storage] = result.untyped_storage()
                 self._makers.append(_alias_of(result))
         self._at_rest = self._state_of_lent()
-        lenders.update((address, self) for address, _ in self._at_rest)
+        lenders.update((storage, self) for storage in self._lent)
+        # The other streams that may still be reading a result of the last replay.
+        self.readers: set[torch.Stream] = set()
+        if self._lent:
+            _listen_for_readers()
 
     def _state_of_lent(self) -> list[tuple[int, int]]:
         return [(each.data_ptr(), _pytorch.capture.holders_of(each)) for each in self._lent.values()]
@@ -59,6 +76,8 @@ class Recording:
         return all(address == recorded and holders <= own for (address, holders), (recorded, own) in pairs)
 
     def replay(self, arguments: list[Any]) -> tuple[object, ...]:
+        while self.readers:
+            torch.accelerator.current_stream(self._device).wait_stream(self.readers.pop())
         _pytorch.capture.copy_each(
             list(self._buffers.values()), [_pytorch.span_of(arguments[each]) for each in self._buffers]
         )
@@ -100,6 +119,8 @@ def _view_of_input(result: torch.Tensor, position: int, recorded: torch.Tensor) 
         offset = (_byte_offset(viewed) + distance) // dtype.itemsize
         if viewed.dtype == dtype:
             return viewed.detach().as_strided(sizes, strides, offset).detach()
-        return viewed.new_empty(0, dtype=dtype).set_(viewed.untyped_storage(), offset, sizes, strides)
+        view = viewed.detach()  # which shares its version counter
+        view.data = viewed.new_empty(0, dtype=dtype).set_(viewed.untyped_storage(), offset, sizes, strides)
+        return view
 
     return make

@@ -17,6 +17,7 @@ from torch import fx
 
 from fusile import _pytorch
 from fusile._capturable import device_of, pinned_inputs
+from fusile._fusile import Function, addresses_of
 from fusile._recording import Recording, lenders
 
 log = logging.getLogger("fusile")
@@ -48,7 +49,7 @@ class _Shape:
 class Replayer:
     """Runs in the place of `run`, the compiled `module`, in which there is no obstacle to capture."""
 
-    def __init__(self, module: fx.GraphModule, run: _pytorch.Run, is_backward: bool) -> None:
+    def __init__(self, module: fx.GraphModule, run: Function, is_backward: bool) -> None:
         self._boxed_call = True
         self._run = run
         self._is_backward = is_backward
@@ -80,7 +81,7 @@ class Replayer:
             *(arguments[position] for position in self._integers),
             *((arguments[position].shape, arguments[position].stride()) for position in self._resizable),
         )
-        addresses = [arguments[position].data_ptr() for position in self._tensors]
+        addresses = addresses_of([arguments[position] for position in self._tensors])
         if sizes not in self._shapes and len(self._shapes) == _MOST_SHAPES:
             return f"it has met more than {_MOST_SHAPES} shapes"
         shape = self._shapes.get(sizes) or self._shapes.setdefault(sizes, _Shape(list(addresses)))
@@ -89,6 +90,8 @@ class Replayer:
         for index in copied:
             addresses[index] = 0
 
+        if copied:  # a copy would hide an overlap
+            self._run.check_overlap(arguments)
         key = (stream, torch.is_inference_mode_enabled(), addresses)
         for recorded, recording in shape.recordings:
             if recorded == key and recording.is_free():
@@ -113,7 +116,7 @@ class Replayer:
 
     def _is_saved_by_a_replay(self, tensor: torch.Tensor) -> bool:
         """Such a tensor comes back to its address each time that its forward pass is replayed."""
-        return self._is_backward and tensor.untyped_storage().data_ptr() in lenders
+        return self._is_backward and _pytorch.storage_of(tensor) in lenders
 
     def _record(self, shape: _Shape, key: _Key, arguments: list[Any], copied: list[int]) -> Recording | str:
         if sum(_pytorch.span_of(arguments[position]).nbytes for position in copied) > _MOST_COPIED_BYTES:

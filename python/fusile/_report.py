@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fusile._files import write_whole
 from fusile._page import render_page
 from fusile._steps import Call, Kernel, Step, counted, gather_alike
 
@@ -40,7 +41,7 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML page that needs no other file."""
-        Path(path).write_text(self._page(), encoding="utf-8")
+        write_whole(Path(path), self._page())
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and the notebook's apart.

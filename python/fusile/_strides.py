@@ -229,7 +229,7 @@ def _index(source: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> obje
     return result if agrees else _laid_out(result, order)
 
 
-STRIDE_CORRECTIONS = {
+STRIDE_CORRECTIONS: dict[Any, Callable[..., object]] = {
     aten.index.Tensor: _index,
     **{op: _corrected(op, layout_of) for layout_of, ops in _EAGER_LAYOUTS.items() for op in ops},
     **{op: _without_repeats(op) for op in _SCATTERS},

@@ -4,11 +4,11 @@ import contextlib
 import fcntl
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypedDict
+
+from fusile._files import write_whole
 
 FORMAT = "fusile-tuning"
 VERSION = 1
@@ -42,14 +42,9 @@ class TuningFile:
         document = self._read()
         document["graphs"].append(entry)
         document["graphs"].sort(key=lambda each: (each["graph"], each["hardware"]))
-        draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
         try:
-            draft.write_text(json.dumps(document, indent=2) + "\n")
-            if self.path.exists():
-                shutil.copymode(self.path, draft)
-            draft.replace(self.path)
+            write_whole(self.path, json.dumps(document, indent=2) + "\n")
         except OSError as error:
-            draft.unlink(missing_ok=True)
             raise OSError(error.errno, f"Cannot write the tuning file {self.path}: {error.strerror}") from error
 
     @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -23,8 +23,37 @@ def _is_literal(node: fx.Node, held: torch.Tensor) -> bool:
     )
 
 
+def _storage_of(value: object) -> int | None:
+    is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+    return _pytorch.storage_of(cast(torch.Tensor, value)) if is_strided else None
+
+
+def _declare_sharing(importer: Importer, graph: fx.Graph, role: _pytorch.Role) -> None:
+    """Which inputs must not share memory, and which outputs do."""
+    inputs = graph.find_nodes(op="placeholder")
+    storages = [_storage_of(node.meta.get("val")) for node in inputs]
+    written = _pytorch.written_inputs(graph) | {inputs[position] for position in role.written_afterwards}
+    # A backward cannot be left to eager, so it works on a copy of an input that overlaps one which it writes.
+    for position, node in enumerate(inputs if written and not role.gradients else ()):
+        if storages[position] is not None and (node.users or node in written):
+            importer.guard_against_overlap(position, node in written)
+
+    # AOTAutograd makes any other view of an input again, but saves a view for the backward as it is.
+    sources = {storages[k]: (k, inputs[k]) for k in range(len(inputs)) if role.is_forward}
+    (outputs,), _ = map_promised(
+        graph.output_node(), lambda node, promised: (node, node.meta.get("val") if promised is None else promised)
+    )
+    for position, output in enumerate(outputs):
+        if isinstance(output, tuple) and (storage := _storage_of(output[1])) is not None:
+            source, node = sources.setdefault(storage, (len(inputs) + position, output[0]))
+            is_input_itself = node is output[0] and source < len(inputs)
+            if source != len(inputs) + position and not is_input_itself:
+                importer.add_alias(position, source, node is output[0])
+
+
 def compile_graph(
     module: fx.GraphModule,
+    role: _pytorch.Role,
     schedule_seed: int | None = None,
     schedule_kind: str = "",
     tuner: Tuner | None = None,
@@ -93,6 +122,7 @@ def compile_graph(
         elif node.op not in ("placeholder", "output"):
             raise NotImplementedError(f"Fusile cannot compile a graph with a {node.op} node: {node.format_node()}")
     (outputs,), _ = map_promised(module.graph.output_node(), resolve_output)
+    _declare_sharing(importer, module.graph, role)
     if watch:
         watch(importer, values)
     return importer.compile(list(outputs), schedule_seed, schedule_kind, tuner)

@@ -55,6 +55,7 @@ struct Abi {
 
   Symbol<Status(RawTensor, bool*)> is_defined{"aoti_torch_is_defined"};
   Symbol<Status(RawTensor, int32_t*)> dtype{"aoti_torch_get_dtype"};
+  Symbol<size_t(int32_t dtype)> element_bytes{"aoti_torch_dtype_element_size"};
   Symbol<Status(RawTensor, int64_t*)> rank{"aoti_torch_get_dim"};
   Symbol<Status(RawTensor, int64_t*)> element_count{"aoti_torch_get_numel"};
   Symbol<Status(RawTensor, int64_t**)> sizes{"aoti_torch_get_sizes"};

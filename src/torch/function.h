@@ -25,15 +25,33 @@ struct Signature {
     size_t output;
   };
 
+  /// A result in the memory of an argument or of an earlier result, which must share that one's version counter.
+  struct Alias {
+    size_t result;
+    size_t source;  ///< counted through the arguments, then the results
+    bool is_same;   ///< it is that very tensor
+  };
+  /// A tensor among the arguments that a call refuses if it overlaps another, and one of the two is written.
+  struct Guarded {
+    size_t input;
+    bool is_written;
+  };
+
   std::vector<Kind> inputs;  ///< the arguments, then the constants
   std::vector<nb::object> constants;
   int size_count = 0;
   std::vector<Binding> bindings;
   std::vector<Kind> outputs;
-  /// Outputs that may come out as the very tensor that an earlier one is, though autograd must tell them apart.
-  std::vector<size_t> twins;
+  std::vector<Alias> aliases;
+  std::vector<Guarded> guarded;
   std::vector<LateCopy> late_copies;
   Template results;  ///< its operands are the outputs
+};
+
+/// A call's inputs overlap, and it has done nothing.
+class OverlapError : public Error {
+ public:
+  using Error::Error;
 };
 
 /// A program as Python calls it.
@@ -47,10 +65,14 @@ class Function {
   /// The same, and calls `inspect(step, probe, tensor)` for each probe. Returns the results, and the seconds of each
   /// step.
   nb::tuple call_observed(nb::list arguments, nb::handle inspect) const;
+  /// Throws OverlapError if a call would.
+  void check_overlap(const nb::list& arguments) const;
   const Program& program() const { return *program_; }
 
  private:
   nb::object run(nb::list arguments, Observation* observation) const;
+  void refuse_overlap(std::span<const nb::object> objects, std::span<const Handle> inputs) const;
+  nb::object with_shared_versions(nb::handle results, std::span<const nb::object> viewed_inputs) const;
   std::vector<int64_t> read_sizes(std::span<const nb::object> objects, std::span<const Handle> inputs) const;
 
   Signature signature_;

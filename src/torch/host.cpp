@@ -37,6 +37,15 @@ Handle own_tensor(RawTensor tensor) {
   return {tensor, [](void* raw) { abi().release(raw); }};
 }
 
+Footprint footprint_of(RawTensor tensor) {
+  const Abi& torch = abi();
+  const auto rank = static_cast<size_t>(query<int64_t>(torch.rank, tensor));
+  return {query<void*>(torch.const_data, tensor),
+          static_cast<int64_t>(torch.element_bytes(query<int32_t>(torch.dtype, tensor))),
+          {query<int64_t*>(torch.sizes, tensor), rank},
+          {query<int64_t*>(torch.strides, tensor), rank}};
+}
+
 Handle TorchHost::allocate(Device device, const Geometry& geometry) {
   RawTensor tensor = nullptr;
   const Status status = abi_.empty_strided(rank_of(geometry), geometry.sizes.data(), geometry.strides.data(),

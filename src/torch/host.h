@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "runtime/host.h"
+#include "runtime/overlap.h"
 #include "torch/abi.h"
 #include "torch/cuda_scope.h"
 
@@ -11,10 +12,14 @@ namespace fusile::torch {
 /// Takes over a reference to one of PyTorch's tensors.
 Handle own_tensor(RawTensor tensor);
 
+/// Of a strided tensor of any dtype. It is valid as long as the tensor is.
+Footprint footprint_of(RawTensor tensor);
+
 /// PyTorch as a host. A handle holds a RawTensor or, for an opaque value, a PyObject. No method needs the GIL.
 class TorchHost : public Host {
  public:
-  explicit TorchHost(bool is_profiled) : is_profiled_(is_profiled) {}
+  explicit TorchHost(bool is_profiled, bool has_ruled_out_overlap = false)
+      : is_profiled_(is_profiled), has_ruled_out_overlap_(has_ruled_out_overlap) {}
 
   Handle allocate(Device device, const Geometry& geometry) override;
   Handle wrap(void* data, const Geometry& geometry) override;
@@ -24,6 +29,7 @@ class TorchHost : public Host {
   Geometry geometry(const Handle& tensor) override;
   void* data(const Handle& tensor, bool for_writing) override;
   void copy(const Handle& to, const Handle& from) override;
+  bool has_ruled_out_overlap() const override { return has_ruled_out_overlap_; }
   Handle begin_step(size_t number, const std::string& name) override;
 
   int thread_count() override;
@@ -33,6 +39,7 @@ class TorchHost : public Host {
  private:
   const Abi& abi_ = abi();
   bool is_profiled_;
+  bool has_ruled_out_overlap_;
   std::optional<CudaScope> cuda_;
 };
 

@@ -46,7 +46,7 @@ class NumberReader final : public LibraryCall {
 
 }  // namespace
 
-ValueId pass_as_parameters(GraphBuilder& graph, Symbols& symbols, ValueId number, Device device) {
+PassedNumber pass_as_parameters(GraphBuilder& graph, Symbols& symbols, ValueId number, Device device) {
   const DType held = graph[number].dtype;
   const DType dtype = held == DType::Opaque ? DType::Float64 : held;
   op::Call read{.name = "read a number", .operand_strides = {Shape()}};
@@ -62,7 +62,10 @@ ValueId pass_as_parameters(GraphBuilder& graph, Symbols& symbols, ValueId number
   };
   aten::Value bits = piece(0);
   for (int k = 1; k < std::ssize(sizes); ++k) bits = bits | aten::apply(ScalarOp::Shl, {piece(k), k * kPieceBits});
-  return (dtype == DType::Bool ? bits.to(dtype) : bits.bitcast(dtype)).id();
+  const ValueId value = (dtype == DType::Bool ? bits.to(dtype) : bits.bitcast(dtype)).id();
+  if (held != DType::Opaque) return {value, 0};
+  const Expr top = mod(floor_div(sizes[2], 2), int64_t{1} << (63 - 2 * kPieceBits));
+  return {value, (top * (kPieceMask + 1) + floor_div(sizes[1], 2)) * (kPieceMask + 1) + floor_div(sizes[0], 2)};
 }
 
 }  // namespace fusile::torch

@@ -29,7 +29,8 @@ aten::Settings current_settings(std::string_view matmul, bool measures_products)
           .generates_tiny_gpu_products = matmul != "aten",
           .deterministic = nb::cast<bool>(torch.attr("are_deterministic_algorithms_enabled")()),
           .default_float = dtype_from_python(torch.attr("get_default_dtype")()).value(),
-          .float8_saturates = nb::cast<bool>(pytorch_helper("FLOAT8_SATURATES"))};
+          .float8_saturates = nb::cast<bool>(pytorch_helper("FLOAT8_SATURATES")),
+          .clamp_saturates = nb::cast<bool>(pytorch_helper("CLAMP_SATURATES"))};
 }
 
 /// Lets Python's signal handlers run, so that Ctrl-C raises. Taking the GIL may mean a wait, so it does so rarely.
@@ -47,7 +48,8 @@ Interruption python_signals() {
 }  // namespace
 
 Importer::Importer(nb::object describe_size, const nb::list& inputs, std::string_view matmul, bool is_tuned)
-    : measures_products_(is_tuned && matmul == "auto"),
+    : graph_(nb::cast<bool>(pytorch_helper("ROUNDS_DOUBLES_ONCE"))),
+      measures_products_(is_tuned && matmul == "auto"),
       settings_(current_settings(matmul, measures_products_)),
       symbols_(std::move(describe_size)) {
   bind_input_sizes(inputs, true);
@@ -176,15 +178,7 @@ Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> sche
                            const std::string& schedule_kind, nb::handle tuner) {
   Holes holes;
   signature_.results = make_template(nb::tuple(nb::handle(outputs)), holes);
-  std::unordered_map<int, const Value*> first_in_storage;
-  for (const Value* output : holes.operands) {
-    const Value::Tensor* tensor = tensor_in(output);
-    if (tensor && !tensor->views_input &&
-        first_in_storage.try_emplace(tensor->storage, output).first->second != output) {
-      signature_.twins.push_back(signature_.outputs.size());
-    }
-    add_output(*output);
-  }
+  for (const Value* output : holes.operands) add_output(*output);
   for (const auto& [input, source] : late_copies_) {
     signature_.late_copies.push_back({input, signature_.outputs.size()});
     add_output(source);

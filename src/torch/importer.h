@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "torch/function.h"
+#include "torch/host_number.h"
 #include "torch/own_storages.h"
 #include "torch/symbols.h"
 #include "torch/traced.h"
@@ -40,6 +41,11 @@ class Importer {
   /// The same elements, which an output or a call is to have with the layout and the storage of `traced`. None if the
   /// two differ in dtype, device or sizes.
   nb::object laid_out_as(const Value& value, nb::handle traced);
+  /// As for `Signature::Alias` and `Signature::Guarded`.
+  void add_alias(size_t result, size_t source, bool is_same) {
+    signature_.aliases.push_back({result, source, is_same});
+  }
+  void guard_against_overlap(size_t input, bool is_written) { signature_.guarded.push_back({input, is_written}); }
   /// Fixes the contract and compiles. Nothing can be added afterwards. Tests force random schedules with
   /// `schedule_seed`. `tuner` is None, or as for `plan_with`.
   Function compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed, const std::string& schedule_kind,
@@ -85,7 +91,7 @@ class Importer {
   /// By traced storage: an input that lies in it, or else the first tensor that `laid_out_as` put there.
   std::unordered_map<int64_t, Value::Tensor> storage_owners_;
   /// By host number and GPU, or -1 for the CPU: what `pass_as_parameters` gave.
-  std::map<std::pair<ValueId, int>, ValueId> passed_numbers_;
+  std::map<std::pair<ValueId, int>, PassedNumber> passed_numbers_;
   std::vector<std::pair<size_t, Value>> late_copies_;
   /// They hold Python objects, so the compiler, which runs without the GIL, must not drop the last reference.
   std::vector<std::shared_ptr<const LibraryCall>> callees_;

@@ -3,7 +3,6 @@
 
 #include "compile.h"
 #include "support/error.h"
-#include "torch/host_number.h"
 #include "torch/importer.h"
 #include "torch/shim_call.h"
 
@@ -21,6 +20,14 @@ nb::object mutated(const nb::tuple& arguments) {
 }
 
 bool is_product(std::string_view name) { return name.ends_with("mm.default") || name == "convolution.default"; }
+
+/// A copy from pinned memory goes on reading it after the call has returned.
+bool copies_asynchronously(const Callee& callee, const aten::Operator& op) {
+  const auto parameter = std::ranges::find(callee.parameters, "non_blocking", &Callee::Parameter::name);
+  if (parameter == callee.parameters.end()) return false;
+  const auto* flag = std::get_if<bool>(&op.arguments[parameter - callee.parameters.begin()].value);
+  return flag != nullptr && *flag;
+}
 
 /// Why no kernel does the call's work.
 const char* reason_for(const Callee& callee, bool has_opaque_operand) {
@@ -103,6 +110,7 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
       aten::Operator op{
           callee.is_aten ? callee.name.substr(callee.name.find('.') + 1) : callee.name, std::move(*bound), {}};
       op.settings = settings_;
+      python->keeps_operands |= copies_asynchronously(callee, op);
       for (const nb::handle traced : results) {
         if (std::optional<aten::TensorMeta> meta = meta_of(traced)) op.results.push_back(std::move(*meta));
       }
@@ -181,7 +189,8 @@ bool Importer::bring_numbers(aten::Argument::List& arguments, const aten::Tensor
     if (!is_python_float && (on_cpu || graph_[tensor->value].is<op::Constant>())) continue;
     const auto [passed, is_new] = passed_numbers_.try_emplace({tensor->value, on_cpu ? -1 : result.device.index});
     if (is_new) passed->second = pass_as_parameters(graph_, symbols_, tensor->value, result.device);
-    tensor->value = passed->second;
+    tensor->value = passed->second.value;
+    tensor->magnitude_bits = passed->second.magnitude_bits;
   }
   return true;
 }

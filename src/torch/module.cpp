@@ -7,7 +7,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "cli/cli.h"
+#include "compile.h"
 #include "support/error.h"
+#include "support/floating_point.h"
 #include "torch/importer.h"
 
 namespace fusile::torch {
@@ -62,6 +64,14 @@ std::vector<std::string> library_calls_of(const Function& function) {
   return names;
 }
 
+/// Why no code can be generated for the GPU, if none can.
+std::optional<std::string> obstacle_on_gpu(int index) try {
+  native_target({Device::Kind::Cuda, index});
+  return {};
+} catch (const Error& error) {
+  return error.what();
+}
+
 void define(nb::module_& module) {
   // Compiled functions live in PyTorch's caches until the process ends.
   nb::set_leak_warnings(false);
@@ -69,6 +79,7 @@ void define(nb::module_& module) {
   // Error becomes a RuntimeError.
   const nb::exception<IndexError> index_error(
       module, "IndexOutOfRange", nb::make_tuple(nb::handle(PyExc_IndexError), nb::handle(PyExc_RuntimeError)));
+  const nb::exception<OverlapError> overlap_error(module, "OverlapError", PyExc_RuntimeError);
   const nb::exception<InternalError> internal_error(module, "InternalError", PyExc_RuntimeError);
 
   nb::class_<TracedTensor>(module, "TracedTensor")
@@ -90,7 +101,9 @@ void define(nb::module_& module) {
       .def(nb::init<nb::object, const nb::list&, std::string_view, bool>())
       .def_prop_ro("inputs", &Importer::inputs)
       .def("constant", &Importer::constant)
-      .def("call", &Importer::call)
+      .def("call", &Importer::call, nb::call_guard<DefaultFloatingPoint>())
+      .def("add_alias", &Importer::add_alias)
+      .def("guard_against_overlap", &Importer::guard_against_overlap)
       .def("move_to", &Importer::move_to)
       .def("probe", &Importer::probe)
       .def("graph_text", &Importer::graph_text)
@@ -98,10 +111,18 @@ void define(nb::module_& module) {
       .def("compile", &Importer::compile, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none());
 
   module.def("main", cli::main, nb::call_guard<nb::gil_scoped_release>());
+  module.def(
+      "with_default_floating_point", [](nb::handle work) { return work(); }, nb::call_guard<DefaultFloatingPoint>());
+  module.def("addresses_of", addresses_of);
+  module.def("obstacle_on_gpu", obstacle_on_gpu, nb::call_guard<nb::gil_scoped_release>());
+  module.def(
+      "empty_cache", release_unused_memory, nb::call_guard<nb::gil_scoped_release>(),
+      "Frees the CPU memory that is kept for temporaries, and the GPU code of compiled functions that are gone.");
   module.def("lowered_operators", aten::lowered_operators);
 
   nb::class_<Function>(module, "Function")
       .def("__call__", &Function::call)
+      .def("check_overlap", &Function::check_overlap)
       .def("call_observed", &Function::call_observed, nb::arg(), nb::arg().none())
       .def_prop_ro("steps", steps_of)
       .def_prop_ro("library_calls", library_calls_of)

@@ -82,6 +82,13 @@ Handle own_object(nb::object object) {
           }};
 }
 
+std::vector<uintptr_t> addresses_of(const nb::list& tensors) {
+  std::vector<uintptr_t> addresses;
+  for (const Handle& tensor : own_tensors(tensors))
+    addresses.push_back(reinterpret_cast<uintptr_t>(query<void*>(abi().const_data, tensor.get())));
+  return addresses;
+}
+
 std::vector<Handle> from_python(std::span<const nb::object> objects, std::span<const Kind> kinds) {
   nb::list tensors;
   for (size_t i = 0; i < kinds.size(); ++i) {

@@ -35,6 +35,9 @@ enum class Kind : uint8_t {
 /// The handle may be dropped without the GIL.
 Handle own_object(nb::object object);
 
+/// The address of each tensor's first element. Unlike `data_ptr`, it leaves a copy-on-write tensor shared.
+std::vector<uintptr_t> addresses_of(const nb::list& tensors);
+
 std::vector<Handle> from_python(std::span<const nb::object> objects, std::span<const Kind> kinds);
 std::vector<nb::object> to_python(std::span<const Handle> values, std::span<const Kind> kinds);
 

@@ -135,10 +135,13 @@ bool suits_a_shim(const aten::Argument& argument, Device device) {
 
 class ShimCall final : public LibraryCall {
  public:
-  ShimCall(Invoke invoke, bool fills_result, std::shared_ptr<const LibraryCall> general)
-      : invoke_(std::move(invoke)), fills_result_(fills_result), general_(std::move(general)) {}
+  ShimCall(Invoke invoke, bool fills_result, std::string event, std::shared_ptr<const LibraryCall> general)
+      : invoke_(std::move(invoke)),
+        fills_result_(fills_result),
+        event_(std::move(event)),
+        general_(std::move(general)) {}
 
-  Traits traits() const override { return {general_->traits().result_count, fills_result_}; }
+  Traits traits() const override { return {general_->traits().result_count, fills_result_, false, event_}; }
 
   void run(Host& host, std::span<const Handle> operands, std::span<Handle> results,
            std::span<int64_t> sizes) const override {
@@ -161,6 +164,7 @@ class ShimCall final : public LibraryCall {
 
   Invoke invoke_;
   bool fills_result_;
+  std::string event_;  ///< shims bypass the dispatcher, which is what the profiler watches
   std::shared_ptr<const LibraryCall> general_;
 };
 
@@ -176,10 +180,11 @@ std::shared_ptr<const LibraryCall> fastest_call(const aten::Operator& op, std::s
   if (!is_float(result.dtype) || op.arguments.size() != argument_count || !std::ranges::all_of(op.arguments, suits)) {
     return general;
   }
-  const std::string name = text("aoti_torch_", result.device.kind == Device::Kind::Cpu ? "cpu_" : "cuda_",
-                                op.name.substr(0, op.name.find('.')), fills_result ? "_out" : "");
+  const std::string stem = op.name.substr(0, op.name.find('.'));
+  const std::string name =
+      text("aoti_torch_", result.device.kind == Device::Kind::Cpu ? "cpu_" : "cuda_", stem, fills_result ? "_out" : "");
   const Shim shim{find_symbol(library_of(result.device.kind), name)};
-  return std::make_shared<ShimCall>(prepare(shim, op.arguments), fills_result, std::move(general));
+  return std::make_shared<ShimCall>(prepare(shim, op.arguments), fills_result, "aten::" + stem, std::move(general));
 }
 
 }  // namespace fusile::torch

@@ -14,7 +14,7 @@ std::optional<Argument> to_argument(const Value& value) {
   if (const auto* integer = std::get_if<Expr>(&value.value)) return Argument{*integer};
   const auto [node, is_float] = std::get<Value::Object>(value.value);
   if (!is_float) return std::nullopt;
-  return Argument{aten::Tensor{node, {DType::Float64, {}, {}, {}}, node, {}}};
+  return Argument{aten::Tensor{.value = node, .meta = {DType::Float64, {}, {}, {}}, .base = node, .is_number = true}};
 }
 
 std::optional<Argument> to_list(nb::handle items) {

@@ -56,7 +56,6 @@ struct Value {
     int64_t traced_storage;
     /// Equal for a tensor and its views. Unlike `base`, it tells a copy from its source.
     int storage;
-    bool views_input = false;
     /// A scatter into a view keeps that view's offset in eager, but is traced without it.
     Expr untraced_offset = 0;
   };

@@ -345,6 +345,15 @@ def partial_write(w, x):
     )
 
 
+@statement(1, has_dims, writable)
+def write_through_repeats(w, x):
+    dim = w.randrange(x.rank)
+    repeated = f"{x}[None].expand(3, *{x}.shape)"
+    return Write(
+        w.choice([f"{repeated}.fill_(3)", f"{repeated}[1].neg_()", f"{x}.unfold({dim}, 2, {w.randint(1, 3)}).zero_()"])
+    )
+
+
 @statement(1, writable)
 def masked_write(w, x):
     return Write(f"{x}.masked_fill_({w.operand(x.shapes)} > 1, {scalar(w, x)})")

@@ -1,5 +1,6 @@
 """The option `freeze`."""
 
+import copy
 import gc
 import weakref
 
@@ -138,9 +139,9 @@ def test_convolutions_of_constants():
 def test_folding_happens_once_and_its_results_go_with_the_weights(monkeypatch):
     results, compute = [], Frozen._compute
 
-    def watched(self, weights):
-        values = compute(self, weights)
-        results.append(weakref.ref(values[0]))
+    def watched(self, key, weights):
+        values = compute(self, key, weights)
+        results.append(weakref.ref(values.results[0]))
         return values
 
     monkeypatch.setattr(Frozen, "_compute", watched)
@@ -209,3 +210,39 @@ def test_a_saved_function_is_frozen_when_it_is_loaded(tmp_path):
     with torch.profiler.profile() as profile:
         torch.testing.assert_close(loaded(x, weight), x * weight.exp())
     assert "fusile::mul" in [event.name for event in profile.events()]
+
+
+def through_data(model, x):
+    model[0].weight.data.mul_(0.5)
+
+
+def through_numpy(model, x):
+    model[0].weight.cpu().detach().numpy()[:] *= 0.5
+
+
+def by_batch_norm(model, x):
+    model.train()(x)
+    model.eval()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", [through_data, through_numpy, by_batch_norm])
+def test_a_write_that_counts_no_version_is_noticed_by_every_graph(write, mode, device):
+    with mode():
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)).to(device).double().eval()
+        compiled = torch.compile(model, backend="fusile", dynamic=False, options={"freeze": True})
+        images = [torch.randn(2, 3, size, size, device=device).double() for size in (8, 9)]
+        for _ in range(3):
+            actual = [compiled(x) for x in images]
+            torch.testing.assert_close(actual, [copy.deepcopy(model)(x) for x in images])
+            write(model, images[0])
+
+
+def test_a_write_through_an_older_numpy_array_is_noticed():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)).double().eval()
+    array, x = model[0].weight.detach().numpy(), torch.randn(1, 3, 8, 8).double()
+    compiled = torch.compile(model, backend="fusile", options={"freeze": True})
+    with torch.no_grad():
+        compiled(x)
+        array *= 0.5
+        torch.testing.assert_close(compiled(x), model(x))

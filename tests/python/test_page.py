@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fusile
+import processes
 
 
 @pytest.fixture
@@ -64,3 +65,21 @@ def test_names_and_source_stay_text(rendered, tmp_path):
     assert not re.search("<img|<script", page)
     (frame,) = re.findall(r'^<iframe sandbox srcdoc="([^"<>]*)"[^<>]*></iframe>$', report._repr_html_())
     assert html.unescape(frame) == saved(report, tmp_path)
+
+
+def test_a_save_that_fails_leaves_the_old_file(tmp_path):
+    source = """
+        import resource, signal, sys, torch, fusile
+
+        report = fusile.explain(lambda x: x + 1, torch.ones(3))
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        try:
+            report.save(sys.argv[1])
+        except OSError as error:
+            print(error)
+    """
+    page = tmp_path / "report.html"
+    page.write_text("old")
+    assert str(page) in processes.run(source, page)
+    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(page, "old")]

@@ -156,3 +156,21 @@ def test_each_dropouts_mask_is_drawn_by_the_kernel_that_uses_it(device):
     report = fusile.explain(layers, torch.randn(2048, 512, device=device, requires_grad=True))
     masks = [kernel.ops.count("aten.ge.Scalar") for kernel in report.kernels]
     assert [count for count in masks if count] == [1] * 14
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_with_eager_random_an_unused_draw_moves_the_generator_on(device, trains):
+    def fn(x):
+        torch.rand(3, device=device)
+        F.dropout(x)
+        return x.sin() * torch.rand_like(x)
+
+    def observe(run):
+        torch.manual_seed(0)
+        x = torch.ones(8, device=device, requires_grad=trains)
+        y = run(x)
+        return y, torch.autograd.grad(y.sum(), x) if trains else (), torch.rand(2, device=device)
+
+    torch.testing.assert_close(
+        observe(torch.compile(fn, backend="fusile", options={"eager_random": True})), observe(fn)
+    )

@@ -3,19 +3,20 @@
 from fusile._pytorch import capture, onednn
 from fusile._pytorch.calls import callee, custom_operator, is_in_flight, prepare_call
 from fusile._pytorch.history import leaving_no_trace
+from fusile._pytorch.overlaps import UntraceableWriteError
+from fusile._pytorch.releases import CLAMP_SATURATES, FLOAT8_SATURATES, ROUNDS_DOUBLES_ONCE
 from fusile._pytorch.retracing import differ_only_in_layout, has_data_dependent_size, map_arguments, tracing_like
 from fusile._pytorch.saving import Run, is_saving, saveable
 from fusile._pytorch.sizes import SymbolicSizes, evaluator, example_of, is_known, is_static
+from fusile._pytorch.streams import on_stream
 from fusile._pytorch.tensors import (
-    FLOAT8_SATURATES,
     capsules_of,
     elementwise_order,
     is_fake,
     is_profiling,
     materialise,
-    reserve_storage_number,
+    placement_of,
     span_of,
-    stamp_of,
     storage_of,
     suggest_memory_format,
     tensors_of,
@@ -24,21 +25,32 @@ from fusile._pytorch.tensors import (
 from fusile._pytorch.tracing import (
     POINTWISE,
     Role,
+    Traced,
     compile_through_aten,
     decompositions_of,
     has_higher_order_operator,
+    keeping_unused_draws,
     positional_names,
     taking_gradients,
 )
-from fusile._pytorch.upsampling import UPSAMPLING
+from fusile._pytorch.unused_outputs import autograd_node_of, leaving_unused_gradients_out, size_node
+from fusile._pytorch.watching import Watch
+from fusile._pytorch.whole_operators import UPSAMPLING
+from fusile._pytorch.writes import written_inputs
 
 __all__ = [
+    "CLAMP_SATURATES",
     "FLOAT8_SATURATES",
     "POINTWISE",
+    "ROUNDS_DOUBLES_ONCE",
     "UPSAMPLING",
     "Role",
     "Run",
     "SymbolicSizes",
+    "Traced",
+    "UntraceableWriteError",
+    "Watch",
+    "autograd_node_of",
     "callee",
     "capsules_of",
     "capture",
@@ -57,20 +69,24 @@ __all__ = [
     "is_profiling",
     "is_saving",
     "is_static",
+    "keeping_unused_draws",
     "leaving_no_trace",
+    "leaving_unused_gradients_out",
     "map_arguments",
     "materialise",
+    "on_stream",
     "onednn",
+    "placement_of",
     "positional_names",
     "prepare_call",
-    "reserve_storage_number",
     "saveable",
+    "size_node",
     "span_of",
-    "stamp_of",
     "storage_of",
     "suggest_memory_format",
     "taking_gradients",
     "tensors_of",
     "tracing_like",
     "with_real_tensors",
+    "written_inputs",
 ]

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._dynamo
 
 DEVICE_TYPE = "cuda"
 
@@ -53,6 +54,21 @@ def holders_of(storage: torch.UntypedStorage) -> int:
     """Its tensors, and the references to it. Python has only one object for each storage."""
     count: int = torch._C._storage_Use_Count(storage._cdata)
     return count + sys.getrefcount(storage)
+
+
+def on_record_stream(listener: Callable[[torch.Tensor, torch.Stream], None]) -> object:
+    """Has `listener` told of each call of `record_stream`, for as long as the result lives."""
+
+    def record_stream(keys: Any, tensor: torch.Tensor, stream: torch.Stream) -> None:
+        if type(tensor) is torch.Tensor or isinstance(tensor, torch.nn.Parameter):
+            listener(tensor, stream)
+        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        torch.ops.aten.record_stream.default.redispatch(keys & below, tensor, stream)
+
+    # Every call passes this key, at which the operator has no kernel to replace.
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("record_stream", torch._dynamo.disable(record_stream), "BackendSelect", with_keyset=True)
+    return library
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

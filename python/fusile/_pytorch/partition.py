@@ -4,7 +4,9 @@
 
 import dataclasses
 import functools
-from typing import Any
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -14,6 +16,9 @@ from torch._functorch import partitioners
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusile._fusile import lowered_operators
+from fusile._pytorch.retracing import tracing_like
+from fusile._pytorch.sizes import example_of
+from fusile._pytorch.writes import written_inputs
 
 aten = torch.ops.aten
 
@@ -43,8 +48,21 @@ def _operator_classes() -> Any:
     )
 
 
-def partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    # Left alone, the partitioner saves an input in place of its clone, even if the input is then overwritten.
+def partition(
+    state: Collection[object], joint: fx.GraphModule, *arguments: Any, num_fwd_outputs: int, **keywords: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """`state` describes the inputs that the caller may well write to before the backward, such as buffers."""
+    inputs = joint.graph.find_nodes(op="placeholder")
+    unsaved = {node.name for node in inputs if node.meta.get("desc") in state and _eager_saves_nothing_of(node)}
+    # Saving these takes a copy, so it is not free.
+    static = keywords.get("static_lifetime_input_indices") or ()
+    keywords["static_lifetime_input_indices"] = [k for k in static if inputs[k].name not in unsaved]
+    # Left alone, the partitioner saves an input in place of what was computed from it, even if the input is then
+    # overwritten: by the graph itself, or by AOTAutograd, which has the graph start from a clone.
+    written = _with_views(_overwritten_inputs(joint.graph))
+    for reader in {user for view in written for user in view.users} - written:
+        if reader.op == "call_function" and not _overwrites(reader):
+            reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     for clone in joint.graph.find_nodes(op="call_function", target=aten.clone.default):
         if clone.args[0].op == "placeholder" and not is_tangent(clone.args[0]):
             clone.meta["recompute"] = CheckpointPolicy.MUST_SAVE
@@ -54,4 +72,67 @@ def partition(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> tuple[
     classes = _operator_classes()
     # Its search for common subexpressions imports all of Inductor, and has merged random draws. Fusile does its own.
     with autograd_config.patch(cse=False), mock.patch.object(partitioners, "get_default_op_list", lambda: classes):
-        return partitioners.min_cut_rematerialization_partition(joint, *arguments, **keywords)
+        forward, backward = partitioners.min_cut_rematerialization_partition(
+            joint, *arguments, num_fwd_outputs=num_fwd_outputs, **keywords
+        )
+    exposed = [node for node in forward.graph.find_nodes(op="placeholder") if node.name in unsaved]
+    _save_copies_of(_with_views([*exposed, *_overwritten_inputs(forward.graph)]), forward, backward, num_fwd_outputs)
+    return forward, backward
+
+
+def _overwrites(node: fx.Node) -> bool:
+    """`x.data = y` is traced as one of the last two."""
+    return getattr(node.target, "__name__", "").startswith(("copy_.", "set_.", "shallow_copy_data_."))
+
+
+def _is_in_backward(node: fx.Node) -> bool:
+    return "backward" in node.meta.get("partitioner_tag", "")
+
+
+def _overwritten_inputs(graph: fx.Graph) -> list[fx.Node]:
+    writes = [node for node in graph.nodes if _overwrites(node) and not _is_in_backward(node)]
+    return [node.args[0] for node in writes if node.args[0].op == "placeholder"]
+
+
+def _with_views(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    found, waiting = set(), list(nodes)
+    while waiting:
+        found.add(node := waiting.pop())
+        for user in node.users:
+            is_view = user.target in (operator.getitem, aten._unsafe_view.default)
+            if (is_view or getattr(user.target, "is_view", False)) and user.args[0] is node:
+                waiting.append(user)
+    return found
+
+
+def _eager_saves_nothing_of(node: fx.Node) -> bool:
+    """For a tensor that can be copied as it lies. A checkpoint, too, reads its inputs again."""
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or 0 in map(example_of, value.stride()):
+        return False
+    users = (user for view in _with_views([node]) for user in view.users)
+    readers = (user for user in users if not isinstance(user.meta.get("val"), torch.SymInt))
+    return not any(_is_in_backward(user) or "recompute" in user.meta or user.op == "output" for user in readers)
+
+
+def _save_copies_of(
+    written: set[fx.Node], forward: fx.GraphModule, backward: fx.GraphModule, result_count: int
+) -> None:
+    """Where the partitioner saves one of these, as it may under a budget for memory whatever it is told."""
+    output = forward.graph.output_node()
+    outputs = list(cast(Sequence[Any], output.args[0]))
+    # What the backward writes to must be the caller's own tensor.
+    kept = {node.name for node in written_inputs(backward.graph)}
+    for position, saved in enumerate(outputs):
+        if position >= result_count and saved in written and saved.name not in kept:
+            with forward.graph.inserting_after(saved if saved.op != "placeholder" else _last_input(forward.graph)):
+                outputs[position] = copy = forward.graph.call_function(aten.copy.default, (saved, saved))
+            with tracing_like([value := saved.meta["val"]]) as retrace:
+                retrace(copy, value.new_empty_strided, (value.shape, value.stride()), {})
+            output.args = (tuple(outputs),)
+            forward.recompile()
+
+
+def _last_input(graph: fx.Graph) -> fx.Node:
+    last: fx.Node = graph.find_nodes(op="placeholder")[-1]
+    return last

@@ -27,7 +27,7 @@ class SavedGraph(OutputCode):
 
     def __init__(self, module: fx.GraphModule, run: Run, recompile: Callable[[fx.GraphModule], Run]) -> None:
         super().__init__()
-        kept = ("val", "unbacked_bindings", "fusile_promises", "stack_trace")
+        kept = ("val", "unbacked_bindings", "fusile_promises", "stack_trace", "seq_nr", "is_gradient_acc")
         for each in _graph_modules(module):
             for node in each.graph.nodes:
                 node.meta = {key: node.meta[key] for key in kept if key in node.meta}

@@ -10,10 +10,7 @@ import torch._dynamo
 from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.fake_tensor import is_fake as is_fake
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
-
-FLOAT8_SATURATES = bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
 
 is_profiling = torch._C._autograd._profiler_enabled
 
@@ -52,14 +49,11 @@ def storage_of(tensor: torch.Tensor) -> int:
     return int(torch._C._storage_address(tensor))
 
 
-def stamp_of(tensor: torch.Tensor) -> object:
-    """It changes when the tensor is written to or moved, as far as PyTorch keeps track."""
-    return storage_of(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version
-
-
-def reserve_storage_number(tensor: torch.Tensor) -> object:
-    """While the result lives, `storage_of` gives this tensor's number to no other storage. It keeps no data alive."""
-    return StorageWeakRef(tensor.untyped_storage())
+def placement_of(tensor: torch.Tensor) -> object:
+    """Where a view and its base lie in their storage."""
+    base = tensor._base
+    of_base = tensor.untyped_storage().nbytes() if base is None else (base.shape, base.stride(), base.storage_offset())
+    return tensor.storage_offset(), of_base
 
 
 def elementwise_order(*operands: torch.Tensor) -> list[int]:

@@ -2,10 +2,11 @@
 
 # mypy: allow-untyped-calls, disable-error-code="attr-defined"
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
@@ -13,21 +14,28 @@ from torch import fx
 from torch._decomp import decomposition_table
 from torch._dynamo.source import is_from_unspecialized_param_buffer_source
 from torch._dynamo.utils import counters, flatten_graph_inputs
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch import config as autograd_config
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
+from torch._inductor import config as inductor_config
 from torch._ops import HigherOrderOperator, OpOverload
 
+from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.partition import is_tangent, partition
 from fusile._pytorch.saving import Run, for_dynamo, sharing_no_cache_entry
 from fusile._pytorch.tensors import materialise
-from fusile._pytorch.upsampling import keeping_upsampling_whole
-from fusile._pytorch.writes import keeping_strides_of_written_tensors
+from fusile._pytorch.whole_operators import keeping_operators_whole
+from fusile._pytorch.writes import tracing_writes_exactly, written_inputs
 
 POINTWISE = [
     op
     for op in decomposition_table
     if isinstance(op, OpOverload) and torch.Tag.pointwise in op.tags and not op._schema.is_mutable
 ]
+
+
+_MERGED_INPUTS = (descriptors.SyntheticBaseAOTInput, descriptors.ViewBaseAOTInput)
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,22 @@ class Role:
     gradients: Sequence[int] = ()
     # The parameters and buffers of an inference graph. None for any other graph.
     weights: Sequence[int] | None = None
+    # The inputs that AOTAutograd copies a result into. A graph writes to the other mutated ones itself.
+    written_afterwards: Sequence[int] = ()
+
+    @property
+    def is_forward(self) -> bool:
+        return not self.gradients and self.weights is None
+
+
+class Traced(NamedTuple):
+    """A compiled graph of Dynamo's."""
+
+    run: Callable[..., Any]
+    # Whether it writes to an input.
+    writes: bool
+    # Whether inputs that overlap were traced as views of one tensor, at the offsets that they had.
+    merges_inputs: bool
 
 
 def compile_through_aten(
@@ -45,24 +69,53 @@ def compile_through_aten(
     example_inputs: Sequence[object],
     compile_graph: Callable[[fx.GraphModule, Role], Run],
     decompositions: Mapping[Any, Callable[..., object]],
-) -> Callable[..., Any]:
+) -> Traced:
     """Has AOTAutograd trace `module`, and `compile_graph` compile the inference graph, or the forward and backward."""
     if any(isinstance(argument, list | tuple | dict) for argument in example_inputs):
-        again = functools.partial(compile_through_aten, compile_graph=compile_graph, decompositions=decompositions)
-        return flatten_graph_inputs(module, example_inputs, again)
+
+        def compile_flat(flat: Any, inputs: Sequence[object]) -> Callable[..., Any]:
+            return _trace(flat, inputs, compile_graph, decompositions, weights=set()).run
+
+        # Compiled autograd hands its lists over, so no call can be repeated with them.
+        return Traced(flatten_graph_inputs(module, example_inputs, compile_flat), writes=False, merges_inputs=False)
 
     pairs = zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=False)
-    weights = {PlainAOTInput(position) for position, pair in enumerate(pairs) if _is_weight(*pair)}
+    weights = {descriptors.PlainAOTInput(position) for position, pair in enumerate(pairs) if _is_weight(*pair)}
+    return _trace(module, example_inputs, compile_graph, decompositions, weights)
 
-    def inference(graph: fx.GraphModule, _: object) -> Run:
-        inputs = (node.meta.get("desc") for node in graph.graph.find_nodes(op="placeholder"))
-        return compile_graph(graph, Role(weights=[position for position, each in enumerate(inputs) if each in weights]))
+
+def _trace(
+    module: fx.GraphModule,
+    example_inputs: Sequence[object],
+    compile_graph: Callable[[fx.GraphModule, Role], Run],
+    decompositions: Mapping[Any, Callable[..., object]],
+    weights: Collection[object],
+) -> Traced:
+    writes = merges_inputs = False
+    constant = (k for k, each in enumerate(example_inputs) if not getattr(each, "requires_grad", True))
+    state = {*weights, *map(descriptors.PlainAOTInput, constant)}
+
+    def compile_first(graph: fx.GraphModule, is_inference: bool) -> Run:
+        nonlocal writes, merges_inputs
+        inputs = [node.meta.get("desc") for node in graph.graph.find_nodes(op="placeholder")]
+        outputs = map(_whole, graph.graph.output_node().meta.get("desc") or ())
+        copied_into = {each.mutated_input for each in outputs if isinstance(each, descriptors.InputMutationAOTOutput)}
+        role = Role(
+            weights=[position for position, each in enumerate(inputs) if each in weights] if is_inference else None,
+            written_afterwards=[position for position, each in enumerate(inputs) if _whole(each) in copied_into],
+        )
+        writes = bool(role.written_afterwards or written_inputs(graph.graph))
+        merges_inputs = any(isinstance(each, _MERGED_INPUTS) for each in inputs)
+        # AOTAutograd would make the view again, from another tensor than the one that it was traced from.
+        if merges_inputs and _returns_view_of_input():
+            raise UntraceableWriteError("it writes to inputs that overlap, and returns a view of one")
+        return compile_graph(graph, role)
 
     def forward(graph: fx.GraphModule, _: object) -> Run:
         # No saved tensor is overwritten, so `retain_graph` need not be refused.
         if (context := torch._guards.TracingContext.try_get()) and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []
-        return compile_graph(graph, Role())
+        return compile_first(graph, is_inference=False)
 
     def backward(graph: fx.GraphModule, _: object) -> Run:
         placeholders = graph.graph.find_nodes(op="placeholder")
@@ -71,20 +124,48 @@ def compile_through_aten(
     # From this, Dynamo's optimiser for DDP learns that the result's first call gives fake tensors, and makes that call.
     counters["aot_autograd"]["total"] += 1
     compilers: dict[str, Any] = {
-        "inference_compiler": inference,
+        "inference_compiler": lambda graph, _: compile_first(graph, is_inference=True),
         "fw_compiler": forward,
         "bw_compiler": torch._dynamo.disable(backward),
     }
-    with keeping_upsampling_whole(), keeping_strides_of_written_tensors(), sharing_no_cache_entry():
+    with keeping_operators_whole(), tracing_writes_exactly(), _backward_outside_autocast(), sharing_no_cache_entry():
         compiled = aot_module_simplified(
             module,
             example_inputs,
             **compilers,
-            partition_fn=partition,
+            partition_fn=functools.partial(partition, state),
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,
         )
-    return for_dynamo(torch._dynamo.disable(compiled))
+    return Traced(for_dynamo(torch._dynamo.disable(compiled)), writes, merges_inputs)
+
+
+def _returns_view_of_input() -> bool:
+    context = torch._guards.TracingContext.try_get()
+    outputs = context.fw_metadata.output_info if context and context.fw_metadata else ()
+    return any(output.output_type in (OutputType.alias_of_input, OutputType.is_input) for output in outputs)
+
+
+def _whole(descriptor: Any) -> Any:
+    """What describes a tensor subclass, given what describes one of the tensors inside it."""
+    while isinstance(descriptor, descriptors.SubclassGetAttrAOTInput | descriptors.SubclassGetAttrAOTOutput):
+        descriptor = descriptor.base
+    return descriptor
+
+
+def _backward_outside_autocast() -> contextlib.AbstractContextManager[None]:
+    """That is where PyTorch's manual has users call it. Tracing would cast all its products, as in the forward."""
+    chosen = autograd_config.backward_pass_autocast
+    setting: contextlib.AbstractContextManager[None] = autograd_config.patch(
+        backward_pass_autocast="off" if chosen == "same_as_forward" else chosen
+    )
+    return setting
+
+
+def keeping_unused_draws(keeps: bool) -> contextlib.AbstractContextManager[None]:
+    """A draw moves the generator on, even if nothing reads it. Tracing asks Inductor's settings whether that counts."""
+    setting: contextlib.AbstractContextManager[None] = inductor_config.patch(fallback_random=keeps)
+    return setting
 
 
 def _is_weight(placeholder: fx.Node, example: object) -> bool:

@@ -1,6 +1,7 @@
-"""Keeps a tensor's strides when it is written to.
+"""Has writes traced as eager makes them.
 
-Tracing turns `x.tril_()` into `x = x.tril()`, and from there on `x` has whatever strides that result has.
+Tracing turns `x.tril_()` into `x = x.tril()`, and from there on `x` has whatever strides that result has. It also takes
+no notice of memory that overlaps.
 """
 
 # mypy: allow-untyped-calls, disable-error-code="attr-defined"
@@ -11,16 +12,25 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import fx
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fusile._pytorch import overlaps
 from fusile._pytorch.sizes import is_known
+
+
+def written_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """The placeholders that an ATen graph ends by copying into."""
+    return {node.args[0] for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)}
 
 
 def _laid_out_like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     if old.layout != torch.strided or new.layout != torch.strided or old.dim() != new.dim():
         return new
+    if not torch.can_cast(new.dtype, old.dtype):
+        raise overlaps.UntraceableWriteError(f"it writes a result of {new.dtype} to a tensor of {old.dtype}")
     is_resized = not all(is_known(before == after) for before, after in zip(old.shape, new.shape, strict=True))
     is_kept = all(is_known(before == after) for before, after in zip(old.stride(), new.stride(), strict=True))
     repeats = any(is_known(stride == 0) for stride in old.stride())
@@ -58,14 +68,20 @@ def _targets(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[An
 
 
 @contextlib.contextmanager
-def keeping_strides_of_written_tensors() -> Iterator[None]:
+def tracing_writes_exactly() -> Iterator[None]:
     functionalise = FunctionalTensorMode.__torch_dispatch__
 
     def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         targets = _targets(op, args, kwargs)
         # A composite operator comes back here in its parts.
         if not targets or not all(isinstance(target, FunctionalTensor) for target in targets) or op._can_decompose():
-            return functionalise(mode, op, types, args, kwargs)
+            result = functionalise(mode, op, types, args, kwargs)
+            overlaps.note_views(op, args, result)
+            return result
+        overlaps.refuse_unless_traceable(op, targets, (args, kwargs))
+        if any(overlaps.source_of(target) is not None for target in targets):
+            with mode:
+                return overlaps.write_through_copies(op, targets, args, kwargs or {})
         # A view whose base has been written to is made again when it is next used, which must not pass for the write.
         pytree.tree_map_only_(FunctionalTensor, torch._sync, (args, kwargs))
         with _Replacing(op, [torch._from_functional_tensor(target.elem) for target in targets]):

@@ -1,0 +1,164 @@
+"""Writes to memory that overlaps, which tracing gets wrong or lets pass where eager refuses them.
+
+Tracing undoes `expand` and `unfold` by summing, so a write through such a view would count once for each repeat, and an
+infinity would become NaN. Here it is made through `as_strided` instead.
+"""
+
+# mypy: allow-untyped-calls, disable-error-code="attr-defined"
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch._prims_common import is_contiguous_or_false
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols, sym_eq
+from torch.utils import _pytree as pytree
+
+from fusile._pytorch.sizes import example_of, is_known
+from fusile._pytorch.tensors import storage_of
+
+aten = torch.ops.aten
+
+_SUMMED_VIEWS = (aten.expand.default, aten.unfold.default)
+# What they write to an element does not depend on how often they come to it.
+_FILLS = (aten.fill_, aten.zero_)
+# They read other elements than the one that they write, so not even the destination itself may be an operand.
+_NOT_ELEMENTWISE = re.compile("index|scatter|gather|take|put|cat|stack|masked_select|mm|mv|cross")
+
+
+class UntraceableWriteError(Exception):
+    """Only eager can say what the write does, or that it is an error."""
+
+
+def source_of(view: torch.Tensor) -> torch.Tensor | None:
+    """If the view comes from one that may repeat elements, the last tensor before that."""
+    return getattr(view, "_fusile_source", None)
+
+
+def note_views(op: Any, args: Sequence[Any], result: object) -> None:
+    """Must see every traced operator."""
+    if not getattr(op, "is_view", False) or not args or not _is_traced(args[0]):
+        return
+    source = source_of(args[0])
+    for view in filter(_is_traced, pytree.tree_leaves(result)):
+        if view is not args[0] and (source is not None or op in _SUMMED_VIEWS or _repeats(args[0]) or _repeats(view)):
+            view._fusile_source = args[0] if source is None else source
+
+
+def refuse_unless_traceable(op: Any, targets: Sequence[torch.Tensor], arguments: Any) -> None:
+    args, kwargs = arguments
+    for position, target in enumerate(targets):
+        if not _is_traced(target):
+            continue
+        source = source_of(target)
+        if source is not None and (_repeats(source) or source.dtype != target.dtype):
+            raise UntraceableWriteError(f"{op} writes to a view of a tensor whose elements share memory")
+        # Each position of a `_foreach_` operator is a write of its own.
+        is_foreach = op.__name__.startswith("_foreach")
+        own = [each[position] if is_foreach and isinstance(each, list | tuple) else each for each in args]
+        operands = [each for each in pytree.tree_leaves((own, kwargs)) if _is_traced(each)]
+        meets_itself = _repeats(target) if source is None else _may_overlap_itself(target)
+        shares = sum(storage_of(each.elem) == storage_of(target.elem) for each in operands) > 1
+        if meets_itself and (op.overloadpacket not in _FILLS or shares):
+            raise UntraceableWriteError(f"{op} writes to a tensor whose elements share memory")
+        is_elementwise = not _NOT_ELEMENTWISE.search(op.__name__)
+        if sum(_clashes(target, operand, is_elementwise) for operand in operands) > (0 if is_elementwise else 1):
+            raise UntraceableWriteError(f"{op} writes to a tensor that overlaps another of its operands")
+
+
+def write_through_copies(
+    op: Any, targets: Sequence[torch.Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Has `op` write to a plain view of a copy of each target's source, and then copies that back."""
+    copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    stand_ins, originals = {}, {}
+    for target in targets:
+        if (source := source_of(target)) is None:
+            continue
+        if id(source) not in copies:
+            copies[id(source)] = source, _flat_copy(source)
+        pairs = zip(target.shape, target.stride(), strict=True)
+        sizes = [torch.sym_min(size, 1) if is_known(stride == 0) else size for size, stride in pairs]
+        view = copies[id(source)][1].as_strided(
+            sizes, target.stride(), target.storage_offset() - source.storage_offset()
+        )
+        view._fusile_source = None
+        stand_ins[id(target)], originals[id(view)] = view, target
+    args, kwargs = pytree.tree_map(lambda each: stand_ins.get(id(each), each), (args, kwargs))
+    result = op(*args, **kwargs)
+    for source, memory in copies.values():
+        source.copy_(
+            memory.view(source.shape)
+            if is_contiguous_or_false(source)
+            else memory.as_strided(source.shape, source.stride())
+        )
+    return pytree.tree_map(lambda each: originals.get(id(each), each), result)
+
+
+def _flat_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Of its memory, gaps included. Tracing can write through `as_strided` only to a tensor that has none."""
+    if is_contiguous_or_false(tensor):
+        return tensor.view(-1).clone()
+    memory = tensor.new_empty(0 if is_known(tensor.numel() == 0) else _reach_of(tensor))
+    memory.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    return memory
+
+
+def _is_traced(value: object) -> bool:
+    return isinstance(value, FunctionalTensor) and value.layout == torch.strided
+
+
+def _long_dims(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """The size and the stride of each dimension that may have several elements."""
+    return [
+        (size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if not is_known(size <= 1)
+    ]
+
+
+def _reach_of(tensor: torch.Tensor) -> int:
+    """The number of elements from the first to the last."""
+    return 1 + sum((size - 1) * stride for size, stride in _long_dims(tensor))
+
+
+def _repeats(tensor: torch.Tensor) -> bool:
+    """Whether elements seem to share memory at the example's sizes. It adds no guard."""
+    if has_free_unbacked_symbols(tensor):
+        return any(is_known(stride == 0) for _, stride in _long_dims(tensor))
+    reach = 1
+    for stride, size in sorted(
+        cast(Any, (example_of(stride), example_of(size))) for size, stride in _long_dims(tensor)
+    ):
+        if stride < reach and size > 1:
+            return not is_known(tensor.numel() == 0)
+        reach += (size - 1) * stride
+    return False
+
+
+def _may_overlap_itself(tensor: torch.Tensor) -> bool:
+    reach = 1
+    for size, stride in sorted(_long_dims(tensor), key=lambda dim: cast(int, example_of(dim[1]))):
+        if not guard_or_false(stride >= reach):
+            return not is_known(tensor.numel() == 0)
+        reach += (size - 1) * stride
+    return False
+
+
+def _clashes(target: torch.Tensor, operand: torch.Tensor, is_elementwise: bool) -> bool:
+    """By eager's rule, which looks only at tensors that have no gaps. Where sizes decide, it adds a guard."""
+    if target is operand:
+        return not is_elementwise
+    if storage_of(target.elem) != storage_of(operand.elem):
+        return False
+    ranges = []
+    for tensor in (target, operand):
+        reach = _reach_of(tensor)
+        if _repeats(tensor) or not guard_or_false(reach == tensor.numel()):
+            return False
+        start = tensor.storage_offset() * tensor.element_size()
+        ranges.append((start, start + reach * tensor.element_size()))
+    (start, end), (other_start, other_end) = ranges
+    if guard_or_false(sym_eq((start, end, target.stride()), (other_start, other_end, operand.stride()))):
+        return not is_elementwise
+    return bool(guard_or_false(start < other_end) and guard_or_false(other_start < end))

@@ -1,0 +1,187 @@
+"""Where tracing would give other gradients than eager does."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from eager import compile_whole
+from fusile._backend import Backend
+
+
+def observe(run, make, used=slice(None)):
+    """The outputs, the inputs afterwards, and the gradients of the sum of the `used` outputs."""
+    torch.manual_seed(0)
+    inputs = make()
+    outputs = run(*inputs)
+    loss = sum(output.sum() for output in outputs[used])
+    return outputs, inputs, torch.autograd.grad(loss, [x for x in inputs if x.requires_grad], allow_unused=True)
+
+
+def assert_same(fn, make, used=slice(None), run=None):
+    torch.testing.assert_close(observe(run or compile_whole(fn), make, used), observe(fn, make, used), equal_nan=True)
+
+
+READS = {
+    "arithmetic": lambda state: state + 1,
+    "through views": lambda state: state.t().split(3)[1].t().repeat(1, 2),
+    "a lookup": lambda state: F.embedding(torch.arange(8, device=state.device) % 3, state),
+    "a clone of a view": lambda state: state[:1].clone(),
+    "a cast": lambda state: state.double(),
+}
+
+
+@pytest.mark.parametrize("budget", [1.0, 0.0])
+@pytest.mark.parametrize("name", READS)
+def test_the_backward_sees_state_as_the_forward_read_it(name, budget, device):
+    def fn(x, state):
+        y = x * READS[name](state)
+        state.mul_(2).add_(10)
+        return [y.sin()]
+
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        assert_same(fn, lambda: (torch.randn(8, 6, device=device).requires_grad_(), torch.randn(8, 6, device=device)))
+
+
+SAVED_VIEWS = {
+    "a slice": lambda x, w: x[:, :4] @ w[:4],
+    "a transpose": lambda x, w: F.linear(w, x),
+    "another dtype": lambda x, w: x.view(torch.float64) @ w[:4].double(),
+    "complex numbers": lambda x, w: (torch.view_as_complex(x[:, :2]) @ w.cfloat()).real,
+}
+
+
+@pytest.mark.parametrize("name", SAVED_VIEWS)
+def test_overwriting_an_input_whose_view_is_saved_is_an_error(name, device):
+    x, w = torch.randn(8, 8, device=device), torch.randn(8, 8, device=device, requires_grad=True)
+    y = compile_whole(SAVED_VIEWS[name])(x, w)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.sum().backward()
+
+
+def test_overwriting_an_output_whose_view_is_saved_is_an_error(device):
+    def fn(x, w):
+        y = x @ x
+        return y, y.t() @ w
+
+    y, z = compile_whole(fn)(torch.randn(8, 8, device=device), torch.randn(8, 8, device=device, requires_grad=True))
+    y.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        z.sum().backward()
+
+
+def test_outputs_that_share_memory_count_each_others_writes(device):
+    def fn(x):
+        y = x + 1
+        return y[1:], y.t(), y.view(torch.int32), y[1:]
+
+    outputs = compile_whole(fn)(torch.ones(3, 3, device=device))
+    before = [output._version for output in outputs]
+    outputs[1].add_(1)
+    assert [output._version for output in outputs] == [version + 1 for version in before]
+
+
+def test_a_product_outside_autocast_has_a_float32_backward(device):
+    def fn(x, w):
+        inside = x @ w
+        with torch.autocast(device, enabled=False):
+            return inside, x @ w
+
+    x, w, gradients = torch.randn(8, 8, device=device), torch.randn(8, 8, device=device, requires_grad=True), []
+    for run in (compile_whole(fn), fn):
+        with torch.autocast(device, torch.float16):
+            inside, outside = run(x, w)
+        gradients += torch.autograd.grad(inside.sum() + outside.sum() * 1e5, w)
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1)
+
+
+class Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first + second.exp()
+
+
+def with_infinite_slopes(x, other):
+    top, bottom = (x * 2).chunk(2)
+    return top.sin(), (bottom * 0).sqrt(), (x * 0).log(), other * 3, *Pair.apply(x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_output_that_the_loss_does_not_use_adds_nothing(dynamic, device):
+    run = compile_whole(with_infinite_slopes, dynamic=dynamic)
+    # There are more of these than are compiled.
+    for used in [slice(None), *(slice(first, first + count) for count in (1, 2) for first in range(6))]:
+        assert_same(
+            with_infinite_slopes, lambda: [torch.randn(n, 3, device=device).requires_grad_() for n in (4, 5)], used, run
+        )
+
+
+def test_only_the_backward_that_is_needed_is_compiled(device):
+    graphs = []
+    run = torch.compile(
+        lambda x: (x.sin(), x @ x), backend=Backend(lambda graph, _: graphs.append(graph)), options={"matmul": "aten"}
+    )
+    for _ in range(2):
+        run(torch.randn(4, 4, device=device, requires_grad=True))[0].sum().backward()
+    assert [graph.library_calls for graph in graphs] == [["aten.mm.default"], []]
+
+
+ACTIVATIONS = [F.elu, F.selu, F.celu, F.hardswish, F.hardsigmoid, F.hardtanh, F.relu6, F.relu, F.leaky_relu, F.softplus]
+ACTIVATIONS += [F.hardshrink, F.softshrink, F.silu, F.mish, F.gelu, F.logsigmoid, lambda x: F.elu_(x * 1)]
+
+
+def test_the_gradients_of_activations_at_nan(device):
+    def fn(*inputs):
+        return [activation(x) for activation, x in zip(ACTIVATIONS, inputs, strict=True)]
+
+    assert_same(fn, lambda: [torch.full((64,), math.nan, device=device, requires_grad=True) for _ in ACTIVATIONS])
+
+
+def test_compiled_autograd_compiles_the_backward_of_a_compiled_forward(device):
+    def gradient(run, backward):
+        x = torch.arange(3.0, device=device, requires_grad=True)
+        backward(run(x)[0].sum())
+        return x.grad
+
+    def fn(x):
+        return x.sin(), x.cos()
+
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        actual = gradient(compile_whole(fn), torch.compile(lambda loss: loss.backward(), backend="fusile"))
+    torch.testing.assert_close(actual, gradient(fn, torch.Tensor.backward))
+
+
+@pytest.mark.parametrize("norm", [lambda x, w: F.layer_norm(x, [64], w, w), lambda x, w: F.group_norm(x, 2, w, w)])
+def test_a_16_bit_norm_with_float32_parameters_keeps_float32_statistics(norm):
+    x = (torch.randn(8, 64) + 40).bfloat16()
+    weight = torch.ones(64, requires_grad=True)
+    gradient = torch.randn_like(x)
+    actual = torch.autograd.grad(torch.compile(norm, backend="fusile")(x, weight), weight, gradient)
+    exact = torch.autograd.grad(norm(x.float(), weight), weight, gradient.float())
+    torch.testing.assert_close(actual, exact, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_buffer_may_get_new_data_in_the_forward(name, device):
+    def fn(x, state):
+        y = x.sum() * READS[name](state)
+        state.data = state + 10
+        return (y,)
+
+    assert_same(fn, lambda: [torch.randn(4, device=device, requires_grad=True), torch.randn(6, 6, device=device)])
+
+
+@pytest.mark.parametrize("write", [lambda x: x.add_(10), lambda x: x.data.add_(10)])
+@pytest.mark.parametrize("make", [torch.ones, lambda *a, **k: torch.nn.Parameter(torch.ones(*a, **k))])
+def test_state_that_eager_does_not_save_may_change_before_the_backward(write, make, device):
+    x, state = torch.randn(64, 8, device=device, requires_grad=True), make(8, device=device)
+    y = compile_whole(lambda x, state: (x + state).sin() * (state + 1))(x, state)
+    with torch.no_grad():
+        write(state)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * (x + 1).cos())
