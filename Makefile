@@ -59,9 +59,9 @@ test-python: .venv/.has-dev install
 # All of PyTorch's OpInfo database, where test-python runs a sample. The results become docs/operators.md.
 test-opinfo: .venv/.has-dev install
 	rm -f build/opinfo.jsonl
-	.venv/bin/python tests/python/opinfo.py build/opinfo.jsonl; status=$$?; \
+	.venv/bin/python tests/python/support/opinfo.py build/opinfo.jsonl; status=$$?; \
 	.venv/bin/python tools/document_operators.py build/opinfo.jsonl > docs/operators.md && exit $$status
-	.venv/bin/python tests/python/sweep.py --jobs $(shell nproc) --values dtypes numbers
+	.venv/bin/python tests/python/support/sweep.py --jobs $(shell nproc) --values dtypes numbers
 
 # What it finds is left in build/fuzz. FUZZ_SECONDS bounds the run.
 FUZZ_SECONDS ?= 1200

@@ -17,8 +17,8 @@ import time
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fusile._frontend.import_fx import compile_graph
 from fusile._pytorch import Role
-from fusile._walk import compile_graph
 
 MOST_GROWTH = 15
 

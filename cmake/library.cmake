@@ -2,10 +2,10 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-file(GLOB api_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/api/*.cpp)
+file(GLOB api_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/frontend/cpp/api/*.cpp)
 add_library(fusile SHARED ${api_sources})
 add_library(Fusile::fusile ALIAS fusile)
-target_link_libraries(fusile PRIVATE fusile_standalone fusile_aten)
+target_link_libraries(fusile PRIVATE fusile_cpp fusile_aten)
 target_include_directories(fusile PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(fusile PUBLIC cxx_std_20)

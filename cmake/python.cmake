@@ -4,18 +4,17 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/torch/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/frontend/torch/*.cpp)
 nanobind_add_module(_fusile STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(_fusile PRIVATE fusile_cli fusile_aten)
+target_link_libraries(_fusile PRIVATE fusile_cli fusile_aten fusile_testing)
 install(TARGETS _fusile LIBRARY DESTINATION fusile COMPONENT python EXCLUDE_FROM_ALL)
 
 # For development, python/ in the build folder is an importable package, entry point included.
 set(site ${PROJECT_BINARY_DIR}/python)
 set_target_properties(_fusile PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${site}/fusile)
 file(MAKE_DIRECTORY ${site}/fusile)
-file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python/fusile/_pytorch ${site}/fusile/_pytorch SYMBOLIC)
-file(GLOB files CONFIGURE_DEPENDS LIST_DIRECTORIES false RELATIVE ${PROJECT_SOURCE_DIR}/python
-     ${PROJECT_SOURCE_DIR}/python/fusile/*.py*)
+file(GLOB files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/python ${PROJECT_SOURCE_DIR}/python/fusile/*)
+list(FILTER files EXCLUDE REGEX __pycache__)
 foreach(file IN LISTS files)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python/${file} ${site}/${file} SYMBOLIC)
 endforeach()

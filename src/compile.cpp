@@ -4,16 +4,16 @@
 #include <map>
 #include <mutex>
 
-#include "cpu/target.h"
-#include "cuda/module.h"
-#include "cuda/target.h"
-#include "fuse/describe.h"
-#include "runtime/reuse.h"
+#include "backend/cpu/target.h"
+#include "backend/gpu/nvidia/module.h"
+#include "backend/gpu/nvidia/target.h"
+#include "fuse/plan/describe.h"
+#include "graph/text/text_form.h"
+#include "runtime/buffer_reuse.h"
 #include "support/dump.h"
 #include "support/error.h"
 #include "support/floating_point.h"
 #include "support/fork.h"
-#include "text/text_form.h"
 
 namespace fusile {
 namespace {
@@ -37,13 +37,13 @@ std::shared_ptr<const Target> native_target(Device device) {
   const auto no_fork = delay_fork();
   const std::lock_guard lock(mutex);
   std::shared_ptr<const Target>& target = (*targets)[{device.kind, device.index}];
-  if (!target) target = device.kind == Device::Kind::Cpu ? cpu::make_target() : cuda::make_target(device.index);
+  if (!target) target = device.kind == Device::Kind::Cpu ? cpu::make_target() : gpu::make_target(device.index);
   return target;
 }
 
 void release_unused_memory() {
   empty_pool();
-  cuda::unload_dead_modules(0);
+  gpu::unload_dead_modules(0);
 }
 
 Program compile(const Graph& graph, const Targets& targets, const Interruption& interruption,
@@ -58,11 +58,11 @@ Program compile(const Graph& graph, const Targets& targets, const Interruption& 
     return targets(device);
   };
 
-  // Layouts, then fusion, then an order for the steps, then which buffers are overwritten.
+  // BufferAssignment, then fusion, then an order for the steps, then which buffers are overwritten.
   Plan plan;
   with_large_stack([&] { plan = reuse_dead_buffers(planner(graph, interruptible)); });
   dump("plan.txt", [&] { return to_text(plan); });
-  cuda::unload_dead_modules(kDeadModulesKept);
+  gpu::unload_dead_modules(kDeadModulesKept);
   // Liveness, and a schedule and machine code for each distinct kernel.
   return {plan, inputs, targets, interruption};
 } catch (const InternalError& error) {

@@ -19,7 +19,7 @@ using Planner = std::function<Plan(Graph graph, const Targets& targets)>;
 /// Writes the graph to a file, and says that `fusile <command> <file>` reproduces the error.
 InternalError with_reproduction(const InternalError& error, const Graph& graph, std::string_view command);
 
-/// Compiles a graph, whose contract is complete, into a program. An InternalError names a file with the graph.
+/// Compiles a graph, whose signature is complete, into a program. An InternalError names a file with the graph.
 Program compile(
     const Graph& graph, const Targets& targets = native_target, const Interruption& interruption = [] {},
     const Planner& planner = make_plan);

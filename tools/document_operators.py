@@ -1,4 +1,4 @@
-"""Prints docs/operators.md, given the file of results that a full run of tests/python/opinfo.py has written."""
+"""Prints docs/operators.md, given the file of results that a full run of tests/python/support/opinfo.py has written."""
 
 import json
 import pathlib
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusile._decompositions import LONG_TAIL
+from fusile._frontend.decompositions import LONG_TAIL
 from fusile._fusile import lowered_operators
 
 PAGE = """\

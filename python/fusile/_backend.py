@@ -9,22 +9,23 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusile import _eager, _pytorch, _random
-from fusile._attention import prefer_fused_attention
-from fusile._backward import Backward
-from fusile._capturable import obstacle_to_capture
-from fusile._decompositions import decompositions_for
-from fusile._freeze import Frozen
+from fusile import _pytorch
+from fusile._autotune.file import Decision
+from fusile._autotune.tuner import Tuner
+from fusile._diagnostics.verify import Verifier
+from fusile._frontend import eager_fallback, random
+from fusile._frontend.attention import prefer_fused_attention
+from fusile._frontend.backward import Backward
+from fusile._frontend.convolution_rewrites import add_biases_apart
+from fusile._frontend.decompositions import decompositions_for
+from fusile._frontend.graph_pass import run_graph_pass
+from fusile._frontend.import_fx import compile_graph
+from fusile._frontend.streams import compile_by_stream, uses_streams
 from fusile._fusile import Function, with_default_floating_point
-from fusile._graph_pass import run_graph_pass
 from fusile._options import Options, parse_options
-from fusile._replay import Replayer
-from fusile._streams import compile_by_stream, uses_streams
-from fusile._tuning import Tuner
-from fusile._tuning_file import Decision
-from fusile._verify import Verifier
-from fusile._walk import compile_graph
-from fusile._weights import add_biases_apart
+from fusile._runtime.capturable import obstacle_to_capture
+from fusile._runtime.cuda_graphs import Replayer
+from fusile._runtime.frozen_weights import Frozen
 
 log = logging.getLogger("fusile")
 
@@ -64,8 +65,8 @@ class Backend:
         if uses_streams(module):
             settings: dict[str, Any] = {"backend": self, "mode": mode, "options": options}
             return compile_by_stream(module, lambda stretch: torch.compile(stretch, **settings))
-        if obstacle := _eager.obstacle_in(module):
-            return _eager.uncompiled(module, obstacle)
+        if obstacle := eager_fallback.obstacle_in(module):
+            return eager_fallback.uncompiled(module, obstacle)
         compile_aten = functools.partial(self._compile, options=parsed)
         decompositions = decompositions_for(module, parsed.eager_random)
         prefer_fused_attention(module, parsed.eager_random)
@@ -76,11 +77,11 @@ class Backend:
                     lambda: _pytorch.compile_through_aten(module, example_inputs, compile_aten, decompositions)
                 )
         except _pytorch.UntraceableWriteError as error:
-            return _eager.uncompiled(module, str(error).splitlines()[0])
-        return _eager.unless_inputs_overlap(traced, module)
+            return eager_fallback.uncompiled(module, str(error).splitlines()[0])
+        return eager_fallback.unless_inputs_overlap(traced, module)
 
     def _compile(self, module: fx.GraphModule, role: _pytorch.Role, options: Options) -> _pytorch.Run:
-        _random.draw_seeds_together(module)
+        random.draw_seeds_together(module)
         if options.graph_pass is not None:
             module = run_graph_pass(module, options.graph_pass)
         tuner = Tuner(options, self._always_fuse) if options.tunes else None

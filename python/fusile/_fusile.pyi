@@ -1,4 +1,4 @@
-"""The C++ extension. src/torch/importer.h and traced.h document it."""
+"""The C++ extension. src/frontend/torch/import/importer.h and traced.h document it."""
 
 import enum
 from collections.abc import Callable, Sequence

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from fusile._graph_pass import GraphPass
+from fusile._frontend.graph_pass import GraphPass
 
 DEFAULT_TUNING_SECONDS = 20.0
 MATMULS = ("auto", "generated", "aten")

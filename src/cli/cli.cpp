@@ -8,9 +8,9 @@
 
 #include "cli/doctor.h"
 #include "cli/trial.h"
+#include "graph/text/text_form.h"
 #include "support/cache.h"
 #include "support/error.h"
-#include "text/text_form.h"
 
 namespace fusile::cli {
 namespace {
@@ -48,10 +48,10 @@ struct Request {
 };
 
 template <class Number>
-Number number_after(std::string_view prefix, std::string_view word, std::string_view complaint) {
+Number number_after(std::string_view prefix, std::string_view word, std::string_view message) {
   Number value = 0;
   const auto [end, failure] = std::from_chars(word.begin() + std::min(prefix.size(), word.size()), word.end(), value);
-  if (!word.starts_with(prefix) || failure != std::errc() || end != word.end()) throw WrongUse(std::string(complaint));
+  if (!word.starts_with(prefix) || failure != std::errc() || end != word.end()) throw WrongUse(std::string(message));
   return value;
 }
 
@@ -69,16 +69,16 @@ Request parse(std::span<const std::string> words) {
       request.threads = number_after<uint16_t>("", count, text("--threads takes a number, not '", count, "'"));
     } else if (word == "--device") {
       const std::string_view name = value();
-      const std::string complaint = text("--device takes cpu or cuda:N, not '", name, "'");
+      const std::string message = text("--device takes cpu or cuda:N, not '", name, "'");
       request.device = name == "cpu" ? Device{}
                                      : Device{Device::Kind::Cuda,
-                                              name == "cuda" ? 0 : number_after<uint8_t>("cuda:", name, complaint)};
+                                              name == "cuda" ? 0 : number_after<uint8_t>("cuda:", name, message)};
     } else if (word == "--size") {
       const std::string_view setting = value();
       const size_t sign = std::min(setting.find('='), setting.size());
-      const std::string complaint = text("--size takes sN=VALUE, not '", setting, "'");
-      request.sizes[number_after<int>("s", setting.substr(0, sign), complaint)] =
-          number_after<int64_t>("=", setting.substr(sign), complaint);
+      const std::string message = text("--size takes sN=VALUE, not '", setting, "'");
+      request.sizes[number_after<int>("s", setting.substr(0, sign), message)] =
+          number_after<int64_t>("=", setting.substr(sign), message);
     } else if (word.starts_with("--") || !request.file.empty()) {
       throw WrongUse(text("unexpected '", word, "'"));
     } else {

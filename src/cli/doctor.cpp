@@ -1,17 +1,17 @@
 #include "cli/doctor.h"
 
+#include "backend/cpu/llvm/jit.h"
+#include "backend/gpu/nvidia/driver.h"
+#include "backend/gpu/nvidia/nvrtc.h"
 #include "compile.h"
-#include "cpu/jit.h"
-#include "cuda/driver.h"
-#include "cuda/nvrtc.h"
 #include "support/error.h"
 
 namespace fusile::cli {
 namespace {
 
 std::string describe_cpu() {
-  const cpu::Processor processor = cpu::host_processor();
-  std::string result = text(native_target({})->machine().hardware, ", ", available_cores(), " threads;");
+  const cpu::CpuInfo processor = cpu::host_cpu();
+  std::string result = text(native_target({})->info().hardware, ", ", available_cores(), " threads;");
   for (const char* feature : {"sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "neon"}) {
     if (processor.has(feature)) result += text(' ', feature);
   }
@@ -20,9 +20,9 @@ std::string describe_cpu() {
 
 std::string describe_gpus() {
   std::vector<std::string> gpus;
-  for (int index = 0; index < cuda::device_count(); ++index) {
+  for (int index = 0; index < gpu::device_count(); ++index) {
     const Device device{Device::Kind::Cuda, index};
-    gpus.push_back(text(device, " is a ", native_target(device)->machine().hardware));
+    gpus.push_back(text(device, " is a ", native_target(device)->info().hardware));
   }
   return gpus.empty() ? "none" : join(gpus, "; ");
 }
@@ -40,9 +40,9 @@ std::string diagnose(const std::string& pytorch) {
       {"Fusile   ", [] { return text(FUSILE_VERSION ", with LLVM ", cpu::llvm_version()); }},
       {"CPU      ", describe_cpu},
       {"PyTorch  ", [&] { return pytorch; }},
-      {"NVRTC    ", cuda::nvrtc_version},
+      {"NVRTC    ", gpu::nvrtc_version},
       {"Driver   ",
-       [] { return text("for CUDA ", cuda::driver_version() / 1000, '.', cuda::driver_version() % 1000 / 10); }},
+       [] { return text("for CUDA ", gpu::driver_version() / 1000, '.', gpu::driver_version() % 1000 / 10); }},
       {"GPUs     ", describe_gpus},
       {"Cache    ", [] { return describe(Cache::from_environment()); }}};
   std::string report;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "standalone/standalone.h"
+#include "frontend/cpp/standalone.h"
 
 namespace fusile::cli {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernel/product.h"
-#include "kernel/transposition.h"
+#include "kernel/patterns/gemm.h"
+#include "kernel/patterns/transposition.h"
 
 namespace fusile {
 namespace {
@@ -34,9 +34,9 @@ double distinct_bytes(const Body& body) {
 
 Features features_of(const Body& body) {
   // A matrix product packs its factors, and then walks its results.
-  const std::optional<Product> product = find_product(body);
+  const std::optional<Gemm> gemm = find_gemm(body);
   const std::vector<int> order =
-      product && product->reuses_both() ? product->factors[product->inner_factor(body)].axes : memory_order(body);
+      gemm && gemm->reuses_both() ? gemm->operands[gemm->inner_operand(body)].axes : memory_order(body);
   Features features{distinct_bytes(body), 0, 0, total_work(body)};
   const auto count = [&](const Access& access, double scattered_share, double distant_share) {
     const int64_t stride = order.empty() ? 0 : hinted_stride(body, access, order.back());
@@ -45,7 +45,7 @@ Features features_of(const Body& body) {
       features.distant_bytes += distant_share * access.bytes;
   };
   for (const Access& access : accesses(body)) {
-    if (!product || (access.axes & body.reduced_axes()) == 0) count(access, 1, 1);
+    if (!gemm || (access.axes & body.reduced_axes()) == 0) count(access, 1, 1);
   }
   // A tile brings its two groups in line.
   if (const auto transposition = features.scattered_bytes > 0 ? find_transposition(body) : std::nullopt) {
@@ -56,9 +56,10 @@ Features features_of(const Body& body) {
   return features;
 }
 
-double estimate_seconds(const Body& body, const Machine& machine) {
+double estimate_seconds(const Body& body, const TargetInfo& machine) {
   const auto [bytes, scattered_bytes, distant_bytes, work] = features_of(body);
-  const double traffic = bytes + scattered_bytes * (kScatteredPenalty - 1) + distant_bytes * machine.distant_penalty;
+  const double traffic =
+      bytes + scattered_bytes * (kScatteredPenalty - 1) + distant_bytes * machine.uncoalesced_penalty;
   const double moving = traffic / machine.bytes_per_second;
   const double computing = work / machine.additions_per_second;
   return machine.launch_seconds + std::max(moving, computing) + kExposedShare * std::min(moving, computing);

@@ -4,13 +4,13 @@
 #include <variant>
 #include <vector>
 
-#include "graph/layouts.h"
-#include "kernel/body.h"
+#include "bufferize/buffer_assignment.h"
+#include "kernel/body/body.h"
 
 namespace fusile {
 
 /// What some roots compute from memory.
-struct Cone {
+struct BackwardSlice {
   std::vector<ValueId> computed;
   std::vector<ValueId> loaded;  ///< other roots, and values that are Given
 };
@@ -25,10 +25,10 @@ struct Extract {
 /// Cuts groups out of a graph whose roots have been chosen.
 class Extractor {
  public:
-  Extractor(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots);
+  Extractor(const Graph& graph, const BufferAssignment& assignment, const std::vector<bool>& roots);
 
   /// The values that one kernel for the sorted `members` computes and loads, each in graph order.
-  Cone cone_of(std::span<const ValueId> members) const;
+  BackwardSlice backward_slice(std::span<const ValueId> members) const;
 
   /// The kernel for the sorted `members` that stores `stored`. The group does not depend on the order of the graph's
   /// nodes, or on anything outside the cone but layouts.
@@ -36,7 +36,7 @@ class Extractor {
 
  private:
   const Graph& graph_;
-  const Layouts& layouts_;
+  const BufferAssignment& assignment_;
   const std::vector<bool>& roots_;
 };
 

@@ -10,7 +10,7 @@
 #include <map>
 #include <numeric>
 
-#include "graph/placer.h"
+#include "bufferize/placer.h"
 
 namespace fusile {
 namespace {
@@ -22,17 +22,18 @@ constexpr int64_t kSpareBytes = int64_t{16} << 20;
 /// The graph run as the user wrote it: each operator's result is in memory from when it is made until its last use.
 class EagerRun {
  public:
-  EagerRun(const Graph& graph, const Layouts& layouts)
-      : layouts_(layouts), is_result_(layouts.first_appended), last_use_(layouts.first_appended, -1) {
-    const ValueId end = layouts.first_appended;
+  EagerRun(const Graph& graph, const BufferAssignment& assignment)
+      : assignment_(assignment), is_result_(assignment.first_appended), last_use_(assignment.first_appended, -1) {
+    const ValueId end = assignment.first_appended;
     for (ValueId value = 0; value < end; ++value) {
       const Node& node = graph[value];
       if (node.eager_strides || node.origin < 0 || node.is<op::Result>()) is_result_[base_of(graph, value)] = true;
     }
-    for (const Contract::Output& output : graph.contract.outputs) last_use_[output.value] = end;
-    for (const Contract::Mutation& mutation : graph.contract.mutations) last_use_[mutation.value] = mutation.value;
+    for (const GraphSignature::Output& output : graph.signature.outputs) last_use_[output.value] = end;
+    for (const GraphSignature::Mutation& mutation : graph.signature.mutations)
+      last_use_[mutation.value] = mutation.value;
     for (ValueId value = end - 1; value >= 0; --value) {
-      const bool is_call = layouts.calls.contains(value);
+      const bool is_call = assignment.calls.contains(value);
       if (last_use_[value] < 0 && !is_call) continue;
       // A call's operands outlast the making of its results.
       const bool ends_use = is_result_[value] && !graph[value].is<op::Call>();
@@ -46,9 +47,9 @@ class EagerRun {
 
   /// The memory that the value would take up: none if it is an input's, or has no place.
   StorageId memory_of(ValueId value) const {
-    const StorageId storage = layouts_.places[value].storage;
-    if (storage < 0 || layouts_.storages[storage].kind == Storage::Kind::Input) return -1;
-    return layouts_.storages[storage].memory;
+    const StorageId storage = assignment_.places[value].storage;
+    if (storage < 0 || assignment_.storages[storage].kind == Storage::Kind::Input) return -1;
+    return assignment_.storages[storage].memory;
   }
 
   /// By node: the bytes in use while it is computed.
@@ -61,60 +62,61 @@ class EagerRun {
     }
     std::vector<int64_t> bytes(last_use_.size() + 2);
     for (const auto& [memory, lifetime] : lifetimes) {
-      bytes[lifetime.first] += layouts_.storages[memory].hinted_bytes();
-      bytes[lifetime.second + 1] -= layouts_.storages[memory].hinted_bytes();
+      bytes[lifetime.first] += assignment_.storages[memory].hinted_bytes();
+      bytes[lifetime.second + 1] -= assignment_.storages[memory].hinted_bytes();
     }
     std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
     return bytes;
   }
 
  private:
-  const Layouts& layouts_;
+  const BufferAssignment& assignment_;
   std::vector<bool> is_result_;
   std::vector<ValueId> last_use_;  ///< -1 for a value that nothing uses
 };
 
 /// By node: the bytes of the memory that the fusion first writes for it.
-std::vector<int64_t> bytes_allocated(const Graph& graph, const Layouts& layouts, const Fusion& fusion,
+std::vector<int64_t> bytes_allocated(const Graph& graph, const BufferAssignment& assignment, const Fusion& fusion,
                                      const EagerRun& eager) {
-  std::vector<bool> is_touched(layouts.storages.size());
+  std::vector<bool> is_touched(assignment.storages.size());
   for (const FusedStep& step : fusion.steps) {
-    for (const Place& place : step.buffers) is_touched[layouts.storages[place.storage].memory] = true;
+    for (const Place& place : step.buffers) is_touched[assignment.storages[place.storage].memory] = true;
   }
   std::map<StorageId, ValueId> first_writers;
   for (ValueId value = 0; value < graph.size(); ++value) {
     const StorageId memory = eager.memory_of(value);
     if (memory < 0 || !(is_touched[memory] || graph[value].is<op::Result>())) continue;
-    const ValueId writer = layouts.position_of(graph, value);
+    const ValueId writer = assignment.position_of(graph, value);
     ValueId& first = first_writers.try_emplace(memory, writer).first->second;
     first = std::min(first, writer);
   }
-  std::vector<int64_t> bytes(layouts.first_appended);
-  for (const auto& [memory, writer] : first_writers) bytes[writer] += layouts.storages[memory].hinted_bytes();
+  std::vector<int64_t> bytes(assignment.first_appended);
+  for (const auto& [memory, writer] : first_writers) bytes[writer] += assignment.storages[memory].hinted_bytes();
   return bytes;
 }
 
 }  // namespace
 
-std::vector<ValueId> place_fences(const Graph& graph, const Layouts& layouts, const Fusion& fusion, int64_t peak) {
+std::vector<ValueId> place_fences(const Graph& graph, const BufferAssignment& assignment, const Fusion& fusion,
+                                  int64_t peak) {
   // What is small at the example's sizes need not stay so.
-  const bool is_static =
-      std::ranges::all_of(layouts.storages, [](const Version& each) { return each.elements.constant().has_value(); });
+  const bool is_static = std::ranges::all_of(assignment.storages,
+                                             [](const Version& each) { return each.elements.constant().has_value(); });
   const int64_t spare_bytes = is_static ? kSpareBytes : 0;
   if (peak <= spare_bytes) return {};
-  const EagerRun eager(graph, layouts);
+  const EagerRun eager(graph, assignment);
   const std::vector<int64_t> in_use = eager.bytes_in_use();
   const int64_t eager_peak = std::ranges::max(in_use);
   const int64_t budget = eager_peak + eager_peak / kSparePart + spare_bytes;
   if (peak <= budget) return {};
 
   // Between two fences, fusion may keep all that is allocated alive at once.
-  const std::vector<int64_t> allocated = bytes_allocated(graph, layouts, fusion, eager);
+  const std::vector<int64_t> allocated = bytes_allocated(graph, assignment, fusion, eager);
   std::vector<ValueId> fences;
   ValueId operator_start = 0;
   int64_t held = 0;
   int64_t operator_bytes = 0;
-  for (ValueId value = 0; value < layouts.first_appended; ++value) {
+  for (ValueId value = 0; value < assignment.first_appended; ++value) {
     const Node& node = graph[value];
     if (value > 0 && !node.is<op::Result>() && !node.is<op::Scatter>() &&
         (node.origin < 0 || node.origin != graph[value - 1].origin)) {
@@ -130,23 +132,24 @@ std::vector<ValueId> place_fences(const Graph& graph, const Layouts& layouts, co
   return fences;
 }
 
-Layouts staged_at_fences(const Graph& graph, Layouts layouts, std::span<const ValueId> fences) {
-  const EagerRun eager(graph, layouts);
+BufferAssignment staged_at_fences(const Graph& graph, BufferAssignment assignment, std::span<const ValueId> fences) {
+  const EagerRun eager(graph, assignment);
   // By value: when eager frees the first of the temporaries that computing it would load.
-  std::vector<ValueId> first_freed(layouts.first_appended, graph.size());
-  for (ValueId value = 0; value < layouts.first_appended; ++value) {
+  std::vector<ValueId> first_freed(assignment.first_appended, graph.size());
+  for (ValueId value = 0; value < assignment.first_appended; ++value) {
     for (const ValueId operand : graph[value].operands)
       first_freed[value] = std::min(first_freed[value], first_freed[operand]);
-    Residence& residence = layouts.residence[value];
+    Materialization& materialization = assignment.materialization[value];
     const auto later = std::ranges::upper_bound(fences, eager.last_use(value));
     const ValueId last_fence = later == fences.begin() ? -1 : *std::prev(later);
     const bool holds_memory = value < last_fence && first_freed[value] < last_fence;
-    if (holds_memory && residence == Residence::Optional && eager.is_result(value) && eager.memory_of(value) >= 0)
-      residence = Residence::Staged;
-    if (residence != Residence::Optional || accumulates(graph[value]))
+    if (holds_memory && materialization == Materialization::Optional && eager.is_result(value) &&
+        eager.memory_of(value) >= 0)
+      materialization = Materialization::Staged;
+    if (materialization != Materialization::Optional || accumulates(graph[value]))
       first_freed[value] = eager.memory_of(value) < 0 ? graph.size() : eager.last_use(value);
   }
-  return layouts;
+  return assignment;
 }
 
 }  // namespace fusile

@@ -8,8 +8,8 @@
 #include <map>
 #include <set>
 
-#include "kernel/axis_order.h"
-#include "kernel/product.h"
+#include "kernel/patterns/axis_order.h"
+#include "kernel/patterns/gemm.h"
 
 namespace fusile {
 namespace {
@@ -32,7 +32,7 @@ struct Traits {
   StorageId whole = -1;  ///< the tensor that it writes a piece of
   std::string pattern;
   bool reduces = false;
-  bool joins_strangers = false;
+  bool mixes_patterns = false;
   std::set<StorageId> temporaries = {};
 };
 
@@ -46,14 +46,14 @@ struct Batch {
 
 class Batcher {
  public:
-  Batcher(const Fusion& fusion, const Layouts& layouts, const Targets& targets)
-      : fusion_(fusion), layouts_(layouts), targets_(targets), batch_of_(fusion.steps.size(), -1) {
+  Batcher(const Fusion& fusion, const BufferAssignment& assignment, const Targets& targets)
+      : fusion_(fusion), assignment_(assignment), targets_(targets), batch_of_(fusion.steps.size(), -1) {
     for (const FusedStep& step : fusion.steps) {
       for (const StorageId storage : written_by(step)) ++writers_[storage];
     }
-    for (const Place& output : layouts.outputs) outputs_.insert(layouts.storages[output.storage].memory);
+    for (const Place& output : assignment.outputs) outputs_.insert(assignment.storages[output.storage].memory);
     int64_t input_bytes = 0;
-    for (const Version& storage : layouts.storages) {
+    for (const Version& storage : assignment.storages) {
       if (storage.kind == Storage::Kind::Input && storage.next < 0) input_bytes += storage.hinted_bytes();
     }
     most_held_bytes_ = std::max(kMinHeldBytes, input_bytes / kHeldShare);
@@ -91,7 +91,7 @@ class Batcher {
   /// Nothing for a step that runs alone.
   std::optional<Traits> traits_of(const FusedStep& step) const {
     if (step.source == nullptr || step.source->body.is_ordered() || step.source->body.totals_columns() ||
-        contracts(step.source->body))
+        has_dot(step.source->body))
       return {};
     const auto& [group, body, pattern] = *step.source;
     Traits traits{.device = body.device, .pattern = pattern ? pattern->key : to_text(body)};
@@ -103,23 +103,23 @@ class Batcher {
     }
     if (traits.whole >= 0) return traits;
 
-    const bool is_small = step.seconds <= kSmallLaunches * targets_(body.device)->machine().launch_seconds;
+    const bool is_small = step.seconds <= kSmallLaunches * targets_(body.device)->info().launch_seconds;
     if (traits.reduces && order_axes(body).row_length.hint() > kMaxRowLength) return {};
     if (traits.reduces && !is_small && order_axes(body).row_count != 1) return {};
-    traits.joins_strangers = !traits.reduces && (is_small || in_place);
+    traits.mixes_patterns = !traits.reduces && (is_small || in_place);
     for (const Place& place : step.buffers) {
-      const StorageId memory = layouts_.storages[place.storage].memory;
+      const StorageId memory = assignment_.storages[place.storage].memory;
       if (!is_input(memory) && !outputs_.contains(memory)) traits.temporaries.insert(memory);
     }
     return added_bytes({}, traits) <= most_held_bytes_ ? std::optional(traits) : std::nullopt;
   }
 
-  bool is_input(StorageId storage) const { return layouts_.storages[storage].kind == Storage::Kind::Input; }
+  bool is_input(StorageId storage) const { return assignment_.storages[storage].kind == Storage::Kind::Input; }
 
   int64_t added_bytes(const Batch& batch, const Traits& traits) const {
     int64_t bytes = 0;
     for (const StorageId storage : traits.temporaries) {
-      if (!batch.traits.temporaries.contains(storage)) bytes += layouts_.storages[storage].hinted_bytes();
+      if (!batch.traits.temporaries.contains(storage)) bytes += assignment_.storages[storage].hinted_bytes();
     }
     return bytes;
   }
@@ -129,7 +129,7 @@ class Batcher {
     if (batch.held_bytes + added_bytes(batch, traits) > most_held_bytes_) return false;
     if (batch.patterns.contains(traits.pattern)) return true;
     if (traits.whole >= 0) return batch.patterns.size() < kMaxPatternsOfPieces;
-    return traits.joins_strangers && !batch.traits.reduces && batch.patterns.size() < kMaxPatterns;
+    return traits.mixes_patterns && !batch.traits.reduces && batch.patterns.size() < kMaxPatterns;
   }
 
   void wait(int step, const Traits& traits, const std::set<int>& needed) {
@@ -180,7 +180,7 @@ class Batcher {
   }
 
   const Fusion& fusion_;
-  const Layouts& layouts_;
+  const BufferAssignment& assignment_;
   const Targets& targets_;
   std::map<StorageId, int> writers_;
   std::set<StorageId> outputs_;
@@ -192,8 +192,9 @@ class Batcher {
 
 }  // namespace
 
-std::vector<std::vector<int>> share_launches(const Fusion& fusion, const Layouts& layouts, const Targets& targets) {
-  return Batcher(fusion, layouts, targets).run();
+std::vector<std::vector<int>> fuse_horizontally(const Fusion& fusion, const BufferAssignment& assignment,
+                                                const Targets& targets) {
+  return Batcher(fusion, assignment, targets).run();
 }
 
 }  // namespace fusile

@@ -7,9 +7,9 @@
 #include <unordered_map>
 
 #include "fuse/cost.h"
-#include "fuse/roots.h"
+#include "fuse/materialize.h"
 #include "graph/growth.h"
-#include "kernel/product.h"
+#include "kernel/patterns/gemm.h"
 #include "support/error.h"
 #include "support/hash.h"
 
@@ -27,7 +27,7 @@ constexpr size_t kLargeGroup = 32;
 constexpr double kLeastSharing = 0.2;
 
 /// What is known about a group, wherever in the graph it occurs.
-struct Verdict {
+struct GroupCost {
   std::shared_ptr<Plan::Source> source;
   double seconds = 0;
   double bytes = 0;
@@ -39,7 +39,7 @@ struct Verdict {
 
 struct Candidate {
   FusedStep step;
-  Verdict verdict;
+  GroupCost cost;
 };
 
 /// Whether the group's indices could be analysed and compiled in bounded time.
@@ -72,7 +72,7 @@ int code_size(const Body& body) {
 
 /// A root is computed again for each index and each piece of a Cat that it is read through, so a chain of merges can
 /// multiply the code.
-bool multiplies_code(const Verdict& merged, const Verdict& left, const Verdict& right) {
+bool multiplies_code(const GroupCost& merged, const GroupCost& left, const GroupCost& right) {
   constexpr int kGlue = 16;
   return merged.code_size > std::max(kMaxGroupNodes, left.code_size + right.code_size + kGlue);
 }
@@ -83,15 +83,15 @@ RefusedFusion explain(const Origin& first, const Origin& second, const Refusal& 
 
 class Merger {
  public:
-  Merger(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots, std::span<const ValueId> fences,
-         const Targets& targets, Judge& judge)
+  Merger(const Graph& graph, const BufferAssignment& assignment, const std::vector<bool>& roots,
+         std::span<const ValueId> fences, const Targets& targets, FusionPolicy& policy)
       : graph_(graph),
-        layouts_(layouts),
+        assignment_(assignment),
         fences_(fences),
         targets_(targets),
-        judge_(judge),
-        extractor_(graph, layouts, roots),
-        steps_(find_steps(graph, layouts, roots)),
+        policy_(policy),
+        extractor_(graph, assignment, roots),
+        steps_(find_steps(graph, assignment, roots)),
         step_of_(graph.size(), -1),
         readers_(graph.size()),
         had_turn_(steps_.values.size()) {
@@ -119,7 +119,7 @@ class Merger {
       positions[step] = static_cast<int>(fusion.steps.size());
       current_[step].step.segment = segment_of(step);
       FusedStep& fused = fusion.steps.emplace_back(std::move(current_[step].step));
-      fused.seconds = current_[step].verdict.seconds;
+      fused.seconds = current_[step].cost.seconds;
       for (const int before : steps_.dependencies.predecessors(step)) fused.predecessors.push_back(positions[before]);
       if (fused.source != nullptr && !fused.source->pattern) fused.source->pattern = pattern_of(fused.source->body);
     }
@@ -130,7 +130,7 @@ class Merger {
   bool is_kernel(int step) const { return current_[step].step.source != nullptr; }
 
   size_t segment_of(int step) const {
-    return std::ranges::upper_bound(fences_, layouts_.position_of(graph_, steps_.values[step])) - fences_.begin();
+    return std::ranges::upper_bound(fences_, assignment_.position_of(graph_, steps_.values[step])) - fences_.begin();
   }
 
   /// The step absorbs what it can, but for groups of more than `most_roots`. Returns false if it passed one over.
@@ -154,7 +154,7 @@ class Merger {
     return is_finished;
   }
 
-  Origin origin_of(int step) const { return layouts_.origin_of(graph_, current_[step].step.values.back()); }
+  Origin origin_of(int step) const { return assignment_.origin_of(graph_, current_[step].step.values.back()); }
 
   /// The kernels that `step` shares a tensor with, those that share the most bytes first.
   std::vector<int> partners(int step) const {
@@ -191,7 +191,8 @@ class Merger {
     std::vector<ValueId> stored;
     for (const ValueId member : members) {
       const auto is_outside = [&](ValueId reader) { return !std::ranges::binary_search(members, reader); };
-      if (layouts_.residence[member] == Residence::Required || std::ranges::any_of(readers_[member], is_outside)) {
+      if (assignment_.materialization[member] == Materialization::Required ||
+          std::ranges::any_of(readers_[member], is_outside)) {
         stored.push_back(member);
       }
     }
@@ -200,68 +201,66 @@ class Merger {
     Extract& extract = std::get<Extract>(extracted);
     if (members.size() > 1 && !has_small_indices(extract.group.graph)) return Refusal{"the kernel would be too large"};
 
-    const auto [known, is_new] = verdicts_.try_emplace(to_text(extract.group));
+    const auto [known, is_new] = costs_.try_emplace(to_text(extract.group));
     if (is_new) known->second = assess(std::move(extract.group));
     if (const auto* refusal = std::get_if<Refusal>(&known->second)) return *refusal;
-    Verdict verdict = std::get<Verdict>(known->second);
-    for (Expr* count : {&verdict.points, &verdict.rows}) *count = substitute(*count, Role::Size, extract.sizes);
-    return Candidate{{std::move(members), verdict.source, std::move(extract.buffers), std::move(extract.sizes)},
-                     verdict};
+    GroupCost cost = std::get<GroupCost>(known->second);
+    for (Expr* count : {&cost.points, &cost.rows}) *count = substitute(*count, Role::Size, extract.sizes);
+    return Candidate{{std::move(members), cost.source, std::move(extract.buffers), std::move(extract.sizes)}, cost};
   }
 
-  std::variant<Verdict, Refusal> assess(Group group) const {
+  std::variant<GroupCost, Refusal> assess(Group group) const {
     auto analysed = analyse(group);
     if (auto* refusal = std::get_if<Refusal>(&analysed)) return std::move(*refusal);
     Body& body = std::get<Body>(analysed);
-    Verdict verdict{.seconds = estimate_seconds(body, targets_(body.device)->machine()),
-                    .bytes = distinct_bytes(body),
-                    .code_size = code_size(body)};
+    GroupCost cost{.seconds = estimate_seconds(body, targets_(body.device)->info()),
+                   .bytes = distinct_bytes(body),
+                   .code_size = code_size(body)};
     for (const Body::Axis& axis : body.axes) {
-      verdict.points *= axis.extent;
-      verdict.rows *= axis.reduced ? 1 : axis.extent;
+      cost.points *= axis.extent;
+      cost.rows *= axis.reduced ? 1 : axis.extent;
     }
-    verdict.source = std::make_shared<Plan::Source>(Plan::Source{std::move(group), std::move(body)});
-    return verdict;
+    cost.source = std::make_shared<Plan::Source>(Plan::Source{std::move(group), std::move(body)});
+    return cost;
   }
 
   /// Such kernels are better left as they are, for a bundle in which look-alikes share their code. Nor should a
   /// reduction gather large strangers, such as the masks of all dropouts, which their own users can make.
-  bool only_saves_a_launch(int step, int other, const Verdict& merged) const {
+  bool only_saves_a_launch(int step, int other, const GroupCost& merged) const {
     const Body& body = merged.source->body;
     const auto is_large_and_pointwise = [&](int part) {
-      const Verdict& verdict = current_[part].verdict;
-      return verdict.source->body.is_pointwise() &&
-             verdict.seconds > 2 * targets_(body.device)->machine().launch_seconds;
+      const GroupCost& cost = current_[part].cost;
+      return cost.source->body.is_pointwise() && cost.seconds > 2 * targets_(body.device)->info().launch_seconds;
     };
     if (!(body.is_pointwise() || is_large_and_pointwise(step) || is_large_and_pointwise(other)) ||
         steps_.dependencies.predecessors(step).contains(other) ||
         steps_.dependencies.predecessors(other).contains(step)) {
       return false;
     }
-    const double saved = current_[step].verdict.bytes + current_[other].verdict.bytes - merged.bytes;
+    const double saved = current_[step].cost.bytes + current_[other].cost.bytes - merged.bytes;
     return saved < kLeastSharing * merged.bytes / static_cast<double>(body.buffers.size());
   }
 
   /// Why a legal merge is not worth making, if it is not.
-  std::optional<Refusal> weigh(int step, int other, const Verdict& merged) {
-    const Verdict& ours = current_[step].verdict;
-    const Verdict& theirs = current_[other].verdict;
+  std::optional<Refusal> weigh(int step, int other, const GroupCost& merged) {
+    const GroupCost& ours = current_[step].cost;
+    const GroupCost& theirs = current_[other].cost;
     const char* objection = merged.seconds >= ours.seconds + theirs.seconds ? "one kernel would be no faster"
                             : only_saves_a_launch(step, other, merged)      ? "they share too little memory"
                                                                             : nullptr;
-    const auto identify = [&]() -> Judge::Identity {
+    const auto identify = [&]() -> FusionPolicy::Identity {
       const std::array parts{to_text(ours.source->body), to_text(theirs.source->body)};
       return {fingerprint(text("merge ", std::ranges::min(parts), std::ranges::max(parts), merged.source->body)),
               text(origin_of(other).name, " and ", origin_of(step).name, " over ", merged.points, " points")};
     };
-    const double stake = std::min(ours.seconds, theirs.seconds);
-    if (judge_.keeps_together(Judge::Kind::Merge, objection == nullptr, stake, identify)) return {};
+    const double impact = std::min(ours.seconds, theirs.seconds);
+    if (policy_.should_fuse(FusionPolicy::Kind::Merge, objection == nullptr, impact, identify)) return {};
     return Refusal{objection != nullptr ? objection : "they were timed, and are faster apart"};
   }
 
   std::optional<Refusal> try_merge(int step, int other) {
-    const Verdict& ours = current_[step].verdict;
-    const Verdict& theirs = current_[other].verdict;
+    const GroupCost& ours = current_[step].cost;
+    const GroupCost& theirs = current_[other].cost;
     if (ours.points != theirs.points && ours.points != theirs.rows && ours.rows != theirs.points) {
       return Refusal{"their sizes differ"};
     }
@@ -276,11 +275,11 @@ class Merger {
     auto merged = consider(std::move(members));
     if (auto* refusal = std::get_if<Refusal>(&merged)) return std::move(*refusal);
     Candidate& candidate = std::get<Candidate>(merged);
-    const Body& body = candidate.verdict.source->body;
-    if (contracts(body) && !find_product(body))
+    const Body& body = candidate.cost.source->body;
+    if (has_dot(body) && !find_gemm(body))
       return Refusal{"a matrix product takes in only elementwise work on its results"};
-    if (multiplies_code(candidate.verdict, ours, theirs)) return Refusal{"the kernel would be too large"};
-    if (auto refusal = weigh(step, other, candidate.verdict)) return refusal;
+    if (multiplies_code(candidate.cost, ours, theirs)) return Refusal{"the kernel would be too large"};
+    if (auto refusal = weigh(step, other, candidate.cost)) return refusal;
 
     steps_.dependencies.merge(step, other, *reordering);
     for (const ValueId member : current_[other].step.values) step_of_[member] = step;
@@ -290,10 +289,10 @@ class Merger {
   }
 
   const Graph& graph_;
-  const Layouts& layouts_;
+  const BufferAssignment& assignment_;
   std::span<const ValueId> fences_;
   const Targets& targets_;
-  Judge& judge_;
+  FusionPolicy& policy_;
   Extractor extractor_;
   Steps steps_;
   std::vector<Candidate> current_;  ///< by step; empty once absorbed
@@ -301,15 +300,15 @@ class Merger {
   /// By value: the roots whose kernels load it, in graph order.
   std::vector<std::vector<ValueId>> readers_;
   std::vector<bool> had_turn_;
-  std::unordered_map<std::string, std::variant<Verdict, Refusal>> verdicts_;
+  std::unordered_map<std::string, std::variant<GroupCost, Refusal>> costs_;
   std::set<RefusedFusion> refusals_;
 };
 
 }  // namespace
 
-Fusion merge_roots(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots,
-                   std::span<const ValueId> fences, const Targets& targets, Judge& judge) {
-  return Merger(graph, layouts, roots, fences, targets, judge).run();
+Fusion merge_roots(const Graph& graph, const BufferAssignment& assignment, const std::vector<bool>& roots,
+                   std::span<const ValueId> fences, const Targets& targets, FusionPolicy& policy) {
+  return Merger(graph, assignment, roots, fences, targets, policy).run();
 }
 
 }  // namespace fusile

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "fuse/plan.h"
+#include "fuse/plan/plan.h"
 #include "fuse/steps.h"
 
 namespace fusile {
@@ -27,8 +27,8 @@ struct Fusion {
 };
 
 /// Lets roots share a kernel with their producers, and with other readers of their inputs, wherever that is legal and
-/// `judge` agrees, and no fence lies between them.
-Fusion merge_roots(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots,
-                   std::span<const ValueId> fences, const Targets& targets, Judge& judge);
+/// `policy` agrees, and no fence lies between them.
+Fusion merge_roots(const Graph& graph, const BufferAssignment& assignment, const std::vector<bool>& roots,
+                   std::span<const ValueId> fences, const Targets& targets, FusionPolicy& policy);
 
 }  // namespace fusile

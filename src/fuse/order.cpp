@@ -1,4 +1,4 @@
-// Launches are taken in the program's order, with two exceptions. One that frees as much as it allocates runs as soon
+// Lowered are taken in the program's order, with two exceptions. One that frees as much as it allocates runs as soon
 // as it can, and one that can free nothing waits until it is needed:
 //
 //   a = f(x), b = g(x), sum(a), sum(b)   becomes   a = f(x), sum(a), b = g(x), sum(b)
@@ -27,15 +27,15 @@ struct Block {
 /// The memory in use, as launches run.
 class Ledger {
  public:
-  Ledger(const std::vector<Launch>& launches, const Layouts& layouts)
-      : launches_(launches), blocks_(layouts.storages.size()) {
+  Ledger(const std::vector<Launch>& launches, const BufferAssignment& assignment)
+      : launches_(launches), blocks_(assignment.storages.size()) {
     for (int launch = 0; launch < launches.size(); ++launch) {
       for (const StorageId id : launches[launch].blocks) {
-        blocks_[id].bytes = layouts.storages[id].hinted_bytes();
+        blocks_[id].bytes = assignment.storages[id].hinted_bytes();
         blocks_[id].users.insert(launch);
       }
     }
-    for (const Place& place : layouts.outputs) blocks_[layouts.storages[place.storage].memory].is_output = true;
+    for (const Place& place : assignment.outputs) blocks_[assignment.storages[place.storage].memory].is_output = true;
   }
 
   int64_t peak() const { return peak_; }
@@ -70,8 +70,8 @@ class Ledger {
 
 class Orderer {
  public:
-  Orderer(const std::vector<Launch>& launches, const Layouts& layouts)
-      : launches_(launches), ledger_(launches, layouts), has_run_(launches.size()) {
+  Orderer(const std::vector<Launch>& launches, const BufferAssignment& assignment)
+      : launches_(launches), ledger_(launches, assignment), has_run_(launches.size()) {
     for (const Launch& launch : launches) waiting_for_.push_back(launch.before.size());
     for (int launch = 0; launch < launches.size(); ++launch) {
       if (launches[launch].after.empty() || !launches[launch].before.empty()) demand(launch);
@@ -113,12 +113,12 @@ class Orderer {
 };
 
 std::vector<Launch> describe(const std::vector<std::vector<int>>& members, const Fusion& fusion, const Graph& graph,
-                             const Layouts& layouts) {
+                             const BufferAssignment& assignment) {
   std::vector<Launch> launches(members.size());
   std::vector<int> launch_of(fusion.steps.size());
   std::vector<int> launch_of_call(graph.size());
   const auto touch = [&](int launch, const Place& place) {
-    const Version& storage = layouts.storages[place.storage];
+    const Version& storage = assignment.storages[place.storage];
     if (storage.kind != Storage::Kind::Input && storage.dtype != DType::Opaque)
       launches[launch].blocks.insert(storage.memory);
   };
@@ -127,7 +127,7 @@ std::vector<Launch> describe(const std::vector<std::vector<int>>& members, const
       const FusedStep& step = fusion.steps[position];
       launch_of[position] = launch;
       if (step.source == nullptr) launch_of_call[step.values[0]] = launch;
-      for (const Place& place : step.source != nullptr ? step.buffers : layouts.calls.at(step.values[0]))
+      for (const Place& place : step.source != nullptr ? step.buffers : assignment.calls.at(step.values[0]))
         touch(launch, place);
       for (const int before : step.predecessors) {
         launches[launch].before.insert(launch_of[before]);
@@ -136,8 +136,8 @@ std::vector<Launch> describe(const std::vector<std::vector<int>>& members, const
     }
   }
   for (ValueId value = 0; value < graph.size(); ++value) {
-    if (graph[value].is<op::Result>() && layouts.places[value].storage >= 0)
-      touch(launch_of_call[graph[value].operands[0]], layouts.places[value]);
+    if (graph[value].is<op::Result>() && assignment.places[value].storage >= 0)
+      touch(launch_of_call[graph[value].operands[0]], assignment.places[value]);
   }
   return launches;
 }
@@ -145,14 +145,14 @@ std::vector<Launch> describe(const std::vector<std::vector<int>>& members, const
 }  // namespace
 
 LaunchOrder order_for_memory(std::vector<std::vector<int>> launches, const Fusion& fusion, const Graph& graph,
-                             const Layouts& layouts) {
-  const std::vector<Launch> described = describe(launches, fusion, graph, layouts);
-  Ledger as_written(described, layouts);
+                             const BufferAssignment& assignment) {
+  const std::vector<Launch> described = describe(launches, fusion, graph, assignment);
+  Ledger as_written(described, assignment);
   for (int launch = 0; launch < launches.size(); ++launch) as_written.run(launch);
   // Work that overlaps a collective stays where it is.
   const auto waits = [&](const auto& call) { return graph[call.first].template as<op::Call>()->waits; };
-  if (std::ranges::any_of(layouts.calls, waits)) return {std::move(launches), as_written.peak()};
-  const Orderer other(described, layouts);
+  if (std::ranges::any_of(assignment.calls, waits)) return {std::move(launches), as_written.peak()};
+  const Orderer other(described, assignment);
   if (!is_clearly_lower(other.peak(), as_written.peak())) return {std::move(launches), as_written.peak()};
 
   LaunchOrder reordered{{}, other.peak()};

@@ -14,7 +14,7 @@ struct LaunchOrder {
 /// The launches in an order with a lower peak of memory, if a clearly better one is found. Otherwise they stay in the
 /// order of the user's program, which tends to find its operands in a cache.
 LaunchOrder order_for_memory(std::vector<std::vector<int>> launches, const Fusion& fusion, const Graph& graph,
-                             const Layouts& layouts);
+                             const BufferAssignment& assignment);
 
 /// The estimate knows nothing of a library's workspace, or of inputs that are freed, so it must fall by a margin.
 inline bool is_clearly_lower(int64_t peak, int64_t other) { return peak < other - other / 10; }

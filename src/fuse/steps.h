@@ -17,6 +17,6 @@ struct Steps {
 };
 
 /// Orders steps by the memory that they share, by their side effects, and by the data-dependent sizes that they use.
-Steps find_steps(const Graph& graph, const Layouts& layouts, const std::vector<bool>& roots);
+Steps find_steps(const Graph& graph, const BufferAssignment& assignment, const std::vector<bool>& roots);
 
 }  // namespace fusile

@@ -65,12 +65,13 @@ ValueId GraphBuilder::share(Node node) {
 
 void GraphBuilder::begin_operator(std::string name, int number) { graph_.origins.push_back({std::move(name), number}); }
 
-bool GraphBuilder::require_at_most(const Expr& left, const Expr& right, std::string_view complaint) {
+bool GraphBuilder::require_at_most(const Expr& left, const Expr& right, std::string_view message) {
   if (known_less(right, left)) return false;
-  const Expr excess = left - right;
-  std::vector<Contract::Requirement>& known = graph_.contract.requirements;
-  if (!known_at_most(left, right) && std::ranges::count(known, excess, &Contract::Requirement::excess) == 0) {
-    known.push_back({excess, text(graph_.origins.empty() ? "" : graph_.origins.back().name + ": ", complaint)});
+  const Expr violation = left - right;
+  std::vector<GraphSignature::RuntimeAssert>& known = graph_.signature.asserts;
+  if (!known_at_most(left, right) &&
+      std::ranges::count(known, violation, &GraphSignature::RuntimeAssert::violation) == 0) {
+    known.push_back({violation, text(graph_.origins.empty() ? "" : graph_.origins.back().name + ": ", message)});
   }
   return true;
 }

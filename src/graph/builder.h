@@ -18,14 +18,14 @@ class GraphBuilder {
   GraphBuilder() = default;
 
   const Node& operator[](ValueId value) const { return graph_[value]; }
-  Contract& contract() { return graph_.contract; }
+  GraphSignature& signature() { return graph_.signature; }
   const Graph& graph() const { return graph_; }
   Graph finish() && { return std::move(graph_); }
 
   /// Nodes added from now on are credited to the user's operator `name`.
   void begin_operator(std::string name, int number = -1);
   /// Has each call check that `left <= right`, if that is not proven. False if it never holds.
-  [[nodiscard]] bool require_at_most(const Expr& left, const Expr& right, std::string_view complaint);
+  [[nodiscard]] bool require_at_most(const Expr& left, const Expr& right, std::string_view message);
   void prefer_strides(ValueId value, Shape strides);
 
   ValueId input(int position, DType dtype, Device device, Shape sizes, Shape strides);

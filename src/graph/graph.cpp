@@ -29,7 +29,7 @@ std::string describe_op(const Node& node) {
           },
           [](const op::Cat& cat) { return text("cat ", cat.dim); },
           [](const op::Reduce& reduce) {
-            return text(reduce.contracts ? "contract " : "reduce ", info(reduce.combine).name, ' ', list(reduce.dims));
+            return text(reduce.is_dot ? "contract " : "reduce ", info(reduce.combine).name, ' ', list(reduce.dims));
           },
           [](const op::Reinterpret& how) {
             return text("reinterpret ", list(how.operand_strides), " as ", list(how.layout.strides), " at ",
@@ -97,17 +97,17 @@ std::string to_text(const Graph& graph) {
     for (const ValueId operand : graph[value].operands) result += text(" %", operand);
     result += '\n';
   }
-  return result + to_text(graph.contract);
+  return result + to_text(graph.signature);
 }
 
-std::string to_text(const Contract& contract) {
+std::string to_text(const GraphSignature& signature) {
   std::string result;
-  for (const Contract::Output& output : contract.outputs) {
+  for (const GraphSignature::Output& output : signature.outputs) {
     const std::string storage = output.input ? text('%', *output.input) : text("storage ", output.storage);
     result += text("output %", output.value, " in ", storage, " strides ", list(output.layout.strides), " at ",
                    output.layout.offset, '\n');
   }
-  for (const Contract::Mutation& mutation : contract.mutations) {
+  for (const GraphSignature::Mutation& mutation : signature.mutations) {
     result += text("update %", mutation.input, " with %", mutation.value, '\n');
   }
   return result;

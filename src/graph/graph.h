@@ -63,7 +63,7 @@ struct Reduce {
   ScalarOp combine;  ///< Add, Mul, Min or Max; And or Or for bool
   std::vector<int> dims;
   /// A matrix product: the operand is a Mul of two views, and a product need not be rounded before it is added.
-  bool contracts = false;
+  bool is_dot = false;
 };
 
 /// Running totals along `dim`, each including its own element. Never on a 16-bit float.
@@ -142,7 +142,7 @@ struct Node {
 inline bool accumulates(const Node& node) { return node.is<op::Reduce>() || node.is<op::Scan>(); }
 
 /// What the caller sees, fixed before any pass runs.
-struct Contract {
+struct GraphSignature {
   struct Output {
     ValueId value;
     /// Outputs with the same number share memory, and no others do. Unused if `input` is set.
@@ -157,14 +157,14 @@ struct Contract {
     ValueId input;
     ValueId value;
   };
-  /// What eager checks of symbolic sizes, and tracing does not. A call fails unless `excess` is zero or less.
-  struct Requirement {
-    Expr excess;
-    std::string complaint;
+  /// What eager checks of symbolic sizes, and tracing does not. A call fails unless `violation` is zero or less.
+  struct RuntimeAssert {
+    Expr violation;
+    std::string message;
   };
   std::vector<Output> outputs;
   std::vector<Mutation> mutations;
-  std::vector<Requirement> requirements;
+  std::vector<RuntimeAssert> asserts;
   /// Values to show to the host, wherever one happens to be in memory. They change no plan.
   std::vector<ValueId> probes = {};
 };
@@ -178,7 +178,7 @@ struct Origin {
 /// A functional program over tensors. Operands come before their users.
 struct Graph {
   std::vector<Node> nodes;
-  Contract contract;
+  GraphSignature signature;
   std::vector<Origin> origins;
 
   const Node& operator[](ValueId value) const { return nodes[value]; }
@@ -195,7 +195,7 @@ Shape operand_index(const Graph& graph, const Node& node, int operand, const Sha
 /// A node without its operands, such as "bf16[8, s0] reduce add [1]". Nodes that compute alike read alike.
 std::string describe(const Node& node);
 /// Its outputs and mutations.
-std::string to_text(const Contract& contract);
+std::string to_text(const GraphSignature& signature);
 std::string to_text(const Graph& graph);
 
 }  // namespace fusile

@@ -63,11 +63,11 @@ enum class ScalarOp : uint8_t {
   Rsqrt, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Sigmoid, Erf, Erfc,
   Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Pow, Atan2,
   // The same, but for an error that may grow in step with the operand.
-  RoughExp, RoughSigmoid,
+  ApproxExp, ApproxSigmoid,
 };
 // clang-format on
 
-constexpr ScalarOp kLastScalarOp = ScalarOp::RoughSigmoid;
+constexpr ScalarOp kLastScalarOp = ScalarOp::ApproxSigmoid;
 
 struct ScalarOpInfo {
   std::string_view name;  ///< the C library's name for the double version, where it has one
@@ -77,7 +77,7 @@ struct ScalarOpInfo {
 const ScalarOpInfo& info(ScalarOp op);
 /// The operation that may always stand in for a rough one.
 constexpr ScalarOp precise(ScalarOp op) {
-  return op == ScalarOp::RoughExp ? ScalarOp::Exp : op == ScalarOp::RoughSigmoid ? ScalarOp::Sigmoid : op;
+  return op == ScalarOp::ApproxExp ? ScalarOp::Exp : op == ScalarOp::ApproxSigmoid ? ScalarOp::Sigmoid : op;
 }
 constexpr bool is_comparison(ScalarOp op) { return op >= ScalarOp::Eq && op <= ScalarOp::Le; }
 constexpr bool is_integer_division(ScalarOp op, DType dtype) {

@@ -4,10 +4,10 @@
 
 namespace fusile {
 
-Body specialise(const Body& body, const Facts& facts, std::span<const int64_t> hints) {
+Body specialise(const Body& body, const Assumptions& assumptions, std::span<const int64_t> hints) {
   Shape sizes;
-  for (int id = 0; id < facts.sizes.size(); ++id) {
-    const auto [divisor, range] = facts.sizes[id];
+  for (int id = 0; id < assumptions.sizes.size(); ++id) {
+    const auto [divisor, range] = assumptions.sizes[id];
     const Range unbounded;
     const Range scaled{range.min == unbounded.min ? range.min : ceil_div(range.min, divisor).hint(),
                        range.max == unbounded.max ? range.max : floor_div(range.max, divisor).hint()};

@@ -8,12 +8,12 @@
 #include <string>
 #include <vector>
 
-#include "kernel/bundle.h"
+#include "kernel/body/bundle.h"
 
 namespace fusile {
 
 /// What one variant of a kernel may assume. The program checks them on every call.
-struct Facts {
+struct Assumptions {
   /// Of each buffer's pointer, in bytes: the target's `wide_alignment`, or else the size of an element.
   std::vector<int> alignments;
   /// Every index, and a margin of 2^24 past it, fits in 32 bits.
@@ -24,13 +24,13 @@ struct Facts {
     bool operator==(const Size&) const = default;
   };
   std::vector<Size> sizes;
-  bool operator==(const Facts&) const = default;
+  bool operator==(const Assumptions&) const = default;
 };
 
-/// The body with the facts about its sizes built in, and `hints` as their hints: size i becomes `divisor * s_i`, with
-/// s_i in the matching range. So a schedule asks the simplifier, and treats static and symbolic sizes alike. The
+/// The body with the assumptions about its sizes built in, and `hints` as their hints: size i becomes `divisor * s_i`,
+/// with s_i in the matching range. So a schedule asks the simplifier, and treats static and symbolic sizes alike. The
 /// kernel's size argument i is then s_i, the size over its divisor.
-Body specialise(const Body& body, const Facts& facts, std::span<const int64_t> hints);
+Body specialise(const Body& body, const Assumptions& assumptions, std::span<const int64_t> hints);
 
 /// How to run a body: a kind, such as "pointwise" or "reduction", and that kind's numbers.
 struct Schedule {
@@ -57,7 +57,7 @@ class Launcher {
   virtual void* scratch(Device device, int64_t bytes) = 0;
 };
 
-/// Machine code for one variant of a group. It may run on many threads at once.
+/// TargetInfo code for one variant of a group. It may run on many threads at once.
 class Kernel {
  public:
   virtual ~Kernel() = default;
@@ -68,14 +68,14 @@ class Kernel {
 };
 
 /// What the cost model and the program know about a target.
-struct Machine {
+struct TargetInfo {
   double launch_seconds;
   double bytes_per_second;
   double additions_per_second;
   int wide_alignment;    ///< the alignment, in bytes, that is worth a variant
   bool narrows_indices;  ///< whether 32-bit indices are worth one
   /// How many more times a byte costs where each lane touches a cache line of its own.
-  double distant_penalty = 0;
+  double uncoalesced_penalty = 0;
   /// Equal for devices whose timings carry over to each other. The target owns the text.
   std::string_view hardware = {};
   bool outruns_blas = false;  ///< with its generated matrix products
@@ -85,23 +85,24 @@ struct Machine {
 class Target {
  public:
   virtual ~Target() = default;
-  virtual Machine machine() const = 0;
+  virtual TargetInfo info() const = 0;
   /// The heuristic's choice for a specialised body.
-  virtual Schedule choose(const Body& body, const Facts& facts) const = 0;
+  virtual Schedule choose(const Body& body, const Assumptions& assumptions) const = 0;
   /// A spread of legal schedules, whatever their speed, including splits and grains that only large tensors would get.
-  virtual std::vector<Schedule> alternatives(const Body& body, const Facts& facts) const = 0;
+  virtual std::vector<Schedule> alternatives(const Body& body, const Assumptions& assumptions) const = 0;
   /// The legal schedules that are one change away from the heuristic's, or from one of these, and may be faster.
-  virtual std::vector<Schedule> variations(const Body& /*body*/, const Facts& /*facts*/,
+  virtual std::vector<Schedule> neighbours(const Body& /*body*/, const Assumptions& /*assumptions*/,
                                            const Schedule& /*schedule*/) const {
     return {};
   }
 
-  virtual std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const = 0;
+  virtual std::unique_ptr<Kernel> compile(const Body& body, const Assumptions& assumptions,
+                                          const Schedule& schedule) const = 0;
 
   /// The heuristic's choice for a bundle of specialised bodies, then a spread of other legal schedules.
   virtual std::vector<Schedule> bundle_schedules(const Bundle& bundle) const = 0;
-  /// `facts` hold for all members of each family.
-  virtual std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts,
+  /// `assumptions` hold for all members of each family.
+  virtual std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Assumptions> assumptions,
                                                  const Schedule& schedule) const = 0;
 };
 

@@ -21,34 +21,34 @@ bool same_addresses(const Geometry& left, const Geometry& right) {
 /// The state of one call. The vectors at the end are reused from step to step.
 class Execution {
  public:
-  Execution(const Script& script, const std::deque<Variants>& kernels, Host& host, std::span<int64_t> sizes)
-      : script_(script), kernels_(kernels), host_(host), sizes_(sizes), storages_(script.storages.size()) {}
+  Execution(const ExecutionPlan& plan, const std::deque<Variants>& kernels, Host& host, std::span<int64_t> sizes)
+      : plan_(plan), kernels_(kernels), host_(host), sizes_(sizes), storages_(plan.storages.size()) {}
 
   std::vector<Handle> run(std::vector<Handle> inputs) {
-    if (inputs.size() < script_.inputs.size()) {
-      throw Error(text("the program takes ", script_.inputs.size(), " inputs, but was given ", inputs.size()));
+    if (inputs.size() < plan_.inputs.size()) {
+      throw Error(text("the program takes ", plan_.inputs.size(), " inputs, but was given ", inputs.size()));
     }
-    for (size_t position = 0; position < script_.inputs.size(); ++position) {
-      if (script_.inputs[position] >= 0) hold(script_.inputs[position], std::move(inputs[position]));
+    for (size_t position = 0; position < plan_.inputs.size(); ++position) {
+      if (plan_.inputs[position] >= 0) hold(plan_.inputs[position], std::move(inputs[position]));
     }
     inputs.clear();
-    check(script_.requirements);
-    if (!script_.mutated_inputs.empty() && !host_.has_ruled_out_overlap()) separate_inputs();
+    check(plan_.asserts);
+    if (!plan_.mutated_inputs.empty() && !host_.has_ruled_out_overlap()) separate_inputs();
 
-    for (const Script::Step& step : script_.steps) {
+    for (const ExecutionPlan::Step& step : plan_.steps) {
       for (const StorageId storage : step.allocates) allocate(storage);
       std::visit([&](const auto& work) { perform(work); }, step.work);
       for (const auto& [probe, tensor] : step.probes) host_.inspect(step_number_, probe, make_tensor(tensor));
       ++step_number_;
-      check(step.requirements);
-      for (const auto& [from, to] : step.hands_on) hold(to, std::move(storages_[from].holder));
+      check(step.asserts);
+      for (const auto& [from, to] : step.recycled) hold(to, std::move(storages_[from].holder));
       for (const StorageId storage : step.frees) storages_[storage] = {};
     }
 
-    for (const StorageId storage : script_.allocates_last) allocate(storage);
+    for (const StorageId storage : plan_.allocates_last) allocate(storage);
     std::vector<Handle> outputs;
-    outputs.reserve(script_.outputs.size());
-    for (const Script::Tensor& output : script_.outputs) outputs.push_back(make_tensor(output));
+    outputs.reserve(plan_.outputs.size());
+    for (const ExecutionPlan::Tensor& output : plan_.outputs) outputs.push_back(make_tensor(output));
     return outputs;
   }
 
@@ -63,9 +63,9 @@ class Execution {
     int64_t byte_offset;
   };
 
-  void check(std::span<const Contract::Requirement> requirements) const {
-    for (const auto& [excess, complaint] : requirements) {
-      if (evaluate(excess, sizes_) > 0) throw Error(complaint);
+  void check(std::span<const GraphSignature::RuntimeAssert> asserts) const {
+    for (const auto& [violation, message] : asserts) {
+      if (evaluate(violation, sizes_) > 0) throw Error(message);
     }
   }
 
@@ -73,17 +73,17 @@ class Execution {
     const Handle& tensor = storages_[input].holder;
     const auto [dtype, sizes, strides] = host_.geometry(tensor);
     if (dtype == DType::Opaque) return {};
-    return {host_.data(tensor, false), byte_size(dtype), sizes, strides, script_.storages[input].written};
+    return {host_.data(tensor, false), byte_size(dtype), sizes, strides, plan_.storages[input].written};
   }
 
   /// Replaces each input that overlaps a mutated one by a copy, since the plan takes them to be apart.
   void separate_inputs() {
-    std::vector<StorageId> inputs = script_.mutated_inputs;
-    inputs.insert(inputs.end(), script_.read_inputs.begin(), script_.read_inputs.end());
+    std::vector<StorageId> inputs = plan_.mutated_inputs;
+    inputs.insert(inputs.end(), plan_.read_inputs.begin(), plan_.read_inputs.end());
     std::vector<Footprint> footprints;
     for (const StorageId input : inputs) footprints.push_back(footprint_of(input));
     for (const auto [written, other] : find_overlaps(footprints)) {
-      const Script::Memory& memory = script_.storages[inputs[other]];
+      const ExecutionPlan::Memory& memory = plan_.storages[inputs[other]];
       require(!memory.written, "two tensors that the program writes to overlap in memory");
       const std::array<int64_t, 2> numbers{evaluate(memory.elements, sizes_), 1};
       const Geometry flat{memory.holder.dtype, std::span(numbers).first(1), std::span(numbers).last(1)};
@@ -95,24 +95,24 @@ class Execution {
   }
 
   /// Valid until the next use of `numbers_`.
-  Located locate(const Script::Tensor& tensor) {
+  Located locate(const ExecutionPlan::Tensor& tensor) {
     const std::span<const int64_t> numbers = tensor.numbers.get(sizes_, numbers_);
     const size_t rank = numbers.size() / 2;
     return {{tensor.dtype, numbers.first(rank), numbers.subspan(rank, rank)}, numbers.back()};
   }
 
   void hold(StorageId storage, Handle holder) {
-    const Script::Memory& memory = script_.storages[storage];
+    const ExecutionPlan::Memory& memory = plan_.storages[storage];
     Live& live = storages_[storage];
     live.holder = std::move(holder);
     if (memory.used_by_kernels) live.data = static_cast<std::byte*>(host_.data(live.holder, memory.written));
   }
 
   void allocate(StorageId storage) {
-    const Script::Memory& memory = script_.storages[storage];
+    const ExecutionPlan::Memory& memory = plan_.storages[storage];
     Live& live = storages_[storage];
     const int element_bytes = byte_size(memory.holder.dtype);
-    if (memory.source == Script::Memory::Source::Pooled && !host_.lends_cpu_memory()) {
+    if (memory.source == ExecutionPlan::Memory::Source::Pooled && !host_.lends_cpu_memory()) {
       live.block = PooledBlock(evaluate(memory.elements, sizes_), element_bytes);
       live.data = static_cast<std::byte*>(live.block.data());
       if (live.data != nullptr) return;
@@ -123,14 +123,14 @@ class Execution {
     }
   }
 
-  Handle make_tensor(const Script::Tensor& tensor) {
+  Handle make_tensor(const ExecutionPlan::Tensor& tensor) {
     const Live& live = storages_[tensor.storage];
     if (live.holder && tensor.whole) return host_.share(live.holder, tensor.dtype);
     const auto [geometry, byte_offset] = locate(tensor);
     return live.holder ? host_.view(live.holder, geometry, byte_offset) : host_.wrap(live.data + byte_offset, geometry);
   }
 
-  void perform(const Script::Launch& launch) {
+  void perform(const ExecutionPlan::Launch& launch) {
     const std::span<const int64_t> byte_offsets = launch.byte_offsets.get(sizes_, numbers_);
     buffers_.resize(launch.buffers.size());
     for (size_t i = 0; i < buffers_.size(); ++i) {
@@ -140,19 +140,19 @@ class Execution {
 
     const std::span<const int64_t> sizes = launch.sizes.get(sizes_, numbers_);
     const Variants& variants = kernels_[launch.source];
-    variants.observe(buffers_, sizes, facts_);
-    const Variant& variant = variants.select(facts_, sizes);
-    variants.scale(variant.facts, sizes, size_arguments_);
+    variants.observe(buffers_, sizes, assumptions_);
+    const Variant& variant = variants.select(assumptions_, sizes);
+    variants.scale(variant.assumptions, sizes, size_arguments_);
 
     const Handle event = host_.begin_step(step_number_, launch.name);
     variant.kernel->run(buffers_, size_arguments_, host_);
     host_.release_scratch();
   }
 
-  void perform(const Script::Call& call) {
+  void perform(const ExecutionPlan::Call& call) {
     if (call.traits.fills_result && call.results.empty()) return;  // that is all it does, and nothing wants it
     const Handle event = host_.begin_step(step_number_, call.traits.event);
-    for (const Script::Tensor& operand : call.operands) operands_.push_back(make_tensor(operand));
+    for (const ExecutionPlan::Tensor& operand : call.operands) operands_.push_back(make_tensor(operand));
     results_.resize(call.traits.result_count);
     if (call.traits.fills_result) {
       results_[0] = make_tensor(call.results[0].second);
@@ -168,9 +168,9 @@ class Execution {
   }
 
   /// A library's result, in the layout that was planned for it.
-  Handle conform(Handle result, const Script::Tensor& tensor, const std::string& name) {
+  Handle conform(Handle result, const ExecutionPlan::Tensor& tensor, const std::string& name) {
     if (tensor.dtype == DType::Opaque) return result;
-    const Script::Memory& memory = script_.storages[tensor.storage];
+    const ExecutionPlan::Memory& memory = plan_.storages[tensor.storage];
     const Geometry planned = locate(tensor).geometry;
     const Geometry actual = host_.geometry(result);
     if (actual.dtype != planned.dtype || !std::ranges::equal(actual.sizes, planned.sizes)) {
@@ -193,7 +193,7 @@ class Execution {
     return copy;
   }
 
-  const Script& script_;
+  const ExecutionPlan& plan_;
   const std::deque<Variants>& kernels_;
   Host& host_;
   std::span<int64_t> sizes_;
@@ -205,14 +205,14 @@ class Execution {
   std::vector<void*> buffers_;
   std::vector<Handle> operands_;
   std::vector<Handle> results_;
-  Facts facts_;
+  Assumptions assumptions_;
 };
 
 }  // namespace
 
-std::vector<Handle> execute(const Script& script, const std::deque<Variants>& kernels, Host& host,
+std::vector<Handle> execute(const ExecutionPlan& plan, const std::deque<Variants>& kernels, Host& host,
                             std::vector<Handle> inputs, std::span<int64_t> sizes) {
-  return Execution(script, kernels, host, sizes).run(std::move(inputs));
+  return Execution(plan, kernels, host, sizes).run(std::move(inputs));
 }
 
 }  // namespace fusile

@@ -60,7 +60,7 @@ class Host : public Launcher {
   virtual bool has_ruled_out_overlap() const { return false; }
   /// The step lasts as long as the handle. `name` is for profilers, and empty for a call that they see by themselves.
   virtual Handle begin_step(size_t /*number*/, const std::string& /*name*/) { return {}; }
-  /// Shows what a step has left in one of the contract's probes.
+  /// Shows what a step has left in one of the signature's probes.
   virtual void inspect(size_t /*step*/, int /*probe*/, const Handle& /*tensor*/) {}
 
   /// Returns once the work that was queued on the device is done.

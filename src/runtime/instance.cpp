@@ -21,9 +21,9 @@ std::string change_between(const Schedule& from, const Schedule& to) {
 
 /// The schedules that are one change away, in the target's order.
 std::vector<std::pair<std::string, Schedule>> offers(const Instance& instance, const Schedule& from) {
-  const auto& [bundle, facts, target] = instance;
+  const auto& [bundle, assumptions, target] = instance;
   std::vector<std::pair<std::string, Schedule>> result;
-  for (Schedule& to : is_alone(bundle) ? target->variations(bundle.families[0].body, facts[0], from)
+  for (Schedule& to : is_alone(bundle) ? target->neighbours(bundle.families[0].body, assumptions[0], from)
                                        : target->bundle_schedules(bundle)) {
     if (to != from) result.emplace_back(change_between(from, to), std::move(to));
   }
@@ -39,9 +39,9 @@ std::string Instance::id() const {
     for (Body::Buffer& buffer : family.body.buffers) buffer.shares_memory = false;
   }
   std::string identity = text("schedule ", apart);
-  for (const Facts& own : facts) {
+  for (const Assumptions& own : assumptions) {
     identity += text(join(own.alignments), own.narrow_indices ? " narrow" : " wide");
-    for (const Facts::Size& size : own.sizes) identity += text(' ', size.range.min, ':', size.range.max);
+    for (const Assumptions::Size& size : own.sizes) identity += text(' ', size.range.min, ':', size.range.max);
   }
   return fingerprint(identity);
 }
@@ -52,8 +52,8 @@ std::string Instance::changes_in(const Decisions& decisions) const {
 }
 
 std::optional<Schedule> Instance::schedule(std::string_view changes) const {
-  Schedule current =
-      is_alone(bundle) ? target->choose(bundle.families[0].body, facts[0]) : target->bundle_schedules(bundle).front();
+  Schedule current = is_alone(bundle) ? target->choose(bundle.families[0].body, assumptions[0])
+                                      : target->bundle_schedules(bundle).front();
   while (!changes.empty()) {
     const std::string_view change = changes.substr(0, changes.find(kChangeSeparator));
     changes.remove_prefix(std::min(change.size() + kChangeSeparator.size(), changes.size()));
@@ -74,8 +74,8 @@ std::vector<std::string> Instance::further_changes(const std::string& changes) c
 }
 
 std::unique_ptr<Kernel> Instance::compile(const Schedule& schedule) const {
-  return is_alone(bundle) ? target->compile(bundle.families[0].body, facts[0], schedule)
-                          : target->compile_bundle(bundle, facts, schedule);
+  return is_alone(bundle) ? target->compile(bundle.families[0].body, assumptions[0], schedule)
+                          : target->compile_bundle(bundle, assumptions, schedule);
 }
 
 }  // namespace fusile

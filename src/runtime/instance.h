@@ -1,19 +1,19 @@
 #pragma once
 
-#include "kernel/decisions.h"
+#include "kernel/schedule/decisions.h"
 #include "kernel/target.h"
 
 namespace fusile {
 
 constexpr std::string_view kChangeSeparator = "; ";
 
-/// A kernel or a bundle with the facts of one variant built in. All that it lacks is a schedule.
+/// A kernel or a bundle with the assumptions of one variant built in. All that it lacks is a schedule.
 ///
 /// A tuned schedule is kept as the *changes* that lead to it from the heuristic's, such as "stream=0; unroll=4". Each
 /// must be one that the target offers at that point, so no text can make a schedule illegal.
 struct Instance {
   Bundle bundle;
-  std::vector<Facts> facts;  ///< by family
+  std::vector<Assumptions> assumptions;  ///< by family
   std::shared_ptr<const Target> target;
 
   /// The id of the decision on its schedule.

@@ -11,10 +11,10 @@ namespace {
 /// A launch when every size has its hint and every storage is well aligned.
 struct Example {
   const Variants* kernel;
-  Facts facts;
+  Assumptions assumptions;
   std::vector<int64_t> sizes;
 
-  const Variant& variant() const { return kernel->select(facts, sizes); }
+  const Variant& variant() const { return kernel->select(assumptions, sizes); }
 };
 
 /// All but the variants.
@@ -62,7 +62,7 @@ std::vector<Program::Step> describe_steps(const Plan& plan) {
 
 Program::Program(const Plan& plan, std::span<const Node> inputs, const Targets& targets,
                  const Interruption& interruption)
-    : script_(write_script(plan, inputs)), report_(describe_steps(plan)), refusals_(plan.refusals) {
+    : plan_(plan_execution(plan, inputs)), report_(describe_steps(plan)), refusals_(plan.refusals) {
   for (const Storage& storage : plan.storages) {
     if (std::ranges::count(devices_, storage.device) == 0) devices_.push_back(storage.device);
   }
@@ -95,7 +95,7 @@ Program::Program(const Plan& plan, std::span<const Node> inputs, const Targets& 
 }
 
 std::vector<Handle> Program::run(Host& host, std::vector<Handle> inputs, std::span<int64_t> sizes) const {
-  return execute(script_, kernels_, host, std::move(inputs), sizes);
+  return execute(plan_, kernels_, host, std::move(inputs), sizes);
 }
 
 }  // namespace fusile

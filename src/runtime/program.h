@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/script.h"
+#include "runtime/execution_plan.h"
 #include "runtime/variants.h"
 #include "support/parallel.h"
 
@@ -40,7 +40,7 @@ class Program {
   const std::vector<Device>& devices() const { return devices_; }
 
  private:
-  Script script_;
+  ExecutionPlan plan_;
   std::deque<Variants> kernels_;
   std::vector<Step> report_;
   std::vector<RefusedFusion> refusals_;

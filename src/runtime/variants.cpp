@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernel/transposition.h"
+#include "kernel/patterns/transposition.h"
 #include "support/dump.h"
 #include "support/parallel.h"
 #include "support/text.h"
@@ -36,7 +36,7 @@ Variants::Variants(Bundle bundle, std::shared_ptr<const Target> target, std::sha
     : bundle_(std::move(bundle)),
       target_(std::move(target)),
       decisions_(std::move(decisions)),
-      machine_(target_->machine()) {
+      machine_(target_->info()) {
   size_t buffer_count = 0;
   size_t size_count = 0;
   for (const auto& [body, count] : bundle_.families) {
@@ -62,82 +62,84 @@ Variants::Variants(Bundle bundle, std::shared_ptr<const Target> target, std::sha
   }
 }
 
-void Variants::observe(std::span<void* const> buffers, std::span<const int64_t> sizes, Facts& facts) const {
+void Variants::observe(std::span<void* const> buffers, std::span<const int64_t> sizes, Assumptions& assumptions) const {
   // The best that could hold, which each member then wears down.
-  facts.alignments.assign(element_bytes_.size(), machine_.wide_alignment);
-  facts.narrow_indices = machine_.narrows_indices;
-  facts.sizes.assign(sizes_.size(), {kMaxDivisor, {Range().max, Range().min}});
+  assumptions.alignments.assign(element_bytes_.size(), machine_.wide_alignment);
+  assumptions.narrow_indices = machine_.narrows_indices;
+  assumptions.sizes.assign(sizes_.size(), {kMaxDivisor, {Range().max, Range().min}});
   for (const auto& [body, first_buffer, first_size, first_alignment, first_size_fact] : members_) {
     for (size_t i = 0; i < body->buffers.size(); ++i) {
       if ((reinterpret_cast<uintptr_t>(buffers[first_buffer + i]) & (machine_.wide_alignment - 1)) == 0) continue;
-      facts.alignments[first_alignment + i] = element_bytes_[first_alignment + i];
+      assumptions.alignments[first_alignment + i] = element_bytes_[first_alignment + i];
     }
     const std::span<const int64_t> own_sizes = sizes.subspan(first_size, body->sizes.size());
-    facts.narrow_indices = facts.narrow_indices && std::ranges::all_of(body->index_bounds, [&](const Expr& bound) {
-                             return evaluate(bound, own_sizes) <= kMaxNarrowIndex;
-                           });
+    assumptions.narrow_indices =
+        assumptions.narrow_indices && std::ranges::all_of(body->index_bounds, [&](const Expr& bound) {
+          return evaluate(bound, own_sizes) <= kMaxNarrowIndex;
+        });
     for (size_t i = 0; i < own_sizes.size(); ++i) {
       const Size& size = sizes_[first_size_fact + i];
       Range range = size.shapes_a_reduction ? size_class(own_sizes[i], size.range) : size.range;
       if (size.shapes_a_tile && own_sizes[i] > 1 && own_sizes[i] <= kMaxShortSide) range = {own_sizes[i], own_sizes[i]};
-      Facts::Size& fact = facts.sizes[first_size_fact + i];
+      Assumptions::Size& fact = assumptions.sizes[first_size_fact + i];
       fact = {std::min(fact.divisor, power_of_two_divisor(own_sizes[i])),
               {std::min(fact.range.min, range.min), std::max(fact.range.max, range.max)}};
     }
   }
 }
 
-Facts Variants::expect(std::span<const Place> buffers, std::span<const int64_t> sizes) const {
+Assumptions Variants::expect(std::span<const Place> buffers, std::span<const int64_t> sizes) const {
   std::vector<void*> addresses;
   for (const Place& place : buffers) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): only its alignment is looked at
     addresses.push_back(reinterpret_cast<void*>(place.layout.offset.hint() * byte_size(place.dtype)));
   }
-  Facts facts;
-  observe(addresses, sizes, facts);
-  return facts;
+  Assumptions assumptions;
+  observe(addresses, sizes, assumptions);
+  return assumptions;
 }
 
-void Variants::scale(const Facts& facts, std::span<const int64_t> sizes, std::vector<int64_t>& arguments) const {
+void Variants::scale(const Assumptions& assumptions, std::span<const int64_t> sizes,
+                     std::vector<int64_t>& arguments) const {
   arguments.resize(sizes.size());
   for (const Member& member : members_) {
     for (size_t i = 0; i < member.body->sizes.size(); ++i) {
-      const auto divisor = static_cast<uint64_t>(facts.sizes[member.first_size_fact + i].divisor);
+      const auto divisor = static_cast<uint64_t>(assumptions.sizes[member.first_size_fact + i].divisor);
       arguments[member.first_size + i] = sizes[member.first_size + i] >> std::countr_zero(divisor);
     }
   }
 }
 
-const Variant& Variants::select(const Facts& facts, std::span<const int64_t> sizes) const {
-  const Variant* variant = find_or_weaker(facts);
+const Variant& Variants::select(const Assumptions& assumptions, std::span<const int64_t> sizes) const {
+  const Variant* variant = find_or_weaker(assumptions);
   if (variant != nullptr) return *variant;
   run_in_parallel(1, [&](size_t /*number*/) {
     const std::lock_guard lock(compiling_);
-    variant = find_or_weaker(facts);
+    variant = find_or_weaker(assumptions);
     if (variant != nullptr) return;
-    variant = &add(count_ < kExactVariants ? facts : weakened(facts, count_ < kAlignedVariants), sizes);
+    variant = &add(count_ < kExactVariants ? assumptions : weakened(assumptions, count_ < kAlignedVariants), sizes);
   });
   return *variant;
 }
 
-const Variant* Variants::find(const Facts& facts) const {
+const Variant* Variants::find(const Assumptions& assumptions) const {
   for (const Entry* entry = first_; entry != nullptr; entry = entry->next) {
-    if (entry->variant.facts == facts) return &entry->variant;
+    if (entry->variant.assumptions == assumptions) return &entry->variant;
   }
   return nullptr;
 }
 
-const Variant* Variants::find_or_weaker(const Facts& facts) const {
-  const Variant* variant = find(facts);
-  if (variant == nullptr && count_ >= kExactVariants) variant = find(weakened(facts, true));
-  if (variant == nullptr && count_ >= kAlignedVariants) variant = find(weakened(facts, false));
+const Variant* Variants::find_or_weaker(const Assumptions& assumptions) const {
+  const Variant* variant = find(assumptions);
+  if (variant == nullptr && count_ >= kExactVariants) variant = find(weakened(assumptions, true));
+  if (variant == nullptr && count_ >= kAlignedVariants) variant = find(weakened(assumptions, false));
   return variant;
 }
 
-Instance Variants::instantiate(const Facts& facts, std::span<const int64_t> sizes) const {
+Instance Variants::instantiate(const Assumptions& assumptions, std::span<const int64_t> sizes) const {
   // Each family is tuned for its largest member.
-  Bundle bundle{.abreast = bundle_.abreast};
-  std::vector<Facts> facts_by_family;
+  Bundle bundle{.interleaved = bundle_.interleaved};
+  std::vector<Assumptions> assumptions_by_family;
   const Member* first = members_.data();
   for (const Bundle::Family& family : bundle_.families) {
     const Body& body = family.body;
@@ -145,21 +147,21 @@ Instance Variants::instantiate(const Facts& facts, std::span<const int64_t> size
     const Member& largest = *std::ranges::max_element(std::span(first, family.members), {}, [&](const Member& member) {
       return evaluate(points, sizes.subspan(member.first_size));
     });
-    const auto alignments = std::span(facts.alignments).subspan(largest.first_alignment, body.buffers.size());
-    const auto size_facts = std::span(facts.sizes).subspan(largest.first_size_fact, body.sizes.size());
-    facts_by_family.push_back(
-        {{alignments.begin(), alignments.end()}, facts.narrow_indices, {size_facts.begin(), size_facts.end()}});
+    const auto alignments = std::span(assumptions.alignments).subspan(largest.first_alignment, body.buffers.size());
+    const auto size_facts = std::span(assumptions.sizes).subspan(largest.first_size_fact, body.sizes.size());
+    assumptions_by_family.push_back(
+        {{alignments.begin(), alignments.end()}, assumptions.narrow_indices, {size_facts.begin(), size_facts.end()}});
     bundle.families.push_back(
-        {specialise(body, facts_by_family.back(), sizes.subspan(largest.first_size)), family.members});
+        {specialise(body, assumptions_by_family.back(), sizes.subspan(largest.first_size)), family.members});
     first += family.members;
   }
-  return {std::move(bundle), std::move(facts_by_family), target_};
+  return {std::move(bundle), std::move(assumptions_by_family), target_};
 }
 
-const Variant& Variants::add(const Facts& facts, std::span<const int64_t> sizes) const {
-  const Instance instance = instantiate(facts, sizes);
+const Variant& Variants::add(const Assumptions& assumptions, std::span<const int64_t> sizes) const {
+  const Instance instance = instantiate(assumptions, sizes);
   const Schedule schedule = instance.schedule(decisions_ ? instance.changes_in(*decisions_) : "").value();
-  auto entry = std::make_unique<Entry>(Variant{facts, schedule, instance.compile(schedule)});
+  auto entry = std::make_unique<Entry>(Variant{assumptions, schedule, instance.compile(schedule)});
   const bool is_llvm = bundle_.families[0].body.device.kind == Device::Kind::Cpu;
   dump(is_llvm ? "kernel.ll" : "kernel.cu",
        [&] { return text(is_llvm ? "; " : "// ", schedule, '\n', entry->variant.kernel->source()); });
@@ -169,13 +171,14 @@ const Variant& Variants::add(const Facts& facts, std::span<const int64_t> sizes)
   return entries_.back()->variant;
 }
 
-Facts Variants::weakened(Facts facts, bool keeps_full_alignment) const {
-  const bool is_aligned = std::ranges::count(facts.alignments, machine_.wide_alignment) == facts.alignments.size();
-  if (!keeps_full_alignment || !is_aligned) facts.alignments = element_bytes_;
-  for (Facts::Size& size : facts.sizes) {
+Assumptions Variants::weakened(Assumptions assumptions, bool keeps_full_alignment) const {
+  const bool is_aligned =
+      std::ranges::count(assumptions.alignments, machine_.wide_alignment) == assumptions.alignments.size();
+  if (!keeps_full_alignment || !is_aligned) assumptions.alignments = element_bytes_;
+  for (Assumptions::Size& size : assumptions.sizes) {
     if (!keeps_full_alignment || size.divisor < kMaxDivisor) size.divisor = 1;
   }
-  return facts;
+  return assumptions;
 }
 
 }  // namespace fusile

@@ -6,15 +6,15 @@
 #include <span>
 #include <vector>
 
-#include "graph/place.h"
-#include "kernel/decisions.h"
+#include "bufferize/place.h"
+#include "kernel/schedule/decisions.h"
 #include "runtime/instance.h"
 
 namespace fusile {
 
-/// A kernel, compiled on the assumption of some facts.
+/// A kernel, compiled on the assumption of some assumptions.
 struct Variant {
-  Facts facts;
+  Assumptions assumptions;
   Schedule schedule;
   std::unique_ptr<Kernel> kernel;
 };
@@ -29,30 +29,30 @@ class Variants {
   static constexpr int kAlignedVariants = 64;
 
   Variants(Body body, std::shared_ptr<const Target> target);
-  /// The facts of a bundle are those that hold for all members of a family, one family after another.
+  /// The assumptions of a bundle are those that hold for all members of a family, one family after another.
   Variants(Bundle bundle, std::shared_ptr<const Target> target, std::shared_ptr<const Decisions> decisions = {});
 
-  /// Sets `facts` to what holds for a call. It allocates nothing if `facts` has been used before.
-  void observe(std::span<void* const> buffers, std::span<const int64_t> sizes, Facts& facts) const;
+  /// Sets `assumptions` to what holds for a call. It allocates nothing if `assumptions` has been used before.
+  void observe(std::span<void* const> buffers, std::span<const int64_t> sizes, Assumptions& assumptions) const;
   /// What holds for a call if every size has its hint and every storage is well aligned.
-  Facts expect(std::span<const Place> buffers, std::span<const int64_t> sizes) const;
+  Assumptions expect(std::span<const Place> buffers, std::span<const int64_t> sizes) const;
 
-  /// What the variant for `facts` is compiled from, with `sizes` as its hints.
-  Instance instantiate(const Facts& facts, std::span<const int64_t> sizes) const;
+  /// What the variant for `assumptions` is compiled from, with `sizes` as its hints.
+  Instance instantiate(const Assumptions& assumptions, std::span<const int64_t> sizes) const;
 
-  /// A variant that is right wherever `facts` hold. If one has to be compiled, `sizes` are its hints.
-  const Variant& select(const Facts& facts, std::span<const int64_t> sizes) const;
-  /// Sets `arguments` to the sizes as the kernel that was compiled for `facts` takes them.
-  void scale(const Facts& facts, std::span<const int64_t> sizes, std::vector<int64_t>& arguments) const;
+  /// A variant that is right wherever `assumptions` hold. If one has to be compiled, `sizes` are its hints.
+  const Variant& select(const Assumptions& assumptions, std::span<const int64_t> sizes) const;
+  /// Sets `arguments` to the sizes as the kernel that was compiled for `assumptions` takes them.
+  void scale(const Assumptions& assumptions, std::span<const int64_t> sizes, std::vector<int64_t>& arguments) const;
 
  private:
-  const Variant* find(const Facts& facts) const;
-  const Variant* find_or_weaker(const Facts& facts) const;
-  const Variant& add(const Facts& facts, std::span<const int64_t> sizes) const;
+  const Variant* find(const Assumptions& assumptions) const;
+  const Variant* find_or_weaker(const Assumptions& assumptions) const;
+  const Variant& add(const Assumptions& assumptions, std::span<const int64_t> sizes) const;
   /// With `keeps_full_alignment`, it keeps the widest divisor of a size, and the alignment if all buffers have it.
-  Facts weakened(Facts facts, bool keeps_full_alignment) const;
+  Assumptions weakened(Assumptions assumptions, bool keeps_full_alignment) const;
 
-  /// Where a member's arguments start, and where its family's facts do.
+  /// Where a member's arguments start, and where its family's assumptions do.
   struct Member {
     const Body* body;
     size_t first_buffer;
@@ -65,7 +65,7 @@ class Variants {
   std::vector<Member> members_;
   std::shared_ptr<const Target> target_;
   std::shared_ptr<const Decisions> decisions_;
-  Machine machine_;
+  TargetInfo machine_;
   std::vector<int> element_bytes_;
   struct Size {
     Range range;

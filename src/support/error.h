@@ -6,8 +6,8 @@
 namespace fusile {
 
 /// Checks what the caller gave. Throws Error, with the parts as its message.
-void require(bool holds, const auto&... complaint) {
-  if (!holds) throw Error(text(complaint...));
+void require(bool holds, const auto&... message) {
+  if (!holds) throw Error(text(message...));
 }
 
 }  // namespace fusile

@@ -21,21 +21,21 @@ target_link_libraries(fusile_reference PUBLIC fusile_graph)
 fusile_tests(oracle fusile_reference)
 
 fusile_tests(graph fusile_graph)
-fusile_tests(text fusile_text fusile_reference)
+fusile_tests(text fusile_graph fusile_reference)
 target_compile_definitions(text_tests PRIVATE FUSILE_TESTS_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
 
 fusile_tests(fuse fusile_fuse)
-fusile_tests(canonical fusile_fuse fusile_cpu fusile_cuda fusile_reference)
+fusile_tests(canonical fusile_fuse fusile_cpu fusile_gpu fusile_reference)
 
 fusile_tests(cpu fusile_cpu fusile_reference)
 
-add_subdirectory(cuda/emulator)
-fusile_tests(cuda fusile_cuda_emulator fusile_reference)
+add_subdirectory(gpu/emulator)
+fusile_tests(gpu fusile_gpu_emulator fusile_reference)
 
 fusile_tests(runtime fusile_compile)
 
-fusile_tests(tune fusile_compile)
-fusile_tests(programs fusile_reference fusile_tune fusile_cpu fusile_cuda_emulator)
+fusile_tests(autotune fusile_compile)
+fusile_tests(programs fusile_reference fusile_autotune fusile_testing fusile_cpu fusile_gpu_emulator)
 
 fusile_tests(api fusile)
 target_include_directories(api_tests PRIVATE ${PROJECT_SOURCE_DIR}/src) # to open the driver

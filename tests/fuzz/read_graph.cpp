@@ -1,7 +1,7 @@
 // For libFuzzer: any text is either refused with an Error, or is a graph whose own text reads back the same.
 
+#include "graph/text/text_form.h"
 #include "support/error.h"
-#include "text/text_form.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {

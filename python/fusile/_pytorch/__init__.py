@@ -2,7 +2,7 @@
 
 from fusile._pytorch import capture, onednn
 from fusile._pytorch.calls import callee, custom_operator, is_in_flight, prepare_call
-from fusile._pytorch.history import leaving_no_trace
+from fusile._pytorch.dynamo_cache import isolated_compilation
 from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.releases import CLAMP_SATURATES, FLOAT8_SATURATES, ROUNDS_DOUBLES_ONCE
 from fusile._pytorch.retracing import differ_only_in_layout, has_data_dependent_size, map_arguments, tracing_like
@@ -69,8 +69,8 @@ __all__ = [
     "is_profiling",
     "is_saving",
     "is_static",
+    "isolated_compilation",
     "keeping_unused_draws",
-    "leaving_no_trace",
     "leaving_unused_gradients_out",
     "map_arguments",
     "materialise",

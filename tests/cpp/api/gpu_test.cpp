@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "cuda/library.h"
+#include "backend/gpu/nvidia/library.h"
 #include "fusile/fusile.h"
 
 namespace {
@@ -11,7 +11,7 @@ using namespace fusile;
 
 /// What a program that embeds Fusile would do with CUDA's runtime.
 struct Driver {
-  cuda::Library library{{"libcuda.so.1"}, ""};
+  gpu::Library library{{"libcuda.so.1"}, ""};
   int (*init)(unsigned flags) = library["cuInit"];
   int (*retain_context)(void** context, int device) = library["cuDevicePrimaryCtxRetain"];
   int (*set_context)(void* context) = library["cuCtxSetCurrent"];

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <random>
 
-#include "cpu/target.h"
-#include "cuda/backend.h"
+#include "backend/cpu/target.h"
+#include "backend/gpu/target.h"
 #include "fuse/extract.h"
+#include "fuse/materialize.h"
 #include "fuse/planning.h"
-#include "fuse/roots.h"
 #include "reference/random_graph.h"
 #include "support/text.h"
 
@@ -23,25 +23,25 @@ std::shared_ptr<const Target> cpu_target(Device /*device*/) {
 
 /// The LLVM IR and the CUDA for a group.
 std::string generated_code(const Group& group) {
-  static const auto gpu = cuda::make_backend({90, 132, 2048, 1.7e9, 3e12}, [](auto&&...) { return cuda::Module(); });
+  static const auto gpu = gpu::make_backend({90, 132, 2048, 1.7e9, 3e12}, [](auto&&...) { return gpu::Module(); });
   const Body general = std::get<Body>(analyse(group));
-  Facts facts{.alignments = std::vector(general.buffers.size(), 16)};
+  Assumptions assumptions{.alignments = std::vector(general.buffers.size(), 16)};
   std::vector<int64_t> hints;
   for (const Expr& size : group.sizes) {
-    facts.sizes.push_back({1, size.range()});
+    assumptions.sizes.push_back({1, size.range()});
     hints.push_back(size.hint());
   }
-  const Body body = specialise(general, facts, hints);
+  const Body body = specialise(general, assumptions, hints);
   std::string code;
   for (const auto& target : {cpu_target({}), gpu})
-    code += target->compile(body, facts, target->choose(body, facts))->source();
+    code += target->compile(body, assumptions, target->choose(body, assumptions))->source();
   return code;
 }
 
 /// The same graph, with its nodes in another order that still has operands first.
 Graph shuffled(const Graph& graph, uint64_t seed) {
   std::mt19937_64 random(seed);
-  Graph result{{}, graph.contract, graph.origins};
+  Graph result{{}, graph.signature, graph.origins};
   std::vector<ValueId> renamed(graph.size(), -1);
   while (result.size() < graph.size()) {
     const auto value = static_cast<ValueId>(random() % graph.size());
@@ -51,11 +51,11 @@ Graph shuffled(const Graph& graph, uint64_t seed) {
     renamed[value] = result.size();
     result.nodes.push_back(node);
   }
-  for (Contract::Output& output : result.contract.outputs) {
+  for (GraphSignature::Output& output : result.signature.outputs) {
     output.value = renamed[output.value];
     if (output.input) output.input = renamed[*output.input];
   }
-  for (auto& [input, value] : result.contract.mutations)
+  for (auto& [input, value] : result.signature.mutations)
     std::tie(input, value) = std::pair(renamed[input], renamed[value]);
   return result;
 }
@@ -99,15 +99,15 @@ TEST(GeneratedCode, IsTheSameForACandidateAsAfterFusion) {
   Graph graph = std::move(g).finish();
   const Plan plan = make_plan(graph, cpu_target);
 
-  const Layouts layouts = assign_layouts(graph);
-  Judge cost_model;
-  const std::vector<bool> roots = choose_roots(graph, layouts, cpu_target, cost_model);
+  const BufferAssignment assignment = assign_buffers(graph);
+  FusionPolicy cost_model;
+  const std::vector<bool> roots = choose_materialized(graph, assignment, cpu_target, cost_model);
   std::vector<ValueId> members;
   for (ValueId value = 0; value <= probabilities; ++value) {
     if (roots[value]) members.push_back(value);
   }
   ASSERT_GE(members.size(), 3);
-  const auto candidate = Extractor(graph, layouts, roots).extract(members, {&probabilities, 1});
+  const auto candidate = Extractor(graph, assignment, roots).extract(members, {&probabilities, 1});
   EXPECT_EQ(generated_code(std::get<Extract>(candidate).group), generated_code(plan.sources.at(0).group));
 }
 

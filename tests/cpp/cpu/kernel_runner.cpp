@@ -19,9 +19,9 @@ void* SerialLauncher::scratch(Device /*device*/, int64_t bytes) {
   return scratch_.emplace_back(Tensor::allocate(DType::UInt8, {bytes}, {1})).data;
 }
 
-std::vector<Processor> processors() {
-  const Processor host = host_processor();
-  std::vector<Processor> all{host};
+std::vector<CpuInfo> processors() {
+  const CpuInfo host = host_cpu();
+  std::vector<CpuInfo> all{host};
   if (host.has("avx512f")) all.push_back({host.triple, "haswell", "+avx,+avx2,+fma,+f16c"});
   if (host.is_x86()) all.push_back({host.triple, "x86-64", ""});
   return all;
@@ -32,7 +32,7 @@ ValueId TestGroup::argument(DType dtype, const Shape& sizes, const std::optional
 }
 
 Expr TestGroup::symbol(int64_t hint, int64_t most) {
-  facts_.sizes.push_back({.range = {0, most}});
+  assumptions_.sizes.push_back({.range = {0, most}});
   return group_.sizes.emplace_back(Expr::size(static_cast<int>(group_.sizes.size()), {0, most}, hint));
 }
 
@@ -46,20 +46,20 @@ void TestGroup::store(const std::vector<ValueId>& outputs) {
   group_.graph = std::move(*this).finish();
   const auto analysed = analyse(group_);
   if (const auto* refusal = std::get_if<Refusal>(&analysed)) throw Error(refusal->reason);
-  body_ = specialise(std::get<Body>(analysed), facts_, reference::hints_of(group_.sizes));
-  facts_.alignments.assign(body_.buffers.size(), 64);
+  body_ = specialise(std::get<Body>(analysed), assumptions_, reference::hints_of(group_.sizes));
+  assumptions_.alignments.assign(body_.buffers.size(), 64);
 }
 
-Schedule TestGroup::chosen() const { return make_target()->choose(body_, facts_); }
+Schedule TestGroup::chosen() const { return make_target()->choose(body_, assumptions_); }
 
 std::vector<Schedule> TestGroup::schedules() const {
-  std::vector<Schedule> all = make_target()->alternatives(body_, facts_);
+  std::vector<Schedule> all = make_target()->alternatives(body_, assumptions_);
   all.push_back(chosen());
   return all;
 }
 
-std::unique_ptr<Kernel> TestGroup::compile(const Schedule& schedule, const Processor& processor) const {
-  return make_target(processor)->compile(body_, facts_, schedule);
+std::unique_ptr<Kernel> TestGroup::compile(const Schedule& schedule, const CpuInfo& processor) const {
+  return make_target(processor)->compile(body_, assumptions_, schedule);
 }
 
 std::vector<Tensor> TestGroup::random_inputs(const Numbers& symbols) const {

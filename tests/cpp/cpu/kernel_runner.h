@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/target.h"
+#include "backend/cpu/target.h"
 #include "graph/builder.h"
 #include "reference/tensor.h"
 
@@ -24,7 +24,7 @@ class SerialLauncher final : public Launcher {
 };
 
 /// This processor and, on x86, the older ones whose code it can run.
-std::vector<Processor> processors();
+std::vector<CpuInfo> processors();
 
 /// Builds one group, and runs it as a kernel.
 class TestGroup : public GraphBuilder {
@@ -41,7 +41,7 @@ class TestGroup : public GraphBuilder {
   Schedule chosen() const;
   /// The heuristic's choice, and every alternative.
   std::vector<Schedule> schedules() const;
-  std::unique_ptr<Kernel> compile(const Schedule& schedule, const Processor& processor = host_processor()) const;
+  std::unique_ptr<Kernel> compile(const Schedule& schedule, const CpuInfo& processor = host_cpu()) const;
 
   std::vector<reference::Tensor> random_inputs(const reference::Numbers& symbols = {}) const;
   std::vector<reference::Tensor> run(const Kernel& kernel, const std::vector<reference::Tensor>& inputs,
@@ -56,7 +56,7 @@ class TestGroup : public GraphBuilder {
   int arguments_ = 0;
   Group group_;
   Body body_;
-  Facts facts_;
+  Assumptions assumptions_;
 };
 
 }  // namespace fusile::cpu

@@ -28,7 +28,7 @@ ValueId second_operand(TestGroup& group, ScalarOp op, ValueId value) {
 
 void expect_right_on_every_processor(const TestGroup& group) {
   reference::Dice dice(1);
-  for (const Processor& processor : processors()) {
+  for (const CpuInfo& processor : processors()) {
     SCOPED_TRACE(processor.name);
     const auto kernel = group.compile(group.chosen(), processor);
     const std::vector<Tensor> inputs = group.random_inputs();
@@ -88,7 +88,7 @@ TEST(HalfFloats, ConvertExactly) {
       outputs.push_back(group.cast(group.bitcast(moved, Float32), half));
     }
     group.store(outputs);
-    for (const Processor& processor : processors()) group.expect_right(*group.compile(group.chosen(), processor), {});
+    for (const CpuInfo& processor : processors()) group.expect_right(*group.compile(group.chosen(), processor), {});
   }
 }
 
@@ -101,7 +101,7 @@ TEST(Casts, OutOfRangeGiveWhatTheProcessorDoes) {
   inputs[0].set({1}, std::nan(""));
   inputs[0].set({2}, -1.0);
   const std::vector<Tensor> outputs = group.run(*group.compile(group.chosen()), inputs);
-  const bool is_x86 = host_processor().is_x86();
+  const bool is_x86 = host_cpu().is_x86();
   EXPECT_EQ(outputs[0].get({0}), Scalar(int64_t{is_x86 ? INT32_MIN : INT32_MAX}));
   EXPECT_EQ(outputs[1].get({1}), Scalar(int64_t{is_x86 ? INT64_MIN : 0}));
   EXPECT_EQ(outputs[2].get({2}), Scalar(int64_t{255}));

@@ -30,9 +30,9 @@ class Compiled {
                   {term::Apply{op}, dtype, {0, 1}, kNoTerm, 1}};
     body.terms[2].operands.resize(info(op).arity);
     body.stores = {{2, body.variable(0), 2, 1}};
-    const Facts facts{.alignments = {4, 4, 4}};
+    const Assumptions assumptions{.alignments = {4, 4, 4}};
     const auto target = make_target();
-    kernel_ = target->compile(body, facts, target->choose(body, facts));
+    kernel_ = target->compile(body, assumptions, target->choose(body, assumptions));
   }
 
   std::vector<Float> operator()(std::vector<Float> left, std::vector<Float> right = {}) const {

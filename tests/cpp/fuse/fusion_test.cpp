@@ -107,7 +107,7 @@ TEST(Fusion, StackedDiamondsOfViewsDoNotMultiply) {
   for (const Plan::Source& source : g.plan().sources) EXPECT_LT(source.body.terms.size(), 1000);
 }
 
-TEST(Contract, AKernelStoresStraightIntoAPermutedLayoutWithGaps) {
+TEST(GraphSignature, AKernelStoresStraightIntoAPermutedLayoutWithGaps) {
   Planning g;
   g.output(g.apply(Exp, {g.input({5, 6})}), {1, 11});
   const Plan plan = g.plan();
@@ -116,7 +116,7 @@ TEST(Contract, AKernelStoresStraightIntoAPermutedLayoutWithGaps) {
   EXPECT_EQ(plan.outputs[0].layout.strides, (Shape{1, 11}));
 }
 
-TEST(Contract, ALibraryResultIsCopiedOnlyIfItMisses) {
+TEST(GraphSignature, ALibraryResultIsCopiedOnlyIfItMisses) {
   for (const bool misses : {false, true}) {
     Planning g;
     g.output(g.permute(g.library(g.input({5, 6})), {1, 0}), misses ? Shape{5, 1} : Shape{1, 6});
@@ -124,24 +124,24 @@ TEST(Contract, ALibraryResultIsCopiedOnlyIfItMisses) {
   }
 }
 
-TEST(Contract, AnInputIsUpdatedInPlaceUnlessThatRaces) {
+TEST(GraphSignature, AnInputIsUpdatedInPlaceUnlessThatRaces) {
   for (const bool races : {false, true}) {
     Planning g;
     const ValueId x = g.input({64, 64});
-    g.contract().mutations.push_back({x, g.binary(Mul, x, races ? g.permute(x, {1, 0}) : x)});
+    g.signature().mutations.push_back({x, g.binary(Mul, x, races ? g.permute(x, {1, 0}) : x)});
     const Plan plan = g.plan();
     EXPECT_EQ(kernels(plan).size(), races ? 2 : 1);
     EXPECT_EQ(allocations(plan), races ? 1 : 0);
   }
 }
 
-TEST(Contract, AnUpdateOfPartOfAnInputCostsThatPart) {
+TEST(GraphSignature, AnUpdateOfPartOfAnInputCostsThatPart) {
   Planning g;
   const ValueId cache = g.input({4, 1000, 64});
   const ValueId layer = g.slice(cache, 0, 2, 1);
   const ValueId key = g.apply(Exp, {g.input({1, 1, 64})});
   const ValueId updated = g.cat({g.slice(layer, 1, 0, 500), key, g.slice(layer, 1, 501, 499)}, 1);
-  g.contract().mutations.push_back({cache, g.cat({g.slice(cache, 0, 0, 2), updated, g.slice(cache, 0, 3, 1)}, 0)});
+  g.signature().mutations.push_back({cache, g.cat({g.slice(cache, 0, 0, 2), updated, g.slice(cache, 0, 3, 1)}, 0)});
   g.output(g.library(updated));
   const Plan plan = g.plan();
   ASSERT_EQ(kernels(plan).size(), 1);
@@ -150,11 +150,11 @@ TEST(Contract, AnUpdateOfPartOfAnInputCostsThatPart) {
   EXPECT_EQ(allocations(plan), 0);
 }
 
-TEST(Contract, AnInputIsNotEditedWhileItsOldContentsAreNeeded) {
+TEST(GraphSignature, AnInputIsNotEditedWhileItsOldContentsAreNeeded) {
   Planning g;
   const ValueId x = g.input({1000});
   const ValueId updated = g.cat({g.input({10}), g.slice(x, 0, 10, 990)}, 0);
-  g.contract().mutations.push_back({x, updated});
+  g.signature().mutations.push_back({x, updated});
   g.output(g.binary(Add, g.library(updated), x));
   const Plan plan = g.plan();
   const auto writes_input = [&](const Plan::KernelStep& step) {

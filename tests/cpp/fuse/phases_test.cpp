@@ -1,10 +1,10 @@
-#include "kernel/phases.h"
+#include "kernel/schedule/tile_phases.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include "fuse/planning.h"
-#include "kernel/min_cut.h"
+#include "kernel/schedule/min_cut.h"
 
 namespace fusile {
 namespace {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "fuse/plan.h"
+#include "fuse/plan/plan.h"
 #include "graph/builder.h"
 
 namespace fusile::test {
@@ -34,7 +34,7 @@ class Planning : public GraphBuilder {
 
   void output(ValueId value) { output(value, contiguous_strides((*this)[value].sizes)); }
   void output(ValueId value, const Shape& strides) {
-    contract().outputs.push_back({value, static_cast<int>(contract().outputs.size()), {strides, 0}});
+    signature().outputs.push_back({value, static_cast<int>(signature().outputs.size()), {strides, 0}});
   }
 
   Plan plan() {
@@ -43,12 +43,13 @@ class Planning : public GraphBuilder {
 
  private:
   struct CostsOnly : Target {
-    Machine machine() const override { return {1e-6, 4e10, 1e11, 64, false}; }
-    Schedule choose(const Body&, const Facts&) const override { return {}; }
-    std::vector<Schedule> alternatives(const Body&, const Facts&) const override { return {}; }
-    std::unique_ptr<Kernel> compile(const Body&, const Facts&, const Schedule&) const override { return nullptr; }
+    TargetInfo info() const override { return {1e-6, 4e10, 1e11, 64, false}; }
+    Schedule choose(const Body&, const Assumptions&) const override { return {}; }
+    std::vector<Schedule> alternatives(const Body&, const Assumptions&) const override { return {}; }
+    std::unique_ptr<Kernel> compile(const Body&, const Assumptions&, const Schedule&) const override { return nullptr; }
     std::vector<Schedule> bundle_schedules(const Bundle&) const override { return {}; }
-    std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Facts>, const Schedule&) const override {
+    std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Assumptions>,
+                                           const Schedule&) const override {
       return nullptr;
     }
   };

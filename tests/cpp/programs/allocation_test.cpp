@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/target.h"
+#include "backend/cpu/target.h"
 #include "graph/builder.h"
 #include "programs/check.h"
 #include "reference/random_graph.h"
@@ -14,7 +14,7 @@ namespace {
 class Allocations : public testing::Test {
  public:
   void output(ValueId value) {
-    std::vector<Contract::Output>& outputs = builder.contract().outputs;
+    std::vector<GraphSignature::Output>& outputs = builder.signature().outputs;
     outputs.push_back({value, static_cast<int>(outputs.size()), {contiguous_strides(builder[value].sizes), 0}});
   }
 
@@ -76,7 +76,7 @@ TEST_F(Allocations, TwoTemporariesServeAChainOfKernels) {
 }
 
 TEST_F(Allocations, NothingForAnUpdateInPlace) {
-  builder.contract().mutations.push_back({builder[product].operands[0], softmax});
+  builder.signature().mutations.push_back({builder[product].operands[0], softmax});
   EXPECT_EQ(allocated(), std::vector<size_t>{});
 }
 

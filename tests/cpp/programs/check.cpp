@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "reference/evaluator.h"
-#include "runtime/reuse.h"
+#include "runtime/buffer_reuse.h"
 #include "support/text.h"
 
 namespace fusile {
@@ -49,7 +49,7 @@ void expect_layouts(const Graph& graph, const std::vector<Tensor>& outputs, cons
   for (const Tensor& argument : arguments) storages[argument.data] = -1;
   for (size_t position = 0; position < outputs.size(); ++position) {
     SCOPED_TRACE(text("output ", position));
-    const Contract::Output& promise = graph.contract.outputs[position];
+    const GraphSignature::Output& promise = graph.signature.outputs[position];
     const Tensor& output = outputs[position];
     EXPECT_EQ(output.strides, reference::evaluate(promise.layout.strides, symbols));
     if (output.bytes().empty()) continue;
@@ -65,9 +65,9 @@ void expect_layouts(const Graph& graph, const std::vector<Tensor>& outputs, cons
 
 }  // namespace
 
-CheckedProgram::CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target, Judge judge)
+CheckedProgram::CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target, FusionPolicy policy)
     : graph_(std::move(graph)),
-      plan_(reuse_dead_buffers(make_judged_plan(graph_, only(target), judge))),
+      plan_(reuse_dead_buffers(make_judged_plan(graph_, only(target), policy))),
       program_(plan_, inputs_of(graph_), only(target)) {}
 
 CheckedProgram::Run CheckedProgram::run(FencedHost& host, std::span<const Tensor> inputs,

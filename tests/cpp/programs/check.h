@@ -11,7 +11,7 @@ namespace fusile {
 /// A graph compiled for one target, whatever device it names.
 class CheckedProgram {
  public:
-  CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target, Judge judge = {});
+  CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target, FusionPolicy policy = {});
 
   /// Tensors in the host's memory.
   struct Run {
@@ -20,7 +20,7 @@ class CheckedProgram {
   };
   /// Runs the program on copies of `inputs`.
   Run run(FencedHost& host, std::span<const reference::Tensor> inputs, reference::Numbers symbols = {}) const;
-  /// The same, and expects all that the caller can see to be as the reference evaluator and the contract say.
+  /// The same, and expects all that the caller can see to be as the reference evaluator and the signature say.
   void check(FencedHost& host, std::span<const reference::Tensor> inputs, const reference::Numbers& symbols = {}) const;
 
  private:

@@ -10,14 +10,14 @@
 #include <iostream>
 #include <optional>
 
-#include "cpu/target.h"
-#include "cuda/emulator/emulator.h"
-#include "kernel/fickle_target.h"
+#include "backend/cpu/target.h"
+#include "gpu/emulator/emulator.h"
 #include "programs/check.h"
 #include "programs/library_calls.h"
 #include "programs/schedule_log.h"
 #include "reference/random_graph.h"
 #include "support/text.h"
+#include "testing/random_schedules.h"
 
 namespace fusile {
 namespace {
@@ -33,7 +33,9 @@ class Trial {
   Trial(int seed, Device device) : seed_(seed), sample_(reference::random_graph(seed, device, identity_calls())) {}
 
   void rehearse(const std::shared_ptr<const Target>& target, ScheduleLog& log) {
-    attempt([&] { program_.emplace(sample_.graph, make_logged(make_fickle(target, seed_), log), judge(target)); });
+    attempt([&] {
+      program_.emplace(sample_.graph, make_logged(with_random_schedules(target, seed_), log), policy(target));
+    });
     for_each_run(
         [&](FencedHost& host, const auto& inputs, const auto& symbols) { program_->run(host, inputs, symbols); });
   }
@@ -45,16 +47,16 @@ class Trial {
 
  private:
   /// For a third of the graphs, some of the cost model's answers are reversed, as tuning might do.
-  Judge judge(const std::shared_ptr<const Target>& target) const {
+  FusionPolicy policy(const std::shared_ptr<const Target>& target) const {
     if (seed_ % 3 != 0) return {};
     reference::Dice dice(seed_);
     Decisions decisions;
     for (int round = 0; round < 3; ++round) {
-      Judge asked(decisions, {}, {});
+      FusionPolicy asked(decisions, {}, {});
       make_judged_plan(
-          sample_.graph, [&](Device) { return make_fickle(target, seed_); }, asked);
-      for (const auto& [id, question] : asked.questions()) {
-        decisions.try_emplace(id, Decision{"", Judge::choice(question.kind, dice.between(0, 2) > 0)});
+          sample_.graph, [&](Device) { return with_random_schedules(target, seed_); }, asked);
+      for (const auto& [id, choice] : asked.choices()) {
+        decisions.try_emplace(id, Decision{"", FusionPolicy::label(choice.kind, dice.between(0, 2) > 0)});
       }
     }
     return {decisions, {}, {}};
@@ -106,7 +108,7 @@ void check_random_graphs(const std::shared_ptr<const Target>& target, Device dev
 TEST(RandomPrograms, MatchTheReferenceOnTheCpu) { check_random_graphs(cpu::make_target(), {}, 60); }
 
 TEST(RandomPrograms, MatchTheReferenceOnEmulatedCuda) {
-  check_random_graphs(cuda::make_emulator(), {Device::Kind::Cuda}, 60);
+  check_random_graphs(gpu::make_emulator(), {Device::Kind::Cuda}, 60);
 }
 
 }  // namespace

@@ -30,19 +30,20 @@ class LoggedTarget final : public Target {
  public:
   LoggedTarget(std::shared_ptr<const Target> target, ScheduleLog& log) : target_(std::move(target)), log_(log) {}
 
-  Machine machine() const override { return target_->machine(); }
+  TargetInfo info() const override { return target_->info(); }
 
-  Schedule choose(const Body& body, const Facts& facts) const override {
-    for (const Schedule& schedule : alternatives(body, facts)) log_.note_offered(schedule);
-    return target_->choose(body, facts);
+  Schedule choose(const Body& body, const Assumptions& assumptions) const override {
+    for (const Schedule& schedule : alternatives(body, assumptions)) log_.note_offered(schedule);
+    return target_->choose(body, assumptions);
   }
 
-  std::vector<Schedule> alternatives(const Body& body, const Facts& facts) const override {
-    return target_->alternatives(body, facts);
+  std::vector<Schedule> alternatives(const Body& body, const Assumptions& assumptions) const override {
+    return target_->alternatives(body, assumptions);
   }
 
-  std::unique_ptr<Kernel> compile(const Body& body, const Facts& facts, const Schedule& schedule) const override {
-    return std::make_unique<LoggedKernel>(target_->compile(body, facts, schedule), schedule, log_);
+  std::unique_ptr<Kernel> compile(const Body& body, const Assumptions& assumptions,
+                                  const Schedule& schedule) const override {
+    return std::make_unique<LoggedKernel>(target_->compile(body, assumptions, schedule), schedule, log_);
   }
 
   std::vector<Schedule> bundle_schedules(const Bundle& bundle) const override {
@@ -51,9 +52,9 @@ class LoggedTarget final : public Target {
     return schedules;
   }
 
-  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Facts> facts,
+  std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Assumptions> assumptions,
                                          const Schedule& schedule) const override {
-    return std::make_unique<LoggedKernel>(target_->compile_bundle(bundle, facts, schedule), schedule, log_);
+    return std::make_unique<LoggedKernel>(target_->compile_bundle(bundle, assumptions, schedule), schedule, log_);
   }
 
  private:

@@ -4,16 +4,16 @@
 #include <algorithm>
 #include <deque>
 
-#include "cpu/target.h"
-#include "cuda/backend.h"
-#include "cuda/emulator/emulator.h"
-#include "cuda/nvrtc.h"
+#include "backend/cpu/target.h"
+#include "backend/gpu/nvidia/nvrtc.h"
+#include "backend/gpu/target.h"
+#include "gpu/emulator/emulator.h"
 #include "graph/builder.h"
-#include "kernel/fickle_target.h"
 #include "programs/check.h"
 #include "programs/schedule_log.h"
 #include "reference/random_graph.h"
 #include "support/text.h"
+#include "testing/random_schedules.h"
 
 namespace fusile {
 namespace {
@@ -29,7 +29,7 @@ class Builder : public GraphBuilder {
   }
   void output(ValueId value) {
     const Shape strides = contiguous_strides((*this)[value].sizes);
-    contract().outputs.push_back({value, static_cast<int>(contract().outputs.size()), {strides, 0}});
+    signature().outputs.push_back({value, static_cast<int>(signature().outputs.size()), {strides, 0}});
   }
   ValueId times(ValueId left, ValueId right) {
     const ValueId factor = cast(broadcast(right, Shape((*this)[left].sizes)), DType::Float32);
@@ -120,7 +120,7 @@ Graph softmax(Dice& dice, Device device) {
 }
 
 /// Kernels of every schedule, each beside its like.
-Graph twins(Dice& dice, Device device) {
+Graph duplicate_outputs(Dice& dice, Device device) {
   return reference::twice(dice.pick({softmax, softmax, softmax, permutation, rows_and_columns})(dice, device));
 }
 
@@ -129,14 +129,15 @@ class BothTargets : public testing::TestWithParam<Device::Kind> {
   /// All programs are compiled before any runs, which lets the emulator compile them at once.
   static void check(Graph (*make)(Dice&, Device), int count, const std::string& kind) {
     const Device device{GetParam()};
-    const auto target = device.kind == Device::Kind::Cpu ? cpu::make_target() : cuda::make_emulator();
+    const auto target = device.kind == Device::Kind::Cpu ? cpu::make_target() : gpu::make_emulator();
     ScheduleLog log;
     std::vector<Graph> graphs;
     std::deque<CheckedProgram> programs;
     for (int seed = 0; seed < count; ++seed) {
       Dice dice(seed);
       graphs.push_back(make(dice, device));
-      programs.emplace_back(graphs.back(), make_logged(seed % 3 == 0 ? target : make_fickle(target, seed, kind), log));
+      programs.emplace_back(graphs.back(),
+                            make_logged(seed % 3 == 0 ? target : with_random_schedules(target, seed, kind), log));
     }
     for (const bool is_rehearsal : {true, false}) {
       log.is_rehearsal = is_rehearsal;
@@ -159,7 +160,7 @@ INSTANTIATE_TEST_SUITE_P(, BothTargets, testing::Values(Device::Kind::Cpu, Devic
 
 TEST_P(BothTargets, TilePermutations) { check(permutation, 48, "transpose"); }
 TEST_P(BothTargets, BundlePiecesAndLookAlikes) { check(pieces, 12, "horizontal"); }
-TEST_P(BothTargets, BundleTwinsOfEverySchedule) { check(twins, 48, "horizontal"); }
+TEST_P(BothTargets, BundleTwinsOfEverySchedule) { check(duplicate_outputs, 48, "horizontal"); }
 
 TEST_P(BothTargets, TotalColumnsInThePassOverRows) { check(rows_and_columns, 24, "reduction"); }
 TEST_P(BothTargets, SumSoftmaxOnline) { check(softmax, 18, "reduction"); }
@@ -168,7 +169,7 @@ TEST_P(BothTargets, ScheduleColumnSumsOfAnEmptyBatch) {
   Builder graph({GetParam()});
   graph.output(graph.reduce(ScalarOp::Add, graph.input(DType::Float32, {Expr::size(0, {0, 100}, 0), 5, 70}), {1}));
   const Graph sums = std::move(graph).finish();
-  const CheckedProgram program(sums, GetParam() == Device::Kind::Cpu ? cpu::make_target() : cuda::make_emulator());
+  const CheckedProgram program(sums, GetParam() == Device::Kind::Cpu ? cpu::make_target() : gpu::make_emulator());
   Dice dice(0);
   for (const int64_t batch : {0, 16}) {
     FencedHost host(1, FencedBlock::Side::Front);
@@ -182,10 +183,11 @@ TEST(TilesAndBundles, ReductionsShareALaunchUnderEachOfTheirSchedules) {
   const ValueId x = graph.input(DType::Float32, {3, 1200});
   graph.output(graph.times(x, graph.reduce(ScalarOp::Max, x, {1})));
   const Graph pair = reference::twice(std::move(graph).finish());
-  const auto emulator = cuda::make_emulator();
+  const auto emulator = gpu::make_emulator();
   ScheduleLog log;
   std::deque<CheckedProgram> programs;
-  for (int seed = 0; seed < 64; ++seed) programs.emplace_back(pair, make_logged(make_fickle(emulator, seed), log));
+  for (int seed = 0; seed < 64; ++seed)
+    programs.emplace_back(pair, make_logged(with_random_schedules(emulator, seed), log));
   Dice dice(0);
   for (const CheckedProgram& program : programs) {
     FencedHost host(1, FencedBlock::Side::Front);
@@ -196,11 +198,11 @@ TEST(TilesAndBundles, ReductionsShareALaunchUnderEachOfTheirSchedules) {
 
 TEST(TilesAndBundles, CompileForEveryArchitecture) {
   for (const int architecture : {75, 80, 90}) {
-    const auto compile = [&](const std::string& source, const std::vector<cuda::Entry>& /*entries*/) {
-      EXPECT_FALSE(cuda::compile_image(source, architecture).empty());
-      return cuda::Module();
+    const auto compile = [&](const std::string& source, const std::vector<gpu::Entry>& /*entries*/) {
+      EXPECT_FALSE(gpu::compile_image(source, architecture).empty());
+      return gpu::Module();
     };
-    const auto target = cuda::make_backend({architecture, 2, 64, 1e11, 3e12, 32764}, compile);
+    const auto target = gpu::make_backend({architecture, 2, 64, 1e11, 3e12, 32764}, compile);
     for (int seed = 0; seed < 4; ++seed) {
       Dice dice(architecture + seed);
       EXPECT_NO_THROW(CheckedProgram((seed % 2 == 0 ? pieces : permutation)(dice, {Device::Kind::Cuda}), target));

@@ -201,16 +201,16 @@ std::vector<Values> evaluate(const Graph& graph, std::span<const ValueId> wanted
 
 Outcome run(const Graph& graph, std::span<const Tensor> inputs, std::span<const int64_t> symbols) {
   std::vector<ValueId> wanted;
-  for (const Contract::Output& output : graph.contract.outputs) wanted.push_back(output.value);
-  for (const Contract::Mutation& mutation : graph.contract.mutations) wanted.push_back(mutation.value);
+  for (const GraphSignature::Output& output : graph.signature.outputs) wanted.push_back(output.value);
+  for (const GraphSignature::Mutation& mutation : graph.signature.mutations) wanted.push_back(mutation.value);
 
   Outcome outcome{evaluate(graph, wanted, inputs, symbols)};
   for (const Tensor& input : inputs) outcome.inputs.push_back(values_of(input));
-  size_t next = graph.contract.outputs.size();
-  for (const Contract::Mutation& mutation : graph.contract.mutations) {
+  size_t next = graph.signature.outputs.size();
+  for (const GraphSignature::Mutation& mutation : graph.signature.mutations) {
     outcome.inputs[graph[mutation.input].as<op::Input>()->position] = std::move(outcome.outputs[next++]);
   }
-  outcome.outputs.resize(graph.contract.outputs.size());
+  outcome.outputs.resize(graph.signature.outputs.size());
   return outcome;
 }
 

@@ -23,7 +23,7 @@ struct Outcome {
   std::vector<Values> outputs;
   std::vector<Values> inputs;
 };
-/// Leaves `inputs` as they are, even those that the contract mutates.
+/// Leaves `inputs` as they are, even those that the signature mutates.
 Outcome run(const Graph& graph, std::span<const Tensor> inputs, std::span<const int64_t> symbols = {});
 
 }  // namespace fusile::reference

@@ -59,7 +59,7 @@ class Generator {
   ValueId reinterpreted(ValueId value);
   ValueId called(ValueId value);
 
-  // The contract: random_contract.cpp.
+  // The signature: random_contract.cpp.
 
   void add_output(ValueId value);
   void add_views(ValueId base, const Shape& strides, std::optional<ValueId> input);

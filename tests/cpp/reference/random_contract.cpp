@@ -5,7 +5,7 @@ namespace fusile::reference {
 void Generator::add_output(ValueId value) {
   const Shape strides = any_strides(sizes(value));
   if (dice_.one_in(6)) return add_views(value, strides, std::nullopt);
-  builder_.contract().outputs.push_back({value, storages_++, {strides, dice_.one_in(10) ? 3 : 0}});
+  builder_.signature().outputs.push_back({value, storages_++, {strides, dice_.one_in(10) ? 3 : 0}});
 }
 
 /// Outputs that share the memory in which `base` lies with `strides`. They may overlap, and may leave parts of it out.
@@ -26,7 +26,7 @@ void Generator::add_views(ValueId base, const Shape& strides, std::optional<Valu
     if (dice_.one_in(6)) part.emplace_back(3);  // a broadcast
     const Strided layout = as_strided(dot(map, strides), index_variables(Role::Dim, part)).value();
     const ValueId view = builder_.view(base, part, map);
-    builder_.contract().outputs.push_back({view, storage, layout, input});
+    builder_.signature().outputs.push_back({view, storage, layout, input});
   }
 }
 

@@ -38,8 +38,8 @@ RandomGraph Generator::generate() && {
   while (dice_.one_in(4)) add_mutation();
   if (dice_.one_in(10)) {
     const ValueId input = dice_.pick(inputs_);
-    const auto& mutations = builder_.contract().mutations;
-    if (std::ranges::count(mutations, input, &Contract::Mutation::input) == 0) {
+    const auto& mutations = builder_.signature().mutations;
+    if (std::ranges::count(mutations, input, &GraphSignature::Mutation::input) == 0) {
       add_views(input, Shape(builder_[input].as<op::Input>()->strides), input);
     }
   }
@@ -56,14 +56,14 @@ Graph twice(Graph graph) {
     for (ValueId& operand : node.operands) operand += first.size();
     graph.nodes.push_back(std::move(node));
   }
-  for (Contract::Output output : first.contract.outputs) {
+  for (GraphSignature::Output output : first.signature.outputs) {
     output.value += first.size();
-    output.storage += std::ranges::max(first.contract.outputs, {}, &Contract::Output::storage).storage + 1;
+    output.storage += std::ranges::max(first.signature.outputs, {}, &GraphSignature::Output::storage).storage + 1;
     if (output.input) *output.input += first.size();
-    graph.contract.outputs.push_back(std::move(output));
+    graph.signature.outputs.push_back(std::move(output));
   }
-  for (const auto [input, value] : first.contract.mutations)
-    graph.contract.mutations.push_back({input + first.size(), value + first.size()});
+  for (const auto [input, value] : first.signature.mutations)
+    graph.signature.mutations.push_back({input + first.size(), value + first.size()});
   return graph;
 }
 

@@ -21,7 +21,7 @@ struct IdentityCall {
   bool has_effects = false;
 };
 
-/// A graph of any primitives, with a contract. It makes no library calls but `calls`, and no input makes it fault.
+/// A graph of any primitives, with a signature. It makes no library calls but `calls`, and no input makes it fault.
 RandomGraph random_graph(uint64_t seed, Device device = {}, std::vector<IdentityCall> calls = {});
 
 /// The graph and a copy of it with inputs of its own, so that each kernel has a look-alike to share a launch with.

@@ -66,13 +66,13 @@ void Generator::add_local_edits() {
 
 void Generator::add_mutation() {
   const ValueId input = dice_.pick(inputs_);
-  if (std::ranges::count(builder_.contract().mutations, input, &Contract::Mutation::input) > 0) return;
+  if (std::ranges::count(builder_.signature().mutations, input, &GraphSignature::Mutation::input) > 0) return;
   ValueId value = input;
   for (int edits = dice_.between(1, 3); edits > 0; --edits) {
     const ValueId before = std::exchange(value, edited(value));
     if (dice_.one_in(3)) add_output(step(dice_.one_in(4) ? before : value));
   }
-  builder_.contract().mutations.push_back({input, value});
+  builder_.signature().mutations.push_back({input, value});
   if (dice_.one_in(4)) add_output(value);
 }
 

@@ -8,9 +8,9 @@
 
 #include "compile.h"
 #include "graph/builder.h"
+#include "graph/text/text_form.h"
 #include "runtime/plain_host.h"
 #include "support/error.h"
-#include "text/text_form.h"
 
 namespace fusile {
 namespace {
@@ -59,7 +59,7 @@ Program around(Library library, const Expr& result_size = 4) {
   if (!result_size.constant()) call.sizes_bound = {result_size.id()};
   const ValueId called = graph.call(std::move(call), {graph.apply(ScalarOp::Neg, {input})});
   const ValueId result = graph.result(called, DType::Float32, {}, {result_size}, {0, {1}});
-  graph.contract().outputs.push_back({graph.apply(ScalarOp::Neg, {result}), 0, {{1}, 0}});
+  graph.signature().outputs.push_back({graph.apply(ScalarOp::Neg, {result}), 0, {{1}, 0}});
   return compile(std::move(graph).finish());
 }
 
@@ -79,7 +79,7 @@ Floats run(const Program& program, const Floats& input) {
 TEST(Program, AnInternalErrorLeavesAGraphThatCanBeCompiled) {
   GraphBuilder graph;
   const ValueId x = graph.input(0, DType::Float32, {}, {4}, {1});
-  graph.contract().outputs.push_back({graph.apply(ScalarOp::Exp, {x}), 0, {{1}, 0}});
+  graph.signature().outputs.push_back({graph.apply(ScalarOp::Exp, {x}), 0, {{1}, 0}});
   std::string message;
   try {
     compile(graph.graph(), [](Device) -> std::shared_ptr<const Target> { FUSILE_FAIL("planted"); });

@@ -1,4 +1,4 @@
-#include "runtime/reuse.h"
+#include "runtime/buffer_reuse.h"
 
 #include <gtest/gtest.h>
 

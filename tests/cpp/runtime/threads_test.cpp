@@ -4,8 +4,8 @@
 
 #include <thread>
 
+#include "backend/cpu/executable.h"
 #include "compile.h"
-#include "cpu/executable.h"
 #include "graph/builder.h"
 #include "runtime/plain_host.h"
 
@@ -25,7 +25,7 @@ Program sums_of_powers() {
     outputs.push_back(graph.reduce(ScalarOp::Add, powers, dims));
   }
   for (int i = 0; i < outputs.size(); ++i) {
-    graph.contract().outputs.push_back({outputs[i], i, {contiguous_strides(graph[outputs[i]].sizes), 0}});
+    graph.signature().outputs.push_back({outputs[i], i, {contiguous_strides(graph[outputs[i]].sizes), 0}});
   }
   return compile(std::move(graph).finish());
 }

@@ -5,8 +5,8 @@
 #include <map>
 #include <thread>
 
-#include "cpu/target.h"
-#include "fuse/plan.h"
+#include "backend/cpu/target.h"
+#include "fuse/plan/plan.h"
 #include "graph/builder.h"
 
 namespace fusile {
@@ -17,21 +17,25 @@ using testing::ElementsAre;
 /// The CPU target, with a GPU's liking for 32-bit indices.
 class NarrowingTarget final : public Target {
  public:
-  Machine machine() const override {
-    Machine machine = cpu_->machine();
+  TargetInfo info() const override {
+    TargetInfo machine = cpu_->info();
     machine.wide_alignment = 16;
     machine.narrows_indices = true;
     return machine;
   }
-  Schedule choose(const Body& body, const Facts& facts) const override { return cpu_->choose(body, facts); }
-  std::vector<Schedule> alternatives(const Body& /*body*/, const Facts& /*facts*/) const override { return {}; }
-  std::unique_ptr<Kernel> compile(const Body& /*body*/, const Facts& /*facts*/,
+  Schedule choose(const Body& body, const Assumptions& assumptions) const override {
+    return cpu_->choose(body, assumptions);
+  }
+  std::vector<Schedule> alternatives(const Body& /*body*/, const Assumptions& /*assumptions*/) const override {
+    return {};
+  }
+  std::unique_ptr<Kernel> compile(const Body& /*body*/, const Assumptions& /*assumptions*/,
                                   const Schedule& /*schedule*/) const override {
     ++compilations;
     return nullptr;
   }
   std::vector<Schedule> bundle_schedules(const Bundle&) const override { return {}; }
-  std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Facts>, const Schedule&) const override {
+  std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Assumptions>, const Schedule&) const override {
     return nullptr;
   }
 
@@ -49,10 +53,10 @@ class RowSumVariants : public testing::Test {
   std::vector<int64_t> sizes(int64_t rows, int64_t columns) const {
     return rows_id_ == 0 ? std::vector{rows, columns} : std::vector{columns, rows};
   }
-  Facts observe(int64_t rows, int64_t columns, int input_offset = 0) {
-    Facts facts;
-    variants_.observe(std::array<void*, 2>{&memory_[input_offset], memory_.data()}, sizes(rows, columns), facts);
-    return facts;
+  Assumptions observe(int64_t rows, int64_t columns, int input_offset = 0) {
+    Assumptions assumptions;
+    variants_.observe(std::array<void*, 2>{&memory_[input_offset], memory_.data()}, sizes(rows, columns), assumptions);
+    return assumptions;
   }
   const Variant& select(int64_t rows, int64_t columns) {
     return variants_.select(observe(rows, columns), sizes(rows, columns));
@@ -66,7 +70,7 @@ class RowSumVariants : public testing::Test {
     const Shape shape{Expr::size(0, {.min = 2}, 8), Expr::size(1, {.min = 2}, 100)};
     GraphBuilder graph;
     const ValueId input = graph.input(0, DType::Float32, {}, shape, contiguous_strides(shape));
-    graph.contract().outputs.push_back({graph.reduce(ScalarOp::Add, input, {1}), 0, {{1, 1}, 0}});
+    graph.signature().outputs.push_back({graph.reduce(ScalarOp::Add, input, {1}), 0, {{1, 1}, 0}});
     const Plan plan = make_plan(std::move(graph).finish(), [&](Device) { return target_; });
     rows_id_ = std::get<Plan::KernelStep>(plan.steps.at(0)).sizes[0] == shape[0] ? 0 : 1;
     return plan.sources.at(0).body;
@@ -87,9 +91,9 @@ TEST_F(RowSumVariants, IndicesAreNarrowOnlyWellBelowTheLimit) {
 }
 
 TEST_F(RowSumVariants, OnlyAReducedSizeHasAClass) {
-  const Facts facts = observe(64, 100);
-  EXPECT_EQ(facts.sizes[rows_id_], (Facts::Size{16, {.min = 2}}));
-  EXPECT_EQ(facts.sizes[1 - rows_id_], (Facts::Size{4, {65, 128}}));
+  const Assumptions assumptions = observe(64, 100);
+  EXPECT_EQ(assumptions.sizes[rows_id_], (Assumptions::Size{16, {.min = 2}}));
+  EXPECT_EQ(assumptions.sizes[1 - rows_id_], (Assumptions::Size{4, {65, 128}}));
 }
 
 TEST_F(RowSumVariants, CallsWithEqualFactsShareAVariant) {
@@ -100,12 +104,12 @@ TEST_F(RowSumVariants, CallsWithEqualFactsShareAVariant) {
 TEST_F(RowSumVariants, AGrowingLengthAlwaysGetsAVariantOfItsClass) {
   const Variant& first = select(8, 100);
   for (int64_t columns = 100; columns <= 4096; ++columns) {
-    const Facts& facts = select(8, columns).facts;
-    ASSERT_EQ(facts.sizes[1 - rows_id_].range, observe(8, columns).sizes[1 - rows_id_].range);
-    ASSERT_THAT(facts.alignments, ElementsAre(16, 16));
-    ASSERT_TRUE(facts.narrow_indices);
+    const Assumptions& assumptions = select(8, columns).assumptions;
+    ASSERT_EQ(assumptions.sizes[1 - rows_id_].range, observe(8, columns).sizes[1 - rows_id_].range);
+    ASSERT_THAT(assumptions.alignments, ElementsAre(16, 16));
+    ASSERT_TRUE(assumptions.narrow_indices);
   }
-  EXPECT_EQ(select(8, 4096).facts.sizes[1 - rows_id_].divisor, 16);
+  EXPECT_EQ(select(8, 4096).assumptions.sizes[1 - rows_id_].divisor, 16);
   EXPECT_LE(target_->compilations, Variants::kExactVariants + 2 * 5);
   EXPECT_EQ(&select(8, 100), &first);
 }

@@ -1,4 +1,4 @@
-#include "text/text_form.h"
+#include "graph/text/text_form.h"
 
 #include <gmock/gmock.h>
 

@@ -1,0 +1,1 @@
+"""From Dynamo's graph to the compiler's."""

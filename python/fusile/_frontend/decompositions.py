@@ -1,0 +1,72 @@
+"""The operators that are traced as others. Each costs Python time per node, so common ones are lowered in C++."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusile._frontend import random
+from fusile._frontend.pad_dots import ALIGNED_PRODUCTS
+from fusile._frontend.strides import EXACT_STRIDES, STRIDE_CORRECTIONS
+from fusile._pytorch import decompositions_of, has_data_dependent_size, has_higher_order_operator, is_known
+
+aten = torch.ops.aten
+
+# PyTorch's own decompositions, where they keep eager's values, strides and errors, and need only generated operators.
+LONG_TAIL = [
+    aten._chunk_cat.default,
+    aten._unsafe_masked_index.default,
+    aten._unsafe_masked_index_put_accumulate.default,
+    aten.block_diag.default,
+    aten.diag_embed.default,
+    aten.dist.default,
+    aten.im2col.default,
+    aten.linalg_cross.default,
+    aten.norm.ScalarOpt_dim,
+    aten.renorm.default,
+    aten.rot90.default,
+    aten.soft_margin_loss.default,
+    aten.soft_margin_loss_backward.default,
+    aten.special_entr.default,
+    aten.trace.default,
+    aten.unfold_backward.default,
+]
+
+
+def _with_wide_statistics(op: Any) -> Callable[..., object]:
+    """With float32 parameters the CPU keeps a 16-bit norm's statistics in float32, but tracing would round them."""
+
+    def decomposition(x: torch.Tensor, *arguments: object) -> object:
+        is_mixed = any(isinstance(each, torch.Tensor) and each.dtype == torch.float32 for each in arguments)
+        if not (x.is_cpu and x.dtype in (torch.bfloat16, torch.float16) and is_mixed):
+            return STRIDE_CORRECTIONS[op](x, *arguments) if op in STRIDE_CORRECTIONS else NotImplemented
+        result, *statistics = op(x.float(), *arguments)
+        return result.to(x.dtype), *statistics
+
+    return decomposition
+
+
+def _checked_squeeze(x: torch.Tensor, dims: int | Sequence[int] | None = None) -> object:
+    """Tracing keeps a dimension whose size depends on data. The check must stay even if only the shape is used."""
+    chosen = range(x.dim()) if dims is None else [dims] if isinstance(dims, int) else dims
+    for size in (x.size(dim) for dim in chosen if x.dim()):
+        if has_data_dependent_size(x) and not is_known(size != 1) and not is_known(size == 1):
+            aten._assert_scalar(size != 1, "a size that depends on data is 1, but squeeze was traced as keeping it")
+    return NotImplemented
+
+
+def decompositions_for(module: fx.GraphModule, eager_random: bool) -> dict[Any, Callable[..., object]]:
+    """For tracing one of Dynamo's graphs."""
+    return {
+        **STRIDE_CORRECTIONS,
+        # Tracing wants equal strides from both branches of a `cond` and from each turn of a loop, as eager does not.
+        **({} if has_higher_order_operator(module) else EXACT_STRIDES),
+        **{op: _with_wide_statistics(op) for op in (aten.native_layer_norm.default, aten.native_group_norm.default)},
+        **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _checked_squeeze),
+        # Only the overload with a message counts as having an effect.
+        aten._assert_async.default: lambda x: aten._assert_async.msg(x, "Expected a nonzero value, but got zero"),
+        **decompositions_of(LONG_TAIL),
+        **ALIGNED_PRODUCTS,
+        **({} if eager_random else random.DECOMPOSITIONS),
+    }

@@ -1,0 +1,128 @@
+"""One walk over an FX graph of ATen operators, which hands each node to the compiler."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import fx
+
+from fusile import _pytorch
+from fusile._autotune.tuner import Tuner
+from fusile._diagnostics.reproduction import write_reproduction
+from fusile._frontend.graph_pass import map_promised
+from fusile._fusile import Function, Importer, InternalError, Value
+
+
+def _is_literal(node: fx.Node, held: torch.Tensor) -> bool:
+    """Whether tracing made the tensor from a Python number, as it does for `x[0] = 1` on any device."""
+    return (
+        held.is_cpu
+        and held.dim() == 0
+        and all(use.target is torch.ops.aten.lift_fresh_copy.default for use in node.users)
+    )
+
+
+def _storage_of(value: object) -> int | None:
+    is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+    return _pytorch.storage_of(cast(torch.Tensor, value)) if is_strided else None
+
+
+def _declare_sharing(importer: Importer, graph: fx.Graph, role: _pytorch.Role) -> None:
+    """Which inputs must not share memory, and which outputs do."""
+    inputs = graph.find_nodes(op="placeholder")
+    storages = [_storage_of(node.meta.get("val")) for node in inputs]
+    written = _pytorch.written_inputs(graph) | {inputs[position] for position in role.written_afterwards}
+    # A backward cannot be left to eager, so it works on a copy of an input that overlaps one which it writes.
+    for position, node in enumerate(inputs if written and not role.gradients else ()):
+        if storages[position] is not None and (node.users or node in written):
+            importer.guard_against_overlap(position, node in written)
+
+    # AOTAutograd makes any other view of an input again, but saves a view for the backward as it is.
+    sources = {storages[k]: (k, inputs[k]) for k in range(len(inputs)) if role.is_forward}
+    (outputs,), _ = map_promised(
+        graph.output_node(), lambda node, promised: (node, node.meta.get("val") if promised is None else promised)
+    )
+    for position, output in enumerate(outputs):
+        if isinstance(output, tuple) and (storage := _storage_of(output[1])) is not None:
+            source, node = sources.setdefault(storage, (len(inputs) + position, output[0]))
+            is_input_itself = node is output[0] and source < len(inputs)
+            if source != len(inputs) + position and not is_input_itself:
+                importer.add_alias(position, source, node is output[0])
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    role: _pytorch.Role,
+    schedule_seed: int | None = None,
+    schedule_kind: str = "",
+    tuner: Tuner | None = None,
+    matmul: str = "auto",
+    watch: Callable[[Importer, dict[fx.Node, Any]], None] | None = None,
+) -> Function:
+    """Reports know a node by its position in the graph. `watch` sees what each became, before that is compiled."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    sizes = _pytorch.SymbolicSizes()
+    inputs = [sizes.traced(node.meta.get("val", ...)) for node in placeholders]
+    importer = Importer(sizes.describe, inputs, matmul, tuner is not None)
+    values: dict[fx.Node, Any] = dict(zip(placeholders, importer.inputs, strict=True))
+    laid_out: dict[tuple[fx.Node, int], Value | None] = {}
+
+    def resolve(node: fx.Node, promised: torch.Tensor | None) -> Any:
+        if promised is None or not isinstance(values[node], Value):
+            return values[node]
+        if (key := (node, id(promised))) not in laid_out:
+            laid_out[key] = importer.laid_out_as(values[node], sizes.traced(promised))
+        return laid_out[key] or values[node]
+
+    def resolve_output(node: fx.Node, promised: torch.Tensor | None) -> Any:
+        if promised is not None and not _pytorch.differ_only_in_layout(node.meta["val"], promised):
+            if _pytorch.has_data_dependent_size(promised):
+                return values[node]  # a node that the pass made anew has given that size another name
+            raise ValueError(f"graph_pass replaced the output {promised} with {node.meta['val']}.")
+        return resolve(node, promised)
+
+    def call(node: fx.Node) -> Any:
+        arguments, keywords = map_promised(node, resolve)
+        if node.target is operator.getitem and isinstance(arguments[0], list):
+            return arguments[0][arguments[1]]
+        example = node.meta.get("val", ...)
+        is_sequence = isinstance(example, list | tuple)
+        # An opaque result is never read, not even to copy it into the layout that it was traced with.
+        describe = (lambda _: ...) if _pytorch.is_in_flight(node) else sizes.traced
+        results = importer.call(
+            *_pytorch.prepare_call(node.target, arguments, keywords),
+            [describe(item) for item in (example if is_sequence else [example])],
+            is_sequence,
+            sizes.bound_by(node),
+        )
+        return results if is_sequence else results[0]
+
+    def attribute(node: fx.Node) -> Any:
+        held = operator.attrgetter(str(node.target))(module)
+        if not isinstance(held, torch.Tensor):
+            return held
+        if not _is_literal(node, held):
+            return importer.constant(held, sizes.traced(held))
+        make = _pytorch.callee(torch.ops.aten.scalar_tensor.default)
+        options = {"dtype": held.dtype, "device": held.device}
+        return importer.call(make, (held.tolist(),), options, [sizes.traced(held)], False, [])[0]
+
+    for position, node in enumerate(module.graph.nodes):
+        importer.move_to(position)
+        if node.op == "call_function":
+            try:
+                values[node] = call(node)
+            except InternalError as error:
+                operands = {each: each.meta.get("val") for each in node.all_input_nodes}
+                script = write_reproduction(module, [node], operands, importer.graph_text())
+                raise InternalError(f"{error}\nThis reproduces it: python {script}") from None
+        elif node.op == "get_attr":
+            values[node] = attribute(node)
+        elif node.op not in ("placeholder", "output"):
+            raise NotImplementedError(f"Fusile cannot compile a graph with a {node.op} node: {node.format_node()}")
+    (outputs,), _ = map_promised(module.graph.output_node(), resolve_output)
+    _declare_sharing(importer, module.graph, role)
+    if watch:
+        watch(importer, values)
+    return importer.compile(list(outputs), schedule_seed, schedule_kind, tuner)

@@ -1,0 +1,153 @@
+"""Traces dropout and the `rand` family as a seed from PyTorch's generator, and a pure function of that seed.
+
+The function fuses like any other, and a checkpoint can compute it again. src/frontend/aten/ops/random.cpp lowers it.
+"""
+
+# mypy: allow-untyped-calls
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+aten = torch.ops.aten
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _draw_seeds(count: int, device: torch.device) -> torch.Tensor:
+    return torch.randint(-(2**63), 2**63 - 1, [count], device=device)
+
+
+def _empty(
+    seed: torch.Tensor, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, *_: object
+) -> torch.Tensor:
+    return seed.new_empty_strided(size, stride, dtype=dtype)
+
+
+def _in_eager(fill: Any, seed: torch.Tensor, *arguments: Any) -> Any:
+    """For the bodies of higher-order operators, which Fusile does not compile."""
+    return fill(_empty(seed, *arguments), *arguments[3:], generator=torch.Generator(seed.device).manual_seed(int(seed)))
+
+
+_library = torch.library.Library("fusile", "DEF")
+_library.define("seeds(int count, Device device) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
+_library.impl("seeds", _draw_seeds, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "fusile::seeds", lambda count, device: torch.empty(count, dtype=torch.int64, device=device), lib=_library
+)
+for _name, _number, _fill in [
+    ("uniform", "float", torch.Tensor.uniform_),
+    ("normal", "float", torch.Tensor.normal_),
+    ("integer", "SymInt", torch.Tensor.random_),
+]:
+    _library.define(
+        f"{_name}(Tensor seed, SymInt[] size, SymInt[] stride, ScalarType dtype, {_number} a, {_number} b) -> Tensor"
+    )
+    _library.impl(_name, functools.partial(_in_eager, _fill), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fusile::{_name}", _empty, lib=_library)
+
+ops = torch.ops.fusile
+SEEDS = ops.seeds.default
+
+
+def _draw(op: Any, like: torch.Tensor, a: float, b: float, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Random numbers with the sizes, strides and device of `like`, which has no gaps."""
+    numbers: torch.Tensor = op(SEEDS(1, like.device), like.shape, like.stride(), dtype or like.dtype, a, b)
+    return numbers
+
+
+def _suits(like: torch.Tensor, dtypes: Sequence[torch.dtype] = _FLOATS) -> bool:
+    return like.dtype in dtypes and like.layout == torch.strided and like.device.type in ("cpu", "cuda")
+
+
+def _are_numbers(*values: object) -> bool:
+    return all(isinstance(value, int | float) for value in values)
+
+
+# What these decline, such as a generator of the user's or an argument that eager refuses, stays with ATen.
+
+
+def _like(op: Any, x: torch.Tensor, a: Any, b: Any, generator: object = None, **options: Any) -> object:
+    if generator is not None or options.get("pin_memory"):
+        return NotImplemented
+    like = torch.empty_like(x, **options)
+    if op is ops.integer:
+        limits = torch.iinfo(like.dtype) if _suits(like, _INTEGERS) else None
+        is_valid = (
+            limits is not None and _are_numbers(a, b) and limits.min <= a < b <= limits.max + 1 and b - a <= 2**40
+        )
+    else:
+        is_valid = (
+            _suits(like)
+            and _are_numbers(a, b)
+            and (b >= 0 if op is ops.normal else 0 <= b - a <= torch.finfo(like.dtype).max)
+        )
+    return _draw(op, like, a, b) if is_valid else NotImplemented
+
+
+def _sized(op: Any, size: Sequence[int], a: Any, b: Any, pin_memory: bool | None = None, **options: Any) -> object:
+    return NotImplemented if pin_memory else _like(op, torch.empty(size, **options), a, b)
+
+
+def _chance(like: torch.Tensor, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
+    return _draw(
+        ops.uniform,
+        torch.empty_like(like, memory_format=memory_format),
+        0,
+        1,
+        torch.promote_types(like.dtype, torch.float32),
+    )
+
+
+def _bernoulli(x: torch.Tensor, p: Any, generator: object = None) -> object:
+    if (
+        generator is not None
+        or not _suits(x, (*_FLOATS, *_INTEGERS, torch.bool))
+        or not (_are_numbers(p) and 0 <= p <= 1)
+    ):
+        return NotImplemented
+    return (_chance(x, torch.contiguous_format) < p).to(x.dtype)
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> object:
+    if train is False or not _suits(x) or not (_are_numbers(p) and 0 <= p < 1):
+        return NotImplemented
+    kept = _chance(x) >= p
+    return x * kept * (1 / (1 - p)), kept
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
+    aten.native_dropout.default: _dropout,
+    aten.bernoulli.p: _bernoulli,
+    aten.rand.default: lambda size, **options: _sized(ops.uniform, size, 0, 1, **options),
+    aten.randn.default: lambda size, **options: _sized(ops.normal, size, 0, 1, **options),
+    aten.randint.default: lambda high, size, dtype=torch.int64, **options: _sized(
+        ops.integer, size, 0, high, dtype=dtype, **options
+    ),
+    aten.randint.low: lambda low, high, size, dtype=torch.int64, **options: _sized(
+        ops.integer, size, low, high, dtype=dtype, **options
+    ),
+    aten.rand_like.default: lambda x, **options: _like(ops.uniform, x, 0, 1, **options),
+    aten.randn_like.default: lambda x, **options: _like(ops.normal, x, 0, 1, **options),
+    aten.randint_like.default: lambda x, high, **options: _like(ops.integer, x, 0, high, **options),
+    aten.randint_like.low_dtype: lambda x, low, high, **options: _like(ops.integer, x, low, high, **options),
+    aten.uniform.default: lambda x, low=0, high=1, **options: _like(ops.uniform, x, low, high, **options),
+    aten.normal_functional.default: lambda x, mean=0, std=1, **options: _like(ops.normal, x, mean, std, **options),
+}
+
+
+def draw_seeds_together(module: fx.GraphModule) -> None:
+    """Leaves the graph one call of PyTorch's generator for each device."""
+    by_device: dict[Any, list[fx.Node]] = {}
+    for node in module.graph.find_nodes(op="call_function", target=SEEDS):
+        by_device.setdefault(node.args[1], []).append(node)
+    for device, nodes in by_device.items():
+        with module.graph.inserting_before(nodes[0]):
+            seeds = module.graph.call_function(SEEDS, (len(nodes), device))
+        seeds.meta["val"] = nodes[0].meta["val"].new_empty([len(nodes)])
+        for position, node in enumerate(nodes):
+            node.target, node.args = aten.slice_copy.Tensor, (seeds, 0, position, position + 1)

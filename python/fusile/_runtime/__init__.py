@@ -1,0 +1,1 @@
+"""What runs around a compiled graph: frozen weights and CUDA graphs."""

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "fuse/plan/plan.h"
+#include "runtime/host.h"
+
+namespace fusile::autotune {
+
+/// Whether the call can run on any floats that the CPU is given, and leaves no trace.
+bool is_safe_to_time(const Plan::CallStep& step);
+
+/// The tensors that a call is handed: its operands, and its result if it fills that.
+std::vector<Place> buffers_of(const Plan::CallStep& step);
+
+/// The call as a kernel of those buffers, when every size has its hint.
+std::unique_ptr<Kernel> as_kernel(Plan::CallStep step, Host& host);
+
+}  // namespace fusile::autotune

@@ -1,0 +1,88 @@
+// Scans and scatters. A task is a tile of the free axes, and walks the ordered axes from first to last, so the result
+// is that of a serial loop whatever the number of threads.
+#include "backend/cpu/schedules/lowering.h"
+#include "backend/cpu/schedules/tiling.h"
+#include "kernel/patterns/accesses.h"
+
+namespace fusile::cpu {
+namespace {
+
+/// A scan along consecutive elements, a strip at a time. Only the running total is serial: what comes before and after
+/// it is done in vectors.
+void emit_row_scan(const Body& body, CodeBuilder& code, const Emitter& row, const Knobs& knobs) {
+  const TermId scan = body.scan();
+  const Term& term = body.terms[scan];
+  const ScalarOp combine = term.as<term::Scan>()->combine;
+  const std::vector<int> ordered = body.ordered_axes();
+  const Expr steps = element_count(extents(body, ordered));
+  const auto lanes = static_cast<int>(knobs.lanes);
+  const int64_t capacity = knobs.columns;
+  const int strip = code.allocate(Code::Buffer::Space::Local, term.dtype, capacity);
+  const Reg total = code.variable(code.constant(identity_of(combine, term.dtype), {term.dtype}));
+  const auto emit_strip = [&](const Expr& first, const Expr& length) {
+    const auto sweep = [&](const auto& visit) {
+      code.loop(0, ceil_div(length, lanes), [&](const Expr& vector) {
+        const Expr column = vector * lanes + CodeBuilder::lane(lanes);
+        visit(row.at(ordered, first + column, code.less(column, length)), column);
+      });
+    };
+    sweep([&](Emitter points, const Expr& column) { code.store(strip, column, points.value(term.operands[0])); });
+    code.loop(0, length, [&](const Expr& column) {
+      code.write(total, code.apply(combine, {code.read(total), code.load(strip, column)}));
+      code.store(strip, column, code.read(total));
+    });
+    sweep([&](Emitter points, const Expr& column) {
+      points.bind(scan, code.load(strip, column));
+      points.store_all();
+    });
+  };
+  const auto [whole, rest] = divide(steps, capacity);
+  if (whole != 0) code.loop(0, whole, [&](const Expr& number) { emit_strip(number * capacity, capacity); });
+  if (rest != 0) emit_strip(steps - rest, rest);
+}
+
+}  // namespace
+
+Lowered lower_ordered(const Body& body, const Assumptions& assumptions, const Knobs& knobs) {
+  const AxisOrder order = order_axes(body);
+  const std::vector<int> ordered = body.ordered_axes();
+  const Expr steps = element_count(extents(body, ordered));
+  const Tiling tiling(body, order.kept,
+                      {order.innermost_is_kept ? knobs.inner_axes : 0, knobs.rows, knobs.columns, knobs.lanes});
+  const TermId scan = body.scan();
+
+  const auto emit_segment = [&](CodeBuilder& code, const Segment& segment) {
+    if (scan != kNoTerm && !order.innermost_is_kept && knobs.lanes > 1)
+      return emit_row_scan(body, code, segment.emitter, knobs);
+    // The running total of each column of the segment.
+    int totals = -1;
+    const auto total_at = [&](const Points& points) { return points.column - segment.first; };
+    if (scan != kNoTerm) {
+      const Term& term = body.terms[scan];
+      totals = code.allocate(Code::Buffer::Space::Local, term.dtype, tiling.line_length() == 1 ? 1 : knobs.columns);
+      const Reg identity = code.constant(identity_of(term.as<term::Scan>()->combine, term.dtype), {term.dtype});
+      tiling.sweep(code, segment, 1, [&](Points& points) { code.store(totals, total_at(points), identity); });
+    }
+    code.loop(0, steps, [&](const Expr& step) {
+      Segment line = segment;
+      line.emitter = segment.emitter.at(ordered, step);
+      line.emitter.hoist();
+      tiling.sweep(code, line, 1, [&](Points& points) {
+        if (scan != kNoTerm) {
+          const Term& term = body.terms[scan];
+          const Reg total = code.apply(term.as<term::Scan>()->combine,
+                                       {code.load(totals, total_at(points)), points.emitter.value(term.operands[0])});
+          code.store(totals, total_at(points), total);
+          points.emitter.bind(scan, total);
+        }
+        points.emitter.store_all();
+      });
+    });
+  };
+  const auto emit_tile = [&](CodeBuilder& code, const Expr& tile) {
+    tiling.for_each_segment(code, Emitter(body, code), tile, [&](Segment& segment) { emit_segment(code, segment); });
+  };
+  return {{make_launch(signature_of(body, assumptions), tiling.tile_count(), order.row_count * steps, emit_tile)}};
+}
+
+}  // namespace fusile::cpu

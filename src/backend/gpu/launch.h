@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernel/code/code.h"
+
+namespace fusile::gpu {
+
+/// A one-dimensional grid. It is skipped if it has no blocks.
+struct Launch {
+  std::string name;
+  Code code;
+  Expr blocks;
+  int threads;
+  int cluster = 1;  ///< consecutive blocks in each; it divides `blocks`
+  /// Whether the launch supplies the shared memory, which may then be more than `kMaxSharedBytes`.
+  bool has_dynamic_shared = false;
+};
+
+/// A body under one schedule: launches that run in order, all with the same arguments.
+struct Lowered {
+  std::vector<Launch> launches;
+  /// The size of each scratch argument.
+  std::vector<Expr> scratch_bytes = {};
+};
+
+}  // namespace fusile::gpu

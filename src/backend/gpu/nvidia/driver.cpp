@@ -1,0 +1,180 @@
+#include "backend/gpu/nvidia/driver.h"
+
+#include "backend/gpu/nvidia/library.h"
+
+namespace fusile::gpu {
+namespace {
+
+/// CUdevice_attribute
+enum class Attribute : int {
+  ClockKilohertz = 13,
+  Multiprocessors = 16,
+  MemoryClockKilohertz = 36,
+  MemoryBusBits = 37,
+  ThreadsPerMultiprocessor = 39,
+  CapabilityMajor = 75,
+  CapabilityMinor = 76,
+  SharedBytesOnRequest = 97,
+  ClusterLaunch = 120,
+};
+
+/// CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+constexpr int kMaxDynamicSharedBytes = 8;
+
+struct Driver {
+  Library library{{"libcuda.so.1"}, "It comes with the NVIDIA driver."};
+  int (*init)(unsigned flags) = library["cuInit"];
+  int (*describe)(int status, const char** message) = library["cuGetErrorString"];
+  int (*get_version)(int* version) = library["cuDriverGetVersion"];
+  int (*get_count)(int* count) = library["cuDeviceGetCount"];
+  int (*get_device)(int* device, int index) = library["cuDeviceGet"];
+  int (*get_attribute)(int* value, Attribute attribute, int device) = library["cuDeviceGetAttribute"];
+  int (*retain_context)(void** context, int device) = library["cuDevicePrimaryCtxRetain"];
+  int (*release_context)(int device) = library["cuDevicePrimaryCtxRelease_v2"];
+  int (*get_context)(void** context) = library["cuCtxGetCurrent"];
+  int (*set_context)(void* context) = library["cuCtxSetCurrent"];
+  int (*push_context)(void* context) = library["cuCtxPushCurrent_v2"];
+  int (*pop_context)(void** context) = library["cuCtxPopCurrent_v2"];
+  int (*load_module)(void** module, const void* image) = library["cuModuleLoadData"];
+  int (*unload_module)(void* module) = library["cuModuleUnload"];
+  int (*wait_for_context)() = library["cuCtxSynchronize"];
+  int (*get_capture_status)(void* stream, int* status) = library["cuStreamIsCapturing"];
+  int (*get_function)(void** function, void* module, const char* name) = library["cuModuleGetFunction"];
+  int (*set_attribute)(void* function, int attribute, int value) = library["cuFuncSetAttribute"];
+  int (*allocate)(void** memory, size_t bytes, void* stream) = library["cuMemAllocAsync"];
+  int (*release)(void* memory, void* stream) = library["cuMemFreeAsync"];
+  int (*copy)(void* to, const void* from, size_t bytes, void* stream) = library["cuMemcpyAsync"];
+  int (*wait)(void* stream) = library["cuStreamSynchronize"];
+  int (*launch)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
+                unsigned block_z, unsigned shared_bytes, void* stream, void** arguments,
+                void** extra) = library["cuLaunchKernel"];
+};
+
+const Driver& driver() {
+  static const Driver functions;
+  return functions;
+}
+
+void check(int status, const char* action) {
+  if (status == 0) return;
+  const char* message = nullptr;
+  driver().describe(status, &message);
+  throw Error(text("CUDA error ", status, " while ", action, ": ", message != nullptr ? message : "unknown error"));
+}
+
+}  // namespace
+
+Context::Context(int device_index) {
+  check(driver().init(0), "starting the driver");
+  check(driver().get_device(&device_, device_index), text("opening cuda:", device_index).c_str());
+  check(driver().retain_context(&handle_, device_), "opening the device's context");
+}
+
+Context::~Context() { driver().release_context(device_); }
+
+GpuInfo Context::describe() const {
+  const auto get = [&](Attribute attribute) {
+    int value = 0;
+    check(driver().get_attribute(&value, attribute, device_), "querying the device");
+    return value;
+  };
+  // These only feed estimates, and a slice of a GPU or a virtual one may not have them.
+  const auto get_or_zero = [&](Attribute attribute) {
+    int value = 0;
+    return driver().get_attribute(&value, attribute, device_) == 0 ? value : 0;
+  };
+  const double transfers_per_second = 2e3 * get_or_zero(Attribute::MemoryClockKilohertz);  // on both edges of the clock
+  const int architecture = 10 * get(Attribute::CapabilityMajor) + get(Attribute::CapabilityMinor);
+  return completed(
+      {.architecture = architecture,
+       .multiprocessors = get(Attribute::Multiprocessors),
+       .threads_per_multiprocessor = get(Attribute::ThreadsPerMultiprocessor),
+       .cycles_per_second = 1e3 * get_or_zero(Attribute::ClockKilohertz),
+       .bytes_per_second = transfers_per_second * get_or_zero(Attribute::MemoryBusBits) / 8,
+       .parameter_bytes = driver_version() >= 12010 ? size_t{32764} : size_t{4096},  // the limit rose in CUDA 12.1
+       .shared_bytes = get(Attribute::SharedBytesOnRequest),
+       // A driver that is older than Hopper does not know the attribute.
+       .has_clusters = architecture >= 90 && get(Attribute::ClusterLaunch) != 0});
+}
+
+void* Context::load(const std::string& image) const {
+  const CurrentContext current(*this);
+  void* module = nullptr;
+  check(driver().load_module(&module, image.c_str()), "loading a kernel");
+  return module;
+}
+
+void* Context::function(void* module, const Entry& entry) const {
+  const CurrentContext current(*this);
+  void* function = nullptr;
+  check(driver().get_function(&function, module, entry.name.c_str()), "loading a kernel");
+  if (const auto bytes = static_cast<int>(entry.dynamic_shared_bytes); bytes > kMaxSharedBytes) {
+    check(driver().set_attribute(function, kMaxDynamicSharedBytes, bytes), "asking for shared memory");
+  }
+  return function;
+}
+
+void Context::unload(void* module) const {
+  if (driver().push_context(handle_) != 0) return;
+  // A device that has failed says so to whoever uses it next.
+  if (driver().wait_for_context() == 0) driver().unload_module(module);
+  void* popped = nullptr;
+  driver().pop_context(&popped);
+}
+
+CurrentContext::CurrentContext(const Context& context) {
+  check(driver().push_context(context.handle_), "entering the device's context");
+}
+
+CurrentContext::~CurrentContext() {
+  void* popped = nullptr;
+  driver().pop_context(&popped);
+}
+
+void provide_context(int device_index) {
+  void* context = nullptr;
+  check(driver().get_context(&context), "looking for a context");
+  if (context != nullptr) return;
+  int device = 0;
+  check(driver().get_device(&device, device_index), "opening the device");
+  check(driver().retain_context(&context, device), "opening the device's context");
+  check(driver().set_context(context), "entering the device's context");
+}
+
+int driver_version() {
+  int version = 0;
+  check(driver().get_version(&version), "querying the driver");
+  return version;
+}
+
+int device_count() {
+  int count = 0;
+  check(driver().init(0), "starting the driver");
+  check(driver().get_count(&count), "counting the devices");
+  return count;
+}
+
+std::shared_ptr<void> allocate_on_stream(size_t bytes, void* stream) {
+  void* memory = nullptr;
+  check(driver().allocate(&memory, bytes, stream), "allocating memory");
+  return {memory, [stream](void* own) { driver().release(own, stream); }};
+}
+
+void copy_and_wait(void* to, const void* from, size_t bytes, void* stream) {
+  check(driver().copy(to, from, bytes, stream), "copying");
+  check(driver().wait(stream), "waiting for the stream");
+}
+
+bool is_capturing(void* stream) {
+  int status = 0;
+  // The default stream cannot be captured, and refuses the question while another is.
+  if (stream != nullptr) check(driver().get_capture_status(stream, &status), "querying a stream");
+  return status != 0;
+}
+
+void launch(void* function, unsigned blocks, unsigned threads, unsigned shared_bytes, void** arguments, void* stream) {
+  check(driver().launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments, nullptr),
+        "launching a kernel");
+}
+
+}  // namespace fusile::gpu

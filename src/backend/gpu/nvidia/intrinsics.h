@@ -1,0 +1,45 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graph/scalar.h"
+
+// Scalars and their operations in CUDA C++. A 16-bit float is held as its bits.
+namespace fusile::gpu {
+
+std::string register_type(DType dtype);
+/// The same, but a bool is a byte.
+std::string memory_type(DType dtype);
+std::string literal(Scalar value, DType dtype);
+
+/// Spells operations, and collects the helpers that they need. NVRTC gets no header, since its time is dear.
+class Dialect {
+ public:
+  /// An expression that converts implicitly to the result. `dtype` is that of the last operand.
+  std::string apply(ScalarOp op, std::span<const std::string> operands, DType dtype, DType result);
+  /// Two values of dtype `from` rounded to the 16-bit float `to`, as the halves of an `unsigned`.
+  std::string round_pair(const std::string& low, const std::string& high, DType from, DType to);
+  /// A type that is loaded and stored in one access, with members `at[0]` to `at[count - 1]`.
+  std::string pack_type(const std::string& element, int count);
+  /// An `unsigned char*` to the shared memory that the launch supplies, aligned for the widest access.
+  std::string dynamic_shared();
+  /// A statement that combines `value` into the lvalue `element`, which other threads may be updating too.
+  std::string combine_atomically(ScalarOp op, const std::string& element, const std::string& value, DType dtype);
+  /// A statement that stops the kernel with a device-side assertion.
+  std::string fail(const std::string& message);
+
+  /// The definitions that the spelled text needs.
+  std::string helpers() const;
+
+ private:
+  void need(std::string definition);
+  std::string cast(const std::string& value, DType from, DType to);
+  std::string float_operation(ScalarOp op, std::span<const std::string> operands, DType dtype);
+  std::string out_of_line(const std::string& function, int arity, DType dtype);
+
+  std::vector<std::string> helpers_;
+};
+
+}  // namespace fusile::gpu

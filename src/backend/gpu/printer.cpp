@@ -1,0 +1,318 @@
+#include "backend/gpu/printer.h"
+
+#include <algorithm>
+
+#include "backend/gpu/gpu_info.h"
+#include "backend/gpu/nvidia/intrinsics.h"
+#include "support/error.h"
+
+namespace fusile::gpu {
+namespace {
+
+/// A GPU thread has no vector registers, so a register is one C++ name or literal for each lane.
+using Lanes = std::vector<std::string>;
+
+/// How consecutive lanes travel in one access. Elements under 32 bits share words, which is how registers hold them.
+struct Packing {
+  int lanes;
+  int lanes_per_word;
+  int bits;  ///< of a lane
+  std::string word;
+
+  Packing(DType dtype, int lane_count, int alignment) : bits(8 * byte_size(dtype)) {
+    const int bytes = std::min({alignment, kWidestAccess, lane_count * byte_size(dtype)});
+    lanes = std::max(1, bytes / byte_size(dtype));
+    lanes_per_word = std::clamp(32 / bits, 1, lanes);
+    word = lanes_per_word == 1 ? memory_type(dtype) : lanes_per_word * bits == 32 ? "unsigned" : "unsigned short";
+  }
+  int words() const { return lanes / lanes_per_word; }
+};
+
+/// The room that a buffer takes in dynamic shared memory, where each starts on the widest access's boundary.
+int64_t padded_bytes(const Code::Buffer& buffer) {
+  return divide_up(buffer.elements * byte_size(buffer.dtype), kWidestAccess) * kWidestAccess;
+}
+
+class FunctionPrinter {
+ public:
+  FunctionPrinter(const Launch& launch, Linkage linkage, Dialect& dialect)
+      : launch_(launch),
+        is_inline_(linkage == Linkage::Inline),
+        code_(launch.code),
+        dialect_(dialect),
+        registers_(code_.instructions.size()) {}
+
+  std::string print() && {
+    const std::string cluster = launch_.cluster > 1 ? text("__cluster_dims__(", launch_.cluster, ", 1, 1) ") : "";
+    const std::string kernel = text("extern \"C\" __global__ void __launch_bounds__(", launch_.threads, ") ", cluster);
+    open(text(is_inline_ ? "__device__ __forceinline__ void " : kernel, launch_.name, "(", join(parameters()), ")"));
+    declare_buffers();
+    for (reg_ = 0; reg_ < code_.instructions.size(); ++reg_) {
+      std::visit([&](const auto& op) { emit(op); }, instruction().op);
+    }
+    close();
+    return std::move(text_);
+  }
+
+ private:
+  std::vector<std::string> parameters() const {
+    std::vector<std::string> result;
+    for (const Code::Buffer& buffer : code_.buffers) {
+      if (buffer.space != Code::Buffer::Space::Argument) break;
+      result.push_back(text(buffer.written ? "" : "const ", memory_type(buffer.dtype),
+                            buffer.shares_memory ? "* b" : "* __restrict__ b", result.size()));
+    }
+    for (int id = 0; id < code_.size_count; ++id) result.push_back(text("long long s", id));
+    if (is_inline_) result.insert(result.end(), {"unsigned block", "unsigned thread"});
+    return result;
+  }
+
+  void declare_buffers() {
+    int64_t supplied = 0;
+    for (int id = 0; id < code_.buffers.size(); ++id) {
+      const Code::Buffer& buffer = code_.buffers[id];
+      if (buffer.space == Code::Buffer::Space::Argument) continue;
+      if (buffer.space == Code::Buffer::Space::Shared && launch_.has_dynamic_shared) {
+        const std::string type = memory_type(buffer.dtype);
+        line(type, "* const b", id, " = (", type, "*)(", dialect_.dynamic_shared(), " + ", supplied, ");  // ends at ",
+             supplied + padded_bytes(buffer));
+        supplied += padded_bytes(buffer);
+        continue;
+      }
+      line("alignas(", std::min(buffer.alignment, kWidestAccess), ") ",
+           buffer.space == Code::Buffer::Space::Shared ? "__shared__ " : "", memory_type(buffer.dtype), " b", id, "[",
+           buffer.elements, "];");
+    }
+  }
+
+  void emit(const ins::Constant& op) { result().assign(lanes(), literal(op.value, dtype())); }
+  void emit(const ins::Splat& /*op*/) { result().assign(lanes(), operand(0)); }
+  void emit(const ins::Ramp& /*op*/) {
+    for (int lane = 0; lane < lanes(); ++lane) result().push_back(literal(int64_t{lane}, dtype()));
+  }
+  void emit(const ins::Shuffle& op) {
+    Lanes both;
+    for (const Reg reg : instruction().operands)
+      both.insert(both.end(), registers_[reg].begin(), registers_[reg].end());
+    for (const int lane : op.lanes) result().push_back(both[lane]);
+  }
+
+  void emit(const ins::Size& op) { define(text("s", op.id)); }
+  void emit(const ins::Coordinate& op) {
+    using Kind = ins::Coordinate::Kind;
+    FUSILE_CHECK(op.kind == Kind::Block || op.kind == Kind::Thread);
+    define(text(op.kind == Kind::Block ? "block" : "thread", is_inline_ ? "" : "Idx.x"));
+  }
+
+  void emit(const ins::Apply& op) {
+    const DType from = type_of(instruction().operands.back()).dtype;
+    if (op.op == ScalarOp::Cast && is_half(dtype()) && lanes() > 1) return round_in_pairs(from);
+    for (int lane = 0; lane < lanes(); ++lane) {
+      Lanes operands;
+      for (int i = 0; i < instruction().operands.size(); ++i) operands.push_back(operand(i, lane));
+      define(dialect_.apply(op.op, operands, from, dtype()));
+    }
+  }
+
+  void round_in_pairs(DType from) {
+    for (int lane = 0; lane < lanes(); lane += 2) {
+      const std::string pair = text("w", reg_, "_", lane);
+      line("const unsigned ", pair, " = ", dialect_.round_pair(operand(0, lane), operand(0, lane + 1), from, dtype()),
+           ";");
+      define(pair);
+      define(pair + " >> 16");
+    }
+  }
+
+  void emit(const ins::IndexMath& op) {
+    // Division is much cheaper without a sign.
+    const bool divides = op.op == ScalarOp::Div || op.op == ScalarOp::Rem;
+    const std::string cast = divides ? text("(unsigned ", register_type(dtype()), ")") : "";
+    const char* symbol = op.op == ScalarOp::Add   ? " + "
+                         : op.op == ScalarOp::Sub ? " - "
+                         : op.op == ScalarOp::Mul ? " * "
+                         : op.op == ScalarOp::Div ? " / "
+                                                  : " % ";
+    for (int lane = 0; lane < lanes(); ++lane) define(text(cast, operand(0, lane), symbol, operand(1, lane)));
+  }
+
+  void emit(const ins::Load& op) {
+    const Lanes& offsets = registers_[instruction().operands[0]];
+    const Lanes mask = mask_after(0);
+    const Packing packing(dtype(), offsets.size() > 1 ? 1 : lanes(), op.alignment);
+    for (int lane = 0; lane < lanes(); ++lane) define("0", /*is_mutable=*/true);
+    const auto one = [&](int lane, const std::string& element) { return text(result()[lane], " = ", element, ";"); };
+    const auto many = [&](int first, const std::string& pack, const std::string& address) {
+      const std::string name = text("w", reg_, "_", first);
+      const std::string words = text("*(const ", pack, "*)", address);
+      // Unpacking under the mask would wait for the words, before the next load has started.
+      line("const ", pack, " ", name, " = ", mask.size() == 1 ? text(mask[0], " ? ", words, " : ", pack, "{}") : words,
+           ";");
+      for (int lane = 0; lane < packing.lanes; ++lane) {
+        std::string bits = text(name, ".at[", lane / packing.lanes_per_word, "]");
+        if (packing.lanes_per_word > 1) {
+          bits = text("(", memory_type(dtype()), ")(", bits, " >> ", lane % packing.lanes_per_word * packing.bits, ")");
+        }
+        line(one(first + lane, bits));
+      }
+    };
+    access(op.buffer, offsets, mask.size() == 1 && packing.lanes > 1 ? Lanes{} : mask, lanes(), packing, one, many);
+  }
+
+  void emit(const ins::Store& op) {
+    const Type type = type_of(instruction().operands[0]);
+    const Lanes& offsets = registers_[instruction().operands[1]];
+    const Packing packing(type.dtype, offsets.size() > 1 || op.combine ? 1 : type.lanes, op.alignment);
+    const auto one = [&](int lane, const std::string& element) {
+      return op.combine ? dialect_.combine_atomically(*op.combine, element, operand(0, lane), type.dtype)
+                        : text(element, " = ", operand(0, lane), ";");
+    };
+    const auto many = [&](int first, const std::string& pack, const std::string& address) {
+      Lanes words;
+      for (int lane = first; lane < first + packing.lanes; lane += packing.lanes_per_word) {
+        words.push_back(text("(", packing.word, ")(", word_from(lane, packing), ")"));
+      }
+      line("*(", pack, "*)", address, " = {{", join(words), "}};");
+    };
+    access(op.buffer, offsets, mask_after(1), type.lanes, packing, one, many);
+  }
+
+  std::string word_from(int first, const Packing& packing) const {
+    if (packing.lanes_per_word == 1) return operand(0, first);
+    Lanes parts;
+    for (int lane = 0; lane < packing.lanes_per_word; ++lane) {
+      parts.push_back(
+          text("(", operand(0, first + lane), " & ", (1 << packing.bits) - 1, "u) << ", lane * packing.bits));
+    }
+    return join(parts, " | ");
+  }
+
+  /// The mask that follows an access's offsets: none, one for all lanes, or one for each.
+  Lanes mask_after(size_t offset_operand) const {
+    const std::vector<Reg>& operands = instruction().operands;
+    Lanes mask = operands.size() > offset_operand + 1 ? registers_[operands.back()] : Lanes{};
+    if (!mask.empty() && std::ranges::count(mask, mask[0]) == mask.size()) mask.resize(1);
+    return mask;
+  }
+
+  /// The paths of a load or store: `many` prints a wide access, used if no lane is excluded, and `one` spells a lane's.
+  void access(int buffer, const Lanes& offsets, const Lanes& mask, int lane_count, const Packing& packing,
+              const auto& one, const auto& many) {
+    const auto element = [&](int lane) {
+      return text("b", buffer, "[", offsets.size() > 1 || lane == 0 ? offsets[lane] : text(offsets[0], " + ", lane),
+                  "]");
+    };
+    const auto each_lane = [&] {
+      for (int lane = 0; lane < lane_count; ++lane) {
+        line(mask.size() > 1 ? text("if (", mask[lane], ") ") : "", one(lane, element(lane)));
+      }
+    };
+
+    if (packing.lanes == 1 && mask.size() != 1) return each_lane();
+    if (!mask.empty()) open(text("if (", join(mask, " && "), ")"));
+    if (packing.lanes == 1) each_lane();
+    for (int first = 0; packing.lanes > 1 && first < lane_count; first += packing.lanes) {
+      many(first, dialect_.pack_type(packing.word, packing.words()), "&" + element(first));
+    }
+    if (mask.size() > 1) {
+      close();
+      open("else");
+      each_lane();
+    }
+    if (!mask.empty()) close();
+  }
+
+  void emit(const ins::Prefetch& /*op*/) {}
+
+  void emit(const ins::Variable& /*op*/) {
+    for (int lane = 0; lane < lanes(); ++lane) define(operand(0, lane), /*is_mutable=*/true);
+  }
+  void emit(const ins::Read& /*op*/) {
+    for (int lane = 0; lane < lanes(); ++lane) define(operand(0, lane));
+  }
+  void emit(const ins::Write& /*op*/) {
+    const Lanes& variable = registers_[instruction().operands[0]];
+    for (int lane = 0; lane < variable.size(); ++lane) line(variable[lane], " = ", operand(1, lane), ";");
+  }
+
+  void emit(const ins::Loop& op) {
+    const std::string counter = text("v", reg_);
+    result() = {counter};
+    line("#pragma unroll ", op.unroll);
+    open(text("for (", register_type(code_.index_dtype), " ", counter, " = ", operand(0), "; ", counter, " < ",
+              operand(1), "; ", counter, " += ", operand(2), ")"));
+  }
+  void emit(const ins::If& /*op*/) { open(text("if (", operand(0), ")")); }
+  void emit(const ins::End& /*op*/) { close(); }
+
+  void emit(const ins::Check& op) {
+    line("if (!(", join(registers_[instruction().operands[0]], " && "), ")) ",
+         dialect_.fail(op.fault == Fault::IndexOutOfRange ? "index out of range" : "integer division by zero"));
+  }
+  // These built-ins are what cooperative groups' `cluster.sync` and `map_shared_rank` are made of.
+  void emit(const ins::Barrier& op) {
+    line(op.whole_cluster ? "__cluster_barrier_arrive(); __cluster_barrier_wait();" : "__syncthreads();");
+  }
+  void emit(const ins::PeerLoad& op) {
+    define(text("((const ", memory_type(dtype()), "*)__cluster_map_shared_rank(b", op.buffer, ", ", op.rank, "))[",
+                operand(0), "]"));
+  }
+  void emit(const ins::WarpExchange& op) {
+    for (int lane = 0; lane < lanes(); ++lane) {
+      define(text("__shfl_xor_sync(0xffffffffu, ", operand(0, lane), ", ", op.mask, ")"));
+    }
+  }
+
+  const Instruction& instruction() const { return code_.instructions[reg_]; }
+  Type type_of(Reg reg) const { return code_.instructions[reg].type; }
+  DType dtype() const { return instruction().type.dtype; }
+  int lanes() const { return instruction().type.lanes; }
+  Lanes& result() { return registers_[reg_]; }
+  const std::string& operand(int position, int lane = 0) const {
+    return registers_[instruction().operands[position]].at(lane);
+  }
+
+  /// Declares the next lane of the result.
+  void define(const std::string& value, bool is_mutable = false) {
+    result().push_back(lanes() == 1 ? text("v", reg_) : text("v", reg_, "_", result().size()));
+    line(is_mutable ? "" : "const ", register_type(dtype()), " ", result().back(), " = ", value, ";");
+  }
+
+  void line(const auto&... parts) { text_ += text(std::string(2 * depth_, ' '), parts..., '\n'); }
+  void open(const std::string& head) {
+    line(head, " {");
+    ++depth_;
+  }
+  void close() {
+    --depth_;
+    line("}");
+  }
+
+  const Launch& launch_;
+  bool is_inline_;
+  const Code& code_;
+  Dialect& dialect_;
+  std::vector<Lanes> registers_;
+  Reg reg_ = 0;
+  size_t depth_ = 0;
+  std::string text_;
+};
+
+}  // namespace
+
+std::string print(std::span<const Launch> launches, Linkage linkage) {
+  Dialect dialect;
+  std::string functions;
+  for (const Launch& launch : launches) functions += "\n" + FunctionPrinter(launch, linkage, dialect).print();
+  return dialect.helpers() + functions;
+}
+
+int64_t dynamic_shared_bytes(const Launch& launch) {
+  int64_t bytes = 0;
+  for (const Code::Buffer& buffer : launch.code.buffers) {
+    if (buffer.space == Code::Buffer::Space::Shared && launch.has_dynamic_shared) bytes += padded_bytes(buffer);
+  }
+  return bytes;
+}
+
+}  // namespace fusile::gpu

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/gpu/gpu_info.h"
+#include "backend/gpu/schedules/pointwise.h"
+
+namespace fusile::gpu {
+
+constexpr int kBlockThreads = 128;
+constexpr int kMaxUnroll = 4;
+/// What each thread should be waiting for, to cover the latency of memory.
+constexpr int kBytesInFlight = 32;
+
+/// The least power of two that is at least `value`, but no more than `limit`.
+int power_of_two(int64_t value, int limit);
+
+/// The lanes that fill the widest access, unless that would leave most of the device without a thread.
+int most_lanes(const Body& body, const GpuInfo& gpu);
+
+/// Up to `most` lanes along `axes`: enough to fill the widest access, if much of the traffic can use it.
+int widest_lanes(const Body& body, const Assumptions& assumptions, std::span<const int> axes, int most);
+
+/// How many steps a thread must load at once to be waiting for so many bytes, up to `most`.
+int steps_in_flight(const Body& body, int lanes, int bytes, int most);
+
+/// The threads of a block, if `threads` in all share the body's work: more than usual where each moves few bytes.
+int block_threads(const Body& body, int64_t threads, const GpuInfo& gpu);
+
+/// For a body with neither a reduction nor a scan, whatever its layouts.
+Pointwise choose_untiled(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu);
+/// `how` with the `column_axes` that spare the most loads, which is 0 if none would be spared.
+Pointwise by_columns(const Body& body, Pointwise how);
+
+/// The schedule that should be fastest at the hinted sizes. It is right at any size.
+Schedule choose_schedule(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu);
+
+/// Legal schedules that between them reach every path of the lowerings, even on a small body.
+std::vector<Schedule> alternative_schedules(const Body& body, const GpuInfo& gpu);
+
+}  // namespace fusile::gpu

@@ -1,0 +1,268 @@
+#include "backend/gpu/schedules/reduction/choose.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backend/gpu/schedules/choose.h"
+#include "backend/gpu/schedules/reduction/layout.h"
+#include "backend/gpu/schedules/reduction/peeling.h"
+#include "backend/gpu/schedules/reduction/shared_row_cache.h"
+
+namespace fusile::gpu {
+namespace {
+
+/// How much of a row a thread may hold, in bytes and in steps. The largest block leaves it 256 bytes of registers.
+constexpr int kMaxHeldBytes = 160;
+constexpr int kMaxHeldSteps = 8;
+/// With more vectors than this in each thread, too few threads fit a multiprocessor.
+constexpr int kLightSteps = 5;
+/// Splitting a row adds launches, so it must spare each thread at least this many steps.
+constexpr int kStepsWorthSplitting = 32;
+constexpr int64_t kMaxSplit = 512;
+/// Neighbouring threads should cover this many elements, so that a warp reads whole cache lines.
+constexpr int kCoalescedElements = 64;
+/// In a shorter row, the edges would take about as many steps as the vectors.
+constexpr int kMinPeeledVectors = 8;
+/// Several blocks of this size share a multiprocessor, so that one loads while another combines.
+constexpr int kOverlappingThreads = 256;
+
+struct Vectors {
+  int lanes;
+  bool peel = false;
+};
+
+/// How many steps of a row a thread has registers for. Zero if there is nothing to hold between stages.
+int holdable_steps(const Body& body, int lanes) {
+  int bytes = 0;
+  for (const Stage& stage : split_into_stages(body).passes) {
+    int reused = 0;
+    for (const TermId term : stage.reuses) reused += std::max(4, byte_size(body.terms[term].dtype));
+    bytes = std::max(bytes, reused);
+  }
+  return bytes == 0 ? 0 : std::clamp(kMaxHeldBytes / (lanes * bytes), 1, kMaxHeldSteps);
+}
+
+/// The steps in a row. A bound on a symbolic length counts if it is near the hint, as it lets the row stay in
+/// registers.
+int64_t planned_steps(const Expr& steps) {
+  const int64_t hinted = std::max<int64_t>(1, steps.hint());
+  return steps.range().max / 4 <= hinted ? std::max(hinted, steps.range().max) : hinted;
+}
+
+Vectors whole_vectors(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu) {
+  const AxisOrder order = order_axes(body);
+  return {widest_lanes(body, assumptions, order.innermost_is_kept ? order.kept : order.reduced, most_lanes(body, gpu))};
+}
+
+/// Nothing unless peeling gives most of the bytes wider vectors than `whole`.
+std::optional<Vectors> peeled_vectors(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu,
+                                      Vectors whole) {
+  const AxisOrder order = order_axes(body);
+  int lanes = most_lanes(body, gpu);
+  while (lanes > 1 && order.row_length.hint() < kMinPeeledVectors * lanes) lanes /= 2;
+  if (order.innermost_is_kept || lanes <= whole.lanes || find_peeling(body, assumptions, lanes).aligned_share < 0.5)
+    return {};
+  return Vectors{lanes, true};
+}
+
+/// An access that stays narrow, such as a norm's weights, gets dearer: a warp's lanes then lie a vector apart. So
+/// peeling must give the first vectors or widen them fourfold, and leave few such accesses.
+bool plainly_pays(const Body& body, const Assumptions& assumptions, Vectors peeled, Vectors whole) {
+  const Peeling peeling = find_peeling(body, assumptions, peeled.lanes);
+  return (whole.lanes == 1 || peeled.lanes >= 4 * whole.lanes) && peeling.aligned_share >= 0.9 &&
+         peeling.aligned_accesses >= 2 * peeling.other_accesses;
+}
+
+int totalled_steps(int lanes) { return lanes >= 4 ? 3 : 8 / lanes; }
+
+/// `Reduction::blocks` for the rest of `how`.
+int totalling_blocks(const Body& body, const Reduction& how, const GpuInfo& gpu) {
+  constexpr int kMinRowsPerTeam = 8;
+  const int64_t useful = divide_up(order_axes(body).row_count.hint(), int64_t{how.teams} * kMinRowsPerTeam);
+  // All blocks should run at once, and each point that a thread holds takes several registers.
+  const int64_t threads = gpu.resident_threads() / (how.lanes * how.unroll > 16 ? 4 : 2);
+  const int64_t resident = threads / (how.team * how.teams * how.cluster);
+  const int64_t multiple = how.peel ? std::max(1, how.lanes / how.teams) : 1;
+  return static_cast<int>(std::max<int64_t>(1, std::min(useful, resident) / multiple) * multiple);
+}
+
+/// Column totals take as many registers as the row does, and each team writes its own. So teams are large and few.
+Reduction choose_totalling(const Body& body, const GpuInfo& gpu, Vectors vectors) {
+  constexpr int kMaxTeam = 512;
+  const int64_t steps = planned_steps(floor_div(order_axes(body).row_length, vectors.lanes));
+  const int team = power_of_two(divide_up(steps, totalled_steps(vectors.lanes)), kMaxTeam);
+  // Totals in memory cost far more than a few more registers do.
+  const int64_t steps_each = divide_up(steps, team);
+  const bool held = steps_each <= std::max(kMaxUnroll, totalled_steps(vectors.lanes));
+  Reduction how{.across = false,
+                .lanes = vectors.lanes,
+                .team = team,
+                .teams = std::max(1, kBlockThreads / team),
+                .unroll = held ? static_cast<int>(steps_each) : std::max(2, 8 / vectors.lanes),
+                .split = 1,
+                .peel = vectors.peel};
+  how.blocks = totalling_blocks(body, how, gpu);
+  return how;
+}
+
+Reduction choose_teams(const Body& body, const GpuInfo& gpu, Vectors vectors) {
+  if (body.totals_columns()) return choose_totalling(body, gpu, vectors);
+  const AxisOrder order = order_axes(body);
+  const bool across = order.innermost_is_kept;
+  const int lanes = vectors.lanes;
+  const int64_t teams = std::max<int64_t>(1, order.row_count.hint() / (across ? lanes : 1));
+  const int64_t steps = planned_steps(floor_div(order.row_length, across ? 1 : lanes));
+  const int neighbours = std::min(kWarpThreads, kCoalescedElements / lanes);
+  const int max_team = across ? 2 * kBlockThreads / power_of_two(teams, neighbours) : kMaxBlockThreads;
+  const int holdable = holdable_steps(body, lanes);
+  const bool held = steps <= int64_t{max_team} * holdable;
+  const bool in_one_trip = held || (!across && steps <= int64_t{kMaxUnroll} * neighbours);
+
+  // Small teams have the least to combine, so take the smallest that does all of these.
+  const int64_t to_fill_device = gpu.resident_threads() / 2 / teams;
+  // The cache serves a short row's later steps, so its threads need only share whole sectors.
+  const int64_t to_coalesce = across ? 1 : in_one_trip ? std::min<int64_t>(steps / 2, lanes / 2) : neighbours;
+  const int light_steps = lanes == 1 ? kMaxHeldSteps : kLightSteps;
+  const int64_t to_hold_row = in_one_trip ? divide_up(steps, held ? std::min(holdable, light_steps) : light_steps) : 1;
+  // Peeling adds a wait for the edges, which only other blocks can hide.
+  const int64_t most_useful = vectors.peel && repeated_loads(body).empty() ? kOverlappingThreads : max_team;
+  const int64_t to_reread_from_cache = held || across ? 1 : std::min(steps / (2 * kMaxUnroll), most_useful);
+  const int64_t wanted = std::max({to_fill_device, to_coalesce, to_hold_row, to_reread_from_cache});
+  const int team = power_of_two(std::min(wanted, steps), max_team);
+  const int64_t steps_each = divide_up(steps, team);
+
+  const bool splits = !held && steps_each > kStepsWorthSplitting;
+  const int64_t split = splits ? std::min({to_fill_device / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
+  const int steps_a_trip = std::max(kMaxUnroll, steps_in_flight(body, lanes, kBytesInFlight, 4 * kMaxUnroll));
+  const int threads = across && team >= 2 * neighbours ? 2 * kBlockThreads : block_threads(body, teams * team, gpu);
+  return {.across = across,
+          .lanes = lanes,
+          .team = team,
+          .teams = power_of_two(teams, std::max(1, threads / team)),
+          .unroll = static_cast<int>(in_one_trip ? steps_each : std::min<int64_t>(steps_each, steps_a_trip)),
+          .split = static_cast<int>(std::max<int64_t>(split, 1)),
+          .peel = vectors.peel};
+}
+
+/// `how` with its rows in shared memory, if it would read them twice or have a multiprocessor wait for one block.
+/// Several blocks must fit there, so that one loads while another combines.
+std::optional<Reduction> stashed(const Body& body, Reduction how, const GpuInfo& gpu) {
+  if (how.across || body.totals_columns() || how.team < kMaxBlockThreads) return {};
+  if (order_axes(body).row_count.hint() < 2 * gpu.multiprocessors) return {};
+  how.stash = true;
+  how.unroll = kMaxUnroll;
+  for (; how.cluster <= kMaxClusterBlocks; how.cluster *= 2) {
+    const bool is_alone = how.cluster == 1;
+    how.team = is_alone ? 2 * kOverlappingThreads : kOverlappingThreads;
+    if (is_legal(body, how, gpu) && gpu.shared_bytes / shared_bytes(body, how) >= (is_alone ? 2 : 3)) return how;
+  }
+  return {};
+}
+
+Reduction choose_with(const Body& body, const GpuInfo& gpu, Vectors vectors) {
+  const Reduction how = choose_teams(body, gpu, vectors);
+  return stashed(body, how, gpu).value_or(how);
+}
+
+/// `how`, cut down to what the body allows.
+Reduction made_legal(Reduction how, const AxisOrder& order) {
+  while (!how.peel && !exact_div(how.across ? order.row_count : order.row_length, how.lanes)) how.lanes /= 2;
+  if (order.kept.empty()) how.teams = 1;
+  if (order.reduced.empty()) how.team = how.unroll = how.split = 1;
+  return how;
+}
+
+}  // namespace
+
+Reduction choose_reduction(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu) {
+  const Vectors whole = whole_vectors(body, assumptions, gpu);
+  const std::optional<Vectors> peeled = peeled_vectors(body, assumptions, gpu, whole);
+  return choose_with(body, gpu, peeled && plainly_pays(body, assumptions, *peeled, whole) ? *peeled : whole);
+}
+
+std::vector<Reduction> ways_to_align(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu) {
+  const Vectors whole = whole_vectors(body, assumptions, gpu);
+  const std::optional<Vectors> peeled = peeled_vectors(body, assumptions, gpu, whole);
+  if (!peeled) return {};
+  return {choose_with(body, gpu, whole), choose_with(body, gpu, *peeled)};
+}
+
+std::vector<Reduction> ways_to_hold(const Body& body, const Reduction& how, const GpuInfo& gpu) {
+  const ReductionLayout layout(body, how);
+  const bool fills_a_multiprocessor = how.team == kMaxBlockThreads;
+  if (how.across || (layout.in_registers && how.cluster == 1 && !fills_a_multiprocessor)) return {};
+  if (repeated_loads(body).empty()) return {};
+  const int64_t steps = planned_steps(layout.steps);
+  std::vector<Reduction> ways;
+  if (how.stash) ways.push_back(choose_teams(body, gpu, {how.lanes, how.peel}));
+  const auto way = [&](int cluster, int team, int64_t unroll, bool stash) {
+    Reduction result{.across = false,
+                     .lanes = how.lanes,
+                     .team = team,
+                     .teams = 1,
+                     .unroll = static_cast<int>(unroll),
+                     .split = 1,
+                     .peel = how.peel,
+                     .cluster = cluster,
+                     .stash = stash};
+    if (body.totals_columns()) result.blocks = totalling_blocks(body, result, gpu);
+    return result;
+  };
+
+  const int holdable = body.totals_columns() ? totalled_steps(how.lanes) : std::max(1, holdable_steps(body, how.lanes));
+  for (int team = kOverlappingThreads; team <= kMaxBlockThreads; team *= 2) {
+    const int cluster = power_of_two(divide_up(steps, int64_t{team} * holdable), kMaxClusterBlocks);
+    const int64_t steps_each = divide_up(steps, int64_t{team} * cluster);
+    if (cluster > 1 && steps_each <= holdable) ways.push_back(way(cluster, team, steps_each, /*stash=*/false));
+  }
+  for (int cluster = 1; cluster <= kMaxClusterBlocks; cluster *= 2) {
+    const Reduction smallest = way(cluster, kOverlappingThreads, kMaxUnroll, /*stash=*/true);
+    if (!is_legal(body, smallest, gpu)) continue;
+    // The blocks that fit in a multiprocessor's shared memory have as many threads as the largest block.
+    const int64_t resident = gpu.shared_bytes / shared_bytes(body, smallest);
+    const int team = std::max(kOverlappingThreads, power_of_two(kMaxBlockThreads / resident, kMaxBlockThreads));
+    if (steps > int64_t{cluster} * team * kMaxUnroll) ways.push_back(way(cluster, team, kMaxUnroll, /*stash=*/true));
+  }
+  return ways;
+}
+
+std::vector<Schedule> alternative_reductions(const Body& body, const GpuInfo& gpu) {
+  const AxisOrder order = order_axes(body);
+  std::vector<Schedule> schedules;
+  for (Reduction how : {
+           Reduction{.across = false, .lanes = 8, .team = 4, .teams = 16, .unroll = 2, .split = 1},
+           Reduction{.across = false, .lanes = 1, .team = 64, .teams = 2, .unroll = 3, .split = 1},
+           Reduction{.across = false, .lanes = 2, .team = 256, .teams = 1, .unroll = 1, .split = 1},
+           Reduction{.across = false, .lanes = 2, .team = 2, .teams = 2, .unroll = 1, .split = 3},
+           Reduction{.across = true, .lanes = 4, .team = 1, .teams = 32, .unroll = 2, .split = 1},
+           Reduction{.across = true, .lanes = 2, .team = 32, .teams = 8, .unroll = 1, .split = 2},
+           Reduction{.across = true, .lanes = 4, .team = 2, .teams = 32, .unroll = 1, .split = 5},
+           Reduction{.across = false, .lanes = 8, .team = 8, .teams = 8, .unroll = 2, .split = 1, .peel = true},
+           Reduction{.across = false, .lanes = 4, .team = 4, .teams = 4, .unroll = 1, .split = 2, .peel = true},
+           Reduction{.across = false, .lanes = 2, .team = 64, .teams = 2, .unroll = 1, .split = 1, .cluster = 4},
+           Reduction{.across = false,
+           .lanes = 4,
+           .team = 2,
+           .teams = 16,
+           .unroll = 2,
+           .split = 1,
+           .peel = true,
+           .cluster = 2,
+           .stash = true},
+       }) {
+    if (body.totals_columns()) {
+      if (how.across) continue;
+      how.blocks = std::exchange(how.split, 1) + how.unroll - 1;
+    }
+    how = made_legal(how, order);
+    // What the body or the device cannot have is left out, so that the rest is still tried.
+    if (!gpu.has_clusters) how.cluster = 1;
+    if (!is_legal(body, how, gpu)) how.stash = false;
+    if (!is_legal(body, how, gpu)) continue;
+    const Schedule schedule = how.schedule();
+    if (std::ranges::find(schedules, schedule) == schedules.end()) schedules.push_back(schedule);
+  }
+  return schedules;
+}
+
+}  // namespace fusile::gpu

@@ -1,0 +1,143 @@
+// The gradients of pooling. Argument 0 is the gradient of the result, and argument 1 the input. Each element of the
+// input collects from the few windows that it lies in, which needs no atomics.
+
+#include "frontend/aten/ops/indexing.h"
+#include "frontend/aten/ops/pooling.h"
+#include "frontend/aten/rules.h"
+
+namespace fusile::aten {
+namespace {
+
+/// The windows along one dimension that may hold the result's element.
+struct Cover {
+  int dim;
+  Expr first;
+  Expr last;  ///< it may be less than `first`, or past the final window
+  Expr most;  ///< of them, for any element
+  /// How many elements a window is averaged over.
+  std::function<Expr(const Expr& window)> elements;
+};
+using Covers = std::vector<Cover>;
+
+/// Arguments 2 to 4 are the window's size, stride and padding.
+Covers sliding_covers(const Call& call, int count, const Shape& dilations, bool counts_padding = false) {
+  const Shape strides = call.integers(call.integers(3).empty() ? 2 : 3);
+  Covers covers;
+  for (int k = 0, dim = call.rank() - count; k < count; ++k, ++dim) {
+    const Expr stride = along_axis(strides, k);
+    const Expr padding = along_axis(call.integers(4), k);
+    const Expr span = (along_axis(call.integers(2), k) - 1) * along_axis(dilations, k) + 1;
+    const Expr most = ceil_div(span, stride);
+    const Expr position = index_of(call.sizes())[dim] + padding;
+    const Expr counted = counts_padding ? padding : 0;
+    const auto elements = [=, size = call.sizes()[dim]](const Expr& window) {
+      const Expr start = window * stride - padding;
+      return min(start + span, size + counted) - max(start, -counted);
+    };
+    covers.push_back({dim, floor_div(position - span, stride) + 1, floor_div(position, stride), most, elements});
+  }
+  return covers;
+}
+
+Covers adaptive_covers(const Call& call, int count) {
+  Covers covers;
+  for (int dim = call.rank() - count; dim < call.rank(); ++dim) {
+    const Expr size = call.sizes()[dim];
+    const Expr windows = call.tensor(0).size(dim);
+    const Expr position = index_of(call.sizes())[dim];
+    const auto elements = [=](const Expr& window) {
+      return ceil_div((window + 1) * size, windows) - floor_div(window * size, windows);
+    };
+    covers.push_back({dim, floor_div(position * windows, size), ceil_div((position + 1) * windows, size) - 1,
+                      longest_adaptive_window(windows, size), elements});
+  }
+  return covers;
+}
+
+/// Sums what each window gives. `share` is given the sizes of its result, and the window's index into argument 0.
+Value collect(const Call& call, const Covers& covers,
+              const std::function<Value(const Shape& sizes, const Shape& window)>& share) {
+  const Value gradient = call.tensor(0);
+  if (is_empty(gradient.sizes())) return call.full(0.0, call.dtype());
+  Shape counts;
+  for (const Cover& cover : covers) counts.push_back(cover.most);
+  return over_taps(call.sizes(), counts, ScalarOp::Add, [&](const Shape& tap, const Shape& sizes) {
+    Shape window = index_of(call.sizes());
+    Expr excess = 0;
+    for (size_t k = 0; k < covers.size(); ++k) {
+      const Expr final = gradient.size(covers[k].dim) - 1;
+      const Expr wanted = covers[k].last - tap[k];
+      window[covers[k].dim] = max(min(wanted, final), 0);
+      excess += max(covers[k].first - wanted, 0) + max(-wanted, 0) + max(wanted - final, 0);
+    }
+    return where(call.narrow_iota(excess, sizes) == 0, share(sizes, window), 0);
+  });
+}
+
+Value averaged(const Call& call, const Covers& covers, const std::optional<Expr>& divisor) {
+  const Value gradient = call.tensor(0);
+  Expr elements = 1;
+  for (const Cover& cover : covers) elements *= cover.elements(index_of(gradient.sizes())[cover.dim]);
+  const Value each =
+      gradient / call.narrow_iota(divisor.value_or(elements), gradient.sizes()).to(math_dtype(call.dtype()));
+  return collect(call, covers, [&](const Shape& sizes, const Shape& window) { return each.view(sizes, window); });
+}
+
+/// Most elements get nothing, so it is less work to send each gradient to its maximum.
+Value scattered(const Call& call, int count, Value positions) {
+  const Shape sizes = positions.sizes();
+  Selection selection{{}, {index_of(sizes), dim_range(call.rank() - count, call.rank()), false}};
+  for (int dim = call.rank() - 1; dim >= call.rank() - count; --dim) {
+    const Value size = call.iota(call.sizes()[dim], {});
+    selection.where.map[dim] = 0;
+    selection.indices.insert(selection.indices.begin(), dim == call.rank() - count ? positions : positions % size);
+    positions = positions / size;
+  }
+  return put(call, call.full(0.0, math_dtype(call.dtype()), call.sizes()), selection, call.tensor(0), ScalarOp::Add);
+}
+
+auto max_pool(int count) {
+  return [=](const Call& call) {
+    const Value positions = call.tensor(7);
+    // A GPU would add in another order on each run, where eager's kernel does not.
+    if (call.on_cpu()) return scattered(call, count, positions);
+    const Shape index = index_of(call.sizes());
+    const Expr own =
+        flatten_index({index.end() - count, index.end()}, {call.sizes().end() - count, call.sizes().end()});
+    return collect(call, sliding_covers(call, count, call.integers(5)), [&](const Shape& sizes, const Shape& window) {
+      return where(positions.view(sizes, window) == call.iota(own, sizes), call.tensor(0).view(sizes, window), 0);
+    });
+  };
+}
+
+auto average_pool(int count) {
+  return [=](const Call& call) {
+    return averaged(call, sliding_covers(call, count, {1}, call.flag(6)),
+                    call.has(7) ? std::optional(call.integer(7)) : std::nullopt);
+  };
+}
+
+auto adaptive_max_pool(int count) {
+  return [=](const Call& call) { return scattered(call, count, call.tensor(2)); };
+}
+
+auto adaptive_average_pool(int count) {
+  return [=](const Call& call) { return averaged(call, adaptive_covers(call, count), {}); };
+}
+
+}  // namespace
+
+Rules pooling_backward_rules() {
+  return {
+      {"max_pool2d_with_indices_backward", max_pool(2)},
+      {"max_pool3d_with_indices_backward", max_pool(3)},
+      {"avg_pool2d_backward", average_pool(2)},
+      {"avg_pool3d_backward", average_pool(3)},
+      {"adaptive_max_pool2d_backward", adaptive_max_pool(2)},
+      {"adaptive_max_pool3d_backward", adaptive_max_pool(3)},
+      {"_adaptive_avg_pool2d_backward", adaptive_average_pool(2)},
+      {"_adaptive_avg_pool3d_backward", adaptive_average_pool(3)},
+  };
+}
+
+}  // namespace fusile::aten

@@ -1,0 +1,176 @@
+// Writes at positions that come from a tensor.
+
+#include <algorithm>
+
+#include "frontend/aten/ops/indexing.h"
+#include "frontend/aten/rules.h"
+
+namespace fusile::aten {
+namespace {
+
+using Combine = std::optional<ScalarOp>;
+
+/// Combines `values` into `base` as the reduction that PyTorch calls `name`.
+Value put_reduced(const Call& call, Value base, const Selection& selection, Value values, std::string_view name,
+                  bool include_self) {
+  const ScalarOp combine = name == "prod" || name == "multiply" ? ScalarOp::Mul
+                           : name == "amax"                     ? ScalarOp::Max
+                           : name == "amin"                     ? ScalarOp::Min
+                                                                : ScalarOp::Add;
+  decline_unless(combine != ScalarOp::Add || name == "mean" || name == "sum" || name == "add");
+  const DType dtype = base.dtype();
+  if (!include_self) base = put(call, base, selection, call.full(identity_of(combine, dtype), dtype));
+  const Value combined = put(call, base, selection, values, combine);
+  if (name != "mean") return combined;
+  decline_unless(is_float(dtype));
+  const Value counts =
+      put(call, call.full(int64_t{include_self}, dtype, base.sizes()), selection, call.full(1.0, dtype), ScalarOp::Add);
+  return combined / maximum(counts, 1);
+}
+
+Value index_put(const Call& call) {
+  const Value base = call.tensor(0);
+  const std::vector<std::optional<Value>> indices = call.tensors(1);
+  Value values = call.tensor(2);
+  decline_unless(values.dtype() == base.dtype());
+  const bool accumulates = call.flag(3);
+  if (std::optional<Value> mask = indices.back(); mask && mask->dtype() == DType::Bool) {
+    // One value for all that one mask selects needs no positions.
+    decline_unless(std::ranges::count(indices, false, &std::optional<Value>::has_value) + 1 == std::ssize(indices));
+    decline_unless(element_count(values.sizes()) == 1);
+    const Shape sizes = base.sizes();
+    decline_unless(mask->rank() + std::ssize(indices) - 1 <= base.rank());
+    const auto first = sizes.begin() + std::ssize(indices) - 1;
+    mask->require_sizes({first, first + mask->rank()});
+    while (mask->rank() + std::ssize(indices) - 1 < base.rank()) mask = mask->unsqueeze(mask->rank());
+    values = values.reshape({});
+    return where(*mask, accumulates ? (base + values).to(base.dtype()) : values, base);
+  }
+  const Selection selection = select_by_indices(base, indices);
+  return put(call, base, selection, values, accumulates ? Combine(ScalarOp::Add) : std::nullopt);
+}
+
+Value embedding_backward(const Call& call) {
+  decline_unless(is_integer(call.tensor(1).dtype()));
+  const Value rows = call.operand(1, DType::Int64);
+  const Value zeros = call.full(0.0, math_dtype(call.dtype()), call.sizes());
+  if (is_empty(rows.sizes())) return zeros;
+  const Value padding = call.operand(3, DType::Int64);
+  Value gradient = call.tensor(0);
+  if (padding.literal() != -1) gradient = where(rows.unsqueeze(rows.rank()) == padding, 0, gradient);
+  const auto totals = [&](Value base, Value values) {
+    return put(call, base, select_slices(base, {0}, {rows}, 0, /*wraps=*/false), values, ScalarOp::Add);
+  };
+  const Value sums = totals(zeros, gradient);
+  return call.flag(4) ? sums / maximum(totals(zeros.slice(1, 0, 1), call.full(1.0, zeros.dtype())), 1) : sums;
+}
+
+/// The arguments (self, dim, index) of the operators that write whole slices, or single elements.
+struct Target {
+  Value base;
+  Selection selection;
+  bool writes_slices;
+};
+
+Target slices(const Call& call, bool wraps = false) {
+  const Value base = at_least_1d(call.tensor(0));
+  decline_unless(call.tensor(2).rank() <= 1);
+  const int dim = call.dim(1, base.rank());
+  return {base, select_slices(base, {dim}, {at_least_1d(call.tensor(2))}, dim, wraps), true};
+}
+
+Target elements(const Call& call) {
+  const Value base = at_least_1d(call.tensor(0));
+  return {base, select_elements(base, call.dim(1, base.rank()), at_least_1d(call.tensor(2))), false};
+}
+
+/// Argument 3: a number, or a tensor. For single elements, only the corner of it that the indices cover is used.
+Value source_for(const Call& call, const Target& target) {
+  if (!call.is_tensor(3)) return call.checked_operand(3);
+  const Value source = at_least_1d(call.tensor(3));
+  const Shape sizes = target.selection.sizes();
+  decline_unless(source.dtype() == call.dtype() && source.rank() == std::ssize(sizes));
+  if (target.writes_slices) source.require_sizes(sizes);
+  for (int dim = 0; dim < source.rank(); ++dim)
+    source.require_at_most(sizes[dim], source.size(dim), "the source is too small");
+  return source.view(sizes, index_of(sizes));
+}
+
+/// The base, in the dtype that eager accumulates in. On the CPU that is float32 for 16-bit floats in `scatter_add` and
+/// its kin, and where `index_add` calls that.
+Value accumulator_for(const Call& call, const Target& target, bool adds_plainly) {
+  const int dim = call.dim(1, target.base.rank());
+  const int last = target.base.rank() - 1;
+  const bool calls_scatter =
+      adds_plainly && last > 0 && (dim == 0 || dim == last) && call.tensor(2).dtype() == DType::Int64;
+  return !target.writes_slices || calls_scatter ? target.base.widened() : target.base;
+}
+
+/// Makes a rule of `write`, which is not asked when there is no index.
+auto writing(const std::function<Target(const Call&)>& find_target,
+             const std::function<Value(const Call&, const Target&)>& write) {
+  return [=](const Call& call) {
+    if (is_empty(call.tensor(2).sizes())) {
+      decline_unless(!call.is_tensor(3) || call.tensor(3).rank() == 0 || is_empty(call.tensor(3).sizes()));
+      return call.tensor(0);
+    }
+    return write(call, find_target(call)).reshape(call.sizes());
+  };
+}
+
+Value replace(const Call& call, const Target& target) {
+  return put(call, target.base, target.selection, source_for(call, target));
+}
+
+Value fill(const Call& call, const Target& target) {
+  return put(call, target.base, target.selection, call.item_operand(3));
+}
+
+Value add(const Call& call, const Target& target) {
+  const Value source = source_for(call, target);
+  const bool is_plain = !call.has(4) || call.checked_operand(4).literal() == 1;
+  return put(call, accumulator_for(call, target, is_plain), target.selection,
+             is_plain ? source : source * call.operand(4), ScalarOp::Add);
+}
+
+Value reduce(const Call& call, const Target& target) {
+  return put_reduced(call, accumulator_for(call, target, false), target.selection, source_for(call, target),
+                     call.word(4), !call.has(5) || call.flag(5));
+}
+
+}  // namespace
+
+Value put(const Call& call, Value base, const Selection& selection, Value values, Combine combine) {
+  const DType dtype = base.dtype();
+  values = values.to(dtype);
+  decline_unless(!combine || !is_float8(dtype));
+  if (!call.on_cpu()) {
+    // Threads race where indices repeat. ATen sorts them when asked to be deterministic.
+    decline_unless(!call.settings().deterministic || values.literal() || (combine && !is_float(dtype)));
+    if (combine && byte_size(dtype) < 4) {
+      return put(call, base.to(is_float(dtype) ? DType::Float32 : DType::Int32), selection, values, combine).to(dtype);
+    }
+  }
+  if (combine && dtype == DType::Bool)
+    combine = *combine == ScalarOp::Add || *combine == ScalarOp::Max ? ScalarOp::Or : ScalarOp::And;
+  const ValueId updates = values.broadcast(selection.sizes()).id();
+  return base.with(base.graph().scatter(base.id(), updates, selection.index_ids(), selection.where, combine));
+}
+
+Rules scatter_rules() {
+  const auto plain_slices = [](const Call& call) { return slices(call); };
+  return {
+      {"index_put _unsafe_index_put", index_put},
+      {"embedding_dense_backward", embedding_backward},
+      {"index_copy", writing(plain_slices, replace)},
+      {"index_fill.int_Scalar index_fill.int_Tensor",
+       writing([](const Call& call) { return slices(call, /*wraps=*/true); }, fill)},
+      {"index_add", writing(plain_slices, add)},
+      {"index_reduce", writing(plain_slices, reduce)},
+      {"scatter.src scatter.value", writing(elements, replace)},
+      {"scatter_add", writing(elements, add)},
+      {"scatter.reduce scatter.value_reduce scatter_reduce.two", writing(elements, reduce)},
+  };
+}
+
+}  // namespace fusile::aten

@@ -1,0 +1,115 @@
+#include "frontend/cpp/standalone.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "compile.h"
+#include "graph/text/text_form.h"
+#include "graph/text/verify.h"
+#include "support/error.h"
+#include "support/fork.h"
+
+namespace fusile {
+namespace {
+
+constexpr size_t kMaxVerified = 4096;
+
+class AbsentLibrary final : public LibraryCall {
+ public:
+  explicit AbsentLibrary(const op::Call& call) : name_(call.name), fills_result_(call.fills_result) {}
+
+  Traits traits() const override { return {.fills_result = fills_result_}; }
+  void run(Host& /*host*/, std::span<const Handle> /*operands*/, std::span<Handle> /*results*/,
+           std::span<int64_t> /*sizes*/) const override {
+    throw Error(text("the graph calls ", name_, ", which only PyTorch can run"));
+  }
+
+ private:
+  std::string name_;
+  bool fills_result_;
+};
+
+}  // namespace
+
+Graph moved_to(Graph graph, Device device) {
+  for (Node& node : graph.nodes) node.device = device;
+  return graph;
+}
+
+Standalone::Standalone(Graph graph) : sizes_(sizes_in(graph)) {
+  std::optional<Device> gpu;
+  for (Node& node : graph.nodes) {
+    if (auto* call = std::get_if<op::Call>(&node.op)) call->callee = std::make_shared<AbsentLibrary>(*call);
+    if (const auto* input = node.as<op::Input>()) {
+      arguments_.resize(std::max<size_t>(arguments_.size(), input->position + 1));
+      arguments_[input->position] = node;
+    }
+    if (node.device.kind == Device::Kind::Cpu) continue;
+    if (node.is<op::Updates>() && node.as<op::Updates>()->combine && byte_size(node.dtype) < 4)
+      throw Error(text("a GPU cannot combine updates of ", node.dtype, "; cast them to a wider type"));
+    if (gpu.value_or(node.device) != node.device) throw Error("without PyTorch, a graph can use only one GPU");
+    gpu = node.device;
+  }
+  input_count_ = arguments_.size();
+
+  // Each output becomes one more input, which the program overwrites.
+  for (const GraphSignature::Output& output : std::exchange(graph.signature.outputs, {})) {
+    const Node& value = graph[output.value];
+    arguments_.push_back({op::Input{static_cast<int>(arguments_.size()), output.layout.strides}, value.dtype,
+                          value.device, value.sizes});
+    if (value.dtype != DType::Opaque) graph.signature.mutations.push_back({graph.size(), output.value});
+    graph.nodes.push_back(arguments_.back());
+  }
+  if (gpu) gpu_ = std::make_unique<const gpu::Context>(gpu->index);
+  program_.emplace(compile(graph));
+  if (!sizes_.empty()) graph_ = std::move(graph);
+}
+
+void Standalone::check(std::span<const int64_t> sizes) const {
+  for (const auto& [id, size] : sizes_) {
+    if (id >= std::ssize(sizes))
+      throw Error(text("the graph needs ", sizes_.rbegin()->first + 1, " sizes, but was given ", sizes.size()));
+    if (sizes[id] < size.range().min)
+      throw Error(text("size ", id, " is ", sizes[id], ", but must be at least ", size.range().min));
+    if (sizes[id] > size.range().max)
+      throw Error(text("size ", id, " is ", sizes[id], ", but must be at most ", size.range().max));
+  }
+  if (sizes_.empty()) return;
+  const std::vector<int64_t> key(sizes.begin(), sizes.end());
+  const auto no_fork = delay_fork();
+  const std::lock_guard lock(mutex_);
+  if (verified_.contains(key)) return;
+  verify_at_sizes(graph_, sizes);
+  if (verified_.size() == kMaxVerified) verified_.clear();
+  verified_.insert(key);
+}
+
+void Standalone::run(StandaloneHost& host, std::span<void* const> arguments, std::vector<int64_t> sizes) const {
+  check(sizes);
+  std::vector<Handle> tensors;
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    const Node& node = arguments_[i];
+    if (node.dtype == DType::Opaque) {
+      tensors.emplace_back();
+      continue;
+    }
+    std::vector<int64_t> numbers;
+    for (const Shape* shape : {&node.sizes, &node.as<op::Input>()->strides}) {
+      for (const Expr& entry : *shape) numbers.push_back(evaluate(entry, sizes));
+    }
+    const Geometry geometry{node.dtype, std::span(numbers).first(node.sizes.size()),
+                            std::span(numbers).last(node.sizes.size())};
+    if (std::ranges::any_of(numbers, [](int64_t number) { return number < 0; }))
+      throw Error(text("these sizes give argument ", i, " a negative size or stride"));
+    const bool is_empty = std::ranges::count(geometry.sizes, 0) > 0;
+    if ((arguments[i] == nullptr && !is_empty) ||
+        reinterpret_cast<uintptr_t>(arguments[i]) % byte_size(node.dtype) != 0) {
+      throw Error(text(i < input_count_ ? text("input ", i) : text("output ", i - input_count_),
+                       " is null, or not aligned for ", node.dtype));
+    }
+    tensors.push_back(host.wrap(arguments[i], geometry));
+  }
+  program_->run(host, std::move(tensors), sizes);
+}
+
+}  // namespace fusile

@@ -1,0 +1,148 @@
+#include "frontend/torch/function.h"
+
+#include <set>
+#include <utility>
+
+#include <nanobind/stl/vector.h>
+
+#include "compile.h"
+#include "frontend/torch/host/host.h"
+#include "support/error.h"
+
+namespace fusile::torch {
+namespace {
+
+/// The list of arguments has one, and a call takes another.
+constexpr Py_ssize_t kOwnReferences = 2;
+
+/// What makes the `fusile` command give the graph's inputs these sizes.
+std::string size_flags(const Graph& graph, std::span<const int64_t> sizes) {
+  std::set<std::string> flags;
+  for (Node node : graph.nodes) {
+    if (!node.is<op::Input>()) continue;
+    for_each_expr(node, [&](const Expr& expr) {
+      for (const Expr& size : variables(expr)) flags.insert(text(" --size s", size.id(), '=', sizes[size.id()]));
+    });
+  }
+  return join(flags, "");
+}
+
+}  // namespace
+
+nb::object Function::call(nb::list arguments) const { return run(std::move(arguments), nullptr); }
+
+nb::tuple Function::call_observed(nb::list arguments, nb::handle inspect) const {
+  Observation observation{program_->devices(), inspect, std::vector<double>(program_->report().size())};
+  const nb::object results = run(std::move(arguments), &observation);
+  return nb::make_tuple(results, observation.seconds);
+}
+
+nb::object Function::run(nb::list arguments, Observation* observation) const {
+  const size_t expected = signature_.inputs.size() - signature_.constants.size();
+  if (arguments.size() != expected) {
+    throw Error(text("the graph takes ", expected, " arguments, but was given ", arguments.size()));
+  }
+  std::vector<nb::object> objects;
+  objects.reserve(signature_.inputs.size());
+  for (const nb::handle argument : arguments) objects.push_back(nb::borrow(argument));
+  objects.insert(objects.end(), signature_.constants.begin(), signature_.constants.end());
+
+  // Dropping a tensor that Python knows takes the GIL. One that the caller holds too would not be freed by that, so
+  // it is only lent to the program, and dropped at the end.
+  std::vector<size_t> held_by_caller;
+  for (size_t i = 0; i < objects.size(); ++i) {
+    if (Py_REFCNT(objects[i].ptr()) > kOwnReferences) held_by_caller.push_back(i);
+  }
+  std::vector<Handle> inputs = from_python(objects, signature_.inputs);
+  if (!signature_.guarded.empty()) refuse_overlap(objects, inputs);
+  std::vector<Handle> lent;
+  lent.reserve(held_by_caller.size());
+  for (const size_t i : held_by_caller) lent.push_back(std::exchange(inputs[i], Handle(inputs[i].get(), [](void*) {})));
+  std::vector<int64_t> sizes = read_sizes(objects, inputs);
+  std::vector<nb::object> late_targets;
+  for (const Signature::LateCopy& copy : signature_.late_copies) late_targets.push_back(objects[copy.input]);
+  std::vector<nb::object> viewed_inputs;
+  for (const Signature::Alias& alias : signature_.aliases)
+    viewed_inputs.push_back(alias.source < expected ? objects[alias.source] : nb::object());
+  objects.clear();
+  arguments.clear();
+
+  std::vector<Handle> outputs;
+  try {
+    const bool is_profiled = profiler_is_running();
+    const nb::gil_scoped_release without_gil;
+    const auto run_on = [&](Host&& host) { return program_->run(host, std::move(inputs), sizes); };
+    outputs = observation != nullptr ? run_on(ObservingHost(*observation))
+                                     : run_on(TorchHost(is_profiled, !signature_.guarded.empty()));
+  } catch (const InternalError& error) {
+    throw with_reproduction(error, graph_, "run" + size_flags(graph_, sizes));
+  }
+
+  objects = to_python(outputs, signature_.outputs);
+  for (size_t i = 0; i < late_targets.size(); ++i) {
+    late_targets[i].attr("copy_")(objects[signature_.late_copies[i].output]);
+  }
+  const nb::object results = signature_.results.fill(objects, sizes);
+  return signature_.aliases.empty() ? results : with_shared_versions(results, viewed_inputs);
+}
+
+void Function::check_overlap(const nb::list& arguments) const {
+  if (signature_.guarded.empty()) return;
+  std::vector<nb::object> objects;
+  for (const nb::handle argument : arguments) objects.push_back(nb::borrow(argument));
+  std::vector<Kind> kinds(objects.size(), Kind::Unused);
+  for (const auto [input, is_written] : signature_.guarded) kinds[input] = signature_.inputs[input];
+  refuse_overlap(objects, from_python(objects, kinds));
+}
+
+void Function::refuse_overlap(std::span<const nb::object> objects, std::span<const Handle> inputs) const {
+  std::vector<Handle> converted;
+  std::vector<Footprint> footprints;
+  footprints.reserve(signature_.guarded.size());
+  for (const auto [input, is_written] : signature_.guarded) {
+    const bool is_converted = signature_.inputs[input] == Kind::Tensor;
+    if (!is_converted)
+      converted.push_back(std::move(from_python(objects.subspan(input, 1), std::array{Kind::Tensor})[0]));
+    footprints.push_back(footprint_of((is_converted ? inputs[input] : converted.back()).get()));
+    footprints.back().is_written = is_written;
+  }
+  for (const auto [written, other] : find_overlaps(footprints)) {
+    throw OverlapError(text("the graph writes to its input ", signature_.guarded[written].input,
+                            ", which overlaps its input ", signature_.guarded[other].input,
+                            ". It was traced for inputs that do not overlap."));
+  }
+}
+
+/// The C ABI's views have counters of their own, so autograd would not notice a write through one of the two tensors.
+nb::object Function::with_shared_versions(nb::handle results, std::span<const nb::object> viewed_inputs) const {
+  const size_t argument_count = signature_.inputs.size() - signature_.constants.size();
+  nb::list all(results);
+  for (size_t i = 0; i < signature_.aliases.size(); ++i) {
+    const auto [result, position, is_same] = signature_.aliases[i];
+    const nb::object source =
+        viewed_inputs[i].is_valid() ? viewed_inputs[i] : nb::object(all[position - argument_count]);
+    // Autograd must be able to tell two results apart, even if they are laid out alike.
+    const nb::object alias = is_same ? source : source.attr("detach")();
+    if (!is_same && !source.is(all[result])) alias.attr("data") = all[result];
+    all[result] = alias;
+  }
+  return nb::tuple(nb::handle(all));
+}
+
+std::vector<int64_t> Function::read_sizes(std::span<const nb::object> objects, std::span<const Handle> inputs) const {
+  using Source = Signature::Binding::Source;
+  std::vector<int64_t> sizes(signature_.size_count);
+  for (const auto& [size, input, source, dim] : signature_.bindings) {
+    RawTensor tensor = inputs[input].get();
+    if (source == Source::Value) {
+      sizes[size] = nb::cast<int64_t>(objects[input]);
+    } else if (source == Source::Offset) {
+      sizes[size] = query<int64_t>(abi().storage_offset, tensor);
+    } else {
+      sizes[size] = query<int64_t*>(source == Source::Size ? abi().sizes : abi().strides, tensor)[dim];
+    }
+  }
+  return sizes;
+}
+
+}  // namespace fusile::torch

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "frontend/torch/host/observing_host.h"
+#include "frontend/torch/host/python_call.h"
+#include "runtime/program.h"
+
+namespace fusile::torch {
+
+/// How Python's arguments become a program's inputs and sizes, and its outputs Python's results.
+struct Signature {
+  /// Where a symbolic size is read from.
+  struct Binding {
+    enum class Source : uint8_t { Value, Size, Stride, Offset };
+    int size;
+    size_t input;
+    Source source;
+    size_t dim;
+  };
+  /// A mutation that no kernel can make, such as that of a complex tensor. PyTorch makes it after the program has run.
+  struct LateCopy {
+    size_t input;
+    size_t output;
+  };
+
+  /// A result in the memory of an argument or of an earlier result, which must share that one's version counter.
+  struct Alias {
+    size_t result;
+    size_t source;  ///< counted through the arguments, then the results
+    bool is_same;   ///< it is that very tensor
+  };
+  /// A tensor among the arguments that a call refuses if it overlaps another, and one of the two is written.
+  struct Guarded {
+    size_t input;
+    bool is_written;
+  };
+
+  std::vector<Kind> inputs;  ///< the arguments, then the constants
+  std::vector<nb::object> constants;
+  int size_count = 0;
+  std::vector<Binding> bindings;
+  std::vector<Kind> outputs;
+  std::vector<Alias> aliases;
+  std::vector<Guarded> guarded;
+  std::vector<LateCopy> late_copies;
+  ArgumentTree results;  ///< its operands are the outputs
+};
+
+/// A call's inputs overlap, and it has done nothing.
+class OverlapError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A program as Python calls it.
+class Function {
+ public:
+  Function(Signature signature, Graph graph, std::unique_ptr<const Program> program)
+      : signature_(std::move(signature)), graph_(std::move(graph)), program_(std::move(program)) {}
+
+  /// Empties `arguments`, so that each can be freed after its last use.
+  nb::object call(nb::list arguments) const;
+  /// The same, and calls `inspect(step, probe, tensor)` for each probe. Returns the results, and the seconds of each
+  /// step.
+  nb::tuple call_observed(nb::list arguments, nb::handle inspect) const;
+  /// Throws OverlapError if a call would.
+  void check_overlap(const nb::list& arguments) const;
+  const Program& program() const { return *program_; }
+
+ private:
+  nb::object run(nb::list arguments, Observation* observation) const;
+  void refuse_overlap(std::span<const nb::object> objects, std::span<const Handle> inputs) const;
+  nb::object with_shared_versions(nb::handle results, std::span<const nb::object> viewed_inputs) const;
+  std::vector<int64_t> read_sizes(std::span<const nb::object> objects, std::span<const Handle> inputs) const;
+
+  Signature signature_;
+  Graph graph_;  ///< for a reproduction, since variants are compiled during calls
+  std::unique_ptr<const Program> program_;
+};
+
+}  // namespace fusile::torch

@@ -1,0 +1,204 @@
+#include "frontend/torch/import/importer.h"
+
+#include <chrono>
+
+#include "compile.h"
+#include "frontend/torch/tuning.h"
+#include "graph/text/text_form.h"
+#include "passes/channels_last.h"
+#include "support/error.h"
+#include "testing/random_schedules.h"
+
+namespace fusile::torch {
+namespace {
+
+/// The traced tensor, if it has a dtype and a device that kernels know.
+const TracedTensor* as_plain_tensor(nb::handle traced) {
+  const auto* tensor = as<TracedTensor>(traced);
+  const bool plain = tensor && dtype_from_python(tensor->dtype) != DType::Opaque && device_from_python(tensor->device);
+  return plain ? tensor : nullptr;
+}
+
+aten::Settings current_settings(std::string_view matmul, bool measures_products) {
+  using enum aten::Settings::Matmul;
+  const bool may_be_faster = measures_products || (matmul == "auto" && native_target({})->info().outruns_blas);
+  const nb::module_ torch = nb::module_::import_("torch");
+  return {.matmul = matmul == "generated" ? Generated
+                    : may_be_faster       ? GeneratedUnlessTiny
+                                          : Aten,
+          .generates_tiny_gpu_products = matmul != "aten",
+          .deterministic = nb::cast<bool>(torch.attr("are_deterministic_algorithms_enabled")()),
+          .default_float = dtype_from_python(torch.attr("get_default_dtype")()).value(),
+          .float8_saturates = nb::cast<bool>(pytorch_helper("FLOAT8_SATURATES")),
+          .clamp_saturates = nb::cast<bool>(pytorch_helper("CLAMP_SATURATES"))};
+}
+
+/// Lets Python's signal handlers run, so that Ctrl-C raises. Taking the GIL may mean a wait, so it does so rarely.
+Interruption python_signals() {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::milliseconds kInterval(20);
+  return [kInterval, last = Clock::now()]() mutable {
+    if (Clock::now() - last < kInterval) return;
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) nb::raise_python_error();
+    last = Clock::now();
+  };
+}
+
+}  // namespace
+
+Importer::Importer(nb::object describe_size, const nb::list& inputs, std::string_view matmul, bool is_tuned)
+    : graph_(nb::cast<bool>(pytorch_helper("ROUNDS_DOUBLES_ONCE"))),
+      measures_products_(is_tuned && matmul == "auto"),
+      settings_(current_settings(matmul, measures_products_)),
+      symbols_(std::move(describe_size)) {
+  bind_input_sizes(inputs, true);
+  // A backward graph may be given a product of sizes without its factors.
+  bind_input_sizes(inputs, false);
+  for (const nb::handle traced : inputs) inputs_.append(add_input(traced));
+}
+
+void Importer::bind_input_sizes(const nb::list& inputs, bool only_symbols) {
+  using Source = Signature::Binding::Source;
+  for (size_t input = 0; input < inputs.size(); ++input) {
+    const auto bind = [&](nb::handle integer, Source source, size_t dim) {
+      if (symbols_.translate(integer) || (only_symbols && !Symbols::is_symbol(integer))) return;
+      const Expr size = symbols_.declare(integer);
+      if (!size.constant()) signature_.bindings.push_back({size.id(), input, source, dim});
+    };
+    if (const auto* integer = as<TracedInteger>(inputs[input])) bind(integer->value, Source::Value, 0);
+    if (const TracedTensor* tensor = as_plain_tensor(inputs[input])) {
+      for (size_t d = 0; d < tensor->sizes.size(); ++d) bind(tensor->sizes[d], Source::Size, d);
+      for (size_t d = 0; d < tensor->strides.size(); ++d) bind(tensor->strides[d], Source::Stride, d);
+      bind(tensor->offset, Source::Offset, 0);
+    }
+  }
+}
+
+nb::object Importer::add_input(nb::handle traced) {
+  const size_t position = signature_.inputs.size();
+  if (const auto* traced_integer = as<TracedInteger>(traced)) {
+    signature_.inputs.push_back(Kind::Unused);
+    return wrap({integer(traced_integer->value)});
+  }
+  const std::optional<aten::TensorMeta> meta = meta_of(traced);
+  signature_.inputs.push_back(meta ? Kind::Tensor : Kind::Object);
+  if (!meta) return wrap({opaque_object(graph_.input(position, DType::Opaque, {}, {}, {}), traced), position});
+  const ValueId value = graph_.input(position, meta->dtype, meta->device, meta->sizes, meta->layout.strides);
+  Value::Tensor tensor = make_tensor(value, *meta, traced, {});
+  tensor.views_input = true;
+  storage_owners_.try_emplace(tensor.traced_storage, tensor);
+  return wrap({std::move(tensor), position});
+}
+
+nb::object Importer::constant(nb::object tensor, nb::handle traced) {
+  signature_.constants.push_back(std::move(tensor));
+  return add_input(traced);
+}
+
+nb::object Importer::laid_out_as(const Value& value, nb::handle traced) {
+  const std::optional<aten::TensorMeta> meta = meta_of(traced);
+  if (!meta) return tensor_in(&value) ? nb::none() : wrap(value);
+  Value::Tensor wanted = make_tensor(-1, *meta, traced, {});
+  if (!can_store(&wanted, tensor_in(&value))) return nb::none();
+  wanted.base = node_of(value);
+  Value::Tensor result = storage_owners_.try_emplace(wanted.traced_storage, wanted).first->second;
+  result.value = node_of(value);
+  result.meta = *meta;
+  return wrap({std::move(result)});
+}
+
+std::optional<int> Importer::probe(const Value& value) {
+  if (tensor_in(&value) == nullptr) return {};
+  graph_.signature().probes.push_back(node_of(value));
+  return static_cast<int>(graph_.signature().probes.size()) - 1;
+}
+
+std::string Importer::graph_text() const { return write_graph(graph_.graph()); }
+
+Expr Importer::integer(nb::handle traced) {
+  if (const std::optional<Expr> known = symbols_.translate(traced)) return *known;
+  if (Symbols::is_symbol(traced)) throw Error(text("nothing in the graph defines the size ", nb::str(traced).c_str()));
+
+  // Python computes it, from its symbols.
+  const nb::object evaluator = pytorch_helper("evaluator")(traced);
+  nb::list symbols;
+  for (const nb::handle symbol : nb::object(evaluator[1])) symbols.append(wrap({integer(symbol)}));
+  nb::list result;
+  result.append(TracedInteger{nb::borrow(traced)});
+  const Callee callee{"size arithmetic", evaluator[0], false, false, Callee::Layout::Any, {}};
+  return std::get<Expr>(as_value(call(callee, nb::tuple(nb::handle(symbols)), {}, result, false, {})[0])->value);
+}
+
+std::optional<aten::TensorMeta> Importer::meta_of(nb::handle traced) {
+  const TracedTensor* tensor = as_plain_tensor(traced);
+  if (tensor == nullptr) return std::nullopt;
+  // The state of a random generator has a size that nothing defines. It is passed along as an object.
+  for (const nb::handle size : tensor->sizes) {
+    if (!symbols_.translate(size) && Symbols::is_symbol(size)) return std::nullopt;
+  }
+  const auto shape = [&](const nb::tuple& integers) {
+    Shape result;
+    for (const nb::handle item : integers) result.push_back(integer(item));
+    return result;
+  };
+  return aten::TensorMeta{*dtype_from_python(tensor->dtype),
+                          *device_from_python(tensor->device),
+                          shape(tensor->sizes),
+                          {shape(tensor->strides), integer(tensor->offset)}};
+}
+
+Value::Tensor Importer::make_tensor(ValueId value, aten::TensorMeta meta, nb::handle traced,
+                                    const Placeholders& arguments) {
+  const int64_t traced_storage = as<TracedTensor>(traced)->storage;
+  for (const Value* operand : arguments.operands) {
+    if (const Value::Tensor* viewed = tensor_in(operand); viewed && viewed->traced_storage == traced_storage) {
+      Value::Tensor view = *viewed;
+      view.value = value;
+      view.meta = std::move(meta);
+      return view;
+    }
+  }
+  return {{value, meta, value, meta.layout}, traced_storage, storage_count_++};
+}
+
+void Importer::add_output(const Value& value) {
+  const Value::Tensor* tensor = tensor_in(&value);
+  signature_.outputs.push_back(tensor ? Kind::Tensor : Kind::Object);
+  if (tensor == nullptr) return graph_.signature().outputs.push_back({node_of(value), storage_count_++, {}});
+  GraphSignature::Output output{tensor->value, tensor->storage, tensor->meta.layout};
+  if (own_storages_.holds(*tensor)) output.value = own_storages_.place(graph_, *tensor);
+  if (tensor->views_input) {
+    output.input = tensor->base;
+    output.layout.offset = output.layout.offset - tensor->base_layout.offset;
+  }
+  graph_.signature().outputs.push_back(std::move(output));
+}
+
+Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed,
+                           const std::string& schedule_kind, nb::handle tuner) {
+  Placeholders placeholders;
+  signature_.results = make_tree(nb::tuple(nb::handle(outputs)), placeholders);
+  for (const Value* output : placeholders.operands) add_output(*output);
+  for (const auto& [input, source] : late_copies_) {
+    signature_.late_copies.push_back({input, signature_.outputs.size()});
+    add_output(source);
+  }
+  signature_.size_count = symbols_.count();
+
+  const Targets targets = [&](Device device) {
+    return schedule_seed ? with_random_schedules(native_target(device), *schedule_seed, schedule_kind)
+                         : native_target(device);
+  };
+  const Planner planner = tuner.is_none() ? make_plan : plan_with(tuner, products_, python_signals());
+  std::unique_ptr<const Program> program;
+  Graph graph = graph_.graph();
+  {
+    const nb::gil_scoped_release without_gil;
+    aten::prefer_channels_last(graph);
+    program = std::make_unique<const Program>(fusile::compile(graph, targets, python_signals(), planner));
+  }
+  return {std::move(signature_), std::move(graph), std::move(program)};
+}
+
+}  // namespace fusile::torch

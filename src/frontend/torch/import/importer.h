@@ -1,0 +1,100 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "autotune/products.h"
+#include "frontend/torch/function.h"
+#include "frontend/torch/import/host_number.h"
+#include "frontend/torch/import/own_storages.h"
+#include "frontend/torch/import/symbols.h"
+#include "frontend/torch/import/traced.h"
+
+namespace fusile::torch {
+
+/// Builds a Graph and its GraphSignature from the nodes of an FX graph, which it is handed in order.
+///
+/// A `traced` value is a TracedTensor, a TracedInteger, None if there is nothing to keep, or anything else for an
+/// opaque object. Arguments are Values and Python constants, in any containers.
+class Importer {
+ public:
+  /// `describe_size` is as for Symbols. `inputs` are the traced arguments of the graph. `matmul` is the option of that
+  /// name, which may leave the choice to a tuner if there is to be one.
+  Importer(nb::object describe_size, const nb::list& inputs, std::string_view matmul, bool is_tuned);
+
+  const nb::list& inputs() const { return inputs_; }
+  /// A tensor that the graph holds. It becomes one more input.
+  nb::object constant(nb::object tensor, nb::handle traced);
+  /// Reports credit the calls that follow to this number.
+  void move_to(int origin) { origin_ = origin; }
+  /// Has the value shown to observed calls, as the probe whose number is returned. Nothing unless kernels can hold it.
+  std::optional<int> probe(const Value& value);
+  /// The graph so far, in the text form.
+  std::string graph_text() const;
+
+  /// Returns a Value or None for each of the traced `results`. `bindings` pairs each data-dependent size that the
+  /// call reveals with a function that reads it from what was returned.
+  nb::list call(const Callee& callee, const nb::tuple& arguments, const nb::dict& keywords, const nb::list& results,
+                bool returns_sequence, const nb::list& bindings);
+  /// The same elements, which an output or a call is to have with the layout and the storage of `traced`. None if the
+  /// two differ in dtype, device or sizes.
+  nb::object laid_out_as(const Value& value, nb::handle traced);
+  /// As for `Signature::Alias` and `Signature::Guarded`.
+  void add_alias(size_t result, size_t source, bool is_same) {
+    signature_.aliases.push_back({result, source, is_same});
+  }
+  void guard_against_overlap(size_t input, bool is_written) { signature_.guarded.push_back({input, is_written}); }
+  /// Fixes the signature and compiles. Nothing can be added afterwards. Tests force random schedules with
+  /// `schedule_seed`. `tuner` is None, or as for `plan_with`.
+  Function compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed, const std::string& schedule_kind,
+                   nb::handle tuner);
+
+ private:
+  /// The Values that were taken out of a ArgumentTree.
+  struct Placeholders {
+    std::vector<const Value*> operands;
+    std::vector<Expr> integers;
+  };
+  static ArgumentTree make_tree(nb::handle object, Placeholders& placeholders);
+
+  void bind_input_sizes(const nb::list& inputs, bool only_symbols);
+  nb::object add_input(nb::handle traced);
+
+  Expr integer(nb::handle traced);
+  /// Nothing unless kernels can hold the tensor.
+  std::optional<aten::TensorMeta> meta_of(nb::handle traced);
+  Value::Tensor make_tensor(ValueId value, aten::TensorMeta meta, nb::handle traced, const Placeholders& arguments);
+
+  std::optional<nb::list> lower(aten::Operator op, const nb::list& results, const Placeholders& arguments);
+  nb::list either_product(const nb::list& generated, const nb::list& from_library);
+  bool bring_numbers(aten::Argument::List& arguments, const aten::TensorMeta& result);
+  bool mutate_input(const nb::tuple& arguments);
+  void bind_size(PythonCall& call, nb::handle expression, nb::object read);
+  ValueId add_call(const Callee& callee, const PythonCall& python, std::shared_ptr<const LibraryCall> runner,
+                   const Placeholders& arguments);
+  nb::list add_results(ValueId call, const Callee& callee, PythonCall& python, const nb::list& results,
+                       const Placeholders& arguments);
+  void add_output(const Value& value);
+
+  GraphBuilder graph_;
+  bool measures_products_;
+  aten::Settings settings_;
+  std::vector<autotune::RivalProducts> products_;
+  Symbols symbols_;
+  Signature signature_;
+  OwnStorages own_storages_;
+  nb::list inputs_;
+  int storage_count_ = 0;
+  int origin_ = -1;
+  /// By traced storage: an input that lies in it, or else the first tensor that `laid_out_as` put there.
+  std::unordered_map<int64_t, Value::Tensor> storage_owners_;
+  /// By host number and GPU, or -1 for the CPU: what `pass_as_parameters` gave.
+  std::map<std::pair<ValueId, int>, PassedNumber> passed_numbers_;
+  std::vector<std::pair<size_t, Value>> late_copies_;
+  /// They hold Python objects, so the compiler, which runs without the GIL, must not drop the last reference.
+  std::vector<std::shared_ptr<const LibraryCall>> callees_;
+};
+
+}  // namespace fusile::torch

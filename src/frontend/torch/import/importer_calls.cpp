@@ -1,0 +1,281 @@
+// The part of the Importer that turns a call into primitives, or else leaves it to a library.
+#include <algorithm>
+
+#include "compile.h"
+#include "frontend/torch/host/shim_call.h"
+#include "frontend/torch/import/importer.h"
+#include "support/error.h"
+
+namespace fusile::torch {
+namespace {
+
+/// What `arguments[0].copy_(arguments[1])` returns: the input, with its new contents.
+nb::object mutated(const nb::tuple& arguments) {
+  const Value::Tensor* target = tensor_in(as_value(arguments[0]));
+  const Value::Tensor* source = tensor_in(as_value(arguments[1]));
+  if (!can_store(target, source)) return arguments[0];
+  Value::Tensor result = *target;
+  result.value = source->value;
+  return wrap({std::move(result)});
+}
+
+bool is_product(std::string_view name) { return name.ends_with("mm.default") || name == "convolution.default"; }
+
+/// A copy from pinned memory goes on reading it after the call has returned.
+bool copies_asynchronously(const Callee& callee, const aten::Operator& op) {
+  const auto parameter = std::ranges::find(callee.parameters, "non_blocking", &Callee::Parameter::name);
+  if (parameter == callee.parameters.end()) return false;
+  const auto* flag = std::get_if<bool>(&op.arguments[parameter - callee.parameters.begin()].value);
+  return flag != nullptr && *flag;
+}
+
+/// Why no kernel does the call's work.
+const char* reason_for(const Callee& callee, bool has_opaque_operand) {
+  const std::string_view name = std::string_view(callee.name).substr(callee.name.find('.') + 1);
+  if (!callee.is_aten) return "it is not an ATen operator, so Fusile cannot see inside it";
+  if (!aten::has_lowering(name)) return "Fusile generates no code for this operator";
+  if (has_opaque_operand) return "an operand has a type, a layout or a device that kernels cannot hold";
+  if (is_product(name)) {
+    return "only float32 products and 1x1 convolutions on the CPU, and tiny products on a GPU, can be generated; "
+           "with matmul='auto', the CPU's are only on AMD processors or where tuning finds them faster";
+  }
+  return "Fusile generates this operator, but not for these arguments or this mix of devices";
+}
+
+nb::object to_int() { return nb::borrow(reinterpret_cast<PyObject*>(&PyLong_Type)); }
+
+}  // namespace
+
+ArgumentTree Importer::make_tree(nb::handle object, Placeholders& placeholders) {
+  if (const Value* value = as_value(object)) {
+    if (const auto* integer = std::get_if<Expr>(&value->value)) return {placeholders.integers.emplace_back(*integer)};
+    placeholders.operands.push_back(value);
+    return {ArgumentTree::Operand{placeholders.operands.size() - 1}};
+  }
+  using Type = ArgumentTree::Container::Type;
+  ArgumentTree::Container container;
+  const auto add = [&](nb::handle item) { container.items.push_back(make_tree(item, placeholders)); };
+  if (nb::isinstance<nb::dict>(object)) {
+    container.type = Type::Dict;
+    for (const auto [key, item] : nb::borrow<nb::dict>(object)) {
+      add(key);
+      add(item);
+    }
+  } else if (nb::isinstance<nb::slice>(object)) {
+    container.type = Type::Slice;
+    for (const char* part : {"start", "stop", "step"}) add(object.attr(part));
+  } else if (nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object)) {
+    container.type = nb::isinstance<nb::list>(object) ? Type::List : Type::Tuple;
+    for (const nb::handle item : object) add(item);
+  }
+  const auto is_constant = [](const ArgumentTree& item) { return std::holds_alternative<nb::object>(item.value); };
+  if (std::ranges::all_of(container.items, is_constant)) return {nb::borrow(object)};
+  return {std::move(container)};
+}
+
+nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const nb::dict& keywords,
+                        const nb::list& results, bool returns_sequence, const nb::list& bindings) {
+  nb::list values;
+  const auto* traced_integer = results.size() == 1 ? as<TracedInteger>(results[0]) : nullptr;
+  if (traced_integer != nullptr && !callee.has_effects && bindings.size() == 0) {
+    if (const std::optional<Expr> known = symbols_.translate(traced_integer->value)) {
+      values.append(wrap({*known}));
+      return values;
+    }
+  }
+  if (callee.name == "aten.copy_.default" && mutate_input(arguments)) {
+    values.append(mutated(arguments));
+    return values;
+  }
+
+  Placeholders placeholders;
+  const auto python = std::make_shared<PythonCall>();
+  python->name = callee.name;
+  python->function = callee.function;
+  python->arguments = make_tree(arguments, placeholders);
+  python->keywords = make_tree(keywords, placeholders);
+  python->returns_sequence = returns_sequence;
+  python->keeps_operands = callee.keeps_operands;
+  // Arithmetic on Python's numbers, and drawing seeds, leave no operator to ATen.
+  const bool gives_number = traced_integer != nullptr || (results.size() == 1 && as<TracedFloat>(results[0]));
+  python->is_reported =
+      (callee.is_aten || callee.has_effects || !gives_number) && callee.name != "fusile.seeds.default";
+  for (const nb::handle binding : bindings) bind_size(*python, binding[0], binding[1]);
+  if (traced_integer != nullptr && !returns_sequence) bind_size(*python, traced_integer->value, to_int());
+
+  std::shared_ptr<const LibraryCall> runner = python;
+  std::optional<nb::list> lowered;
+  if ((callee.is_aten || aten::has_lowering(callee.name)) && python->bindings.empty()) {
+    if (auto bound = bind_arguments(callee, arguments, keywords)) {
+      aten::Operator op{
+          callee.is_aten ? callee.name.substr(callee.name.find('.') + 1) : callee.name, std::move(*bound), {}};
+      op.settings = settings_;
+      python->keeps_operands |= copies_asynchronously(callee, op);
+      for (const nb::handle traced : results) {
+        if (std::optional<aten::TensorMeta> meta = meta_of(traced)) op.results.push_back(std::move(*meta));
+      }
+      graph_.begin_operator(callee.name, origin_);
+      lowered = lower(op, results, placeholders);
+      const bool has_rival = lowered && measures_products_ && is_product(op.name) && op.results[0].device == Device{};
+      if (lowered && !has_rival) return *lowered;
+      const bool has_opaque_operand = !std::ranges::all_of(placeholders.operands, tensor_in);
+      if (!op.results.empty() && !has_opaque_operand) runner = fastest_call(op, python);
+    }
+  }
+  values =
+      add_results(add_call(callee, *python, std::move(runner), placeholders), callee, *python, results, placeholders);
+  return lowered ? either_product(*lowered, values) : values;
+}
+
+/// A value that the tuner can take from either.
+nb::list Importer::either_product(const nb::list& generated, const nb::list& from_library) {
+  Value::Tensor tensor = *tensor_in(as_value(generated[0]));
+  const ValueId library = node_of(*as_value(from_library[0]));
+  tensor.base = tensor.value = graph_.apply(ScalarOp::Copy, {tensor.value});
+  graph_.prefer_strides(tensor.value, tensor.meta.layout.strides);
+  // An equal product may have come before.
+  if (tensor.value > library && graph_[tensor.value].is<op::Apply>())
+    products_.push_back({tensor.value, library, native_target({})->info().outruns_blas});
+  nb::list values;
+  values.append(wrap({std::move(tensor)}));
+  return values;
+}
+
+std::optional<nb::list> Importer::lower(aten::Operator op, const nb::list& results, const Placeholders& arguments) {
+  // A backward operator gives None for each gradient that is not asked for.
+  size_t given = 0;
+  for (const nb::handle traced : results) given += traced.is_none() ? 0 : 1;
+  if (op.results.size() != given || !aten::has_lowering(op.name)) return std::nullopt;
+  if (given > 0 && !bring_numbers(op.arguments, op.results[0])) return std::nullopt;
+  bool is_shifted = false;
+  if (const Value::Tensor* self = arguments.operands.empty() ? nullptr : tensor_in(arguments.operands[0])) {
+    if (needs_storage_offset(op, *self)) return std::nullopt;
+    is_shifted = subtract_untraced_offset(op, *self);
+    if (needs_aligned_storage(op, *self))
+      std::get<aten::Tensor>(op.arguments[0].value).value = own_storages_.place(graph_, *self);
+  }
+  const std::optional<std::vector<ValueId>> lowered = aten::lower(graph_, op);
+  if (!lowered && is_shifted) throw Error(text(op.name, " reaches outside an input that the graph has written to"));
+  if (!lowered) return std::nullopt;
+  nb::list values;
+  size_t next = 0;
+  for (const nb::handle traced : results) {
+    if (traced.is_none()) {
+      values.append(traced);
+      continue;
+    }
+    const aten::TensorMeta& meta = op.results[next];
+    const ValueId value = lowered->at(next++);
+    graph_.prefer_strides(value, meta.layout.strides);
+    Value::Tensor tensor = make_tensor(value, meta, traced, arguments);
+    if (op.name.ends_with("_scatter.default"))
+      tensor.untraced_offset = real_offset(*tensor_in(arguments.operands[0])) - meta.layout.offset;
+    values.append(wrap({std::move(tensor)}));
+  }
+  return values;
+}
+
+/// Gives each Python float, and each 0-d CPU tensor that a GPU needs, a value on the result's device. False if that
+/// would change what the operator computes.
+bool Importer::bring_numbers(aten::Argument::List& arguments, const aten::TensorMeta& result) {
+  const bool on_cpu = result.device.kind == Device::Kind::Cpu;
+  for (aten::Argument& argument : arguments) {
+    auto* list = std::get_if<aten::Argument::List>(&argument.value);
+    if (list != nullptr && !bring_numbers(*list, result)) return false;
+    auto* tensor = std::get_if<aten::Tensor>(&argument.value);
+    if (tensor == nullptr || !tensor->meta.sizes.empty() || tensor->meta.device.kind != Device::Kind::Cpu) continue;
+    const bool is_python_float = graph_[tensor->value].dtype == DType::Opaque;
+    // Where the result does not say in which dtype to compute, a number and a tensor promote differently.
+    if (is_python_float && !is_float(result.dtype)) return false;
+    if (!is_python_float && (on_cpu || graph_[tensor->value].is<op::Constant>())) continue;
+    const auto [passed, is_new] = passed_numbers_.try_emplace({tensor->value, on_cpu ? -1 : result.device.index});
+    if (is_new) passed->second = pass_as_parameters(graph_, symbols_, tensor->value, result.device);
+    tensor->value = passed->second.value;
+    tensor->magnitude_bits = passed->second.magnitude_bits;
+  }
+  return true;
+}
+
+/// Records `arguments[0].copy_(arguments[1])`, if it is the last thing that happens to an input.
+bool Importer::mutate_input(const nb::tuple& arguments) {
+  const Value* target = as_value(arguments[0]);
+  const Value* source = as_value(arguments[1]);
+  if (target == nullptr || !target->input || source == nullptr) return false;
+  if (can_store(tensor_in(target), tensor_in(source))) {
+    graph_.signature().mutations.push_back({node_of(*target), node_of(*source)});
+  } else {
+    late_copies_.emplace_back(*target->input, *source);
+  }
+  return true;
+}
+
+void Importer::bind_size(PythonCall& call, nb::handle expression, nb::object read) {
+  if (!symbols_.translate(expression)) call.bindings.push_back({symbols_.declare(expression), std::move(read)});
+}
+
+ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::shared_ptr<const LibraryCall> runner,
+                           const Placeholders& arguments) {
+  op::Call call{.name = callee.name,
+                .callee = callees_.emplace_back(std::move(runner)),
+                .needs_exact_strides = callee.operand_layout != Callee::Layout::Any,
+                .has_effects = callee.has_effects || !python.bindings.empty(),
+                .sizes_read = arguments.integers};
+  if (python.is_reported) call.reason = reason_for(callee, !std::ranges::all_of(arguments.operands, tensor_in));
+  call.waits = callee.name.ends_with("c10d_functional.wait_tensor.default");
+  call.fills_result = call.callee->traits().fills_result;
+  for (const PythonCall::Binding& binding : python.bindings) {
+    if (!binding.size.constant()) call.sizes_bound.push_back(binding.size.id());
+  }
+  std::vector<ValueId> operands;
+  for (const Value* operand : arguments.operands) {
+    operands.push_back(node_of(*operand));
+    Shape& strides = call.operand_strides.emplace_back();
+    if (const Value::Tensor* tensor = tensor_in(operand)) {
+      if (callee.is_aten && callee.may_alias) operands.back() = own_storages_.place(graph_, *tensor);
+      const bool is_overwritten = std::ssize(operands) <= callee.overwritten_count;
+      const bool contiguous = callee.operand_layout == Callee::Layout::Contiguous && !is_overwritten;
+      strides = contiguous ? contiguous_strides(tensor->meta.sizes) : tensor->meta.layout.strides;
+    }
+  }
+  graph_.begin_operator(callee.name, origin_);
+  return graph_.call(std::move(call), std::move(operands));
+}
+
+nb::list Importer::add_results(ValueId call, const Callee& callee, PythonCall& python, const nb::list& results,
+                               const Placeholders& arguments) {
+  const bool has_opaque_operand = !std::ranges::all_of(arguments.operands, tensor_in);
+  for (const Value* operand : arguments.operands) {
+    python.operand_kinds.push_back(tensor_in(operand) ? Kind::Tensor : Kind::Object);
+  }
+  nb::list values;
+  const int returned_count = static_cast<int>(results.size()) - callee.overwritten_count;
+  for (int position = 0; position < returned_count; ++position) {
+    const nb::object traced = results[position];
+    const auto* traced_integer = as<TracedInteger>(traced);
+    if (traced.is_none() || traced_integer != nullptr) {
+      python.result_kinds.push_back(Kind::Unused);
+      values.append(traced.is_none() ? traced : wrap({integer(traced_integer->value)}));
+    } else if (const std::optional<aten::TensorMeta> meta = meta_of(traced)) {
+      python.result_kinds.push_back(Kind::Tensor);
+      const int fresh_storage = storage_count_;
+      Value::Tensor tensor = make_tensor(-1, *meta, traced, arguments);
+      const bool is_view = tensor.storage != fresh_storage;
+      const bool may_alias = is_view || has_opaque_operand || callee.may_alias;
+      tensor.value =
+          graph_.result(call, meta->dtype, meta->device, meta->sizes, {position, meta->layout.strides, may_alias});
+      if (!is_view) tensor.base = tensor.value;
+      values.append(wrap({std::move(tensor)}));
+    } else {
+      python.result_kinds.push_back(Kind::Object);
+      values.append(wrap({opaque_object(graph_.result(call, DType::Opaque, {}, {}, {position, {}, true}), traced)}));
+    }
+  }
+  for (int k = 0; k < callee.overwritten_count; ++k) {
+    const aten::TensorMeta& meta = tensor_in(arguments.operands.at(k))->meta;
+    const ValueId contents = graph_.result(call, meta.dtype, meta.device, meta.sizes, {~k, meta.layout.strides});
+    values.append(wrap({make_tensor(contents, meta, results[returned_count + k], {})}));
+  }
+  return values;
+}
+
+}  // namespace fusile::torch

@@ -1,0 +1,272 @@
+#include "fuse/materialize.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "graph/growth.h"
+#include "support/hash.h"
+#include "support/text.h"
+
+namespace fusile {
+namespace {
+
+/// Computing a value at more different indices than this would multiply through diamonds of views.
+constexpr size_t kMaxEvaluations = 12;
+/// A value that does not vary along the innermost loop is computed once for at most this many elements.
+constexpr double kMaxSharing = 16;
+/// Work that is repeated inside a memory-bound kernel is mostly hidden. This much of it shows.
+constexpr double kExposedWork = 0.5;
+/// A stored value must still be loaded at every use. That costs as much as loading a narrower one and widening it.
+constexpr double kReloadWork = 2;
+
+/// Loads that are consecutive along a shorter dimension than this are not far apart along another.
+constexpr int64_t kLongDimension = 16;
+constexpr double kManyElements = 1 << 16;
+
+/// One computation of a value: in the loops of `root`, at `index`.
+struct Evaluation {
+  ValueId root;
+  Shape index;
+  uint64_t guards = 0;  ///< tells apart the paths through the pieces of Cats
+  int growth = 1;       ///< of the index, on its way here
+  bool operator==(const Evaluation& other) const {
+    return root == other.root && index == other.index && guards == other.guards;
+  }
+};
+
+/// What it takes to compute one element of a value, counting the operands that nothing else uses.
+struct Upstream {
+  double work = 0;
+  double bytes = 0;
+  /// The long dimensions along which one or another of the loads is consecutive, a bit for each.
+  uint64_t inner_dims = 0;
+};
+
+double count_of(const Shape& sizes) { return static_cast<double>(element_count(sizes).hint()); }
+
+class RootChooser {
+ public:
+  RootChooser(const Graph& graph, const BufferAssignment& assignment, const Targets& targets, FusionPolicy& policy)
+      : graph_(graph),
+        assignment_(assignment),
+        targets_(targets),
+        policy_(policy),
+        evaluations_(graph.size()),
+        size_(graph.size()) {}
+
+  /// From the last node to the first, so that each one knows everywhere that it would be computed.
+  std::vector<bool> run() {
+    measure_upstream();
+    std::vector<bool> roots(graph_.size());
+    for (ValueId value = graph_.size() - 1; value >= 0; --value) {
+      std::vector<Evaluation> evaluations = std::move(evaluations_[value]);
+      const Materialization materialization = assignment_.materialization[value];
+      if (materialization == Materialization::Given ||
+          (evaluations.empty() && materialization != Materialization::Required))
+        continue;
+      roots[value] = materialization != Materialization::Optional || should_store(value, evaluations);
+      if (roots[value]) evaluations = {{value, index_variables(Role::Dim, loop_sizes(value))}};
+      for (const Evaluation& evaluation : evaluations) propagate(value, evaluation);
+    }
+    return roots;
+  }
+
+ private:
+  const Shape& loop_sizes(ValueId root) const {
+    return graph_[graph_[root].is<op::Reduce>() ? graph_[root].operands[0] : root].sizes;
+  }
+
+  /// Positions count too when they are cast, as all draws of one shape share theirs.
+  bool is_free(const Node& node) const {
+    return node.is<op::View>() || node.is<op::Constant>() || node.is<op::Iota>() ||
+           (node.applies(ScalarOp::Cast) && graph_[node.operands[0]].is<op::Iota>());
+  }
+
+  /// Its operand is the better one to store.
+  bool widens(const Node& node) const {
+    return node.applies(ScalarOp::Cast) && byte_size(graph_[node.operands[0]].dtype) < byte_size(node.dtype);
+  }
+
+  uint64_t inner_dim_of(ValueId value) const {
+    const Place& place = assignment_.places[value];
+    for (size_t dim = 0; dim < place.sizes.size(); ++dim) {
+      if (place.layout.strides[dim] == 1 && place.sizes[dim].hint() >= kLongDimension) return uint64_t{1} << dim;
+    }
+    return 0;
+  }
+
+  /// Some dimensions of the node's operand, as its own.
+  static uint64_t through(const Node& node, uint64_t dims) {
+    const auto* view = node.as<op::View>();
+    if (view == nullptr) return node.is<op::Apply>() ? dims : 0;
+    uint64_t own = 0;
+    for (size_t dim = 0; dim < view->map.size(); ++dim) {
+      const Expr& entry = view->map[dim];
+      if ((dims >> dim & 1) != 0 && entry.kind() == Expr::Kind::Variable && entry.role() == Role::Dim)
+        own |= uint64_t{1} << entry.id();
+    }
+    return own;
+  }
+
+  void measure_upstream() {
+    std::vector<int> users(graph_.size());
+    for (const Node& node : graph_.nodes) {
+      for (auto operand = node.operands.begin(); operand != node.operands.end(); ++operand) {
+        // x * x is one use.
+        users[*operand] += operand == node.operands.begin() || *operand != operand[-1] ? 1 : 0;
+      }
+    }
+    for (const Node& node : graph_.nodes) {
+      const auto* apply = node.as<op::Apply>();
+      Upstream own{apply != nullptr ? static_cast<double>(info(apply->op).work) : 0};
+      ValueId previous = -1;
+      for (const ValueId operand : node.operands) {
+        if (std::exchange(previous, operand) == operand) continue;
+        const Node& source = graph_[operand];
+        const bool is_loaded = assignment_.materialization[operand] != Materialization::Optional ||
+                               accumulates(source) || (users[operand] > 1 && !is_free(source));
+        const Upstream part =
+            is_loaded ? Upstream{1, static_cast<double>(byte_size(source.dtype))} : upstream_[operand];
+        // A broadcast operand is computed apart if that pays, and its bytes come from the cache.
+        const double share = std::min(1.0, count_of(source.sizes) / std::max(count_of(node.sizes), 1.0));
+        own.work += part.work * (node.is<op::Cat>() ? 1 : share);
+        own.bytes += part.bytes * share;
+        if (share == 1) own.inner_dims |= through(node, is_loaded ? inner_dim_of(operand) : part.inner_dims);
+      }
+      upstream_.push_back(own);
+    }
+  }
+
+  void propagate(ValueId value, const Evaluation& evaluation) {
+    const Node& node = graph_[value];
+    ++size_[evaluation.root];
+    for (int k = 0; k < node.operands.size(); ++k) {
+      const ValueId operand = node.operands[k];
+      if (assignment_.materialization[operand] == Materialization::Given) continue;
+      Evaluation next{evaluation.root, operand_index(graph_, node, k, evaluation.index), evaluation.guards};
+      next.growth = evaluation.growth * index_growth(node);
+      if (node.is<op::Cat>()) next.guards = mix(mix(next.guards, value), k);
+      if (const auto* gather = node.as<op::Gather>(); gather != nullptr && k == 0) {
+        for (const int dim : gather->dims)
+          next.index[dim] = Expr::variable(Role::Data, value, graph_[operand].sizes[dim]);
+      }
+      std::vector<Evaluation>& known = evaluations_[operand];
+      // Past the limit a value is stored whatever else is learnt, so there is no need to look for repeats.
+      if (known.size() > kMaxEvaluations || std::ranges::find(known, next) == known.end())
+        known.push_back(std::move(next));
+    }
+  }
+
+  /// How many elements are computed, and how many of those are distinct.
+  std::pair<double, double> volume(const Evaluation& evaluation) const {
+    const Shape& sizes = loop_sizes(evaluation.root);
+    std::vector<bool> varies(sizes.size());
+    for (const Expr& entry : evaluation.index) {
+      for (const Expr& variable : variables(entry)) {
+        if (variable.role() == Role::Dim) varies[variable.id()] = true;
+        if (variable.role() == Role::Data) std::fill(varies.begin(), varies.end(), true);
+      }
+    }
+    double distinct = 1;
+    for (size_t dim = 0; dim < sizes.size(); ++dim)
+      distinct *= varies[dim] ? static_cast<double>(sizes[dim].hint()) : 1;
+    double sharing = 1;
+    const Shape& strides = assignment_.places[evaluation.root].layout.strides;
+    const std::vector<int> order =
+        stride_order(graph_[evaluation.root].is<op::Updates>() ? contiguous_strides(sizes) : strides);
+    for (auto dim = order.rbegin(); dim != order.rend() && !varies[*dim]; ++dim)
+      sharing *= static_cast<double>(sizes[*dim].hint());
+    return {std::max(distinct, count_of(sizes) / std::clamp(sharing, 1.0, kMaxSharing)), distinct};
+  }
+
+  bool should_store(ValueId value, const std::vector<Evaluation>& evaluations) const {
+    const Node& node = graph_[value];
+    if (accumulates(node)) return true;
+    const auto multiplies = [&](const Evaluation& use) {
+      const Node& root = graph_[use.root];
+      return root.is<op::Reduce>() && root.as<op::Reduce>()->is_dot && root.operands[0] == value;
+    };
+    if (is_free(node) || std::ranges::any_of(evaluations, multiplies)) return false;
+    // The next view may multiply the growth once more.
+    if (std::ranges::any_of(evaluations, [](const Evaluation& use) { return use.growth > kMaxIndexGrowth / 4; }))
+      return true;
+    if (widens(node)) return false;
+    if (evaluations.size() > kMaxEvaluations) return true;
+    if (std::ranges::any_of(evaluations, [&](const Evaluation& use) { return size_[use.root] >= kMaxGroupNodes; }))
+      return true;
+
+    const double elements = count_of(node.sizes);
+    double computed = 0;
+    double read = 0;
+    bool merges_back = true;
+    for (const Evaluation& evaluation : evaluations) {
+      const auto [all, distinct] = volume(evaluation);
+      computed += all;
+      read += std::min(distinct, elements);
+      merges_back = merges_back && distinct == elements && count_of(loop_sizes(evaluation.root)) == elements;
+    }
+    // A reduction cannot tile, so it would gather one of two operands that disagree about their layout.
+    const bool gathers =
+        std::popcount(upstream_[value].inner_dims) > 1 && elements >= kManyElements &&
+        std::ranges::any_of(evaluations, [&](const Evaluation& use) { return graph_[use.root].is<op::Reduce>(); });
+    const bool repeats = computed > elements || gathers;
+    if (!repeats && (!policy_.keeps_record() || elements <= 1)) return false;
+
+    const TargetInfo machine = targets_(node.device)->info();
+    const Upstream& upstream = upstream_[value];
+    const double spared_work = std::max(0.0, upstream.work - kReloadWork);
+    const double recomputing = kExposedWork * (computed - elements) * spared_work / machine.additions_per_second +
+                               ((read - elements) * upstream.bytes +
+                                (gathers ? elements * byte_size(node.dtype) * machine.uncoalesced_penalty : 0)) /
+                                   machine.bytes_per_second;
+    // A root that its users read element for element can share a kernel with one of them.
+    const double storing =
+        merges_back ? read * byte_size(node.dtype) / machine.bytes_per_second
+                    : machine.launch_seconds + (elements + read) * byte_size(node.dtype) / machine.bytes_per_second;
+    // Storing what is computed once spares nothing that the model knows of, so it is the last thing to try.
+    const double impact = repeats ? std::max(storing, recomputing) : storing / 10;
+    return !policy_.should_fuse(FusionPolicy::Kind::Value, !repeats || recomputing <= storing, impact,
+                                [&] { return identify(value, evaluations); });
+  }
+
+  /// The value's last few operations. Equal layers of a model agree in those, though not in all that came before.
+  std::string ancestry(ValueId value, int depth) const {
+    constexpr size_t kMaxOperands = 3;
+    const Node& node = graph_[value];
+    if (assignment_.materialization[value] == Materialization::Given) {
+      return text(node.dtype, join(node.sizes), ';', join(assignment_.places[value].layout.strides));
+    }
+    std::string result = describe(node);
+    for (size_t k = 0; depth > 0 && k < std::min(node.operands.size(), kMaxOperands); ++k) {
+      result += text('(', ancestry(node.operands[k], depth - 1), ')');
+    }
+    return result;
+  }
+
+  FusionPolicy::Identity identify(ValueId value, const std::vector<Evaluation>& evaluations) const {
+    constexpr int kDepth = 3;
+    std::string identity = text("value ", ancestry(value, kDepth));
+    for (const Evaluation& use : evaluations) identity += text(" at ", join(use.index));
+    const Node& node = graph_[value];
+    return {fingerprint(identity), text(describe(node), " in ", assignment_.origin_of(graph_, value).name)};
+  }
+
+  const Graph& graph_;
+  const BufferAssignment& assignment_;
+  const Targets& targets_;
+  FusionPolicy& policy_;
+  std::vector<Upstream> upstream_;
+  std::vector<std::vector<Evaluation>> evaluations_;
+  /// By root: how many evaluations its kernel makes.
+  std::vector<int> size_;
+};
+
+}  // namespace
+
+std::vector<bool> choose_materialized(const Graph& graph, const BufferAssignment& assignment, const Targets& targets,
+                                      FusionPolicy& policy) {
+  return RootChooser(graph, assignment, targets, policy).run();
+}
+
+}  // namespace fusile

@@ -1,0 +1,277 @@
+#include "graph/text/verify.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "support/error.h"
+
+namespace fusile {
+namespace {
+
+using enum ScalarOp;
+
+/// More than any memory holds, and few enough that their bytes can be counted.
+constexpr int64_t kMaxElements = int64_t{1} << 56;
+
+/// The checks that depend on what the symbolic sizes are.
+class AtSizes {
+ public:
+  /// `values` are by id. Without any, each size has its example.
+  explicit AtSizes(std::span<const int64_t> values = {}) : values_(values) {}
+
+  /// With each symbolic size replaced. Unlike `evaluate`, it throws on overflow.
+  Expr fixed(const Expr& value) const {
+    return substitute(value, [&](const Expr& variable) -> std::optional<Expr> {
+      if (variable.role() != Role::Size) return {};
+      return values_.empty() ? variable.hint() : values_[variable.id()];
+    });
+  }
+
+  Shape fixed(Shape shape) const {
+    for (Expr& entry : shape) entry = fixed(entry);
+    return shape;
+  }
+
+  void verify_sizes(const Shape& sizes) const {
+    Shape nonzero = fixed(sizes);
+    for (Expr& size : nonzero) {
+      require(size.hint() >= 0, "the size ", size, " is negative");
+      size = max(size, 1);
+    }
+    require(element_count(nonzero).hint() <= kMaxElements, "[", join(sizes), "] has too many elements");
+  }
+
+  /// Returns the number of elements from the first to the last.
+  int64_t verify_strides(const Shape& sizes, const Shape& strides) const {
+    require(strides.size() == sizes.size(), "the sizes [", join(sizes), "] need ", sizes.size(), " strides");
+    for (const Expr& stride : fixed(strides)) require(stride.hint() >= 0, "the stride ", stride, " is negative");
+    const int64_t span = span_of(fixed(sizes), fixed(strides)).hint();
+    require(span <= kMaxElements, "the strides [", join(strides), "] reach too far");
+    return span;
+  }
+
+  void verify_divisors(const Expr& value) const {
+    if (value.kind() == Expr::Kind::FloorDiv || value.kind() == Expr::Kind::Mod)
+      require(fixed(value.operands()[1]) != 0, "the divisor ", value.operands()[1], " is zero");
+    for (const Expr& operand : value.operands()) verify_divisors(operand);
+  }
+
+  void verify_index(const Expr& index, const Expr& size) const {
+    verify_divisors(index);
+    const std::optional<bool> is_inside = stays_within(fixed(index), {0, fixed(size).hint() - 1});
+    require(is_inside.has_value(), "the index ", index, " cannot be shown to stay below ", size,
+            "; bound it with min and max");
+    require(*is_inside, "the index ", index, " leaves a dimension of ", size);
+  }
+
+ private:
+  std::span<const int64_t> values_;
+};
+
+void verify_dims(const std::vector<int>& dims, size_t rank) {
+  require(!dims.empty() && std::ranges::adjacent_find(dims, std::greater_equal()) == dims.end() && dims.back() < rank,
+          "the dimensions [", join(dims), "] must rise, and lie below ", rank);
+}
+
+class NodeVerifier : private AtSizes {
+ public:
+  NodeVerifier(const Graph& graph, const Node& node, AtSizes sizes) : AtSizes(sizes), graph_(graph), node_(node) {}
+
+  void operator()(const op::Input& input) const {
+    takes(0);
+    verify_strides(node_.sizes, input.strides);
+  }
+  void operator()(const op::Constant& /*constant*/) const { takes(0); }
+  void operator()(const op::Iota& iota) const {
+    if (!is_empty(fixed(node_.sizes))) verify_divisors(iota.value);
+    takes(0);
+    require(node_.dtype == DType::Int64, "an iota is i64");
+  }
+  void operator()(const op::Apply& apply) const {
+    takes(info(apply.op).arity);
+    const DType dtype = graph_[node_.operands.back()].dtype;
+    for (int k = 0; k < node_.operands.size(); ++k) {
+      require(operand(k).sizes == node_.sizes, "operand ", k, " has the sizes [", join(operand(k).sizes),
+              "]; a view can broadcast it");
+      const DType expected = apply.op == Select && k == 0 ? DType::Bool : dtype;
+      require(operand(k).dtype == expected, "operand ", k, " is ", operand(k).dtype, ", not ", expected);
+    }
+    require(is_defined_on(apply.op, dtype), info(apply.op).name, " is not defined on ", dtype);
+    const bool fits = apply.op == Cast      ? !is_float8(node_.dtype)
+                      : apply.op == Bitcast ? byte_size(node_.dtype) == byte_size(dtype) && node_.dtype != DType::Bool
+                                            : node_.dtype == (is_comparison(apply.op) ? DType::Bool : dtype);
+    require(fits, info(apply.op).name, " of ", dtype, " cannot give ", node_.dtype);
+  }
+  void operator()(const op::View& view) const {
+    keeps_dtype(1);
+    verify_map(view.map, operand(0).sizes, {});
+  }
+  void operator()(const op::Gather& gather) const {
+    verify_indexing(gather, node_.operands.empty() ? Shape() : operand(0).sizes);
+  }
+  void operator()(const op::Cat& cat) const {
+    require(cat.dim < node_.sizes.size() && node_.operands.size() >= 2,
+            "a cat needs two or more pieces, and a dimension that they have");
+    Expr length = 0;
+    for (int k = 0; k < node_.operands.size(); ++k) {
+      Shape sizes = operand(k).sizes;
+      require(sizes.size() == node_.sizes.size() && operand(k).dtype == node_.dtype, "piece ", k,
+              " has another rank or type");
+      length += fixed(std::exchange(sizes[cat.dim], node_.sizes[cat.dim]));
+      require(sizes == node_.sizes, "piece ", k, " differs in another dimension");
+    }
+    require(length == fixed(node_.sizes[cat.dim]), "the pieces come to ", length, " along dimension ", cat.dim);
+  }
+  void operator()(const op::Reduce& reduce) const {
+    keeps_dtype(1);
+    verify_combine(reduce.combine);
+    Shape sizes = operand(0).sizes;
+    verify_dims(reduce.dims, sizes.size());
+    for (const int dim : reduce.dims)
+      require(std::exchange(sizes[dim], 1) != 1, "dimension ", dim, " has nothing to reduce");
+    require(sizes == node_.sizes, "its sizes must be [", join(sizes), "]");
+    if (!reduce.is_dot) return;
+    require(reduce.combine == Add && node_.dtype == DType::Float32 && operand(0).applies(Mul),
+            "a contraction adds products of f32");
+  }
+  void operator()(const op::Scan& scan) const {
+    keeps_dtype(1);
+    verify_combine(scan.combine);
+    verify_dims({scan.dim}, node_.sizes.size());
+    require(operand(0).sizes == node_.sizes && node_.sizes[scan.dim] != 1,
+            "a scan keeps the sizes, and runs along one that is not 1");
+  }
+  void operator()(const op::Scatter& /*scatter*/) const {
+    keeps_dtype(2);
+    const auto* updates = operand(1).as<op::Updates>();
+    require(updates != nullptr && operand(1).dtype == node_.dtype, "operand 1 must be updates of ", node_.dtype);
+    require(operand(0).sizes == node_.sizes && updates->target_sizes == node_.sizes,
+            "a scatter has the sizes of its base and its target");
+  }
+  void operator()(const op::Updates& updates) const {
+    verify_sizes(updates.target_sizes);
+    verify_indexing(updates.where, updates.target_sizes);
+    require(operand(0).sizes == node_.sizes, "updates have the sizes of their values");
+    if (updates.combine) verify_combine(*updates.combine, is_half(node_.dtype) ? DType::Float32 : node_.dtype);
+  }
+  void operator()(const op::Reinterpret& how) const {
+    takes(1);
+    const int64_t bytes = verify_strides(operand(0).sizes, how.operand_strides) * byte_size(operand(0).dtype);
+    const int64_t span = verify_strides(node_.sizes, how.layout.strides);
+    const int64_t offset = fixed(how.layout.offset).hint();
+    require(span == 0 || (offset >= 0 && offset <= bytes / byte_size(node_.dtype) - span),
+            "it reaches outside its operand's memory");
+  }
+  void operator()(const op::Call& call) const {
+    require(node_.dtype == DType::Opaque && node_.sizes.empty(), "a call is opaque[]");
+    require(call.operand_strides.size() == node_.operands.size(), "a call has strides for each operand");
+    for (int k = 0; k < node_.operands.size(); ++k) verify_strides(operand(k).sizes, call.operand_strides[k]);
+  }
+  void operator()(const op::Result& result) const {
+    takes(1);
+    require(operand(0).is<op::Call>(), "its operand must be a call");
+    verify_strides(node_.sizes, result.strides);
+    if (result.position >= 0) return;
+    const std::vector<ValueId>& given = operand(0).operands;
+    require(~result.position < given.size() && graph_[given[~result.position]].dtype == node_.dtype &&
+                fixed(graph_[given[~result.position]].sizes) == fixed(node_.sizes),
+            "the call has no such operand to overwrite");
+  }
+
+ private:
+  const Node& operand(int k) const { return graph_[node_.operands[k]]; }
+  void takes(size_t count) const {
+    require(node_.operands.size() == count, "it takes ", count, count == 1 ? " operand" : " operands", ", not ",
+            node_.operands.size());
+  }
+  void keeps_dtype(size_t count) const {
+    takes(count);
+    require(operand(0).dtype == node_.dtype, "its type must be ", operand(0).dtype);
+  }
+
+  void verify_combine(ScalarOp op) const { verify_combine(op, node_.dtype); }
+  static void verify_combine(ScalarOp op, DType dtype) {
+    const bool combines =
+        dtype == DType::Bool ? op == And || op == Or : op == Add || op == Mul || op == Min || op == Max;
+    require(combines && is_defined_on(op, dtype), info(op).name, " cannot combine ", dtype);
+  }
+
+  void verify_map(const Shape& map, const Shape& sizes, const std::vector<int>& indexed) const {
+    require(map.size() == sizes.size(), "the map needs ", sizes.size(), " indices");
+    for (int dim = 0; dim < map.size(); ++dim) {
+      if (std::ranges::binary_search(indexed, dim)) {
+        require(map[dim] == 0, "the map must hold 0 for dimension ", dim);
+      } else if (!is_empty(fixed(node_.sizes))) {
+        verify_index(map[dim], sizes[dim]);
+      }
+    }
+  }
+
+  void verify_indexing(const op::Gather& how, const Shape& sizes) const {
+    keeps_dtype(1 + how.dims.size());
+    verify_dims(how.dims, sizes.size());
+    verify_map(how.map, sizes, how.dims);
+    for (int k = 1; k < node_.operands.size(); ++k) {
+      require(operand(k).dtype == DType::Int64 && operand(k).sizes == node_.sizes, "operand ", k, " must be i64[",
+              join(node_.sizes), "]");
+    }
+  }
+
+  const Graph& graph_;
+  const Node& node_;
+};
+
+bool is_value(const Node& node) { return !node.is<op::Call>() && !node.is<op::Updates>(); }
+
+}  // namespace
+
+void verify(const Graph& graph, const Node& node) {
+  AtSizes().verify_sizes(node.sizes);
+  const bool is_outside = node.is<op::Input>() || node.is<op::Call>() || node.is<op::Result>();
+  require(node.dtype != DType::Opaque || (is_outside && node.sizes.empty()),
+          "only an input, a call or its result can be opaque, and it has no sizes");
+  for (int k = 0; k < node.operands.size() && !node.is<op::Result>(); ++k) {
+    const Node& operand = graph[node.operands[k]];
+    require(is_value(operand) || (node.is<op::Scatter>() && k == 1), "operand ", k, " is not a value");
+    require(is_outside || (operand.dtype != DType::Opaque && operand.device == node.device), "operand ", k,
+            " is opaque, or on another device");
+  }
+  if (node.eager_strides) AtSizes().verify_strides(node.sizes, *node.eager_strides);
+  std::visit(NodeVerifier(graph, node, AtSizes()), node.op);
+}
+
+void verify_at_sizes(const Graph& graph, std::span<const int64_t> sizes) {
+  const AtSizes at(sizes);
+  for (const auto& [violation, message] : graph.signature.asserts) require(at.fixed(violation).hint() <= 0, message);
+  for (const Node& node : graph.nodes) try {
+      at.verify_sizes(node.sizes);
+      std::visit(NodeVerifier(graph, node, at), node.op);
+    } catch (const Error& error) {
+      throw Error(text("with the sizes [", join(sizes), "], in ", describe(node), ": ", error.what()));
+    }
+}
+
+void verify(const Graph& graph, const GraphSignature::Output& output) {
+  const Node& node = graph[output.value];
+  require(is_value(node), "an output must be a value");
+  const int64_t span = AtSizes().verify_strides(node.sizes, output.layout.strides);
+  const int64_t offset = AtSizes().fixed(output.layout.offset).hint();
+  require(offset <= kMaxElements && offset >= (output.input ? -kMaxElements : 0),
+          "its offset lies outside its storage");
+  require(!output.input || graph[*output.input].is<op::Input>(), "an output can lie only in an input, or in a storage");
+  if (!output.input || span == 0) return;
+  const Node& input = graph[*output.input];
+  const int64_t room = AtSizes().verify_strides(input.sizes, input.as<op::Input>()->strides);
+  require((offset + span) * byte_size(node.dtype) <= room * byte_size(input.dtype),
+          "it reaches past the end of its input");
+}
+
+void verify(const Graph& graph, const GraphSignature::Mutation& mutation) {
+  const Node& input = graph[mutation.input];
+  const Node& value = graph[mutation.value];
+  require(input.is<op::Input>() && input.dtype != DType::Opaque, "only an input tensor can be updated");
+  require(is_value(value) && value.dtype == input.dtype && value.device == input.device && value.sizes == input.sizes,
+          "the new value must be ", input.device, ' ', input.dtype, '[', join(input.sizes), ']');
+}
+
+}  // namespace fusile

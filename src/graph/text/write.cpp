@@ -1,0 +1,76 @@
+#include <algorithm>
+#include <utility>
+
+#include "graph/text/text_form.h"
+#include "support/text.h"
+
+namespace fusile {
+namespace {
+
+std::string in_quotes(std::string_view words) {
+  std::string result = "\"";
+  for (const char letter : words) {
+    if (letter == '"' || letter == '\\') result += '\\';
+    result += static_cast<unsigned char>(letter) < ' ' ? ' ' : letter;
+  }
+  return result + '"';
+}
+
+std::string describe_call(const op::Call& call) {
+  std::string result = text("opaque[] call ", in_quotes(call.name));
+  for (const Shape& strides : call.operand_strides) result += text(" strides [", join(strides), ']');
+  if (!call.sizes_read.empty()) result += text(" reads [", join(call.sizes_read), ']');
+  if (!call.sizes_bound.empty()) result += text(" binds [", join(call.sizes_bound), ']');
+  for (const auto& [holds, word] : {std::pair(call.needs_exact_strides, " exact"),
+                                    {call.has_effects, " effects"},
+                                    {call.waits, " waits"},
+                                    {call.fills_result, " fills"}}) {
+    if (holds) result += word;
+  }
+  return result;
+}
+
+}  // namespace
+
+std::map<int, Expr> sizes_in(const Graph& graph) {
+  std::map<int, Expr> sizes;
+  const auto note = [&](const Expr& expr) {
+    for (const Expr& variable : variables(expr)) {
+      if (variable.role() == Role::Size) sizes.try_emplace(variable.id(), variable);
+    }
+  };
+  for (Node node : graph.nodes) {
+    for_each_expr(node, note);
+    if (node.eager_strides) std::ranges::for_each(*node.eager_strides, note);
+  }
+  for (const GraphSignature::Output& output : graph.signature.outputs) {
+    std::ranges::for_each(output.layout.strides, note);
+    note(output.layout.offset);
+  }
+  for (const GraphSignature::RuntimeAssert& assertion : graph.signature.asserts) note(assertion.violation);
+  return sizes;
+}
+
+std::string write_graph(const Graph& graph) {
+  std::string result = text("fusile-graph ", kTextVersion, '\n');
+  for (const auto& [id, size] : sizes_in(graph)) {
+    result += text("size ", size, " in [", size.range().min, ", ", size.range().max, "] like ", size.hint(), '\n');
+  }
+  int origin = -1;
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    const Node& node = graph[value];
+    if (node.origin >= 0 && std::exchange(origin, node.origin) != node.origin)
+      result += text("operator ", in_quotes(graph.origins[origin].name), '\n');
+    result += text('%', value, " = ", node.device, ' ',
+                   node.is<op::Call>() ? describe_call(*node.as<op::Call>()) : describe(node));
+    if (node.is<op::Result>() && node.as<op::Result>()->may_alias) result += " aliases";
+    for (const ValueId operand : node.operands) result += text(" %", operand);
+    result += node.eager_strides ? text(" prefer [", join(*node.eager_strides), "]\n") : "\n";
+  }
+  result += to_text(graph.signature);
+  for (const auto& [violation, message] : graph.signature.asserts)
+    result += text("require ", violation, " <= 0 ", in_quotes(message), '\n');
+  return result;
+}
+
+}  // namespace fusile

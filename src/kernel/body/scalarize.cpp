@@ -1,0 +1,167 @@
+#include "kernel/body/scalarize.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+#include "support/hash.h"
+#include "support/overloaded.h"
+
+namespace fusile {
+namespace {
+
+/// The CheckedIndex terms that an expression reads.
+std::vector<TermId> indices_in(const Expr& expr) {
+  std::vector<TermId> terms;
+  if (!expr.mentions(Role::Data)) return terms;
+  for (const Expr& variable : variables(expr)) {
+    if (variable.role() == Role::Data) terms.push_back(variable.id());
+  }
+  return terms;
+}
+
+Shape key_of(Term& term) {
+  Shape key{static_cast<int64_t>(term.op.index()), static_cast<int64_t>(term.dtype), term.guard};
+  key.insert(key.end(), term.operands.begin(), term.operands.end());
+  if (const Expr* expr = expr_of(term)) key.push_back(*expr);
+  key.emplace_back(std::visit(
+      Overloaded{
+          [&](const term::Constant& constant) { return static_cast<int64_t>(to_bits(constant.value, term.dtype)); },
+          [](const term::Load& load) { return int64_t{load.buffer}; },
+          [](const term::CheckedIndex& how) { return int64_t{how.wraps}; },
+          [](const term::Apply& apply) { return static_cast<int64_t>(apply.op); },
+          [](const term::Scan& scan) { return static_cast<int64_t>(scan.combine); },
+          [](const term::Reduce& reduce) { return static_cast<int64_t>(reduce.combine); },
+          [](const auto&) { return int64_t{0}; },
+      },
+      term.op));
+  return key;
+}
+
+}  // namespace
+
+size_t Scalarizer::ShapeHash::operator()(const Shape& shape) const {
+  uint64_t hash = 0;
+  for (const Expr& entry : shape) hash = mix(hash, entry.hash());
+  return hash;
+}
+
+TermId Scalarizer::add(Term term) {
+  const auto [entry, is_new] = shared_.try_emplace(key_of(term), static_cast<TermId>(terms_.size()));
+  if (is_new) terms_.push_back(std::move(term));
+  return entry->second;
+}
+
+TermId Scalarizer::scalarize(ValueId value, const Shape& index, TermId guard) {
+  Shape key = index;
+  key.insert(key.end(), {value, guard});
+  if (const auto found = scalarized_.find(key); found != scalarized_.end()) return found->second;
+  const TermId term = compute(value, index, guard);
+  scalarized_.emplace(std::move(key), term);
+  return term;
+}
+
+TermId Scalarizer::accumulate(ValueId value, const Shape& operand_index) {
+  const Node& node = graph_[value];
+  const TermId operand = scalarize(node.operands[0], operand_index);
+  if (const auto* scan = node.as<op::Scan>())
+    return accumulated_[value] = add({term::Scan{scan->combine}, node.dtype, {operand}});
+  return accumulated_[value] =
+             add({term::Reduce{node.as<op::Reduce>()->combine, node.as<op::Reduce>()->is_dot}, node.dtype, {operand}});
+}
+
+std::pair<Shape, TermId> Scalarizer::update(const Node& updates, const Shape& index) {
+  const op::Updates& how = *updates.as<op::Updates>();
+  Shape target = how.where.map;
+  for (Expr& entry : target) entry = substitute(entry, Role::Dim, index);
+  Term checked = check_indices(updates, how.where, how.target_sizes, index, kNoTerm, target);
+  checked.operands[0] = scalarize(updates.operands[0], index);
+  return {target, add(std::move(checked))};
+}
+
+TermId Scalarizer::compute(ValueId value, const Shape& index, TermId guard) {
+  const Node& node = graph_[value];
+  return std::visit(
+      Overloaded{
+          [&](const op::Input& input) {
+            const Expr offset = dot(index, input.strides);
+            reads_.push_back({value, offset});
+            return add({term::Load{input.position, offset}, node.dtype, indices_in(offset), guard});
+          },
+          [&](const op::Constant& constant) {
+            return add({term::Constant{constant.value}, node.dtype});
+          },
+          [&](const op::Iota& iota) {
+            const Expr number = substitute(iota.value, Role::Dim, index);
+            return add({term::Index{number}, node.dtype, indices_in(number)});
+          },
+          [&](const op::Apply& apply) {
+            Term term{term::Apply{apply.op}, node.dtype};
+            for (const ValueId operand : node.operands) term.operands.push_back(scalarize(operand, index, guard));
+            if (is_integer_division(apply.op, node.dtype)) term.guard = guard;
+            return apply.op == ScalarOp::Copy ? term.operands[0] : add(std::move(term));
+          },
+          [&](const op::View&) { return scalarize(node.operands[0], operand_index(graph_, node, 0, index), guard); },
+          [&](const op::Gather&) { return gather(node, index, guard); },
+          [&](const op::Cat&) { return cat(node, index, guard); },
+          [&](const op::Updates&) { return update(node, index).second; },
+          [&](const auto&) {
+            FUSILE_CHECK(accumulates(node), "no kernel computes ", describe(node));
+            reads_.push_back({value, flatten_index(index, node.sizes)});
+            const auto found = accumulated_.find(value);
+            if (found != accumulated_.end()) return found->second;
+            return add({term::Constant{convert(int64_t{0}, node.dtype)}, node.dtype});
+          },
+      },
+      node.op);
+}
+
+Term Scalarizer::check_indices(const Node& node, const op::Gather& how, const Shape& bounds, const Shape& index,
+                               TermId guard, Shape& target) {
+  Term checked{term::Apply{ScalarOp::Copy}, node.dtype, {kNoTerm}};
+  for (size_t k = 0; k < how.dims.size(); ++k) {
+    const Expr& bound = bounds[how.dims[k]];
+    const TermId raw = scalarize(node.operands[k + 1], index, guard);
+    checked.operands.push_back(add({term::CheckedIndex{bound, how.wraps}, DType::Int64, {raw}, guard}));
+    target[how.dims[k]] = Expr::variable(Role::Data, checked.operands.back(), bound);
+  }
+  return checked;
+}
+
+TermId Scalarizer::gather(const Node& node, const Shape& index, TermId guard) {
+  const ValueId source = node.operands[0];
+  Shape source_index = operand_index(graph_, node, 0, index);
+  Term checked = check_indices(node, *node.as<op::Gather>(), graph_[source].sizes, index, guard, source_index);
+  checked.operands[0] = scalarize(source, source_index, guard);
+  return add(std::move(checked));
+}
+
+TermId Scalarizer::non_negative(const Expr& value) {
+  return known_at_most(0, value) ? kNoTerm : add({term::NonNegative{value}, DType::Bool, indices_in(value)});
+}
+
+TermId Scalarizer::both(TermId left, TermId right) {
+  if (left == kNoTerm || right == kNoTerm) return std::max(left, right);
+  return add({term::Apply{ScalarOp::And}, DType::Bool, {left, right}});
+}
+
+TermId Scalarizer::cat(const Node& node, const Shape& index, TermId guard) {
+  const int dim = node.as<op::Cat>()->dim;
+  const Expr& position = index[dim];
+  TermId result = kNoTerm;
+  Expr end = 0;
+  for (int piece = 0; piece < node.operands.size(); ++piece) {
+    const Expr start = end;
+    end += graph_[node.operands[piece]].sizes[dim];
+    if (known_at_most(end, position) || known_at_most(position + 1, start)) continue;
+    // Under a guard, the position is within the whole, so the outer ends need no test.
+    const TermId from_start = piece == 0 ? kNoTerm : non_negative(position - start);
+    const TermId before_end = piece + 1 == node.operands.size() ? kNoTerm : non_negative(end - 1 - position);
+    const TermId inside = both(guard, both(from_start, before_end));
+    const TermId value = scalarize(node.operands[piece], operand_index(graph_, node, piece, index), inside);
+    const bool is_first = result == kNoTerm || from_start == kNoTerm;
+    result = is_first ? value : add({term::Apply{ScalarOp::Select}, node.dtype, {from_start, value, result}});
+  }
+  return result != kNoTerm ? result : add({term::Constant{convert(int64_t{0}, node.dtype)}, node.dtype});
+}
+
+}  // namespace fusile

@@ -1,0 +1,33 @@
+#include "kernel/code/strided_load.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace fusile {
+
+Reg load_strided(CodeBuilder& code, int buffer, const Expr& offset, Reg mask) {
+  constexpr int64_t kMaxStride = 4;
+  // Few processors can mask the loads of narrower elements.
+  if (!offset.mentions(Role::Lane) || byte_size(code.buffer(buffer).dtype) < 4) return kNoReg;
+  const std::vector<Expr> all = variables(offset);
+  const Expr lane = *std::ranges::find(all, Role::Lane, &Expr::role);
+  const std::optional<Linear> linear = linear_in(offset, lane);
+  const auto stride =
+      static_cast<int>(std::clamp<int64_t>(linear ? linear->coefficient.constant().value_or(0) : 0, 0, kMaxStride + 1));
+  if (stride < 2 || stride > kMaxStride || code.type(code.index(linear->rest)).lanes > 1) return kNoReg;
+
+  const auto lanes = static_cast<int>(lane.extent().hint());
+  const auto width = static_cast<int>(std::bit_ceil<unsigned>(lanes * stride));
+  std::vector<int> wanted(lanes);
+  std::vector<int> owners(width, lanes);  // past the mask's lanes come false ones
+  for (int i = 0; i < lanes; ++i) {
+    wanted[i] = i * stride;
+    owners[wanted[i]] = i;
+  }
+  const auto everywhere = [&](bool truth) { return code.constant(int64_t{truth}, {DType::Bool, lanes}); };
+  const Reg spread =
+      code.shuffle({mask == kNoReg ? everywhere(true) : code.widen(mask, lanes), everywhere(false)}, owners);
+  return code.shuffle({code.load(buffer, linear->rest + CodeBuilder::lane(width), spread)}, wanted);
+}
+
+}  // namespace fusile

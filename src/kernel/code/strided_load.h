@@ -1,0 +1,11 @@
+#pragma once
+
+#include "kernel/code/builder.h"
+
+namespace fusile {
+
+/// A load whose lanes lie two, three or four elements apart, as one wider masked load and a shuffle. On a CPU that is
+/// several times faster than a gather. kNoReg for any other offset, and for elements of under four bytes.
+Reg load_strided(CodeBuilder& code, int buffer, const Expr& offset, Reg mask);
+
+}  // namespace fusile

@@ -1,0 +1,107 @@
+#include "kernel/schedule/tiles.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace fusile {
+namespace {
+
+/// Accesses that agree on a run of this many bytes already use whole cache lines.
+constexpr int64_t kLongRunBytes = 128;
+
+constexpr std::array kKnobNames{"tile_0", "tile_1", "tile_common", "tile_rest"};
+
+Tiles::Lengths lengths_in(const Schedule& schedule) {
+  Tiles::Lengths lengths{};
+  std::ranges::transform(kKnobNames, lengths.begin(), [&](const char* name) { return schedule.knobs.at(name); });
+  return lengths;
+}
+
+int64_t round_up(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(value, 1))); }
+int64_t round_down(int64_t value) {
+  return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1)));
+}
+
+/// All of the extent if it is not much more than `wanted`, else `wanted` or, if that wastes much less, half of it.
+int64_t fit(const Expr& extent, int64_t wanted) {
+  const int64_t hint = std::max<int64_t>(extent.hint(), 1);
+  if (extent.constant() && 2 * hint <= 3 * wanted) return hint;
+  const int64_t length = std::min(wanted, round_up(hint));
+  const auto covered = [&](int64_t step) { return (hint + step - 1) / step * step; };
+  return length >= 64 && 8 * covered(length / 2) < 7 * covered(length) ? length / 2 : length;
+}
+
+}  // namespace
+
+Tiles::Tiles(const Body& body, const Transposition& transposition, const Lengths& lengths)
+    : axes_{transposition.sides[0].axes, transposition.sides[1].axes, transposition.common, transposition.rest} {
+  for (int dimension = 0; dimension < 4; ++dimension) {
+    extents_[dimension] = element_count(extents(body, axes_[dimension]));
+    const int64_t longest = std::max<int64_t>(extents_[dimension].range().max, 1);
+    lengths_[dimension] = std::clamp<int64_t>(lengths[dimension], 1, longest);
+  }
+}
+
+Tiles::Tiles(const Body& body, const Transposition& transposition, const Schedule& schedule)
+    : Tiles(body, transposition, lengths_in(schedule)) {}
+
+Schedule Tiles::schedule() const {
+  Schedule schedule{std::string(kKind)};
+  for (int dimension = 0; dimension < 4; ++dimension) schedule.knobs[kKnobNames[dimension]] = lengths_[dimension];
+  return schedule;
+}
+
+Expr Tiles::count() const {
+  Expr count = 1;
+  for (int dimension = 0; dimension < 4; ++dimension) count *= ceil_div(extents_[dimension], lengths_[dimension]);
+  return count;
+}
+
+Shape Tiles::origin(const Expr& number, int side) const {
+  const std::array<int, 4> order = walk(side);
+  Shape grid;
+  for (const int dimension : order) grid.push_back(ceil_div(extents_[dimension], lengths_[dimension]));
+  const Shape place = unflatten_index(number, grid);
+  Shape origin(4);
+  for (int i = 0; i < 4; ++i) origin[order[i]] = grid[i] == 1 ? 0 : place[i] * lengths_[order[i]];
+  return origin;
+}
+
+Tiles::Lengths fit_tile(const Body& body, const Transposition& transposition, int64_t points, int side, int64_t width) {
+  const Tiles whole(body, transposition, Tiles::Lengths{1, 1, 1, 1});
+  Tiles::Lengths lengths{};
+  const auto take = [&](int dimension, int64_t wanted) {
+    lengths[dimension] = fit(whole.extent(dimension), wanted);
+    // To the nearest power of two, so that the tile ends up within a factor of 1.5 of what was asked for.
+    points = round_down(points * 3 / 2 / lengths[dimension]);
+  };
+  take(Tiles::kCommon, points);
+  // The common axes count towards the width, though a side should keep enough points for a vector.
+  width = std::min(round_down(width * 3 / 2 / lengths[Tiles::kCommon]), points);
+  width = std::max<int64_t>(width, std::min<int64_t>(points, 8));
+  // A short side goes first, and leaves its share to the other.
+  const int first = whole.extent(1 - side).hint() < points / width ? 1 - side : side;
+  take(first, first == side ? width : points / width);
+  take(1 - first, points);
+  take(Tiles::kRest, whole.extent(1 - first).hint() <= lengths[1 - first] ? points : 1);
+  return lengths;
+}
+
+Schedule tiled_or(Schedule plain, const Body& body,
+                  const std::function<std::variant<Schedule, Refusal>(const Transposition&)>& choose) {
+  const std::optional<Transposition> transposition = find_transposition(body);
+  if (!transposition) return plain;
+  const Access& heaviest = transposition->sides[0].accesses[0];
+  const int64_t common_bytes =
+      element_count(extents(body, transposition->common)).hint() * byte_size(body.buffers[heaviest.buffer].dtype);
+  const auto chosen = common_bytes >= kLongRunBytes
+                          ? Refusal{"the innermost dimension is shared, and fills cache lines"}
+                          : choose(*transposition);
+  if (const auto* schedule = std::get_if<Schedule>(&chosen)) return *schedule;
+  plain.remark = "not transposed: " + std::get<Refusal>(chosen).reason;
+  return plain;
+}
+
+std::vector<Tiles::Lengths> spread_of_tiles() { return {{4, 4, 64, 1}, {8, 3, 2, 2}, {16, 32, 3, 1}, {7, 6, 4, 8}}; }
+
+}  // namespace fusile

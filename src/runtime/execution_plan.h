@@ -1,0 +1,83 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "fuse/plan/plan.h"
+#include "index/numbers.h"
+#include "runtime/host.h"
+
+namespace fusile {
+
+/// A plan with all that can be decided before a call decided: where each storage comes from, when it is freed, and
+/// every number that does not depend on a symbolic size.
+struct ExecutionPlan {
+  /// A Place, as the tensor that a library call or the caller sees.
+  struct Tensor {
+    StorageId storage = -1;
+    DType dtype = DType::Opaque;
+    Numbers numbers;  ///< the sizes, the strides, and the offset in bytes
+    /// It is the very tensor that holds the storage, so it needs no view.
+    bool whole = false;
+  };
+
+  struct Memory {
+    enum class Source : uint8_t {
+      Given,   ///< by the caller or by a library call
+      Host,    ///< allocated as `holder`
+      Pooled,  ///< a CPU temporary
+    };
+    Source source = Source::Given;
+    Device device;
+    Expr elements;  ///< of the dtype of `holder`
+    Tensor holder;
+    bool used_by_kernels = false;
+    bool written = false;
+    bool viewed = false;  ///< as a tensor that is not `whole`
+  };
+
+  struct Launch {
+    int source;
+    std::vector<StorageId> buffers;
+    Numbers byte_offsets;
+    Numbers sizes;
+    std::string name;  ///< for profilers
+  };
+
+  struct Call {
+    std::string name;
+    std::shared_ptr<const LibraryCall> callee;
+    LibraryCall::Traits traits;
+    std::vector<Tensor> operands;
+    std::vector<std::pair<int, Tensor>> results;  ///< those that are used, with their positions
+  };
+
+  struct Step {
+    std::variant<Launch, Call> work;
+    std::vector<StorageId> allocates = {};                    ///< before the work
+    std::vector<StorageId> frees = {};                        ///< after it
+    std::vector<GraphSignature::RuntimeAssert> asserts = {};  ///< of the sizes that it binds
+    std::vector<std::pair<int, Tensor>> probes = {};          ///< what it has written, by the numbers of the signature
+    /// Before `frees`: a storage among those, and the one of the next step that takes its memory over.
+    std::vector<std::pair<StorageId, StorageId>> recycled = {};
+  };
+
+  std::vector<Memory> storages;
+  std::vector<StorageId> inputs;                       ///< by position; -1 if nothing reads it
+  std::vector<GraphSignature::RuntimeAssert> asserts;  ///< of the sizes that are known from the start
+  /// Inputs that the program writes, and those that it only reads. Nothing keeps a caller from passing overlapping
+  /// ones.
+  std::vector<StorageId> mutated_inputs;
+  std::vector<StorageId> read_inputs;
+  std::vector<Step> steps;
+  /// Storages of outputs that no step touches, such as empty ones.
+  std::vector<StorageId> allocates_last;
+  std::vector<Tensor> outputs;
+};
+
+/// Computes liveness. `inputs` are the graph's Input nodes.
+ExecutionPlan plan_execution(const Plan& plan, std::span<const Node> inputs);
+
+}  // namespace fusile
