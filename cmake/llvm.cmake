@@ -1,10 +1,10 @@
 # Defines fusile_llvm: the parts of the distribution's LLVM that the CPU back end needs, linked statically and hidden, so
-# that they can share a process with another copy of LLVM. Set LLVM_CONFIG to choose a version.
+# that they can share a process with another copy of LLVM. The newest knows the most CPUs; set LLVM_CONFIG to choose.
 set(llvm_oldest 14)
-set(llvm_config_names llvm-config)
 foreach(version RANGE 30 ${llvm_oldest} -1)
   list(APPEND llvm_config_names llvm-config-${version})
 endforeach()
+list(APPEND llvm_config_names llvm-config)
 
 # llvm-config also comes without the headers and static libraries, which are in another package.
 function(is_usable_llvm result program)
