@@ -1,9 +1,6 @@
 #pragma once
 
-#include <memory>
-
-#include "graph/graph.h"
-#include "runtime/program.h"
+#include "lower.h"
 
 namespace fusile {
 
@@ -14,14 +11,10 @@ std::shared_ptr<const Target> native_target(Device device);
 void release_unused_memory();
 
 /// Makes a graph's plan, as `make_plan` does.
-using Planner = std::function<Plan(Graph graph, const Targets& targets)>;
+using Planner = std::function<Plan(Graph graph, const CompileOptions& options)>;
 
-/// Writes the graph to a file, and says that `fusile <command> <file>` reproduces the error.
-InternalError with_reproduction(const InternalError& error, const Graph& graph, std::string_view command);
-
-/// Compiles a graph, whose signature is complete, into a program. An InternalError names a file with the graph.
-Program compile(
-    const Graph& graph, const Targets& targets = native_target, const Interruption& interruption = [] {},
-    const Planner& planner = make_plan);
+/// Compiles a graph, whose signature is complete. An InternalError names a file with the graph.
+CompiledProgram compile(Graph graph, const CompileOptions& options = {native_target},
+                        const Planner& planner = make_plan);
 
 }  // namespace fusile

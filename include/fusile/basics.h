@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <stdexcept>
 
@@ -30,7 +31,7 @@ struct Device {
   Kind kind = Kind::Cpu;
   int index = 0;
 
-  bool operator==(const Device&) const = default;
+  auto operator<=>(const Device&) const = default;
 };
 
 /// A failure that the caller caused or can act on.

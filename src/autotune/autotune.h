@@ -2,6 +2,7 @@
 
 #include "autotune/products.h"
 #include "autotune/timer.h"
+#include "lower.h"
 #include "support/cache.h"
 
 namespace fusile::autotune {
@@ -36,7 +37,7 @@ std::string identity_of(const Graph& graph);
 std::string hardware_of(const Graph& graph, const Targets& targets);
 
 /// Finds out by measurement where the cost model and the heuristics are wrong about the graph.
-Decisions search(const Graph& graph, const Targets& targets, const Settings& settings,
+Decisions search(const Graph& graph, const CompileOptions& options, const Settings& settings,
                  std::span<const RivalProducts> products = {});
 
 struct Replay {
@@ -44,7 +45,7 @@ struct Replay {
   /// The decisions that say nothing about this plan, or nothing that is legal.
   Decisions unapplied;
 };
-Replay replay(Graph graph, const Targets& targets, const Decisions& decisions,
+Replay replay(Graph graph, const CompileOptions& options, const Decisions& decisions,
               const FusionPolicy::ForcedChoices& model = {}, std::span<const RivalProducts> products = {});
 
 }  // namespace fusile::autotune

@@ -43,7 +43,7 @@ std::vector<std::pair<int64_t, bool>> uses_of(const TimedKernel& call) {
     for (size_t i = 0; i < call.launches[0].size(); ++i) uses.emplace_back(0, i >= call.library->operands.size());
     return uses;
   }
-  for (const auto& [body, members] : call.instance->bundle.families) {
+  for (const auto& [body, members, assumed] : call.instance->bundle.families) {
     const std::vector<int64_t> bounds = index_bounds_of(body);
     for (size_t i = 0; i < members * bounds.size(); ++i)
       uses.emplace_back(bounds[i % bounds.size()], body.buffers[i % bounds.size()].written);
@@ -87,7 +87,7 @@ std::map<StorageId, BenchmarkInputs::Need> BenchmarkInputs::needs_of(const Candi
       const auto [index_bound, is_written] = uses[i % uses.size()];
       const Storage& storage = (*side.storages)[place.storage];
       const int64_t begin = first_byte(place) / kAlignment * kAlignment;
-      const Kind kind{storage.device.kind, storage.device.index, place.dtype, 0, 0, false};
+      const Kind kind{storage.device, place.dtype, 0, 0, false};
       Need& need = needs.try_emplace(place.storage, Need{kind, begin, begin, storage.kind == Storage::Kind::Input})
                        .first->second;
       need.begin = std::min(need.begin, begin);
@@ -111,9 +111,8 @@ Handle BenchmarkInputs::make_block(const Kind& kind, int number) const {
   }
   // As bytes, which any host can copy.
   const std::array<int64_t, 2> sizes{(kind.elements + length - 1) / length, length * bytes};
-  Handle block =
-      host_.allocate({kind.device_kind, kind.device_index}, {DType::UInt8, sizes, std::array<int64_t, 2>{sizes[1], 1}});
-  if (kind.device_kind == Device::Kind::Cpu) prefer_huge_pages(host_.data(block, true), sizes[0] * sizes[1]);
+  Handle block = host_.allocate(kind.device, {DType::UInt8, sizes, std::array<int64_t, 2>{sizes[1], 1}});
+  if (kind.device == kHost) prefer_huge_pages(host_.data(block, true), sizes[0] * sizes[1]);
   host_.copy(block, host_.wrap(pattern.data(), {DType::UInt8, sizes, std::array<int64_t, 2>{0, 1}}));
   return block;
 }

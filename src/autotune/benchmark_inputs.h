@@ -24,8 +24,7 @@ class BenchmarkInputs {
  private:
   /// Blocks of one kind are interchangeable.
   struct Kind {
-    Device::Kind device_kind;
-    int device_index;
+    Device device;
     DType dtype;
     int64_t elements;
     int64_t index_bound;  ///< or 0

@@ -4,9 +4,8 @@
 #include <numeric>
 #include <set>
 
-#include "autotune/library_kernel.h"
+#include "autotune/library_call.h"
 #include "fuse/cost.h"
-#include "runtime/variants.h"
 #include "support/text.h"
 
 namespace fusile::autotune {
@@ -33,7 +32,7 @@ std::optional<TimedKernel> library_call(const Plan& plan, const Plan::CallStep& 
   TimedKernel call{
       .id = step.call.name, .ops = {step.call.name}, .library = std::make_shared<const Plan::CallStep>(step)};
   for (const Place& place : buffers_of(step)) {
-    if (plan.storages[place.storage].device.kind != Device::Kind::Cpu) return {};
+    if (plan.storages[place.storage].device != kHost) return {};
     call.id += text(" [", join(hinted(place.sizes)), ';', join(hinted(place.layout.strides)), ']');
   }
   return call;
@@ -45,10 +44,10 @@ std::string TimedKernel::key() const { return text(id, ' ', changes, " [", join(
 
 double TimedKernel::predicted_seconds() const {
   if (instance == nullptr) return 0;
-  const TargetInfo machine = instance->target->info();
+  const TargetInfo& machine = instance->target->info();
   double seconds = machine.launch_seconds;
-  for (const auto& [body, members] : instance->bundle.families) {
-    seconds += members * (estimate_seconds(body, machine) - machine.launch_seconds);
+  for (const auto& [body, members, assumed] : instance->bundle.families) {
+    seconds += members * (estimate_seconds(body) - machine.launch_seconds);
   }
   return seconds;
 }
@@ -62,10 +61,11 @@ double Candidate::predicted_seconds() const {
 Candidate kernels_of(const Plan& plan, const Targets& targets) {
   Candidate side{.storages = std::make_shared<const std::vector<Storage>>(plan.storages)};
   const std::set<int> guessed = data_dependent_sizes(plan);
-  const bool is_valid = std::ranges::none_of(plan.asserts, [&](const GraphSignature::RuntimeAssert& assertion) {
+  const bool is_valid = std::ranges::none_of(plan.asserts, [&](const RuntimeAssert& assertion) {
     return !mentions_any(assertion.violation, guessed) && assertion.violation.hint() > 0;
   });
-  std::map<int, Variants> kernels;
+  std::vector<KernelSignature> signatures;
+  std::ranges::transform(plan.kernels, std::back_inserter(signatures), kernel_signature);
   // Working out an instance is the costly part, so launches that are plainly alike are spared it.
   std::map<std::string, size_t> by_launch;
   std::map<std::string, size_t> by_key;
@@ -93,20 +93,17 @@ Candidate kernels_of(const Plan& plan, const Targets& targets) {
       continue;
     }
     const auto* step = std::get_if<Plan::KernelStep>(&any);
-    const int number = plan.kernel_of(*step);
-    if (!kernels.contains(number)) {
-      const Bundle bundle = plan.bundle_of(*step);
-      kernels.try_emplace(number, bundle, targets(bundle.families[0].body.device));
-    }
-    const Variants& kernel = kernels.at(number);
+    const Bundle& kernel = plan.kernels[step->kernel];
+    const KernelSignature& signature = signatures[step->kernel];
     const std::vector<int64_t> sizes = hinted(step->sizes);
-    const Assumptions assumptions = kernel.expect(step->buffers, sizes);
+    const Assumptions assumptions = expected_assumptions(signature, step->buffers, sizes);
     const auto [known, is_new] =
-        by_launch.try_emplace(text(number, ';', join(assumptions.alignments), ';', join(sizes)));
+        by_launch.try_emplace(text(step->kernel, ';', join(assumptions.alignments), ';', join(sizes)));
     if (is_new) {
-      const auto instance = std::make_shared<const Instance>(kernel.instantiate(assumptions, sizes));
+      const auto instance =
+          std::make_shared<const Instance>(instantiate(kernel, targets(kernel.body().device), assumptions, sizes));
       TimedKernel call{instance, instance->id(), instance->changes_in(plan.decisions), {}, step->ops};
-      kernel.scale(assumptions, sizes, call.sizes);
+      signature.scale(assumptions, sizes, call.sizes);
       known->second = position_of(std::move(call));
     }
     add_launch(side.calls[known->second], step->buffers, step->sizes);

@@ -2,8 +2,8 @@
 
 #include <array>
 
+#include "codegen/instance.h"
 #include "fuse/plan/plan.h"
-#include "runtime/instance.h"
 
 namespace fusile::autotune {
 

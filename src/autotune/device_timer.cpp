@@ -2,7 +2,7 @@
 #include <chrono>
 
 #include "autotune/benchmark_inputs.h"
-#include "autotune/library_kernel.h"
+#include "autotune/library_call.h"
 #include "autotune/timer.h"
 #include "support/error.h"
 
@@ -18,7 +18,7 @@ constexpr double kStepSeconds = 2e-7;
 std::string code_of(const TimedKernel& call) { return text(call.id, ' ', call.changes); }
 
 /// A GPU that fails an assertion is lost to the process, so no index that made-up data leads to may be a fault.
-std::unique_ptr<Kernel> compile_without_faults(const TimedKernel& call) {
+Runnable compile_without_faults(const TimedKernel& call, Host& host) {
   Instance instance = *call.instance;
   const Schedule schedule = instance.schedule(call.changes).value();
   for (Bundle::Family& family : instance.bundle.families) {
@@ -26,7 +26,9 @@ std::unique_ptr<Kernel> compile_without_faults(const TimedKernel& call) {
       if (auto* check = std::get_if<term::CheckedIndex>(&term.op)) check->faults = false;
     }
   }
-  return instance.compile(schedule);
+  return [kernel = std::shared_ptr(instance.build(schedule)), &host](auto buffers, auto sizes) {
+    kernel->run(buffers, sizes, host);
+  };
 }
 
 class DeviceTimer final : public Timer {
@@ -46,7 +48,8 @@ class DeviceTimer final : public Timer {
     const auto compile = [&](size_t number) {
       const auto [call, compiled] = missing[number];
       try {
-        compiled->kernel = call->library != nullptr ? as_kernel(*call->library, host_) : compile_without_faults(*call);
+        compiled->kernel =
+            call->library != nullptr ? as_runnable(*call->library, host_) : compile_without_faults(*call, host_);
       } catch (const std::exception& failure) {
         compiled->failure = failure.what();
       }
@@ -62,7 +65,7 @@ class DeviceTimer final : public Timer {
       for (const TimedKernel& call : comparison[side].calls) {
         const auto& [kernel, failure] = compiled_.at(code_of(call));
         if (kernel == nullptr) throw Error(failure);
-        runner.kernels.push_back(kernel.get());
+        runner.kernels.push_back(kernel);
       }
       // A GPU that has been idle takes more than one run to wake up.
       slower_seconds = std::max(slower_seconds, std::min({time(runner, 1), time(runner, 1), time(runner, 1)}));
@@ -78,13 +81,13 @@ class DeviceTimer final : public Timer {
 
  private:
   struct Compiled {
-    std::unique_ptr<Kernel> kernel;
+    Runnable kernel;
     std::string failure;
   };
   struct Runner {
     const Candidate* side = nullptr;
     std::vector<BenchmarkInputs::Pointers> pointers;
-    std::vector<const Kernel*> kernels = {};
+    std::vector<Runnable> kernels = {};
     size_t runs = 0;
   };
 
@@ -95,7 +98,7 @@ class DeviceTimer final : public Timer {
     for (int64_t round = 0; round < rounds; ++round) {
       for (size_t i = 0; i < calls.size(); ++i) {
         if (round >= calls[i].count()) continue;
-        runner.kernels[i]->run(pointers[i][round], calls[i].sizes, host_);
+        runner.kernels[i](pointers[i][round], calls[i].sizes);
         host_.release_scratch();
       }
     }
@@ -106,7 +109,7 @@ class DeviceTimer final : public Timer {
     double step_seconds = 0;
     for (const TimedKernel& call : runner.side->calls) {
       step_seconds += kStepSeconds * static_cast<double>(call.count());
-      const Device device = call.library != nullptr ? Device{} : call.instance->bundle.families[0].body.device;
+      const Device device = call.library != nullptr ? kHost : call.instance->bundle.body().device;
       if (std::ranges::find(devices, device) == devices.end()) devices.push_back(device);
     }
     const auto start = std::chrono::steady_clock::now();

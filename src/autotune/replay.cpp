@@ -16,27 +16,25 @@ std::string identity_of(const Graph& graph) {
 }
 
 std::string hardware_of(const Graph& graph, const Targets& targets) {
-  std::map<Device::Kind, Device> devices;
-  for (const Node& node : graph.nodes) {
-    if (node.is<op::Apply>() || node.is<op::View>() || accumulates(node))
-      devices.try_emplace(node.device.kind, node.device);
-  }
   // Beside a GPU, the CPU computes a few scalars at most.
-  const Device device = devices.empty() ? Device{} : devices.rbegin()->second;
-  return std::string(targets(device)->info().hardware);
+  const auto is_elsewhere = [](const Node& node) {
+    return node.device != kHost && (node.is<op::Apply>() || node.is<op::View>() || accumulates(node));
+  };
+  const auto found = std::ranges::find_if(graph.nodes, is_elsewhere);
+  return targets(found == graph.nodes.end() ? kHost : found->device)->info().hardware;
 }
 
-Replay replay(Graph graph, const Targets& targets, const Decisions& decisions, const FusionPolicy::ForcedChoices& model,
-              std::span<const RivalProducts> products) {
+Replay replay(Graph graph, const CompileOptions& options, const Decisions& decisions,
+              const FusionPolicy::ForcedChoices& model, std::span<const RivalProducts> products) {
   FusionPolicy policy(decisions, model, {});
-  Replay result{make_judged_plan(choose_products(std::move(graph), products, policy), targets, policy), decisions};
+  Replay result{make_plan_with(policy, choose_products(std::move(graph), products, policy), options), decisions};
   result.plan.decisions = decisions;
   for (const auto& [id, choice] : policy.choices()) {
     if (decisions.contains(id) && decisions.at(id).choice == FusionPolicy::label(choice.kind, choice.is_fused))
       result.unapplied.erase(id);
   }
   if (result.unapplied.empty()) return result;
-  for (const TimedKernel& call : kernels_of(result.plan, targets).calls) {
+  for (const TimedKernel& call : kernels_of(result.plan, options.targets).calls) {
     if (!call.changes.empty()) result.unapplied.erase(call.id);
   }
   return result;

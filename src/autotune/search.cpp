@@ -32,11 +32,11 @@ size_t batch_size() { return std::min(available_cores(), 8); }
 
 class Search {
  public:
-  Search(const Graph& graph, const Targets& targets, const Settings& settings, std::span<const RivalProducts> products,
-         std::string machine)
+  Search(const Graph& graph, const CompileOptions& options, const Settings& settings,
+         std::span<const RivalProducts> products, std::string machine)
       : graph_(graph),
         products_(products),
-        targets_(targets),
+        options_(options),
         settings_(settings),
         benchmarker_(settings, std::move(machine)),
         best_(plan({})) {}
@@ -54,9 +54,9 @@ class Search {
   /// Decisions that turn out to be of no consequence are dropped.
   SearchState plan(const Decisions& decisions, const FusionPolicy::ForcedChoices& insisted = {}) const {
     FusionPolicy policy(decisions, settings_.model, insisted);
-    Plan plan = make_judged_plan(choose_products(graph_, products_, policy), targets_, policy);
+    Plan plan = make_plan_with(policy, choose_products(graph_, products_, policy), options_);
     plan.decisions = decisions;
-    SearchState position{policy.overrulings(), policy.choices(), kernels_of(plan, targets_)};
+    SearchState position{policy.overrulings(), policy.choices(), kernels_of(plan, options_.targets)};
     for (const TimedKernel& call : position.kernels.calls) {
       if (!call.changes.empty()) position.decisions[call.id] = decisions.at(call.id);
     }
@@ -184,7 +184,7 @@ class Search {
 
   const Graph& graph_;
   std::span<const RivalProducts> products_;
-  const Targets& targets_;
+  const CompileOptions& options_;
   const Settings& settings_;
   Benchmarker benchmarker_;
   SearchState best_;
@@ -208,10 +208,10 @@ Decisions from_lines(const std::string& lines) {
 
 }  // namespace
 
-Decisions search(const Graph& graph, const Targets& targets, const Settings& settings,
+Decisions search(const Graph& graph, const CompileOptions& options, const Settings& settings,
                  std::span<const RivalProducts> products) {
   const std::string machine =
-      text("Fusile " FUSILE_VERSION " on ", hardware_of(graph, targets), ", ", settings.threads, " threads");
+      text("Fusile " FUSILE_VERSION " on ", hardware_of(graph, options.targets), ", ", settings.threads, " threads");
   const auto spell = [](std::optional<bool> answer) { return !answer ? '-' : *answer ? '1' : '0'; };
   // A search that ran out of time is kept too. One that is given more goes on where it ended, by the kept comparisons.
   const std::string key = text("search ", machine, ' ', identity_of(graph), ' ', std::to_string(settings.seconds), ' ',
@@ -224,7 +224,9 @@ Decisions search(const Graph& graph, const Targets& targets, const Settings& set
     has_failed |= !measurement.failure.empty();
     settings.on_measured(measurement);
   };
-  Decisions decisions = Search(graph, targets, watched, products, machine).run();
+  CompileOptions quiet = options;
+  quiet.dumps = false;
+  Decisions decisions = Search(graph, quiet, watched, products, machine).run();
   // The next process may have the memory that this one lacked.
   if (!has_failed) settings.cache.store(key, to_lines(decisions));
   return decisions;

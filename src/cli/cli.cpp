@@ -109,9 +109,9 @@ void list_steps(const Request& request) {
   const auto start = std::chrono::steady_clock::now();
   const Standalone compiled(std::move(graph));
   const std::chrono::duration<double, std::milli> elapsed = std::chrono::steady_clock::now() - start;
-  for (const Program::Step& step : compiled.program().report()) {
-    std::cout << (step.variant != nullptr ? to_text(step.variant->schedule) : "call") << ": " << join(step.ops) << '\n';
-    if (request.shows_code && step.variant != nullptr) std::cout << step.variant->kernel->source() << '\n';
+  for (const CompiledProgram::Step& step : compiled.program().report) {
+    std::cout << (step.image != nullptr ? to_text(step.image->schedule) : "call") << ": " << join(step.ops) << '\n';
+    if (request.shows_code && step.image != nullptr) std::cout << step.image->source << '\n';
   }
   std::cout << "compiled in " << static_cast<int64_t>(elapsed.count()) << " ms\n";
 }

@@ -1,28 +1,29 @@
 #include "cli/doctor.h"
 
-#include "backend/cpu/llvm/jit.h"
-#include "backend/gpu/nvidia/driver.h"
+#include "backend/cpu/llvm/object_code.h"
 #include "backend/gpu/nvidia/nvrtc.h"
 #include "compile.h"
+#include "runtime/gpu/driver.h"
 #include "support/error.h"
 
 namespace fusile::cli {
 namespace {
 
-std::string describe_cpu() {
-  const cpu::CpuInfo processor = cpu::host_cpu();
-  std::string result = text(native_target({})->info().hardware, ", ", available_cores(), " threads;");
-  for (const char* feature : {"sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "neon"}) {
-    if (processor.has(feature)) result += text(' ', feature);
-  }
-  return result;
+std::string describe(const TargetInfo& target) {
+  std::vector<std::string_view> instructions;
+  for (const TargetInfo::MatrixInstruction& each : target.matrix_instructions) instructions.push_back(each.name);
+  return text(target.hardware, ": ", target.cores, " cores, ", target.register_bytes, " bytes of registers, caches of ",
+              target.core_cache_bytes >> 10, " and ", target.shared_cache_bytes >> 10, " KiB, ",
+              join(instructions, " "));
 }
+
+std::string describe_cpu() { return text(describe(native_target(kHost)->info()), "; ", available_cores(), " threads"); }
 
 std::string describe_gpus() {
   std::vector<std::string> gpus;
   for (int index = 0; index < gpu::device_count(); ++index) {
     const Device device{Device::Kind::Cuda, index};
-    gpus.push_back(text(device, " is a ", native_target(device)->info().hardware));
+    gpus.push_back(text(device, " is a ", describe(native_target(device)->info())));
   }
   return gpus.empty() ? "none" : join(gpus, "; ");
 }

@@ -14,9 +14,6 @@ constexpr double kScatteredPenalty = 3;
 /// How much of that a transposing tile saves.
 constexpr double kTiledShare = 0.9;
 
-/// An access is distant if its lanes are a line apart, and its lines do not stay in the cache for their neighbours.
-constexpr int64_t kLineBytes = 64;
-constexpr double kCachedBytes = 256 << 10;
 /// Arithmetic mostly hides behind memory traffic, or the reverse. This much of the lesser still shows.
 constexpr double kExposedShare = 0.25;
 
@@ -41,8 +38,10 @@ Features features_of(const Body& body) {
   const auto count = [&](const Access& access, double scattered_share, double distant_share) {
     const int64_t stride = order.empty() ? 0 : hinted_stride(body, access, order.back());
     if (stride > 1) features.scattered_bytes += scattered_share * access.bytes;
-    if (stride * byte_size(body.buffers[access.buffer].dtype) >= kLineBytes && access.bytes > kCachedBytes)
-      features.distant_bytes += distant_share * access.bytes;
+    // Its lanes are a line apart, and its lines do not stay in the cache for their neighbours.
+    const bool is_distant = stride * byte_size(body.buffers[access.buffer].dtype) >= body.target->line_bytes &&
+                            2 * access.bytes > static_cast<double>(body.target->core_cache_bytes);
+    if (is_distant) features.distant_bytes += distant_share * access.bytes;
   };
   for (const Access& access : accesses(body)) {
     if (!gemm || (access.axes & body.reduced_axes()) == 0) count(access, 1, 1);
@@ -56,7 +55,8 @@ Features features_of(const Body& body) {
   return features;
 }
 
-double estimate_seconds(const Body& body, const TargetInfo& machine) {
+double estimate_seconds(const Body& body) {
+  const TargetInfo& machine = *body.target;
   const auto [bytes, scattered_bytes, distant_bytes, work] = features_of(body);
   const double traffic =
       bytes + scattered_bytes * (kScatteredPenalty - 1) + distant_bytes * machine.uncoalesced_penalty;

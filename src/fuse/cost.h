@@ -1,7 +1,6 @@
 #pragma once
 
 #include "kernel/body/body.h"
-#include "kernel/target.h"
 
 namespace fusile {
 
@@ -18,6 +17,6 @@ struct Features {
 Features features_of(const Body& body);
 
 /// The cost model: how long one call of the body's kernel is expected to take.
-double estimate_seconds(const Body& body, const TargetInfo& machine);
+double estimate_seconds(const Body& body);
 
 }  // namespace fusile

@@ -26,7 +26,20 @@ constexpr int64_t kMaxRowLength = 1 << 18;
 constexpr int64_t kMinHeldBytes = 1 << 20;
 constexpr int64_t kHeldShare = 32;
 
-/// What decides the company that a kernel may keep.
+/// Whether its schedule needs the launch to itself.
+bool runs_alone(const Body& body) { return body.is_ordered() || body.totals_columns() || has_dot(body); }
+
+bool is_small(const FusedStep& step) {
+  return step.seconds <= kSmallLaunches * step.source->body.target->launch_seconds;
+}
+
+/// A reduction gains from a shared launch only if it cannot fill the device by itself.
+bool is_small_reduction(const FusedStep& step) {
+  const AxisOrder order = order_axes(step.source->body);
+  return order.row_length.hint() <= kMaxRowLength && (is_small(step) || order.row_count == 1);
+}
+
+/// What decides which kernels a kernel may share a launch with.
 struct Traits {
   Device device;
   StorageId whole = -1;  ///< the tensor that it writes a piece of
@@ -46,8 +59,8 @@ struct Batch {
 
 class Batcher {
  public:
-  Batcher(const Fusion& fusion, const BufferAssignment& assignment, const Targets& targets)
-      : fusion_(fusion), assignment_(assignment), targets_(targets), batch_of_(fusion.steps.size(), -1) {
+  Batcher(const Fusion& fusion, const BufferAssignment& assignment)
+      : fusion_(fusion), assignment_(assignment), batch_of_(fusion.steps.size(), -1) {
     for (const FusedStep& step : fusion.steps) {
       for (const StorageId storage : written_by(step)) ++writers_[storage];
     }
@@ -90,28 +103,36 @@ class Batcher {
 
   /// Nothing for a step that runs alone.
   std::optional<Traits> traits_of(const FusedStep& step) const {
-    if (step.source == nullptr || step.source->body.is_ordered() || step.source->body.totals_columns() ||
-        has_dot(step.source->body))
-      return {};
+    if (step.source == nullptr || runs_alone(step.source->body)) return {};
     const auto& [group, body, pattern] = *step.source;
     Traits traits{.device = body.device, .pattern = pattern ? pattern->key : to_text(body)};
     traits.reduces = body.has_reduction();
-    bool in_place = true;
-    for (const StorageId storage : written_by(step)) {
-      if (writers_.at(storage) > 1 && !traits.reduces && !is_input(storage)) traits.whole = storage;
-      in_place &= is_input(storage);
-    }
+    if (traits.reduces && !is_small_reduction(step)) return {};
+    if (!traits.reduces) traits.whole = tensor_in_pieces(step);
     if (traits.whole >= 0) return traits;
+    const bool is_in_place =
+        std::ranges::all_of(written_by(step), [&](StorageId storage) { return is_input(storage); });
+    traits.mixes_patterns = !traits.reduces && (is_small(step) || is_in_place);
+    traits.temporaries = temporaries_of(step);
+    return added_bytes({}, traits) <= most_held_bytes_ ? std::optional(traits) : std::nullopt;
+  }
 
-    const bool is_small = step.seconds <= kSmallLaunches * targets_(body.device)->info().launch_seconds;
-    if (traits.reduces && order_axes(body).row_length.hint() > kMaxRowLength) return {};
-    if (traits.reduces && !is_small && order_axes(body).row_count != 1) return {};
-    traits.mixes_patterns = !traits.reduces && (is_small || in_place);
+  /// A storage that other steps write the rest of, or -1.
+  StorageId tensor_in_pieces(const FusedStep& step) const {
+    StorageId whole = -1;
+    for (const StorageId storage : written_by(step)) {
+      if (writers_.at(storage) > 1 && !is_input(storage)) whole = storage;
+    }
+    return whole;
+  }
+
+  std::set<StorageId> temporaries_of(const FusedStep& step) const {
+    std::set<StorageId> temporaries;
     for (const Place& place : step.buffers) {
       const StorageId memory = assignment_.storages[place.storage].memory;
-      if (!is_input(memory) && !outputs_.contains(memory)) traits.temporaries.insert(memory);
+      if (!is_input(memory) && !outputs_.contains(memory)) temporaries.insert(memory);
     }
-    return added_bytes({}, traits) <= most_held_bytes_ ? std::optional(traits) : std::nullopt;
+    return temporaries;
   }
 
   bool is_input(StorageId storage) const { return assignment_.storages[storage].kind == Storage::Kind::Input; }
@@ -181,7 +202,6 @@ class Batcher {
 
   const Fusion& fusion_;
   const BufferAssignment& assignment_;
-  const Targets& targets_;
   std::map<StorageId, int> writers_;
   std::set<StorageId> outputs_;
   int64_t most_held_bytes_ = 0;
@@ -192,9 +212,8 @@ class Batcher {
 
 }  // namespace
 
-std::vector<std::vector<int>> fuse_horizontally(const Fusion& fusion, const BufferAssignment& assignment,
-                                                const Targets& targets) {
-  return Batcher(fusion, assignment, targets).run();
+std::vector<std::vector<int>> fuse_horizontally(const Fusion& fusion, const BufferAssignment& assignment) {
+  return Batcher(fusion, assignment).run();
 }
 
 }  // namespace fusile

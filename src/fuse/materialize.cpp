@@ -1,3 +1,12 @@
+// Nodes are visited from the last to the first, so each knows every index at which it would be computed. In
+//
+//     e = exp(x)        x: [64, 300]
+//     s = sum(e, 1)     a root, as every reduction is
+//     y = e / s         a root, as it is an output
+//
+// `e` has two evaluations, in the loops of `s` and of `y`. Recomputing it costs 64 * 300 more exponentials. As a root
+// it is read element for element, so it costs only its loads, and merging may later put all three into one kernel.
+
 #include "fuse/materialize.h"
 
 #include <algorithm>
@@ -41,6 +50,31 @@ struct Upstream {
   double bytes = 0;
   /// The long dimensions along which one or another of the loads is consecutive, a bit for each.
   uint64_t inner_dims = 0;
+};
+
+/// What a value's users ask of it, in elements.
+struct Demand {
+  double elements;
+  double computed = 0;  ///< if it is not stored
+  double read = 0;      ///< if it is
+  /// Its users read it element for element, so it could share a kernel with one of them.
+  bool merges_back = true;
+  /// A reduction cannot tile, so it would gather one of two operands that disagree about their layout.
+  bool gathers = false;
+
+  bool repeats() const { return computed > elements || gathers; }
+
+  double seconds_to_recompute(const Upstream& upstream, int element_bytes, const TargetInfo& machine) const {
+    const double work = kExposedWork * (computed - elements) * std::max(0.0, upstream.work - kReloadWork);
+    const double gathered = gathers ? elements * element_bytes * machine.uncoalesced_penalty : 0;
+    return work / machine.additions_per_second +
+           ((read - elements) * upstream.bytes + gathered) / machine.bytes_per_second;
+  }
+
+  double seconds_to_store(int element_bytes, const TargetInfo& machine) const {
+    if (merges_back) return read * element_bytes / machine.bytes_per_second;
+    return machine.launch_seconds + (elements + read) * element_bytes / machine.bytes_per_second;
+  }
 };
 
 double count_of(const Shape& sizes) { return static_cast<double>(element_count(sizes).hint()); }
@@ -180,53 +214,50 @@ class RootChooser {
     return {std::max(distinct, count_of(sizes) / std::clamp(sharing, 1.0, kMaxSharing)), distinct};
   }
 
-  bool should_store(ValueId value, const std::vector<Evaluation>& evaluations) const {
+  /// The answer, where there is no choice.
+  std::optional<bool> must_store(ValueId value, const std::vector<Evaluation>& evaluations) const {
     const Node& node = graph_[value];
-    if (accumulates(node)) return true;
-    const auto multiplies = [&](const Evaluation& use) {
+    const auto is_dots_product = [&](const Evaluation& use) {
       const Node& root = graph_[use.root];
       return root.is<op::Reduce>() && root.as<op::Reduce>()->is_dot && root.operands[0] == value;
     };
-    if (is_free(node) || std::ranges::any_of(evaluations, multiplies)) return false;
     // The next view may multiply the growth once more.
-    if (std::ranges::any_of(evaluations, [](const Evaluation& use) { return use.growth > kMaxIndexGrowth / 4; }))
-      return true;
+    const auto has_large_index = [](const Evaluation& use) { return use.growth > kMaxIndexGrowth / 4; };
+    const auto fills_its_kernel = [&](const Evaluation& use) { return size_[use.root] >= kMaxGroupNodes; };
+    if (accumulates(node)) return true;
+    if (is_free(node) || std::ranges::any_of(evaluations, is_dots_product)) return false;
+    if (std::ranges::any_of(evaluations, has_large_index)) return true;
     if (widens(node)) return false;
-    if (evaluations.size() > kMaxEvaluations) return true;
-    if (std::ranges::any_of(evaluations, [&](const Evaluation& use) { return size_[use.root] >= kMaxGroupNodes; }))
-      return true;
+    if (evaluations.size() > kMaxEvaluations || std::ranges::any_of(evaluations, fills_its_kernel)) return true;
+    return {};
+  }
 
-    const double elements = count_of(node.sizes);
-    double computed = 0;
-    double read = 0;
-    bool merges_back = true;
-    for (const Evaluation& evaluation : evaluations) {
-      const auto [all, distinct] = volume(evaluation);
-      computed += all;
-      read += std::min(distinct, elements);
-      merges_back = merges_back && distinct == elements && count_of(loop_sizes(evaluation.root)) == elements;
+  Demand demand_for(ValueId value, const std::vector<Evaluation>& evaluations) const {
+    Demand demand{.elements = count_of(graph_[value].sizes)};
+    bool is_reduced = false;
+    for (const Evaluation& use : evaluations) {
+      const auto [all, distinct] = volume(use);
+      demand.computed += all;
+      demand.read += std::min(distinct, demand.elements);
+      demand.merges_back &= distinct == demand.elements && count_of(loop_sizes(use.root)) == demand.elements;
+      is_reduced |= graph_[use.root].is<op::Reduce>();
     }
-    // A reduction cannot tile, so it would gather one of two operands that disagree about their layout.
-    const bool gathers =
-        std::popcount(upstream_[value].inner_dims) > 1 && elements >= kManyElements &&
-        std::ranges::any_of(evaluations, [&](const Evaluation& use) { return graph_[use.root].is<op::Reduce>(); });
-    const bool repeats = computed > elements || gathers;
-    if (!repeats && (!policy_.keeps_record() || elements <= 1)) return false;
+    demand.gathers = is_reduced && std::popcount(upstream_[value].inner_dims) > 1 && demand.elements >= kManyElements;
+    return demand;
+  }
 
-    const TargetInfo machine = targets_(node.device)->info();
-    const Upstream& upstream = upstream_[value];
-    const double spared_work = std::max(0.0, upstream.work - kReloadWork);
-    const double recomputing = kExposedWork * (computed - elements) * spared_work / machine.additions_per_second +
-                               ((read - elements) * upstream.bytes +
-                                (gathers ? elements * byte_size(node.dtype) * machine.uncoalesced_penalty : 0)) /
-                                   machine.bytes_per_second;
-    // A root that its users read element for element can share a kernel with one of them.
-    const double storing =
-        merges_back ? read * byte_size(node.dtype) / machine.bytes_per_second
-                    : machine.launch_seconds + (elements + read) * byte_size(node.dtype) / machine.bytes_per_second;
+  bool should_store(ValueId value, const std::vector<Evaluation>& evaluations) const {
+    if (const std::optional<bool> forced = must_store(value, evaluations)) return *forced;
+    const Demand demand = demand_for(value, evaluations);
+    if (!demand.repeats() && (!policy_.keeps_record() || demand.elements <= 1)) return false;
+
+    const std::shared_ptr<const Target> target = targets_(graph_[value].device);
+    const int bytes = byte_size(graph_[value].dtype);
+    const double recomputing = demand.seconds_to_recompute(upstream_[value], bytes, target->info());
+    const double storing = demand.seconds_to_store(bytes, target->info());
     // Storing what is computed once spares nothing that the model knows of, so it is the last thing to try.
-    const double impact = repeats ? std::max(storing, recomputing) : storing / 10;
-    return !policy_.should_fuse(FusionPolicy::Kind::Value, !repeats || recomputing <= storing, impact,
+    const double impact = demand.repeats() ? std::max(storing, recomputing) : storing / 10;
+    return !policy_.should_fuse(FusionPolicy::Kind::Value, !demand.repeats() || recomputing <= storing, impact,
                                 [&] { return identify(value, evaluations); });
   }
 

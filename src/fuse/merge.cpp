@@ -28,7 +28,7 @@ constexpr double kLeastSharing = 0.2;
 
 /// What is known about a group, wherever in the graph it occurs.
 struct GroupCost {
-  std::shared_ptr<Plan::Source> source;
+  std::shared_ptr<Source> source;
   double seconds = 0;
   double bytes = 0;
   int code_size = 0;
@@ -210,17 +210,15 @@ class Merger {
   }
 
   std::variant<GroupCost, Refusal> assess(Group group) const {
-    auto analysed = analyse(group);
+    auto analysed = analyse(group, targets_(group.graph[group.outputs[0].value].device)->shared_info());
     if (auto* refusal = std::get_if<Refusal>(&analysed)) return std::move(*refusal);
     Body& body = std::get<Body>(analysed);
-    GroupCost cost{.seconds = estimate_seconds(body, targets_(body.device)->info()),
-                   .bytes = distinct_bytes(body),
-                   .code_size = code_size(body)};
+    GroupCost cost{.seconds = estimate_seconds(body), .bytes = distinct_bytes(body), .code_size = code_size(body)};
     for (const Body::Axis& axis : body.axes) {
       cost.points *= axis.extent;
       cost.rows *= axis.reduced ? 1 : axis.extent;
     }
-    cost.source = std::make_shared<Plan::Source>(Plan::Source{std::move(group), std::move(body)});
+    cost.source = std::make_shared<Source>(Source{std::move(group), std::move(body)});
     return cost;
   }
 
@@ -230,7 +228,7 @@ class Merger {
     const Body& body = merged.source->body;
     const auto is_large_and_pointwise = [&](int part) {
       const GroupCost& cost = current_[part].cost;
-      return cost.source->body.is_pointwise() && cost.seconds > 2 * targets_(body.device)->info().launch_seconds;
+      return cost.source->body.is_pointwise() && cost.seconds > 2 * body.target->launch_seconds;
     };
     if (!(body.is_pointwise() || is_large_and_pointwise(step) || is_large_and_pointwise(other)) ||
         steps_.dependencies.predecessors(step).contains(other) ||

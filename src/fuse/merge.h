@@ -4,16 +4,32 @@
 #include <string>
 #include <vector>
 
-#include "fuse/plan/plan.h"
+#include "fuse/policy.h"
 #include "fuse/steps.h"
+#include "kernel/target.h"
 
 namespace fusile {
+
+/// Why two neighbouring kernels were left apart.
+struct RefusedFusion {
+  std::string text;
+  std::vector<int> origins;  ///< the front end's numbers for the last operator of each
+
+  auto operator<=>(const RefusedFusion&) const = default;
+};
+
+/// What a kernel is compiled from.
+struct Source {
+  Group group;
+  Body body;
+  std::optional<Pattern> pattern = {};
+};
 
 /// One step of the fused program: a library call, or the kernel that computes some roots.
 struct FusedStep {
   std::vector<ValueId> values;  ///< the Call, or the sorted roots
   /// For a kernel. Equal groups point to one source.
-  std::shared_ptr<Plan::Source> source = {};
+  std::shared_ptr<Source> source = {};
   std::vector<Place> buffers = {};
   std::vector<Expr> sizes = {};
   double seconds = 0;

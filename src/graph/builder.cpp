@@ -68,9 +68,8 @@ void GraphBuilder::begin_operator(std::string name, int number) { graph_.origins
 bool GraphBuilder::require_at_most(const Expr& left, const Expr& right, std::string_view message) {
   if (known_less(right, left)) return false;
   const Expr violation = left - right;
-  std::vector<GraphSignature::RuntimeAssert>& known = graph_.signature.asserts;
-  if (!known_at_most(left, right) &&
-      std::ranges::count(known, violation, &GraphSignature::RuntimeAssert::violation) == 0) {
+  std::vector<RuntimeAssert>& known = graph_.signature.asserts;
+  if (!known_at_most(left, right) && std::ranges::count(known, violation, &RuntimeAssert::violation) == 0) {
     known.push_back({violation, text(graph_.origins.empty() ? "" : graph_.origins.back().name + ": ", message)});
   }
   return true;

@@ -157,11 +157,6 @@ struct GraphSignature {
     ValueId input;
     ValueId value;
   };
-  /// What eager checks of symbolic sizes, and tracing does not. A call fails unless `violation` is zero or less.
-  struct RuntimeAssert {
-    Expr violation;
-    std::string message;
-  };
   std::vector<Output> outputs;
   std::vector<Mutation> mutations;
   std::vector<RuntimeAssert> asserts;

@@ -12,17 +12,7 @@
 namespace fusile {
 namespace {
 
-struct DTypeInfo {
-  std::string_view name;
-  int bytes;
-};
-
 // clang-format off
-constexpr auto kDTypes = std::to_array<DTypeInfo>({
-    {"bool", 1}, {"u8", 1}, {"i8", 1}, {"i16", 2}, {"i32", 4}, {"i64", 8},
-    {"f16", 2}, {"bf16", 2}, {"f32", 4}, {"f64", 8}, {"e4m3", 1}, {"e5m2", 1}, {"opaque", 0},
-});
-
 // In the order of ScalarOp.
 constexpr auto kScalarOps = std::to_array<ScalarOpInfo>({
     {"copy", 1, 0},   {"cast", 1, 1},    {"bitcast", 1, 0}, {"select", 3, 1},
@@ -82,14 +72,11 @@ int64_t truncate(double value) {
 
 }  // namespace
 
-int byte_size(DType dtype) { return kDTypes[static_cast<int>(dtype)].bytes; }
 DType integer_as_wide_as(DType dtype) {
   constexpr std::array kIntegers{DType::Int8, DType::Int16, DType::Int32, DType::Int64};
   return kIntegers[std::countr_zero(static_cast<unsigned>(byte_size(dtype)))];
 }
 
-std::string to_text(DType dtype) { return std::string(kDTypes[static_cast<int>(dtype)].name); }
-std::string to_text(Device device) { return device.kind == Device::Kind::Cpu ? "cpu" : text("cuda:", device.index); }
 const ScalarOpInfo& info(ScalarOp op) { return kScalarOps[static_cast<int>(op)]; }
 
 bool is_defined_on(ScalarOp op, DType dtype) {

@@ -5,11 +5,10 @@
 #include <string_view>
 #include <variant>
 
-#include "fusile/basics.h"
+#include "support/dtype.h"
 
 namespace fusile {
 
-int byte_size(DType dtype);
 /// The signed one.
 DType integer_as_wide_as(DType dtype);
 /// The 8-bit floats do not count, since kernels see only their bits.
@@ -17,9 +16,6 @@ constexpr bool is_float(DType dtype) { return dtype >= DType::Float16 && dtype <
 constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
 constexpr bool is_float8(DType dtype) { return dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2; }
 constexpr bool is_integer(DType dtype) { return dtype >= DType::UInt8 && dtype <= DType::Int64; }
-std::string to_text(DType dtype);
-
-std::string to_text(Device device);
 
 /// One element: a double for the floating-point dtypes, an integer for the others.
 using Scalar = std::variant<int64_t, double>;

@@ -5,7 +5,7 @@
 
 namespace fusile {
 
-Numbers::Numbers(const Shape& values) : constants_(values.size()), count_(values.size()) {
+Numbers::Numbers(const Shape& values) : expressions_(values), constants_(values.size()) {
   std::unordered_map<Expr, int> known;
   for (int position = 0; position < values.size(); ++position) {
     if (const std::optional<int64_t> constant = values[position].constant()) {
@@ -42,7 +42,7 @@ std::span<const int64_t> Numbers::compute(std::span<const int64_t> sizes, std::v
     FUSILE_CHECK(!reads_size || left < sizes.size());
     room[to] = reads_size ? sizes[left] : fold(kind, room[left], room[right]);
   }
-  return std::span(room).first(count_);
+  return std::span(room).first(expressions_.size());
 }
 
 }  // namespace fusile

@@ -15,6 +15,8 @@ class Numbers {
   Numbers() = default;
   explicit Numbers(const Shape& values);
 
+  const Shape& expressions() const { return expressions_; }
+
   /// The values, which may lie in `room`.
   std::span<const int64_t> get(std::span<const int64_t> sizes, std::vector<int64_t>& room) const {
     return steps_.empty() ? std::span(constants_) : compute(sizes, room);
@@ -32,9 +34,9 @@ class Numbers {
   int register_of(const Expr& value, std::unordered_map<Expr, int>& known);
   std::span<const int64_t> compute(std::span<const int64_t> sizes, std::vector<int64_t>& room) const;
 
+  Shape expressions_;
   /// The registers before the first step. The values come first.
   std::vector<int64_t> constants_;
-  size_t count_ = 0;
   std::vector<Step> steps_;
 };
 

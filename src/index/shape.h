@@ -11,6 +11,12 @@ namespace fusile {
 /// One expression per dimension: sizes, strides or an index.
 using Shape = std::vector<Expr>;
 
+/// What eager checks of symbolic sizes, and tracing does not. A call fails unless `violation` is zero or less.
+struct RuntimeAssert {
+  Expr violation;
+  std::string message;
+};
+
 /// Whether a size is the constant 0.
 bool is_empty(const Shape& sizes);
 Expr element_count(const Shape& sizes);

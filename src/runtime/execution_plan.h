@@ -5,11 +5,12 @@
 #include <variant>
 #include <vector>
 
-#include "fuse/plan/plan.h"
 #include "index/numbers.h"
 #include "runtime/host.h"
 
 namespace fusile {
+
+using StorageId = int;
 
 /// A plan with all that can be decided before a call decided: where each storage comes from, when it is freed, and
 /// every number that does not depend on a symbolic size.
@@ -39,7 +40,7 @@ struct ExecutionPlan {
   };
 
   struct Launch {
-    int source;
+    int kernel;
     std::vector<StorageId> buffers;
     Numbers byte_offsets;
     Numbers sizes;
@@ -56,17 +57,17 @@ struct ExecutionPlan {
 
   struct Step {
     std::variant<Launch, Call> work;
-    std::vector<StorageId> allocates = {};                    ///< before the work
-    std::vector<StorageId> frees = {};                        ///< after it
-    std::vector<GraphSignature::RuntimeAssert> asserts = {};  ///< of the sizes that it binds
-    std::vector<std::pair<int, Tensor>> probes = {};          ///< what it has written, by the numbers of the signature
+    std::vector<StorageId> allocates = {};            ///< before the work
+    std::vector<StorageId> frees = {};                ///< after it
+    std::vector<RuntimeAssert> asserts = {};          ///< of the sizes that it binds
+    std::vector<std::pair<int, Tensor>> probes = {};  ///< what it has written, by the numbers of the signature
     /// Before `frees`: a storage among those, and the one of the next step that takes its memory over.
     std::vector<std::pair<StorageId, StorageId>> recycled = {};
   };
 
   std::vector<Memory> storages;
-  std::vector<StorageId> inputs;                       ///< by position; -1 if nothing reads it
-  std::vector<GraphSignature::RuntimeAssert> asserts;  ///< of the sizes that are known from the start
+  std::vector<StorageId> inputs;       ///< by position; -1 if nothing reads it
+  std::vector<RuntimeAssert> asserts;  ///< of the sizes that are known from the start
   /// Inputs that the program writes, and those that it only reads. Nothing keeps a caller from passing overlapping
   /// ones.
   std::vector<StorageId> mutated_inputs;
@@ -76,8 +77,5 @@ struct ExecutionPlan {
   std::vector<StorageId> allocates_last;
   std::vector<Tensor> outputs;
 };
-
-/// Computes liveness. `inputs` are the graph's Input nodes.
-ExecutionPlan plan_execution(const Plan& plan, std::span<const Node> inputs);
 
 }  // namespace fusile

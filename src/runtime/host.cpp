@@ -3,7 +3,7 @@
 namespace fusile {
 
 void* Host::scratch(Device device, int64_t bytes) {
-  if (device.kind == Device::Kind::Cpu && !lends_cpu_memory()) {
+  if (device == kHost && !lends_cpu_memory()) {
     if (void* pooled = cpu_scratch_.emplace_back(bytes).data()) return pooled;
   }
   const int64_t stride = 1;
@@ -11,7 +11,7 @@ void* Host::scratch(Device device, int64_t bytes) {
 }
 
 void Host::wait_for(Device device) {
-  if (device.kind == Device::Kind::Cpu) return;
+  if (device == kHost) return;
   uint8_t byte = 0;
   const Geometry scalar{DType::UInt8, {}, {}};
   copy(wrap(&byte, scalar), allocate(device, scalar));

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "kernel/target.h"
+#include "runtime/kernel.h"
 #include "runtime/pool.h"
 
 namespace fusile {

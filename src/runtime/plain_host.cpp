@@ -5,6 +5,7 @@
 #include <new>
 #include <thread>
 
+#include "index/shape.h"
 #include "support/error.h"
 
 namespace fusile {
@@ -47,7 +48,7 @@ void copy_from_dim(const PlainTensor& to, int64_t to_offset, const PlainTensor& 
 }  // namespace
 
 std::shared_ptr<void> PlainHost::allocate_bytes(Device device, int64_t bytes) {
-  if (device.kind != Device::Kind::Cpu) refuse(device);
+  if (device != kHost) refuse(device);
   return {::operator new(bytes, kAlignment), [](void* block) { ::operator delete(block, kAlignment); }};
 }
 

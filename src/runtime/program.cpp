@@ -1,101 +1,224 @@
 #include "runtime/program.h"
 
 #include <algorithm>
+#include <array>
 
-#include "fuse/cost.h"
-#include "runtime/execution.h"
+#include <set>
+#include "runtime/overlap.h"
+#include "support/error.h"
 
 namespace fusile {
 namespace {
 
-/// A launch when every size has its hint and every storage is well aligned.
-struct Example {
-  const Variants* kernel;
-  Assumptions assumptions;
-  std::vector<int64_t> sizes;
+/// Whether two geometries of equal sizes address their elements alike.
+bool same_addresses(const Geometry& left, const Geometry& right) {
+  if (std::ranges::find(left.sizes, 0) != left.sizes.end()) return true;
+  for (size_t d = 0; d < left.sizes.size(); ++d) {
+    if (left.sizes[d] > 1 && left.strides[d] != right.strides[d]) return false;
+  }
+  return true;
+}
 
-  const Variant& variant() const { return kernel->select(assumptions, sizes); }
-};
+/// The state of one call. The vectors at the end are reused from step to step.
+class Execution {
+ public:
+  Execution(const ExecutionPlan& plan, const std::deque<Variants>& kernels, Host& host, std::span<int64_t> sizes)
+      : plan_(plan), kernels_(kernels), host_(host), sizes_(sizes), storages_(plan.storages.size()) {}
 
-/// All but the variants.
-std::vector<Program::Step> describe_steps(const Plan& plan) {
-  std::vector<Program::Step> report;
-  std::vector<std::set<size_t>> writers(plan.storages.size());
-  for (const Plan::Step& step : plan.steps) {
-    std::vector<std::pair<Place, bool>> uses;  // with whether it is written
-    if (const auto* launch = std::get_if<Plan::KernelStep>(&step)) {
-      report.push_back({nullptr, launch->ops, launch->origins});
-      const std::vector<bool> written = plan.written_by(*launch);
-      for (size_t i = 0; i < written.size(); ++i) uses.emplace_back(launch->buffers[i], written[i]);
-    } else {
-      const auto& [call, operands, results, origin] = std::get<Plan::CallStep>(step);
-      report.push_back({.variant = nullptr, .ops = {call.name}, .origins = {origin}, .reason = call.reason});
-      for (const Place& place : operands) uses.emplace_back(place, false);
-      for (const Plan::CallStep::Result& result : results) uses.emplace_back(result.place, true);
+  std::vector<Handle> run(std::vector<Handle> inputs) {
+    if (inputs.size() < plan_.inputs.size()) {
+      throw Error(text("the program takes ", plan_.inputs.size(), " inputs, but was given ", inputs.size()));
     }
-    Program::Step& described = report.back();
-    for (const auto& [place, is_written] : uses) {
-      described.device = plan.storages[place.storage].device;
-      const int64_t elements =
-          std::min(element_count(place.sizes).hint(), span_of(place.sizes, place.layout.strides).hint());
-      described.bytes += static_cast<double>(elements) * byte_size(place.dtype);
-      if (!is_written) described.follows.insert(writers[place.storage].begin(), writers[place.storage].end());
+    for (size_t position = 0; position < plan_.inputs.size(); ++position) {
+      if (plan_.inputs[position] >= 0) hold(plan_.inputs[position], std::move(inputs[position]));
     }
-    for (const auto& [place, is_written] : uses) {
-      if (!is_written) continue;
-      // Memory may be overwritten by any number of steps, each after the last.
-      std::set<size_t>& earlier = writers[place.storage];
-      if (plan.storages[place.storage].kind == Storage::Kind::Input ||
-          std::ranges::includes(described.follows, earlier))
-        earlier.clear();
-      earlier.insert(report.size() - 1);
+    inputs.clear();
+    check(plan_.asserts);
+    if (!plan_.mutated_inputs.empty() && !host_.has_ruled_out_overlap()) separate_inputs();
+
+    for (const ExecutionPlan::Step& step : plan_.steps) {
+      for (const StorageId storage : step.allocates) allocate(storage);
+      std::visit([&](const auto& work) { perform(work); }, step.work);
+      for (const auto& [probe, tensor] : step.probes) host_.inspect(step_number_, probe, make_tensor(tensor));
+      ++step_number_;
+      check(step.asserts);
+      for (const auto& [from, to] : step.recycled) hold(to, std::move(storages_[from].holder));
+      for (const StorageId storage : step.frees) storages_[storage] = {};
     }
-    // A kernel may touch just a part of a tensor, as a gather does.
-    if (const auto* launch = std::get_if<Plan::KernelStep>(&step); launch != nullptr && !launch->is_bundle) {
-      described.bytes = std::min(described.bytes, distinct_bytes(plan.sources[launch->source].body));
+
+    for (const StorageId storage : plan_.allocates_last) allocate(storage);
+    std::vector<Handle> outputs;
+    outputs.reserve(plan_.outputs.size());
+    for (const ExecutionPlan::Tensor& output : plan_.outputs) outputs.push_back(make_tensor(output));
+    return outputs;
+  }
+
+ private:
+  struct Live {
+    Handle holder;
+    PooledBlock block;
+    std::byte* data = nullptr;
+  };
+  struct Located {
+    Geometry geometry;
+    int64_t byte_offset;
+  };
+
+  void check(std::span<const RuntimeAssert> asserts) const {
+    for (const auto& [violation, message] : asserts) {
+      if (evaluate(violation, sizes_) > 0) throw Error(message);
     }
   }
-  return report;
-}
+
+  Footprint footprint_of(StorageId input) {
+    const Handle& tensor = storages_[input].holder;
+    const auto [dtype, sizes, strides] = host_.geometry(tensor);
+    if (dtype == DType::Opaque) return {};
+    return {host_.data(tensor, false), byte_size(dtype), sizes, strides, plan_.storages[input].written};
+  }
+
+  /// Replaces each input that overlaps a mutated one by a copy, since the plan takes them to be apart.
+  void separate_inputs() {
+    std::vector<StorageId> inputs = plan_.mutated_inputs;
+    inputs.insert(inputs.end(), plan_.read_inputs.begin(), plan_.read_inputs.end());
+    std::vector<Footprint> footprints;
+    for (const StorageId input : inputs) footprints.push_back(footprint_of(input));
+    for (const auto [written, other] : find_overlaps(footprints)) {
+      const ExecutionPlan::Memory& memory = plan_.storages[inputs[other]];
+      require(!memory.written, "two tensors that the program writes to overlap in memory");
+      const std::array<int64_t, 2> numbers{evaluate(memory.elements, sizes_), 1};
+      const Geometry flat{memory.holder.dtype, std::span(numbers).first(1), std::span(numbers).last(1)};
+      const Handle& original = storages_[inputs[other]].holder;
+      const Handle copy = host_.allocate(memory.device, flat);
+      host_.copy(copy, host_.view(original, flat, 0));
+      hold(inputs[other], host_.view(copy, host_.geometry(original), 0));
+    }
+  }
+
+  /// Valid until the next use of `numbers_`.
+  Located locate(const ExecutionPlan::Tensor& tensor) {
+    const std::span<const int64_t> numbers = tensor.numbers.get(sizes_, numbers_);
+    const size_t rank = numbers.size() / 2;
+    return {{tensor.dtype, numbers.first(rank), numbers.subspan(rank, rank)}, numbers.back()};
+  }
+
+  void hold(StorageId storage, Handle holder) {
+    const ExecutionPlan::Memory& memory = plan_.storages[storage];
+    Live& live = storages_[storage];
+    live.holder = std::move(holder);
+    if (memory.used_by_kernels) live.data = static_cast<std::byte*>(host_.data(live.holder, memory.written));
+  }
+
+  void allocate(StorageId storage) {
+    const ExecutionPlan::Memory& memory = plan_.storages[storage];
+    Live& live = storages_[storage];
+    const int element_bytes = byte_size(memory.holder.dtype);
+    if (memory.source == ExecutionPlan::Memory::Source::Pooled && !host_.lends_cpu_memory()) {
+      live.block = PooledBlock(evaluate(memory.elements, sizes_), element_bytes);
+      live.data = static_cast<std::byte*>(live.block.data());
+      if (live.data != nullptr) return;
+    }
+    hold(storage, host_.allocate(memory.device, locate(memory.holder).geometry));
+    if (memory.device == kHost) {
+      prefer_huge_pages(host_.data(live.holder, true), evaluate(memory.elements, sizes_) * element_bytes);
+    }
+  }
+
+  Handle make_tensor(const ExecutionPlan::Tensor& tensor) {
+    const Live& live = storages_[tensor.storage];
+    if (live.holder && tensor.whole) return host_.share(live.holder, tensor.dtype);
+    const auto [geometry, byte_offset] = locate(tensor);
+    return live.holder ? host_.view(live.holder, geometry, byte_offset) : host_.wrap(live.data + byte_offset, geometry);
+  }
+
+  void perform(const ExecutionPlan::Launch& launch) {
+    const std::span<const int64_t> byte_offsets = launch.byte_offsets.get(sizes_, numbers_);
+    buffers_.resize(launch.buffers.size());
+    for (size_t i = 0; i < buffers_.size(); ++i) {
+      std::byte* data = storages_[launch.buffers[i]].data;
+      buffers_[i] = data == nullptr ? nullptr : data + byte_offsets[i];  // an empty tensor may have no memory
+    }
+
+    const std::span<const int64_t> sizes = launch.sizes.get(sizes_, numbers_);
+    const Variants& variants = kernels_[launch.kernel];
+    variants.signature().observe(buffers_, sizes, assumptions_);
+    const Variant& variant = variants.select(assumptions_, sizes);
+    variants.signature().scale(variant.assumptions, sizes, size_arguments_);
+
+    const Handle event = host_.begin_step(step_number_, launch.name);
+    variant.kernel->run(buffers_, size_arguments_, host_);
+    host_.release_scratch();
+  }
+
+  void perform(const ExecutionPlan::Call& call) {
+    if (call.traits.fills_result && call.results.empty()) return;  // that is all it does, and nothing wants it
+    const Handle event = host_.begin_step(step_number_, call.traits.event);
+    for (const ExecutionPlan::Tensor& operand : call.operands) operands_.push_back(make_tensor(operand));
+    results_.resize(call.traits.result_count);
+    if (call.traits.fills_result) {
+      results_[0] = make_tensor(call.results[0].second);
+      call.callee->run(host_, operands_, results_, sizes_);
+    } else {
+      call.callee->run(host_, operands_, results_, sizes_);
+      for (const auto& [position, tensor] : call.results) {
+        hold(tensor.storage, conform(std::move(results_[position]), tensor, call.name));
+      }
+    }
+    operands_.clear();
+    results_.clear();
+  }
+
+  /// A library's result, in the layout that was planned for it.
+  Handle conform(Handle result, const ExecutionPlan::Tensor& tensor, const std::string& name) {
+    if (tensor.dtype == DType::Opaque) return result;
+    const ExecutionPlan::Memory& memory = plan_.storages[tensor.storage];
+    const Geometry planned = locate(tensor).geometry;
+    const Geometry actual = host_.geometry(result);
+    if (actual.dtype != planned.dtype || !std::ranges::equal(actual.sizes, planned.sizes)) {
+      // Tracing does not know the size of a library's workspace, which only ever goes back to that library.
+      if (!memory.viewed && !memory.used_by_kernels) return result;
+      throw Error(text(name, " returned ", actual.dtype, "[", join(actual.sizes), "], but was traced as returning ",
+                       planned.dtype, "[", join(planned.sizes), "]"));
+    }
+    if (std::ranges::equal(actual.strides, planned.strides)) return result;
+    if (same_addresses(actual, planned)) return host_.view(result, planned, 0);
+
+    // Where the plan repeats an element, it is written once.
+    std::vector<int64_t> distinct(planned.sizes.begin(), planned.sizes.end());
+    for (size_t d = 0; d < distinct.size(); ++d) {
+      if (planned.strides[d] == 0) distinct[d] = 1;
+    }
+    Handle copy = host_.allocate(memory.device, planned);
+    host_.copy(host_.view(copy, {planned.dtype, distinct, planned.strides}, 0),
+               host_.view(result, {planned.dtype, distinct, actual.strides}, 0));
+    return copy;
+  }
+
+  const ExecutionPlan& plan_;
+  const std::deque<Variants>& kernels_;
+  Host& host_;
+  std::span<int64_t> sizes_;
+  std::vector<Live> storages_;
+  size_t step_number_ = 0;
+
+  std::vector<int64_t> numbers_;
+  std::vector<int64_t> size_arguments_;
+  std::vector<void*> buffers_;
+  std::vector<Handle> operands_;
+  std::vector<Handle> results_;
+  Assumptions assumptions_;
+};
 
 }  // namespace
 
-Program::Program(const Plan& plan, std::span<const Node> inputs, const Targets& targets,
-                 const Interruption& interruption)
-    : plan_(plan_execution(plan, inputs)), report_(describe_steps(plan)), refusals_(plan.refusals) {
-  for (const Storage& storage : plan.storages) {
-    if (std::ranges::count(devices_, storage.device) == 0) devices_.push_back(storage.device);
-  }
-  const auto decisions = std::make_shared<const Decisions>(plan.decisions);
-  const auto add = [&](const Bundle& bundle) {
-    kernels_.emplace_back(bundle, targets(bundle.families[0].body.device), decisions);
-  };
-  for (const Plan::Source& source : plan.sources) add({{{source.body}}});
-  std::ranges::for_each(plan.bundles, add);
-
-  std::deque<Example> examples;
-  std::vector<std::vector<const Example*>> examples_by_kernel(kernels_.size());
-  for (const Plan::Step& step : plan.steps) {
-    if (const auto* launch = std::get_if<Plan::KernelStep>(&step)) {
-      const int kernel = plan.kernel_of(*launch);
-      const std::vector<int64_t> sizes = hinted(launch->sizes);
-      examples.push_back({&kernels_[kernel], kernels_[kernel].expect(launch->buffers, sizes), sizes});
-      examples_by_kernel[kernel].push_back(&examples.back());
-    }
-  }
-  // One thread takes all the examples of a kernel, in order, so the variants do not depend on timing.
-  const auto compile = [&](size_t kernel) {
-    for (const Example* example : examples_by_kernel[kernel]) example->variant();
-  };
-  run_in_parallel(kernels_.size(), compile, interruption);
-  auto example = examples.begin();
-  for (size_t i = 0; i < plan.steps.size(); ++i) {
-    if (std::holds_alternative<Plan::KernelStep>(plan.steps[i])) report_[i].variant = &example++->variant();
-  }
+std::vector<Handle> Program::run(Host& host, std::vector<Handle> inputs, std::span<int64_t> sizes) const {
+  return Execution(plan, kernels, host, sizes).run(std::move(inputs));
 }
 
-std::vector<Handle> Program::run(Host& host, std::vector<Handle> inputs, std::span<int64_t> sizes) const {
-  return execute(plan_, kernels_, host, std::move(inputs), sizes);
+std::vector<Device> Program::devices() const {
+  std::set<Device> all;
+  for (const ExecutionPlan::Memory& memory : plan.storages) all.insert(memory.device);
+  return {all.begin(), all.end()};
 }
 
 }  // namespace fusile

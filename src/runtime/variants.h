@@ -1,25 +1,65 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
 #include <mutex>
-#include <span>
-#include <vector>
 
-#include "bufferize/place.h"
-#include "kernel/schedule/decisions.h"
-#include "runtime/instance.h"
+#include "index/shape.h"
+#include "runtime/kernel.h"
 
 namespace fusile {
 
-/// A kernel, compiled on the assumption of some assumptions.
+/// What one variant of a kernel may assume. The program checks it on every call.
+struct Assumptions {
+  /// Of each buffer's pointer, in bytes: the target's `wide_alignment`, or else the size of an element.
+  std::vector<int> alignments;
+  /// Every index, and a margin of 2^24 past it, fits in 32 bits.
+  bool narrow_indices = false;
+  struct Size {
+    int64_t divisor = 1;
+    Range range;
+    bool operator==(const Size&) const = default;
+  };
+  std::vector<Size> sizes;
+
+  bool operator==(const Assumptions&) const = default;
+};
+
+/// A kernel's parameters, and what about its arguments is worth a variant. The assumptions of a bundle are those that
+/// hold for all members of a family, one family after another.
+struct KernelSignature {
+  struct Size {
+    Range range;
+    bool shapes_a_reduction = false;
+    bool shapes_a_tile = false;
+  };
+  struct Family {
+    int members = 1;
+    std::vector<int> element_bytes;  ///< by buffer
+    std::vector<Size> sizes;
+    Shape index_bounds;
+  };
+  /// A transpose's side of up to this length, such as three channels, is only fast with that length built in.
+  static constexpr int64_t kMaxShortSide = 8;
+
+  std::vector<Family> families;
+  int wide_alignment = 1;
+  bool narrows_indices = false;
+
+  /// Sets `assumptions` to what holds for a call. It allocates nothing if `assumptions` has been used before.
+  void observe(std::span<void* const> buffers, std::span<const int64_t> sizes, Assumptions& assumptions) const;
+  /// What holds for every call.
+  Assumptions general() const;
+  /// Sets `arguments` to the sizes as the variant for `assumptions` takes them: each over its divisor.
+  void scale(const Assumptions& assumptions, std::span<const int64_t> sizes, std::vector<int64_t>& arguments) const;
+};
+
 struct Variant {
   Assumptions assumptions;
-  Schedule schedule;
+  std::vector<int64_t> example;  ///< the sizes that it was scheduled for
   std::unique_ptr<Kernel> kernel;
 };
 
-/// The variants of one kernel, each compiled on first need. It may be used from many threads at once.
+/// The variants of one kernel. It may be used from many threads at once.
 class Variants {
  public:
   /// The first variants assume all that holds for their calls. Later ones assume less, so that each serves more calls,
@@ -28,52 +68,28 @@ class Variants {
   /// Past this many, a new variant assumes no alignment and no divisor.
   static constexpr int kAlignedVariants = 64;
 
-  Variants(Body body, std::shared_ptr<const Target> target);
-  /// The assumptions of a bundle are those that hold for all members of a family, one family after another.
-  Variants(Bundle bundle, std::shared_ptr<const Target> target, std::shared_ptr<const Decisions> decisions = {});
+  using Compiler = std::function<std::unique_ptr<Kernel>(const Assumptions&, std::span<const int64_t> example)>;
 
-  /// Sets `assumptions` to what holds for a call. It allocates nothing if `assumptions` has been used before.
-  void observe(std::span<void* const> buffers, std::span<const int64_t> sizes, Assumptions& assumptions) const;
-  /// What holds for a call if every size has its hint and every storage is well aligned.
-  Assumptions expect(std::span<const Place> buffers, std::span<const int64_t> sizes) const;
+  /// Each is compiled on first need.
+  Variants(KernelSignature signature, Compiler compile)
+      : signature_(std::move(signature)), compile_(std::move(compile)) {}
+  /// These are all that there will be, and a call takes the first that is right for it. One must be general.
+  Variants(KernelSignature signature, std::vector<Variant> variants);
 
-  /// What the variant for `assumptions` is compiled from, with `sizes` as its hints.
-  Instance instantiate(const Assumptions& assumptions, std::span<const int64_t> sizes) const;
-
-  /// A variant that is right wherever `assumptions` hold. If one has to be compiled, `sizes` are its hints.
+  const KernelSignature& signature() const { return signature_; }
+  /// A variant that is right wherever `assumptions` hold. If one has to be compiled, `sizes` are its example.
   const Variant& select(const Assumptions& assumptions, std::span<const int64_t> sizes) const;
-  /// Sets `arguments` to the sizes as the kernel that was compiled for `assumptions` takes them.
-  void scale(const Assumptions& assumptions, std::span<const int64_t> sizes, std::vector<int64_t>& arguments) const;
+  std::vector<const Variant*> all() const;
 
  private:
-  const Variant* find(const Assumptions& assumptions) const;
+  const Variant* find(const auto& suits) const;
   const Variant* find_or_weaker(const Assumptions& assumptions) const;
-  const Variant& add(const Assumptions& assumptions, std::span<const int64_t> sizes) const;
+  const Variant& add(Variant variant) const;
   /// With `keeps_full_alignment`, it keeps the widest divisor of a size, and the alignment if all buffers have it.
   Assumptions weakened(Assumptions assumptions, bool keeps_full_alignment) const;
 
-  /// Where a member's arguments start, and where its family's assumptions do.
-  struct Member {
-    const Body* body;
-    size_t first_buffer;
-    size_t first_size;
-    size_t first_alignment;
-    size_t first_size_fact;
-  };
-
-  Bundle bundle_;
-  std::vector<Member> members_;
-  std::shared_ptr<const Target> target_;
-  std::shared_ptr<const Decisions> decisions_;
-  TargetInfo machine_;
-  std::vector<int> element_bytes_;
-  struct Size {
-    Range range;
-    bool shapes_a_reduction = false;
-    bool shapes_a_tile = false;
-  };
-  std::vector<Size> sizes_;
-
+  KernelSignature signature_;
+  Compiler compile_;
   /// Readers take no lock: an entry is complete before it is linked, and never changes afterwards.
   struct Entry {
     Variant variant;

@@ -24,15 +24,20 @@ fusile_tests(graph fusile_graph)
 fusile_tests(text fusile_graph fusile_reference)
 target_compile_definitions(text_tests PRIVATE FUSILE_TESTS_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
 
-fusile_tests(fuse fusile_fuse)
-fusile_tests(canonical fusile_fuse fusile_cpu fusile_gpu fusile_reference)
+fusile_tests(fuse fusile_lower)
+fusile_tests(canonical fusile_lower fusile_cpu fusile_gpu fusile_reference)
 
-fusile_tests(cpu fusile_cpu fusile_reference)
+fusile_tests(cpu fusile_testing fusile_reference)
 
 add_subdirectory(gpu/emulator)
-fusile_tests(gpu fusile_gpu_emulator fusile_reference)
+fusile_tests(gpu fusile_gpu_emulator fusile_testing fusile_reference)
 
-fusile_tests(runtime fusile_compile)
+fusile_tests(runtime fusile_compile fusile_testing)
+# The runtime alone, with no compiler, which runs the programs that those tests save.
+add_executable(run_saved runtime/player/main.cpp)
+target_link_libraries(run_saved PRIVATE fusile_runtime)
+add_dependencies(runtime_tests run_saved)
+target_compile_definitions(runtime_tests PRIVATE FUSILE_RUN_SAVED="$<TARGET_FILE:run_saved>")
 
 fusile_tests(autotune fusile_compile)
 fusile_tests(programs fusile_reference fusile_autotune fusile_testing fusile_cpu fusile_gpu_emulator)

@@ -1,24 +1,86 @@
 #include "backend/cpu/cpu_info.h"
 
 #include <llvm-c/TargetMachine.h>
+#include <unistd.h>
+
+#include <tuple>
 
 #include "backend/cpu/llvm/llvm_handle.h"
+#include "runtime/cpu/kernel.h"
 #include "support/text.h"
 
 namespace fusile::cpu {
+namespace {
+
+// One core's rates. Those of the cost model were fitted to a Zen 3 by benchmarks/calibrate.py.
+constexpr double kBytesPerSecond = 22.5e9;
+constexpr double kVectorAdditionsPerSecond = 3.75e9;
+constexpr double kUncoalescedPenalty = 20;
+constexpr double kLaunchSeconds = 2e-6;
+constexpr double kCachedBytesPerSecond = 100e9;
+constexpr double kInstructionsPerSecond = 6e9;
+
+/// The multiply-adds are the vendors' peaks, as multiples of a vector addition.
+std::vector<TargetInfo::MatrixInstruction> matrix_instructions(const CpuInfo& processor, double additions_per_second) {
+  // Without FMA, the blocked product multiplies and then adds.
+  const bool has_fma = processor.has("fma");
+  std::vector<TargetInfo::MatrixInstruction> found{
+      {has_fma ? "fma" : "sse", DType::Float32, additions_per_second / (has_fma ? 1 : 2), true}};
+  for (const auto& [feature, operands, multiple] : {std::tuple("avx512bf16", DType::BFloat16, 2),
+                                                    {"avx512vnni", DType::Int8, 4},
+                                                    {"avxvnni", DType::Int8, 4},
+                                                    {"amx-bf16", DType::BFloat16, 16},
+                                                    {"amx-int8", DType::Int8, 32}}) {
+    if (processor.has(feature)) found.push_back({feature, operands, multiple * additions_per_second});
+  }
+  return found;
+}
+
+}  // namespace
 
 bool CpuInfo::has(std::string_view feature) const {
   return text(',', features, ',').find(text(",+", feature, ',')) != std::string::npos;
 }
 
-int CpuInfo::lanes() const {
-  if (has("avx512f")) return 16;
-  return has("avx") ? 8 : 4;
+CpuInfo host_cpu() {
+  CpuInfo host{Message(LLVMGetHostCPUName()).get(), Message(LLVMGetHostCPUFeatures()).get(),
+               static_cast<int>(sysconf(_SC_NPROCESSORS_CONF))};
+  // A virtual machine may hide its caches.
+  if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) host.core_cache_bytes = bytes;
+  if (const int64_t bytes = sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0) host.shared_cache_bytes = bytes;
+  return host;
 }
 
-CpuInfo host_cpu() {
-  return {Message(LLVMGetDefaultTargetTriple()).get(), Message(LLVMGetHostCPUName()).get(),
-          Message(LLVMGetHostCPUFeatures()).get()};
+TargetInfo describe(const CpuInfo& processor) {
+  const double additions_per_second = kVectorAdditionsPerSecond * processor.lanes() * processor.cores;
+  return {.hardware = text(processor.name, " CPU with ", processor.lanes(), " lanes"),
+          .cores = processor.cores,
+          .register_bytes = int64_t{processor.vector_registers()} * processor.lanes() * byte_size(DType::Float32),
+          .line_bytes = kCacheLineBytes,
+          .core_cache_bytes = processor.core_cache_bytes,
+          .shared_cache_bytes = processor.shared_cache_bytes,
+          .matrix_instructions = matrix_instructions(processor, additions_per_second),
+          // A kernel so short that its launch counts runs on one core, so the launch is scaled as that core's work is.
+          .launch_seconds = kLaunchSeconds / processor.cores,
+          .bytes_per_second = kBytesPerSecond * processor.cores,
+          .additions_per_second = additions_per_second,
+          .uncoalesced_penalty = kUncoalescedPenalty,
+          .wide_alignment = kCacheLineBytes,
+          .shuffles_lanes = true,
+          .faults_on_division_by_zero = true,
+          .source_suffix = ".ll",
+          .source_comment = ";"};
+}
+
+double streaming_bytes(const TargetInfo& cpu) {
+  // A virtual machine is told of the whole cache, which it shares with others.
+  constexpr int64_t kLikelyBytesPerCore = 4 << 20;
+  const int64_t own = std::min(cpu.shared_cache_bytes, std::max(cpu.cores, 8) * kLikelyBytesPerCore);
+  return 0.75 * static_cast<double>(own);
+}
+
+double seconds_on_one_core(double instructions, double bytes) {
+  return instructions / kInstructionsPerSecond + bytes / kCachedBytesPerSecond;
 }
 
 }  // namespace fusile::cpu

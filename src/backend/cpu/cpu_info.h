@@ -3,21 +3,45 @@
 #include <string>
 #include <string_view>
 
+#include "kernel/target_info.h"
+
 namespace fusile::cpu {
 
-/// What code is generated for, in LLVM's terms.
+/// An x86-64 processor. Its name and features are in LLVM's terms.
 struct CpuInfo {
-  std::string triple;
   std::string name;
   /// Such as "+avx2,-avx512f". They override the name, so a processor that is newer than LLVM still gets its vectors.
   std::string features;
+  /// Of the machine, however few of them the process may use, so that results do not depend on that.
+  int cores = 1;
+  int64_t core_cache_bytes = 512 << 10;
+  int64_t shared_cache_bytes = 32 << 20;
 
-  bool is_x86() const { return triple.starts_with("x86_64"); }
   bool has(std::string_view feature) const;
   /// How many float32 values a vector register holds.
-  int lanes() const;
+  int lanes() const { return has("avx512f") ? 16 : has("avx") ? 8 : 4; }
+  int vector_registers() const { return has("avx512f") ? 32 : 16; }
 };
 
 CpuInfo host_cpu();
+
+TargetInfo describe(const CpuInfo& processor);
+
+// Every threshold of the schedules that depends on the machine.
+
+/// A kept row should stay in a core's own cache, beside what streams through.
+inline int64_t keep_bytes(const TargetInfo& cpu) { return cpu.core_cache_bytes / 2; }
+
+/// A kernel that moves this much would push its own output out of the last-level cache before anything reads it.
+double streaming_bytes(const TargetInfo& cpu);
+
+/// A kernel that moves less is likely to find its inputs in a cache.
+inline double cached_bytes(const TargetInfo& cpu) { return streaming_bytes(cpu) / 2; }
+
+/// Work is cut finer if it has fewer tasks than this.
+inline int64_t few_tasks(const TargetInfo& cpu) { return std::clamp(cpu.cores, 16, 128); }
+
+/// What one core takes, on data that is in its own cache.
+double seconds_on_one_core(double instructions, double bytes);
 
 }  // namespace fusile::cpu

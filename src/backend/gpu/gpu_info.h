@@ -2,13 +2,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include "kernel/target_info.h"
+#include "runtime/gpu/kernel.h"
 
 namespace fusile::gpu {
 
 constexpr int kWarpThreads = 32;
 constexpr int kMaxBlockThreads = 1024;
-/// What a block of any GPU may declare.
-constexpr int64_t kMaxSharedBytes = 48 << 10;
 /// The largest cluster that every GPU with clusters can launch.
 constexpr int kMaxClusterBlocks = 8;
 /// The widest load or store of one thread.
@@ -27,6 +27,8 @@ struct GpuInfo {
   int64_t shared_bytes = kMaxSharedBytes;
   /// Whether blocks can form clusters, which run at the same time and read each other's shared memory.
   bool has_clusters = false;
+  int registers_per_multiprocessor = 64 << 10;
+  int64_t cache_bytes = 0;  ///< of the second level
 
   /// How many threads run at once.
   int64_t resident_threads() const { return int64_t{multiprocessors} * threads_per_multiprocessor; }
@@ -34,17 +36,8 @@ struct GpuInfo {
 
 /// The description that the driver gave, made safe to plan with. That of a MIG slice may lack rates, or have the
 /// memory's rate of the whole GPU. And the CUDA guide warns that a small slice cannot hold a cluster of the full size.
-inline GpuInfo completed(GpuInfo gpu) {
-  constexpr double kUsualClock = 1.5e9;
-  /// In bytes per cycle and multiprocessor.
-  constexpr double kUsualRate = 12;
-  constexpr double kHighestRate = 64;
-  if (gpu.cycles_per_second <= 0) gpu.cycles_per_second = kUsualClock;
-  const double cycles = gpu.cycles_per_second * gpu.multiprocessors;
-  if (gpu.bytes_per_second <= 0 || gpu.bytes_per_second > kHighestRate * cycles)
-    gpu.bytes_per_second = kUsualRate * cycles;
-  gpu.has_clusters &= gpu.multiprocessors > 2 * kMaxClusterBlocks;
-  return gpu;
-}
+GpuInfo completed(GpuInfo gpu);
+
+TargetInfo describe(const GpuInfo& gpu);
 
 }  // namespace fusile::gpu

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include <optional>
 #include "kernel/code/code.h"
 
 namespace fusile::gpu {
@@ -18,11 +19,21 @@ struct Launch {
   bool has_dynamic_shared = false;
 };
 
-/// A body under one schedule: launches that run in order, all with the same arguments.
+/// A kernel in the loop IR: launches that run in order, all with the same arguments. A bundle has one for each family,
+/// and they run together.
 struct Lowered {
   std::vector<Launch> launches;
   /// The size of each scratch argument.
   std::vector<Expr> scratch_bytes = {};
+
+  /// For a bundle, as in KernelImage.
+  struct Dispatch {
+    int threads;
+    int table_words;
+    bool interleaved;
+    std::vector<Expr> units = {};  ///< by family: a member's `tasks`
+  };
+  std::optional<Dispatch> dispatch = {};
 };
 
 }  // namespace fusile::gpu

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "frontend/cpp/thread_pool.h"
+#include "index/shape.h"
 #include "support/error.h"
 #include "support/parallel.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backend/gpu/nvidia/driver.h"
 #include "fusile/fusile.h"
+#include "runtime/gpu/driver.h"
 #include "runtime/plain_host.h"
 
 namespace fusile {

@@ -3,8 +3,8 @@
 #include <mutex>
 #include <set>
 
+#include "codegen/compiled_program.h"
 #include "frontend/cpp/host.h"
-#include "runtime/program.h"
 
 namespace fusile {
 
@@ -22,7 +22,7 @@ class Standalone {
   size_t input_count() const { return input_count_; }
   /// The symbolic sizes, by id.
   const std::map<int, Expr>& sizes() const { return sizes_; }
-  const Program& program() const { return *program_; }
+  const CompiledProgram& program() const { return *program_; }
   /// For the host that is to run it.
   const gpu::Context* gpu() const { return gpu_.get(); }
 
@@ -36,7 +36,7 @@ class Standalone {
   size_t input_count_ = 0;
   std::map<int, Expr> sizes_;
   std::unique_ptr<const gpu::Context> gpu_;
-  std::optional<Program> program_;
+  std::optional<CompiledProgram> program_;
 
   /// Nothing proves a graph's maps to be in bounds for all sizes, so it is verified for each that a run brings.
   Graph graph_;

@@ -31,7 +31,7 @@ nb::object traced_offset(const Value& value) {
 
 nb::list steps_of(const Function& function) {
   nb::list steps;
-  for (const Program::Step& step : function.program().report()) {
+  for (const CompiledProgram::Step& step : function.program().report) {
     nb::dict fields;
     fields["ops"] = step.ops;
     fields["origins"] = step.origins;
@@ -39,11 +39,11 @@ nb::list steps_of(const Function& function) {
     fields["device"] = to_text(step.device);
     fields["bytes"] = static_cast<int64_t>(step.bytes);
     fields["reason"] = step.reason;
-    if (step.variant != nullptr) {
-      fields["schedule"] = step.variant->schedule.kind;
-      fields["knobs"] = step.variant->schedule.knobs;
-      fields["remark"] = step.variant->schedule.remark;
-      fields["source"] = step.variant->kernel->source();
+    if (step.image != nullptr) {
+      fields["schedule"] = step.image->schedule.kind;
+      fields["knobs"] = step.image->schedule.knobs;
+      fields["remark"] = step.image->schedule.remark;
+      fields["source"] = step.image->source;
     }
     steps.append(fields);
   }
@@ -52,13 +52,13 @@ nb::list steps_of(const Function& function) {
 
 nb::list refusals_of(const Function& function) {
   nb::list refusals;
-  for (const auto& [text, origins] : function.program().refusals()) refusals.append(nb::make_tuple(text, origins));
+  for (const auto& [text, origins] : function.program().refusals) refusals.append(nb::make_tuple(text, origins));
   return refusals;
 }
 
 std::vector<std::string> library_calls_of(const Function& function) {
   std::vector<std::string> names;
-  for (const Program::Step& step : function.program().report()) {
+  for (const CompiledProgram::Step& step : function.program().report) {
     if (!step.reason.empty()) names.push_back(step.ops[0]);
   }
   return names;

@@ -32,7 +32,7 @@ std::string size_flags(const Graph& graph, std::span<const int64_t> sizes) {
 nb::object Function::call(nb::list arguments) const { return run(std::move(arguments), nullptr); }
 
 nb::tuple Function::call_observed(nb::list arguments, nb::handle inspect) const {
-  Observation observation{program_->devices(), inspect, std::vector<double>(program_->report().size())};
+  Observation observation{program_->devices(), inspect, std::vector<double>(program_->report.size())};
   const nb::object results = run(std::move(arguments), &observation);
   return nb::make_tuple(results, observation.seconds);
 }
@@ -75,7 +75,7 @@ nb::object Function::run(nb::list arguments, Observation* observation) const {
     outputs = observation != nullptr ? run_on(ObservingHost(*observation))
                                      : run_on(TorchHost(is_profiled, !signature_.guarded.empty()));
   } catch (const InternalError& error) {
-    throw with_reproduction(error, graph_, "run" + size_flags(graph_, sizes));
+    throw with_reproduction(error, *program_->graph, "run" + size_flags(*program_->graph, sizes));
   }
 
   objects = to_python(outputs, signature_.outputs);

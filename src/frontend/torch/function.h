@@ -3,9 +3,9 @@
 #include <memory>
 #include <vector>
 
+#include "codegen/compiled_program.h"
 #include "frontend/torch/host/observing_host.h"
 #include "frontend/torch/host/python_call.h"
-#include "runtime/program.h"
 
 namespace fusile::torch {
 
@@ -57,8 +57,8 @@ class OverlapError : public Error {
 /// A program as Python calls it.
 class Function {
  public:
-  Function(Signature signature, Graph graph, std::unique_ptr<const Program> program)
-      : signature_(std::move(signature)), graph_(std::move(graph)), program_(std::move(program)) {}
+  Function(Signature signature, std::unique_ptr<const CompiledProgram> program)
+      : signature_(std::move(signature)), program_(std::move(program)) {}
 
   /// Empties `arguments`, so that each can be freed after its last use.
   nb::object call(nb::list arguments) const;
@@ -67,7 +67,7 @@ class Function {
   nb::tuple call_observed(nb::list arguments, nb::handle inspect) const;
   /// Throws OverlapError if a call would.
   void check_overlap(const nb::list& arguments) const;
-  const Program& program() const { return *program_; }
+  const CompiledProgram& program() const { return *program_; }
 
  private:
   nb::object run(nb::list arguments, Observation* observation) const;
@@ -76,8 +76,7 @@ class Function {
   std::vector<int64_t> read_sizes(std::span<const nb::object> objects, std::span<const Handle> inputs) const;
 
   Signature signature_;
-  Graph graph_;  ///< for a reproduction, since variants are compiled during calls
-  std::unique_ptr<const Program> program_;
+  std::unique_ptr<const CompiledProgram> program_;
 };
 
 }  // namespace fusile::torch

@@ -39,7 +39,7 @@ Decisions from_records(nb::handle records) {
 nb::object describe(const autotune::TimedKernel& call) {
   if (call.library != nullptr) return record("ops"_a = call.ops, "launches"_a = call.count());
   Features total{};
-  for (const auto& [body, members] : call.instance->bundle.families) {
+  for (const auto& [body, members, assumed] : call.instance->bundle.families) {
     const Features own = features_of(body);
     for (double Features::*each :
          {&Features::bytes, &Features::scattered_bytes, &Features::distant_bytes, &Features::work})
@@ -69,10 +69,10 @@ nb::object describe(const autotune::Measurement& measurement) {
 }  // namespace
 
 Planner plan_with(nb::handle tuner, std::vector<autotune::RivalProducts> products, Interruption interruption) {
-  return [tuner, products = std::move(products), interruption = std::move(interruption)](Graph graph,
-                                                                                         const Targets& targets) {
+  return [tuner, products = std::move(products), interruption = std::move(interruption)](
+             Graph graph, const CompileOptions& options) {
     const std::string identity = autotune::identity_of(graph);
-    const std::string hardware = autotune::hardware_of(graph, targets);
+    const std::string hardware = autotune::hardware_of(graph, options.targets);
     const nb::gil_scoped_acquire gil;
     const auto always_fuse = nb::cast<std::optional<bool>>(tuner.attr("always_fuse"));
     const FusionPolicy::ForcedChoices model{always_fuse, always_fuse};
@@ -89,7 +89,7 @@ Planner plan_with(nb::handle tuner, std::vector<autotune::RivalProducts> product
         };
         // Plans are made on several threads, of which only this one may run Python's signal handlers.
         decisions = autotune::search(
-            graph, native_target,
+            graph, {native_target},
             {seconds, timer.get(), host.thread_count(), Cache::from_environment(), model, report, interruption},
             products);
       }
@@ -99,7 +99,7 @@ Planner plan_with(nb::handle tuner, std::vector<autotune::RivalProducts> product
 
     autotune::Replay replay = [&] {
       const nb::gil_scoped_release without_gil;
-      return autotune::replay(std::move(graph), targets, decisions, model, products);
+      return autotune::replay(std::move(graph), options, decisions, model, products);
     }();
     if (!replay.unapplied.empty()) tuner.attr("notice_unapplied")(as_records(replay.unapplied));
     return std::move(replay.plan);

@@ -45,12 +45,18 @@ std::string to_text(const Fusion& fusion) {
   return result;
 }
 
+std::string to_text(const LaunchOrder& order) {
+  std::string result;
+  for (const std::vector<int>& launch : order.launches) result += text("launch the steps [", join(launch), "]\n");
+  return result;
+}
+
 std::string to_text(const Plan& plan) {
   std::string result;
   for (const Plan::Step& step : plan.steps) {
     if (const auto* kernel = std::get_if<Plan::KernelStep>(&step)) {
-      result += text("kernel for ", join(kernel->ops), '\n', listed("buffer", kernel->buffers), plan.bundle_of(*kernel),
-                     '\n');
+      result += text("kernel for ", join(kernel->ops), '\n', listed("buffer", kernel->buffers),
+                     plan.kernels[kernel->kernel], '\n');
       continue;
     }
     const auto& call = std::get<Plan::CallStep>(step);

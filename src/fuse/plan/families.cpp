@@ -16,7 +16,7 @@ constexpr int64_t kMinInterleavedRows = 32;
 
 /// Whether all members write as many runs of consecutive elements, into the same storage.
 bool are_interleaved(std::span<const FusedStep> members) {
-  std::unordered_map<const Plan::Source*, int64_t> rows;
+  std::unordered_map<const Source*, int64_t> rows;
   for (const FusedStep& member : members) {
     const Body& body = member.source->body;
     if (!body.is_pointwise() || member.buffers.back().storage != members[0].buffers.back().storage) return false;
@@ -30,13 +30,13 @@ bool are_interleaved(std::span<const FusedStep> members) {
 }  // namespace
 
 Bundled bundle_up(std::span<const FusedStep> members) {
-  std::set<const Plan::Source*> sources;
+  std::set<const Source*> sources;
   for (const FusedStep& member : members) sources.insert(member.source.get());
   // The block of a GPU's reduction has a shape of its own, which other families would have to share.
   const bool generalises = sources.size() > (members[0].source->body.has_reduction() ? 1 : kFewGroups);
 
   std::vector<std::vector<const FusedStep*>> families;
-  std::unordered_map<const Plan::Source*, size_t> by_source;
+  std::unordered_map<const Source*, size_t> by_source;
   std::unordered_map<std::string_view, size_t> by_pattern;
   for (const FusedStep& member : members) {
     const std::optional<Pattern>& pattern = member.source->pattern;
@@ -49,7 +49,7 @@ Bundled bundle_up(std::span<const FusedStep> members) {
 
   Bundled result{{.interleaved = are_interleaved(members)}};
   for (const std::vector<const FusedStep*>& family : families) {
-    const Plan::Source& first = *family[0]->source;
+    const Source& first = *family[0]->source;
     const bool differ =
         std::ranges::any_of(family, [&](const FusedStep* member) { return member->source.get() != &first; });
     std::vector<Shape> sizes;

@@ -4,15 +4,10 @@
 #include <map>
 #include <set>
 
-#include "fuse/fences.h"
-#include "fuse/horizontal.h"
-#include "fuse/materialize.h"
-#include "fuse/order.h"
-#include "fuse/plan/describe.h"
+#include "fuse/extract.h"
 #include "fuse/plan/families.h"
 #include "fuse/plan/probes.h"
 #include "kernel/body/concat_splits.h"
-#include "support/dump.h"
 #include "support/text.h"
 
 namespace fusile {
@@ -33,30 +28,12 @@ void credit(Plan::KernelStep& step, const Graph& graph, const std::vector<ValueI
   if (step.ops.empty()) step.ops.emplace_back("copy");
 }
 
-/// What the phases of fusion make of a graph.
-struct Fused {
-  BufferAssignment assignment;
-  std::vector<bool> roots;
-  Fusion fusion;
-  LaunchOrder order;
-};
-
-Fused fuse(const Graph& graph, BufferAssignment assignment, std::span<const ValueId> fences, const Targets& targets,
-           FusionPolicy& policy) {
-  std::vector<bool> roots = choose_materialized(graph, assignment, targets, policy);
-  Fusion fusion = merge_roots(graph, assignment, roots, fences, targets, policy);
-  LaunchOrder order = order_for_memory(fuse_horizontally(fusion, assignment, targets), fusion, graph, assignment);
-  return {std::move(assignment), std::move(roots), std::move(fusion), std::move(order)};
-}
-
 /// Turns the launches of a fusion into the steps of a plan.
 class PlanWriter {
  public:
-  PlanWriter(const Graph& graph, const BufferAssignment& assignment, const std::vector<bool>& roots,
-             const Targets& targets)
+  PlanWriter(const Graph& graph, const BufferAssignment& assignment, const std::vector<bool>& roots)
       : graph_(graph),
         assignment_(assignment),
-        targets_(targets),
         extractor_(graph, assignment, roots),
         probes_(graph, assignment),
         plan_{.outputs = assignment.outputs, .asserts = graph.signature.asserts} {
@@ -81,7 +58,7 @@ class PlanWriter {
     for (const int position : launch) {
       const FusedStep& step = fusion.steps[position];
       values.insert(values.end(), step.values.begin(), step.values.end());
-      for (const std::shared_ptr<Plan::Source>& part : parts_of(step)) members.emplace_back(step).source = part;
+      for (const std::shared_ptr<Source>& part : parts_of(step)) members.emplace_back(step).source = part;
     }
     std::ranges::sort(values);
     Plan::KernelStep step = members.size() == 1 ? alone(members[0]) : together(members);
@@ -101,14 +78,14 @@ class PlanWriter {
 
  private:
   /// A kernel for each part between the splits of a Cat, if the work that this saves is worth their code.
-  const std::vector<std::shared_ptr<Plan::Source>>& parts_of(const FusedStep& step) {
+  const std::vector<std::shared_ptr<Source>>& parts_of(const FusedStep& step) {
     const auto [known, is_new] = parts_.try_emplace(step.source.get());
     if (!is_new) return known->second;
     const Body& whole = step.source->body;
-    if (find_concat_splits(whole) && step.seconds > 2 * targets_(whole.device)->info().launch_seconds) {
-      for (Body& body : analyse_parts(step.source->group)) {
+    if (find_concat_splits(whole) && step.seconds > 2 * whole.target->launch_seconds) {
+      for (Body& body : analyse_parts(step.source->group, whole.target)) {
         std::optional<Pattern> pattern = pattern_of(body);
-        known->second.push_back(std::make_shared<Plan::Source>(Plan::Source{{}, std::move(body), std::move(pattern)}));
+        known->second.push_back(std::make_shared<Source>(Source{{}, std::move(body), std::move(pattern)}));
       }
     }
     if (known->second.empty()) known->second.push_back(step.source);
@@ -116,27 +93,26 @@ class PlanWriter {
   }
 
   Plan::KernelStep alone(const FusedStep& step) {
-    const auto [source, is_new] = sources_.try_emplace(step.source.get(), static_cast<int>(plan_.sources.size()));
-    if (is_new) plan_.sources.push_back(*step.source);
+    const auto [source, is_new] = sources_.try_emplace(step.source.get(), static_cast<int>(plan_.kernels.size()));
+    if (is_new) plan_.kernels.push_back({{{step.source->body}}});
     return {source->second, step.buffers, step.sizes};
   }
 
   Plan::KernelStep together(std::span<const FusedStep> members) {
     auto [bundle, buffers, sizes] = bundle_up(members);
-    const auto [source, is_new] = bundles_.try_emplace(to_text(bundle), static_cast<int>(plan_.bundles.size()));
-    if (is_new) plan_.bundles.push_back(std::move(bundle));
-    return {source->second, std::move(buffers), std::move(sizes), {}, true};
+    const auto [source, is_new] = bundles_.try_emplace(to_text(bundle), static_cast<int>(plan_.kernels.size()));
+    if (is_new) plan_.kernels.push_back(std::move(bundle));
+    return {source->second, std::move(buffers), std::move(sizes)};
   }
 
   const Graph& graph_;
   const BufferAssignment& assignment_;
-  const Targets& targets_;
   Extractor extractor_;
   ProbeFinder probes_;
   Plan plan_;
   std::map<ValueId, std::vector<Plan::CallStep::Result>> results_;
-  std::map<const Plan::Source*, std::vector<std::shared_ptr<Plan::Source>>> parts_;
-  std::map<const Plan::Source*, int> sources_;
+  std::map<const Source*, std::vector<std::shared_ptr<Source>>> parts_;
+  std::map<const Source*, int> sources_;
   std::map<std::string, int> bundles_;
 };
 
@@ -144,13 +120,10 @@ class PlanWriter {
 
 std::vector<bool> Plan::written_by(const KernelStep& step) const {
   std::vector<bool> written;
-  const auto add = [&](const Body& body, int members) {
+  for (const auto& [body, members, assumptions] : kernels[step.kernel].families) {
     for (size_t i = 0; i < members * body.buffers.size(); ++i)
       written.push_back(body.buffers[i % body.buffers.size()].written);
-  };
-  if (!step.is_bundle) add(sources[step.source].body, 1);
-  for (size_t i = 0; step.is_bundle && i < bundles[step.source].families.size(); ++i)
-    add(bundles[step.source].families[i].body, bundles[step.source].families[i].members);
+  }
   return written;
 }
 
@@ -177,29 +150,11 @@ void collect_storages(Plan& plan, std::vector<Storage> storages, std::span<const
   for (Plan::Probe& probe : plan.probes) keep(probe.place);
 }
 
-Plan make_plan(Graph graph, const Targets& targets) {
-  FusionPolicy cost_model;
-  return make_judged_plan(std::move(graph), targets, cost_model);
-}
-
-Plan make_judged_plan(Graph graph, const Targets& targets, FusionPolicy& policy) {
-  // Tuning makes hundreds of plans that never run.
-  const auto show = [&](std::string_view pass, const std::function<std::string()>& contents) {
-    if (!policy.keeps_record()) dump(pass, contents);
-  };
-  BufferAssignment assignment = assign_buffers(graph);
-  show("layouts.txt", [&] { return describe(graph, assignment); });
-  Fused best = fuse(graph, std::move(assignment), {}, targets, policy);
-  if (const std::vector<ValueId> fences = place_fences(graph, best.assignment, best.fusion, best.order.peak);
-      !fences.empty()) {
-    Fused fenced = fuse(graph, staged_at_fences(graph, best.assignment, fences), fences, targets, policy);
-    if (is_clearly_lower(fenced.order.peak, best.order.peak)) best = std::move(fenced);
-  }
-  show("roots.txt", [&] { return describe(graph, best.assignment, best.roots); });
-  show("groups.txt", [&] { return to_text(best.fusion); });
-  PlanWriter writer(graph, best.assignment, best.roots, targets);
-  for (const std::vector<int>& launch : best.order.launches) writer.add(best.fusion, launch);
-  return std::move(writer).finish(best.fusion.refusals);
+Plan write_plan(const Graph& graph, const BufferAssignment& assignment, const std::vector<bool>& roots,
+                const Fusion& fusion, std::span<const std::vector<int>> launches) {
+  PlanWriter writer(graph, assignment, roots);
+  for (const std::vector<int>& launch : launches) writer.add(fusion, launch);
+  return std::move(writer).finish(fusion.refusals);
 }
 
 }  // namespace fusile

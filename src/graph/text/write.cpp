@@ -47,7 +47,7 @@ std::map<int, Expr> sizes_in(const Graph& graph) {
     std::ranges::for_each(output.layout.strides, note);
     note(output.layout.offset);
   }
-  for (const GraphSignature::RuntimeAssert& assertion : graph.signature.asserts) note(assertion.violation);
+  for (const RuntimeAssert& assertion : graph.signature.asserts) note(assertion.violation);
   return sizes;
 }
 

@@ -146,9 +146,7 @@ std::variant<Body, Refusal> analyse_as_it_is(const Group& group) {
                                                    : body);
 }
 
-}  // namespace
-
-std::variant<Body, Refusal> analyse(const Group& group) {
+std::variant<Body, Refusal> analyse_with_column_totals(const Group& group) {
   auto plain = analyse_as_it_is(group);
   if (std::holds_alternative<Body>(plain) || has_rival_orders(group)) return plain;
   for (const ColumnView& view : column_views(group)) {
@@ -158,13 +156,21 @@ std::variant<Body, Refusal> analyse(const Group& group) {
   return plain;
 }
 
-std::vector<Body> analyse_parts(const Group& group) {
+}  // namespace
+
+std::variant<Body, Refusal> analyse(const Group& group, const std::shared_ptr<const TargetInfo>& target) {
+  auto analysed = analyse_with_column_totals(group);
+  if (auto* body = std::get_if<Body>(&analysed)) body->target = target;
+  return analysed;
+}
+
+std::vector<Body> analyse_parts(const Group& group, const std::shared_ptr<const TargetInfo>& target) {
   const Domain domain = std::get<Domain>(find_domain(group));
   const std::optional<ConcatSplits> splits = find_concat_splits(std::get<Body>(scalarize_body(group, domain)));
   if (!splits || splits->are_even()) return {};
   std::vector<Body> bodies;
   for (size_t part = 0; part < splits->part_count(); ++part)
-    bodies.push_back(scalarize_parts(group, domain, *splits, part, 1));
+    bodies.emplace_back(scalarize_parts(group, domain, *splits, part, 1)).target = target;
   return bodies;
 }
 

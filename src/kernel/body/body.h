@@ -6,7 +6,9 @@
 #include <variant>
 #include <vector>
 
+#include <memory>
 #include "kernel/body/group.h"
+#include "kernel/target_info.h"
 
 namespace fusile {
 
@@ -113,6 +115,7 @@ struct Body {
   };
 
   Device device;
+  std::shared_ptr<const TargetInfo> target;
   std::vector<Axis> axes;
   std::vector<Buffer> buffers;
   std::vector<Term> terms;  ///< operands and guards first
@@ -148,11 +151,11 @@ struct Refusal {
 
 /// Finds one domain for all of a group's outputs, or says why there is none. A group with one output, and no reduction
 /// or scan but that output, always has one.
-std::variant<Body, Refusal> analyse(const Group& group);
+std::variant<Body, Refusal> analyse(const Group& group, const std::shared_ptr<const TargetInfo>& target);
 
 /// A body for each of the unequal parts that a Cat cuts the group's domain into, so that none chooses between pieces.
 /// Empty if there are no such parts. Equal ones need none of this, as `analyse` lays them side by side in one body.
-std::vector<Body> analyse_parts(const Group& group);
+std::vector<Body> analyse_parts(const Group& group, const std::shared_ptr<const TargetInfo>& target);
 
 std::string to_text(const Body& body);
 

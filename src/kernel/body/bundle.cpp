@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernel/body/axes.h"
+#include "kernel/patterns/accesses.h"
 #include "support/text.h"
 
 namespace fusile {
@@ -71,9 +72,38 @@ Range hull_of(const Shape& numbers) {
 
 }  // namespace
 
+double hinted_points(const Bundle& bundle) {
+  double points = 0;
+  for (const Bundle::Family& family : bundle.families) points += family.members * point_count(family.body, ~AxisSet{0});
+  return points;
+}
+
+Body specialise(const Body& body, const Assumptions& assumptions, std::span<const int64_t> hints) {
+  Shape sizes;
+  for (int id = 0; id < assumptions.sizes.size(); ++id) {
+    const auto [divisor, range] = assumptions.sizes[id];
+    const Range unbounded;
+    const Range scaled{range.min == unbounded.min ? range.min : ceil_div(range.min, divisor).hint(),
+                       range.max == unbounded.max ? range.max : floor_div(range.max, divisor).hint()};
+    const bool is_fixed = range.min == range.max && range.min > 1;
+    sizes.push_back(is_fixed ? range.min : divisor * Expr::size(id, scaled, hints[id] / divisor));
+  }
+  Body result = body;
+  const auto rewrite = [&](Expr& expr) { expr = substitute(expr, Role::Size, sizes); };
+  for (Body::Axis& axis : result.axes) rewrite(axis.extent);
+  for (Body::Buffer& buffer : result.buffers) rewrite(buffer.span);
+  for (Body::Store& store : result.stores) rewrite(store.offset);
+  for (Expr& bound : result.index_bounds) rewrite(bound);
+  for (Term& term : result.terms) {
+    if (Expr* expr = expr_of(term)) rewrite(*expr);
+  }
+  result.sizes = std::move(sizes);
+  return result;
+}
+
 std::string to_text(const Bundle& bundle) {
   std::string result = bundle.interleaved ? "abreast\n" : "";
-  for (const auto& [body, members] : bundle.families) {
+  for (const auto& [body, members, assumed] : bundle.families) {
     result += text(members, " of ", describe_with_buffers(body), "below ", join(body.index_bounds));
     for (const Expr& size : body.sizes) result += text(" [", size.range().min, ", ", size.range().max, ']');
     result += '\n';

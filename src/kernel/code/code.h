@@ -8,6 +8,7 @@
 
 #include "graph/scalar.h"
 #include "index/expr.h"
+#include "runtime/image.h"
 
 namespace fusile {
 
@@ -20,9 +21,6 @@ struct Type {
   int lanes = 1;                ///< a power of two
   bool operator==(const Type&) const = default;
 };
-
-/// Why a kernel stopped. A CPU kernel returns it; a GPU kernel asserts.
-enum class Fault : uint8_t { None, IndexOutOfRange, DivisionByZero };
 
 /// The instructions of the loop IR. Each comment starts with the operands. Operands have the lanes of the result
 /// unless noted. A register is visible until the End of the block that defines it.

@@ -102,7 +102,7 @@ Reg Emitter::compute(const Term& term) {
                         },
                         [&](const term::Load& load) {
                           const Expr offset = locate(load.offset);
-                          const Reg strided = body_->device.kind == Device::Kind::Cpu
+                          const Reg strided = body_->target->shuffles_lanes
                                                   ? load_strided(*code_, load.buffer, offset, active())
                                                   : kNoReg;
                           return strided != kNoReg ? strided : code_->load(load.buffer, offset, active());
@@ -148,7 +148,7 @@ Reg Emitter::integer_division(ScalarOp op, Reg dividend, Reg divisor, Reg mask) 
   const DType dtype = code.type(divisor).dtype;
   const auto number = [&](int64_t value) { return code.constant(value, {dtype}); };
   Reg safe = code.apply(ScalarOp::Ne, {divisor, number(0)});
-  if (body_->device.kind == Device::Kind::Cpu) check(safe, mask, Fault::DivisionByZero);
+  if (body_->target->faults_on_division_by_zero) check(safe, mask, Fault::DivisionByZero);
   if (dtype != DType::UInt8) {
     // The minimum over -1 traps in hardware. Wrapped, its quotient and remainder are those of the minimum over 1.
     const Reg lowest = code.constant(identity_of(ScalarOp::Max, dtype), {dtype});
@@ -173,7 +173,7 @@ void Emitter::store(std::span<const int> stores, bool streaming) {
 void Emitter::combine_in_memory(const Body::Store& store, ScalarOp combine) {
   CodeBuilder& code = *code_;
   const Expr offset = locate(store.offset);
-  if (body_->device.kind == Device::Kind::Cuda)
+  if (body_->target->scatters_atomically)
     return code.combine_atomically(store.buffer, offset, value(store.value), mask(), combine);
   const DType dtype = body_->buffers[store.buffer].dtype;
   const DType wide = is_half(dtype) ? DType::Float32 : dtype;

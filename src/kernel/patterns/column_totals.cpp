@@ -4,6 +4,7 @@
 #include <bit>
 #include <map>
 
+#include <numeric>
 #include "kernel/patterns/accesses.h"
 #include "kernel/patterns/axis_order.h"
 #include "support/text.h"
@@ -14,7 +15,7 @@ namespace {
 /// The body that combines the parts. Its buffers are, for each total, the parts and then the result.
 Body combining_body(const Body& body, int64_t parts) {
   const AxisOrder order = order_axes(body);
-  Body result{.device = body.device, .sizes = body.sizes};
+  Body result{.device = body.device, .target = body.target, .sizes = body.sizes};
   Shape positions(body.axes.size());
   Shape index;
   for (const int axis : order.reduced) {
@@ -40,41 +41,6 @@ Body combining_body(const Body& body, int64_t parts) {
   find_depths(result);
   return result;
 }
-
-class TotallingKernel final : public Kernel {
- public:
-  TotallingKernel(std::unique_ptr<Kernel> first, std::unique_ptr<Kernel> second, const Body& body, int64_t parts)
-      : first_(std::move(first)),
-        second_(std::move(second)),
-        device_(body.device),
-        source_(first_->source() + second_->source()) {
-    for (const Body::Store& store : body.stores) {
-      if (!store.totals_columns()) continue;
-      part_bytes_.emplace_back(store.buffer,
-                               parts * order_axes(body).row_length * byte_size(body.buffers[store.buffer].dtype));
-    }
-  }
-
-  void run(std::span<void* const> buffers, std::span<const int64_t> sizes, Launcher& launcher) const override {
-    std::vector<void*> with_parts(buffers.begin(), buffers.end());
-    std::vector<void*> totals;
-    for (const auto& [buffer, bytes] : part_bytes_) {
-      with_parts[buffer] = launcher.scratch(device_, evaluate(bytes, sizes));
-      totals.insert(totals.end(), {with_parts[buffer], buffers[buffer]});
-    }
-    first_->run(with_parts, sizes, launcher);
-    second_->run(totals, sizes, launcher);
-  }
-
-  const std::string& source() const override { return source_; }
-
- private:
-  std::unique_ptr<Kernel> first_;
-  std::unique_ptr<Kernel> second_;
-  Device device_;
-  std::string source_;
-  std::vector<std::pair<int, Expr>> part_bytes_;  ///< with the buffer that they stand in for
-};
 
 }  // namespace
 
@@ -121,23 +87,44 @@ bool mark_column_totals(const ColumnView& view, Body& body) {
   return true;
 }
 
-Assumptions assumptions_for_parts(const Body& body, Assumptions assumptions, const TargetInfo& machine) {
+Bundle writing_parts(Bundle kernel) {
+  auto& [body, members, assumptions] = kernel.families[0];
   for (const Body::Store& store : body.stores) {
-    if (store.totals_columns()) assumptions.alignments[store.buffer] = machine.wide_alignment;
+    if (store.totals_columns()) assumptions.alignments[store.buffer] = body.target->wide_alignment;
   }
-  return assumptions;
+  return kernel;
 }
 
-std::unique_ptr<Kernel> with_column_totals(std::unique_ptr<Kernel> kernel, const Body& body,
-                                           const Assumptions& assumptions, int64_t parts, const Target& target) {
-  const Body combining = combining_body(body, parts);
+KernelImage with_column_totals(KernelImage image, const Bundle& kernel, int64_t parts, const Target& target) {
+  const auto& [body, members, assumptions] = kernel.families[0];
+  const auto add_scratch = [&, count = body.buffers.size()](const Expr& bytes) {
+    image.scratch_bytes.push_back(bytes);
+    return static_cast<int>(count + image.scratch_bytes.size()) - 1;
+  };
+  std::vector<int> first_buffers(body.buffers.size() + image.scratch_bytes.size());
+  std::iota(first_buffers.begin(), first_buffers.end(), 0);
+  std::vector<int> second_buffers;
   Assumptions own{.narrow_indices = assumptions.narrow_indices, .sizes = assumptions.sizes};
   for (const Body::Store& store : body.stores) {
     if (!store.totals_columns()) continue;
-    own.alignments.insert(own.alignments.end(), {target.info().wide_alignment, assumptions.alignments[store.buffer]});
+    const Expr bytes = parts * order_axes(body).row_length * byte_size(body.buffers[store.buffer].dtype);
+    first_buffers[store.buffer] = add_scratch(bytes);
+    second_buffers.insert(second_buffers.end(), {first_buffers[store.buffer], store.buffer});
+    own.alignments.insert(own.alignments.end(), {body.target->wide_alignment, assumptions.alignments[store.buffer]});
   }
-  auto second = target.compile(combining, own, target.choose(combining, own));
-  return std::make_unique<TotallingKernel>(std::move(kernel), std::move(second), body, parts);
+  for (KernelImage::Launch& launch : image.launches) launch.buffers = first_buffers;
+
+  const Bundle combining{{{combining_body(body, parts), 1, own}}};
+  KernelImage second = target.compile(combining, target.choose(combining));
+  std::ranges::transform(second.scratch_bytes, std::back_inserter(second_buffers), add_scratch);
+  for (KernelImage::Launch& launch : second.launches) {
+    launch.module += static_cast<int>(image.modules.size());
+    launch.buffers = second_buffers;
+    image.launches.push_back(std::move(launch));
+  }
+  std::ranges::move(second.modules, std::back_inserter(image.modules));
+  image.source += second.source;
+  return image;
 }
 
 }  // namespace fusile

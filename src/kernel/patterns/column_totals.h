@@ -21,12 +21,10 @@ std::vector<ColumnView> column_views(const Group& group);
 /// Marks the stores of a body that was traced from `view`. False if they are not totals of its columns.
 bool mark_column_totals(const ColumnView& view, Body& body);
 
-/// The assumptions under which the schedule's own kernel runs: where the body has column totals, it gets the parts'
-/// memory.
-Assumptions assumptions_for_parts(const Body& body, Assumptions assumptions, const TargetInfo& machine);
+/// The kernel as its schedule is to compile it: where it has column totals, it gets the parts' memory.
+Bundle writing_parts(Bundle kernel);
 
-/// `kernel`, which was compiled under `assumptions_for_parts`, followed by one that combines its `parts`.
-std::unique_ptr<Kernel> with_column_totals(std::unique_ptr<Kernel> kernel, const Body& body,
-                                           const Assumptions& assumptions, int64_t parts, const Target& target);
+/// `image`, which was compiled from `writing_parts(kernel)`, followed by the launches that combine its `parts`.
+KernelImage with_column_totals(KernelImage image, const Bundle& kernel, int64_t parts, const Target& target);
 
 }  // namespace fusile

@@ -65,23 +65,23 @@ std::optional<Groups> heaviest_groups(const Body& body, const std::vector<Run>& 
   return best;
 }
 
-/// Whether a dimension has no use for another axis, which would cost the other side a division for each row. A GPU
-/// gladly pays that for tiles that are full and aligned.
+/// Whether a dimension has no use for another axis, which would cost the other side a division for each row. Where
+/// tiles cross shared memory, full and aligned ones are worth that.
 bool is_long_enough(const Body& body, const Expr& extent) {
   const int64_t length = extent.hint();
   if (length < kTileSide) return false;
-  return body.device.kind == Device::Kind::Cpu || !extent.constant() || length % kTileSide == 0 ||
+  return body.target->shuffles_lanes || !extent.constant() || length % kTileSide == 0 ||
          (length >= 8 * kTileSide && length % 8 == 0);
 }
 
-/// Whether the other side's vectors run on into this side's axes, as they must on a CPU if it is short, and could not
+/// Whether the other side's vectors run on into this side's axes, as whole registers must if it is short, and could not
 /// if this side had `next` too. A pixel shuffle's output has such a side.
 bool would_break_lines(const Body& body, const Transposition& transposition, int side, int next) {
   constexpr int64_t kShortSide = 16;
   const std::vector<int>& own = transposition.sides[side].axes;
   const auto& [accesses, others] = transposition.sides[1 - side];
   const auto length_of = [&](const std::vector<int>& axes) { return element_count(extents(body, axes)).hint(); };
-  return body.device.kind == Device::Kind::Cpu && length_of(others) < std::min(kShortSide, length_of(own)) &&
+  return body.target->shuffles_lanes && length_of(others) < std::min(kShortSide, length_of(own)) &&
          is_linear(body, accesses[0], std::array{own.back(), others.front()}) &&
          !is_linear(body, accesses[0], std::array{next, own.front()});
 }

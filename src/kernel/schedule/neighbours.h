@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernel/schedule/knobs.h"
 #include "kernel/target.h"
 
 namespace fusile {
@@ -21,9 +22,5 @@ class Neighbours {
   Schedule from_;
   std::vector<Schedule> schedules_;
 };
-
-/// Halves and doubles the sides of a transpose's tile, through which at most `most_bytes` may cross. A side stays a
-/// multiple of 16, or else as it is.
-void vary_tiles(const Body& body, const Schedule& schedule, int64_t most_bytes, Neighbours& neighbours);
 
 }  // namespace fusile

@@ -68,9 +68,9 @@ std::vector<TilePhase> starting_on(int side, const Body& body, const Transpositi
       if (std::ranges::count(phases[1].sends, store.value) == 0) phases[1].sends.push_back(store.value);
     }
   }
-  // Of equal cuts, a late one shares the most work with the first phase's own stores. But a CPU repeats the code before
-  // the cut for each row of a square.
-  const bool late = body.device.kind == Device::Kind::Cuda && !phases[0].stores.empty() &&
+  // Of equal cuts, a late one shares the most work with the first phase's own stores. But shuffling registers repeats
+  // the code before the cut for each row of a square.
+  const bool late = !body.target->shuffles_lanes && !phases[0].stores.empty() &&
                     element_count(extents(body, first.axes)).hint() >= kShortSide;
   phases[1].receives = phases[0].sends = cut_between(body, first_loads, phases[1].results(body), needs_second, late);
   phases[2].receives = phases[1].sends;

@@ -9,14 +9,6 @@ namespace {
 /// Accesses that agree on a run of this many bytes already use whole cache lines.
 constexpr int64_t kLongRunBytes = 128;
 
-constexpr std::array kKnobNames{"tile_0", "tile_1", "tile_common", "tile_rest"};
-
-Tiles::Lengths lengths_in(const Schedule& schedule) {
-  Tiles::Lengths lengths{};
-  std::ranges::transform(kKnobNames, lengths.begin(), [&](const char* name) { return schedule.knobs.at(name); });
-  return lengths;
-}
-
 int64_t round_up(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(value, 1))); }
 int64_t round_down(int64_t value) {
   return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1)));
@@ -40,15 +32,6 @@ Tiles::Tiles(const Body& body, const Transposition& transposition, const Lengths
     const int64_t longest = std::max<int64_t>(extents_[dimension].range().max, 1);
     lengths_[dimension] = std::clamp<int64_t>(lengths[dimension], 1, longest);
   }
-}
-
-Tiles::Tiles(const Body& body, const Transposition& transposition, const Schedule& schedule)
-    : Tiles(body, transposition, lengths_in(schedule)) {}
-
-Schedule Tiles::schedule() const {
-  Schedule schedule{std::string(kKind)};
-  for (int dimension = 0; dimension < 4; ++dimension) schedule.knobs[kKnobNames[dimension]] = lengths_[dimension];
-  return schedule;
 }
 
 Expr Tiles::count() const {
@@ -87,21 +70,31 @@ Tiles::Lengths fit_tile(const Body& body, const Transposition& transposition, in
   return lengths;
 }
 
-Schedule tiled_or(Schedule plain, const Body& body,
-                  const std::function<std::variant<Schedule, Refusal>(const Transposition&)>& choose) {
+bool transposes(const Bundle& kernel) { return kernel.is_single() && find_transposition(kernel.body()); }
+
+Offer offer_tiles(const Body& body, const std::function<Offer(const Transposition&)>& choose) {
   const std::optional<Transposition> transposition = find_transposition(body);
-  if (!transposition) return plain;
+  if (!transposition) return Refusal{};
   const Access& heaviest = transposition->sides[0].accesses[0];
   const int64_t common_bytes =
       element_count(extents(body, transposition->common)).hint() * byte_size(body.buffers[heaviest.buffer].dtype);
-  const auto chosen = common_bytes >= kLongRunBytes
-                          ? Refusal{"the innermost dimension is shared, and fills cache lines"}
-                          : choose(*transposition);
-  if (const auto* schedule = std::get_if<Schedule>(&chosen)) return *schedule;
-  plain.remark = "not transposed: " + std::get<Refusal>(chosen).reason;
-  return plain;
+  Offer offer = common_bytes >= kLongRunBytes ? Refusal{"the innermost dimension is shared, and fills cache lines"}
+                                              : choose(*transposition);
+  if (auto* refusal = std::get_if<Refusal>(&offer)) refusal->reason.insert(0, "not transposed: ");
+  return offer;
 }
 
-std::vector<Tiles::Lengths> spread_of_tiles() { return {{4, 4, 64, 1}, {8, 3, 2, 2}, {16, 32, 3, 1}, {7, 6, 4, 8}}; }
+void vary_tiles(const Body& body, const Tiles::Lengths& lengths, int64_t most_bytes, Neighbours& neighbours) {
+  const Transposition transposition = find_transposition(body).value();
+  const Tiles tiles(body, transposition, lengths);
+  const int64_t bytes = tiles.points() * std::max(crossing_bytes(body, split_into_phases(body, transposition)), 1);
+  for (const int side : {0, 1}) {
+    const int64_t length = tiles.length(side);
+    if (length % 32 == 0) neighbours.set(text("tile_", side), length / 2);
+    if (length % 16 == 0 && 2 * length <= tiles.extent(side).hint() && 2 * bytes <= most_bytes) {
+      neighbours.set(text("tile_", side), 2 * length);
+    }
+  }
+}
 
 }  // namespace fusile

@@ -3,15 +3,14 @@
 #include <array>
 #include <vector>
 
+#include "kernel/schedule/kinds.h"
 #include "kernel/schedule/tile_phases.h"
-#include "kernel/target.h"
 
 namespace fusile {
 
 /// A transposition's domain, cut into boxes. A phase walks a box as (rest, other side, own side, common).
 class Tiles {
  public:
-  static constexpr std::string_view kKind = "transpose";
   /// The dimensions. 0 and 1 are the sides.
   static constexpr int kCommon = 2;
   static constexpr int kRest = 3;
@@ -19,11 +18,13 @@ class Tiles {
   using Lengths = std::array<int64_t, 4>;
 
   Tiles(const Body& body, const Transposition& transposition, const Lengths& lengths);
-  /// With the lengths that `schedule` has.
-  Tiles(const Body& body, const Transposition& transposition, const Schedule& schedule);
-  /// A schedule that holds the lengths, for a target to add its own knobs to.
-  Schedule schedule() const;
 
+  static void each_knob(Lengths& lengths, auto visit) {
+    constexpr std::array kNames{"tile_0", "tile_1", "tile_common", "tile_rest"};
+    for (size_t dimension = 0; dimension < kNames.size(); ++dimension) visit(kNames[dimension], lengths[dimension]);
+  }
+
+  const Lengths& lengths() const { return lengths_; }
   const std::vector<int>& axes(int dimension) const { return axes_[dimension]; }
   const Expr& extent(int dimension) const { return extents_[dimension]; }
   int64_t length(int dimension) const { return lengths_[dimension]; }
@@ -46,11 +47,14 @@ class Tiles {
 /// `side`.
 Tiles::Lengths fit_tile(const Body& body, const Transposition& transposition, int64_t points, int side, int64_t width);
 
-/// The schedule that `choose` gives for the body's transposition, or else `plain`, with the reason as its remark.
-Schedule tiled_or(Schedule plain, const Body& body,
-                  const std::function<std::variant<Schedule, Refusal>(const Transposition&)>& choose);
+/// Whether the kernel is one body with a transposition.
+bool transposes(const Bundle& kernel);
 
-/// Small tiles, which have ragged edges and several neighbours even in a small body.
-std::vector<Tiles::Lengths> spread_of_tiles();
+/// What `choose` offers for the body's transposition, unless it has none or needs no tiles.
+Offer offer_tiles(const Body& body, const std::function<Offer(const Transposition&)>& choose);
+
+/// Halves and doubles the sides of a tile, through which at most `most_bytes` may cross. A side stays a multiple of 16,
+/// or else as it is.
+void vary_tiles(const Body& body, const Tiles::Lengths& lengths, int64_t most_bytes, Neighbours& neighbours);
 
 }  // namespace fusile

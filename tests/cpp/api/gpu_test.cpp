@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "backend/gpu/nvidia/library.h"
 #include "fusile/fusile.h"
+#include "runtime/gpu/library.h"
 
 namespace {
 

@@ -14,6 +14,8 @@ using test::kernels;
 using test::Planning;
 using testing::IsEmpty;
 
+const CompileOptions kNative{native_target};
+
 /// Compiles and runs nothing: a side takes what `seconds` says of its calls.
 class PretendTimer final : public Timer {
  public:
@@ -54,21 +56,21 @@ Graph layers(int count) {
 }
 
 Plan tuned(const Graph& graph, const Settings& settings) {
-  Replay result = replay(graph, native_target, search(graph, native_target, settings), settings.model);
+  Replay result = replay(graph, kNative, search(graph, kNative, settings), settings.model);
   EXPECT_THAT(result.unapplied, IsEmpty());
   return std::move(result.plan);
 }
 
 TEST(Search, SplitsWhatIsMeasuredToBeFasterApart) {
   PretendTimer timer([](const TimedKernel& call) { return std::pow(body_of(call).terms.size(), 3); });
-  ASSERT_EQ(kernels(make_plan(layers(1), native_target)).size(), 1);
+  ASSERT_EQ(kernels(make_plan(layers(1), kNative)).size(), 1);
   EXPECT_GT(kernels(tuned(layers(1), {60, &timer})).size(), 1);
 }
 
 TEST(Search, FusesWhatIsMeasuredToBeFasterTogether) {
   PretendTimer timer([](const TimedKernel&) { return 1; });
   const FusionPolicy::ForcedChoices never{false, false};
-  ASSERT_GE(kernels(replay(layers(1), native_target, {}, never).plan).size(), 4);
+  ASSERT_GE(kernels(replay(layers(1), kNative, {}, never).plan).size(), 4);
   EXPECT_EQ(kernels(tuned(layers(1), {.seconds = 60, .timer = &timer, .model = never})).size(), 1);
 }
 
@@ -96,21 +98,21 @@ TEST(Search, FollowsTheTimerThroughSeveralChangesOfASchedule) {
     const TimedKernel call = kernels_of(plan, native_target).calls.at(0);
     return call.instance->schedule(call.changes).value().knobs.at("unroll");
   };
-  ASSERT_EQ(unroll(make_plan(graph, native_target)), 4);
+  ASSERT_EQ(unroll(make_plan(graph, kNative)), 4);
   EXPECT_EQ(unroll(tuned(graph, {60, &timer})), 1);
 }
 
 TEST(Search, KeepsTheModelsChoiceWithinTheMargin) {
   PretendTimer timer([](const TimedKernel& call) { return call.changes.empty() ? 1 : 0.97; });
-  EXPECT_THAT(search(layers(1), native_target, {60, &timer}), IsEmpty());
+  EXPECT_THAT(search(layers(1), kNative, {60, &timer}), IsEmpty());
   EXPECT_GT(timer.comparisons, 5);
 }
 
 TEST(Search, TimesEqualLayersOnce) {
   PretendTimer few([](const TimedKernel&) { return 1; });
   PretendTimer many([](const TimedKernel&) { return 1; });
-  search(layers(2), native_target, {60, &few});
-  search(layers(12), native_target, {60, &many});
+  search(layers(2), kNative, {60, &few});
+  search(layers(12), kNative, {60, &many});
   EXPECT_EQ(many.comparisons, few.comparisons);
 }
 
@@ -119,20 +121,35 @@ TEST(Search, DropsACandidateThatFailsAndSaysWhy) {
       [](const TimedKernel& call) { return call.changes.empty() ? 1 : throw Error("too many registers"); });
   std::set<std::string> failures;
   const auto note = [&](const Measurement& measurement) { failures.insert(measurement.failure); };
-  EXPECT_THAT(search(layers(1), native_target, {.seconds = 60, .timer = &timer, .on_measured = note}), IsEmpty());
+  EXPECT_THAT(search(layers(1), kNative, {.seconds = 60, .timer = &timer, .on_measured = note}), IsEmpty());
   EXPECT_THAT(failures, testing::ElementsAre("", "too many registers"));
 }
 
 TEST(Search, StartsNothingWithoutTime) {
   PretendTimer timer([](const TimedKernel&) { return 1; });
-  EXPECT_THAT(search(layers(1), native_target, {0, &timer}), IsEmpty());
+  EXPECT_THAT(search(layers(1), kNative, {0, &timer}), IsEmpty());
   EXPECT_EQ(timer.comparisons, 0);
 }
 
+TEST(Search, TriesRealSchedulesForAHorizontalGroup) {
+  Planning graph;
+  for (const int64_t rows : {100, 200, 300, 400}) graph.output(graph.apply(ScalarOp::Exp, {graph.input({rows, 64})}));
+  const TimedKernel call = kernels_of(make_plan(std::move(graph).finish(), kNative), native_target).calls.at(0);
+  ASSERT_EQ(call.instance->schedule().value().kind, "horizontal");
+  const std::vector<std::string> moves = call.instance->further_changes("");
+  EXPECT_THAT(moves, testing::Contains(testing::StartsWith("grain=")));
+  EXPECT_THAT(moves, testing::Each(testing::Not(testing::HasSubstr(" ")))) << "each changes one knob";
+}
+
+TEST(Replay, FindsAMoveWhoseOtherKnobsCameFromOtherCaches) {
+  const TimedKernel call = kernels_of(make_plan(layers(1), kNative), native_target).calls.at(0);
+  EXPECT_EQ(call.instance->schedule("across=1 columns=1024 grain=7 keep_bytes=0").value().knobs.at("across"), 1);
+}
+
 TEST(Replay, IgnoresAScheduleThatIsNotOnOffer) {
-  const std::string id = kernels_of(make_plan(layers(1), native_target), native_target).calls.at(0).id;
+  const std::string id = kernels_of(make_plan(layers(1), kNative), native_target).calls.at(0).id;
   const Decisions decisions{{id, {"", "lanes=3"}}};
-  const Replay result = replay(layers(1), native_target, decisions);
+  const Replay result = replay(layers(1), kNative, decisions);
   EXPECT_EQ(result.unapplied, decisions);
   EXPECT_EQ(kernels_of(result.plan, native_target).calls.at(0).changes, "");
 }
@@ -152,7 +169,7 @@ Candidate rows_picked_by(const std::function<ValueId(Planning&, ValueId)>& trans
   const Shape sizes{1000, 64};
   graph.output(graph.gather(table, {graph.broadcast(transform(graph, ids), sizes)},
                             {{0, index_variables(Role::Dim, sizes)[1]}, {0}, false}));
-  return kernels_of(make_plan(std::move(graph).finish(), native_target), native_target);
+  return kernels_of(make_plan(std::move(graph).finish(), kNative), native_target);
 }
 
 TEST(BenchmarkInputs, HoldsIndicesThatAreValidAndVaried) {
@@ -174,7 +191,7 @@ TEST(DeviceTimer, RepeatsBothSidesEquallyOften) {
   const auto softmax_of = [](int64_t rows) {
     Planning graph;
     graph.output(graph.softmax(graph.input({rows, 1024}), 1));
-    return kernels_of(replay(std::move(graph).finish(), native_target, {}).plan, native_target);
+    return kernels_of(replay(std::move(graph).finish(), kNative, {}).plan, native_target);
   };
   const Comparison comparison{softmax_of(64), softmax_of(512)};
   const std::unique_ptr<Timer> timer = make_device_timer(host);

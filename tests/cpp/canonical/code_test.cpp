@@ -21,20 +21,24 @@ std::shared_ptr<const Target> cpu_target(Device /*device*/) {
   return target;
 }
 
-/// The LLVM IR and the CUDA for a group.
-std::string generated_code(const Group& group) {
-  static const auto gpu = gpu::make_backend({90, 132, 2048, 1.7e9, 3e12}, [](auto&&...) { return gpu::Module(); });
-  const Body general = std::get<Body>(analyse(group));
+const CompileOptions kOnCpu{cpu_target};
+
+/// The LLVM IR and the CUDA for a body.
+std::string generated_code(const Body& general) {
+  static const std::shared_ptr<const Target> gpu =
+      std::make_shared<gpu::GpuTarget>(gpu::GpuInfo{90, 132, 2048, 1.7e9, 3e12}, std::identity(), nullptr);
   Assumptions assumptions{.alignments = std::vector(general.buffers.size(), 16)};
   std::vector<int64_t> hints;
-  for (const Expr& size : group.sizes) {
+  for (const Expr& size : general.sizes) {
     assumptions.sizes.push_back({1, size.range()});
     hints.push_back(size.hint());
   }
-  const Body body = specialise(general, assumptions, hints);
+  Bundle kernel{{{specialise(general, assumptions, hints), 1, assumptions}}};
   std::string code;
-  for (const auto& target : {cpu_target({}), gpu})
-    code += target->compile(body, assumptions, target->choose(body, assumptions))->source();
+  for (const auto& target : {cpu_target({}), gpu}) {
+    kernel.families[0].body.target = target->shared_info();
+    code += target->compile(kernel, target->choose(kernel)).source;
+  }
   return code;
 }
 
@@ -67,13 +71,13 @@ TEST(GeneratedCode, IsTheSameForAnyOrderOfLookAlikeOutputs) {
   for (const ValueId operand : {x, y}) g.output(g.apply(ScalarOp::Sin, {operand}));
   g.output(g.softmax(g.binary(ScalarOp::Sub, x, y), 1));
   const Graph graph = std::move(g).finish();
-  const Plan original = make_plan(graph, cpu_target);
-  ASSERT_EQ(original.sources.size(), 1);
-  const std::string expected = generated_code(original.sources[0].group);
+  const Plan original = make_plan(graph, kOnCpu);
+  ASSERT_EQ(original.kernels.size(), 1);
+  const std::string expected = generated_code(original.kernels.at(0).body());
   for (uint64_t seed = 0; seed < 10; ++seed) {
-    const Plan plan = make_plan(shuffled(graph, seed), cpu_target);
-    ASSERT_EQ(plan.sources.size(), 1);
-    EXPECT_EQ(generated_code(plan.sources[0].group), expected);
+    const Plan plan = make_plan(shuffled(graph, seed), kOnCpu);
+    ASSERT_EQ(plan.kernels.size(), 1);
+    EXPECT_EQ(generated_code(plan.kernels.at(0).body()), expected);
   }
 }
 
@@ -81,12 +85,13 @@ TEST(GeneratedCode, IsTheSameForRandomGraphsInAnyOrder) {
   int compared = 0;
   for (uint64_t seed = 0; seed < 150; ++seed) {
     const Graph graph = reference::random_graph(seed).graph;
-    const Plan original = make_plan(graph, cpu_target);
-    const Plan reordered = make_plan(shuffled(graph, seed), cpu_target);
+    const Plan original = make_plan(graph, kOnCpu);
+    const Plan reordered = make_plan(shuffled(graph, seed), kOnCpu);
     // Greedy merging may cut a graph differently in another order. With one kernel, the group is the same one.
-    const auto is_one_group = [](const Plan& plan) { return plan.steps.size() == 1 && plan.bundles.empty(); };
+    const auto is_one_group = [](const Plan& plan) { return plan.steps.size() == 1 && plan.kernels.at(0).is_single(); };
     if (!is_one_group(original) || !is_one_group(reordered)) continue;
-    EXPECT_EQ(generated_code(original.sources[0].group), generated_code(reordered.sources[0].group)) << "seed " << seed;
+    EXPECT_EQ(generated_code(original.kernels.at(0).body()), generated_code(reordered.kernels.at(0).body()))
+        << "seed " << seed;
     ++compared;
   }
   EXPECT_GE(compared, 20);
@@ -97,7 +102,7 @@ TEST(GeneratedCode, IsTheSameForACandidateAsAfterFusion) {
   const ValueId probabilities = g.softmax(g.library(g.input({64, 300})), 1);
   g.output(g.apply(ScalarOp::Tanh, {g.library(probabilities)}));
   Graph graph = std::move(g).finish();
-  const Plan plan = make_plan(graph, cpu_target);
+  const Plan plan = make_plan(graph, kOnCpu);
 
   const BufferAssignment assignment = assign_buffers(graph);
   FusionPolicy cost_model;
@@ -108,7 +113,8 @@ TEST(GeneratedCode, IsTheSameForACandidateAsAfterFusion) {
   }
   ASSERT_GE(members.size(), 3);
   const auto candidate = Extractor(graph, assignment, roots).extract(members, {&probabilities, 1});
-  EXPECT_EQ(generated_code(std::get<Extract>(candidate).group), generated_code(plan.sources.at(0).group));
+  EXPECT_EQ(generated_code(std::get<Body>(analyse(std::get<Extract>(candidate).group, cpu_target({})->shared_info()))),
+            generated_code(plan.kernels.at(0).body()));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "reference/evaluator.h"
 #include "reference/random_graph.h"
 #include "support/error.h"
+#include "testing/sample_schedules.h"
 
 namespace fusile::cpu {
 
@@ -22,8 +23,8 @@ void* SerialLauncher::scratch(Device /*device*/, int64_t bytes) {
 std::vector<CpuInfo> processors() {
   const CpuInfo host = host_cpu();
   std::vector<CpuInfo> all{host};
-  if (host.has("avx512f")) all.push_back({host.triple, "haswell", "+avx,+avx2,+fma,+f16c"});
-  if (host.is_x86()) all.push_back({host.triple, "x86-64", ""});
+  if (host.has("avx512f")) all.push_back({"haswell", "+avx,+avx2,+fma,+f16c"});
+  all.push_back({"x86-64", ""});
   return all;
 }
 
@@ -44,22 +45,23 @@ ValueId TestGroup::spread(ScalarOp combine, ValueId value, const std::vector<int
 void TestGroup::store(const std::vector<ValueId>& outputs) {
   for (const ValueId value : outputs) group_.outputs.push_back({value, contiguous_strides((*this)[value].sizes)});
   group_.graph = std::move(*this).finish();
-  const auto analysed = analyse(group_);
+  // The same caches and cores on every machine.
+  const auto analysed = analyse(group_, make_target({"x86-64"})->shared_info());
   if (const auto* refusal = std::get_if<Refusal>(&analysed)) throw Error(refusal->reason);
   body_ = specialise(std::get<Body>(analysed), assumptions_, reference::hints_of(group_.sizes));
   assumptions_.alignments.assign(body_.buffers.size(), 64);
 }
 
-Schedule TestGroup::chosen() const { return make_target()->choose(body_, assumptions_); }
+Schedule TestGroup::chosen() const { return make_target()->choose(kernel()); }
 
 std::vector<Schedule> TestGroup::schedules() const {
-  std::vector<Schedule> all = make_target()->alternatives(body_, assumptions_);
+  std::vector<Schedule> all = sample_schedules(*make_target(), kernel());
   all.push_back(chosen());
   return all;
 }
 
 std::unique_ptr<Kernel> TestGroup::compile(const Schedule& schedule, const CpuInfo& processor) const {
-  return make_target(processor)->compile(body_, assumptions_, schedule);
+  return load_kernel(make_target(processor)->compile(kernel(), schedule));
 }
 
 std::vector<Tensor> TestGroup::random_inputs(const Numbers& symbols) const {

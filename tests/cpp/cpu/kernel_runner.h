@@ -23,7 +23,7 @@ class SerialLauncher final : public Launcher {
   std::vector<reference::Tensor> scratch_;
 };
 
-/// This processor and, on x86, the older ones whose code it can run.
+/// This processor, and the older ones whose code it can run.
 std::vector<CpuInfo> processors();
 
 /// Builds one group, and runs it as a kernel.
@@ -39,7 +39,7 @@ class TestGroup : public GraphBuilder {
   void store(const std::vector<ValueId>& outputs);
 
   Schedule chosen() const;
-  /// The heuristic's choice, and every alternative.
+  /// The heuristic's choice, and every sample.
   std::vector<Schedule> schedules() const;
   std::unique_ptr<Kernel> compile(const Schedule& schedule, const CpuInfo& processor = host_cpu()) const;
 
@@ -53,6 +53,8 @@ class TestGroup : public GraphBuilder {
   void expect_all_schedules_right(const std::vector<reference::Numbers>& symbol_sets = {{}}) const;
 
  private:
+  Bundle kernel() const { return {{{body_, 1, assumptions_}}}; }
+
   int arguments_ = 0;
   Group group_;
   Body body_;

@@ -101,9 +101,8 @@ TEST(Casts, OutOfRangeGiveWhatTheProcessorDoes) {
   inputs[0].set({1}, std::nan(""));
   inputs[0].set({2}, -1.0);
   const std::vector<Tensor> outputs = group.run(*group.compile(group.chosen()), inputs);
-  const bool is_x86 = host_cpu().is_x86();
-  EXPECT_EQ(outputs[0].get({0}), Scalar(int64_t{is_x86 ? INT32_MIN : INT32_MAX}));
-  EXPECT_EQ(outputs[1].get({1}), Scalar(int64_t{is_x86 ? INT64_MIN : 0}));
+  EXPECT_EQ(outputs[0].get({0}), Scalar(int64_t{INT32_MIN}));
+  EXPECT_EQ(outputs[1].get({1}), Scalar(int64_t{INT64_MIN}));
   EXPECT_EQ(outputs[2].get({2}), Scalar(int64_t{255}));
 }
 

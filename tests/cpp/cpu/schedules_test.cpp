@@ -72,7 +72,7 @@ TEST(Pointwise, GuardedReads) {
 TEST(Pointwise, StreamsLargeOutputsWhoseRowsAreMisaligned) {
   TestGroup group;
   group.store({scaled_and_shifted(group, {1 << 14, 1001})});
-  EXPECT_THAT(group.compile(group.chosen())->source(), HasSubstr("nontemporal"));
+  EXPECT_THAT(group.compile(group.chosen())->image().source, HasSubstr("nontemporal"));
 }
 
 TEST(Prefetching, LeavesResultsAlone) {
@@ -83,7 +83,7 @@ TEST(Prefetching, LeavesResultsAlone) {
     Schedule schedule = group.chosen();
     schedule.knobs["prefetch"] = 1024;
     const auto kernel = group.compile(schedule);
-    EXPECT_THAT(kernel->source(), HasSubstr("llvm.prefetch"));
+    EXPECT_THAT(kernel->image().source, HasSubstr("llvm.prefetch"));
     group.expect_right(*kernel, group.random_inputs());
   }
 }
@@ -94,7 +94,7 @@ TEST(Prefetching, LeavesColumnSumsAlone) {
   Schedule schedule = group.chosen();
   schedule.knobs["prefetch_below"] = 1;
   const auto kernel = group.compile(schedule);
-  EXPECT_THAT(kernel->source(), HasSubstr("llvm.prefetch"));
+  EXPECT_THAT(kernel->image().source, HasSubstr("llvm.prefetch"));
   group.expect_right(*kernel, group.random_inputs());
 }
 
@@ -149,7 +149,7 @@ TEST(Reduction, OverAnEmptyDimensionGivesTheIdentity) {
 TEST(Reduction, DoesNotDependOnTheThreadCount) {
   TestGroup group;
   group.store({softmax(group, group.cast(group.argument(Int8, {2, 100'003}), Float32), {1})});
-  ASSERT_GT(group.chosen().knobs.at("splits"), 1);
+  ASSERT_GT(group.chosen().knobs.at("split"), 1);
   const std::vector<Tensor> inputs = group.random_inputs();
   for (const Schedule& schedule : group.schedules()) {
     const auto kernel = group.compile(schedule);

@@ -30,9 +30,10 @@ class Compiled {
                   {term::Apply{op}, dtype, {0, 1}, kNoTerm, 1}};
     body.terms[2].operands.resize(info(op).arity);
     body.stores = {{2, body.variable(0), 2, 1}};
-    const Assumptions assumptions{.alignments = {4, 4, 4}};
     const auto target = make_target();
-    kernel_ = target->compile(body, assumptions, target->choose(body, assumptions));
+    body.target = target->shared_info();
+    const Bundle kernel{{{body, 1, {.alignments = {4, 4, 4}}}}};
+    kernel_ = target->load(target->compile(kernel, target->choose(kernel)));
   }
 
   std::vector<Float> operator()(std::vector<Float> left, std::vector<Float> right = {}) const {

@@ -40,7 +40,7 @@ TEST(Fusion, AReductionJoinsItsEpilogueAcrossAReshape) {
   g.output(g.binary(Sub, x, g.reshape(g.broadcast(sums, {2, 8, 4}), {2, 32, 1})));
   const Plan plan = g.plan();
   ASSERT_EQ(kernels(plan).size(), 1);
-  const Body& body = plan.sources[0].body;
+  const Body& body = plan.kernels[0].body();
   EXPECT_EQ(body.axes.size(), 4);
   EXPECT_EQ(std::ranges::count_if(body.terms, [](const Term& term) { return term.as<term::Load>() != nullptr; }), 1);
 }
@@ -96,7 +96,7 @@ TEST(Fusion, EqualLayersCompileOnce) {
   g.output(x);
   const Plan plan = g.plan();
   EXPECT_EQ(kernels(plan).size(), 30);
-  EXPECT_EQ(plan.sources.size(), 1);
+  EXPECT_EQ(plan.kernels.size(), 1);
 }
 
 TEST(Fusion, StackedDiamondsOfViewsDoNotMultiply) {
@@ -104,7 +104,7 @@ TEST(Fusion, StackedDiamondsOfViewsDoNotMultiply) {
   ValueId x = g.input({100});
   for (int length = 99; length > 40; --length) x = g.binary(Add, g.slice(x, 0, 0, length), g.slice(x, 0, 1, length));
   g.output(x);
-  for (const Plan::Source& source : g.plan().sources) EXPECT_LT(source.body.terms.size(), 1000);
+  for (const Bundle& kernel : g.plan().kernels) EXPECT_LT(kernel.body().terms.size(), 1000);
 }
 
 TEST(GraphSignature, AKernelStoresStraightIntoAPermutedLayoutWithGaps) {
@@ -160,7 +160,7 @@ TEST(GraphSignature, AnInputIsNotEditedWhileItsOldContentsAreNeeded) {
   const auto writes_input = [&](const Plan::KernelStep& step) {
     size_t next = 0;
     bool writes = false;
-    for (const auto& [body, members] : plan.bundle_of(step).families) {
+    for (const auto& [body, members, assumed] : plan.kernels[step.kernel].families) {
       for (size_t i = 0; i < members * body.buffers.size(); ++i) {
         const bool is_input = plan.storages[step.buffers[next++].storage].kind == Storage::Kind::Input;
         writes |= is_input && body.buffers[i % body.buffers.size()].written;

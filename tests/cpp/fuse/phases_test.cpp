@@ -22,7 +22,7 @@ TEST(MinCut, TakesTheLightestVerticesNearestToTheSources) {
 std::pair<int, size_t> bytes_and_phases(Planning& graph) {
   const Plan plan = graph.plan();
   EXPECT_EQ(plan.steps.size(), 1);
-  const Body& body = plan.sources.at(0).body;
+  const Body& body = plan.kernels.at(0).body();
   const std::vector<TilePhase> phases = split_into_phases(body, find_transposition(body).value());
   return {crossing_bytes(body, phases), phases.size()};
 }

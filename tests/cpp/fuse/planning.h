@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "fuse/plan/plan.h"
 #include "graph/builder.h"
+#include "lower.h"
 
 namespace fusile::test {
 
@@ -38,20 +38,22 @@ class Planning : public GraphBuilder {
   }
 
   Plan plan() {
-    return make_plan(std::move(*this).finish(), [](Device) { return std::make_shared<CostsOnly>(); });
+    return make_plan(std::move(*this).finish(), {[](Device) { return std::make_shared<CostsOnly>(); }});
   }
 
  private:
   struct CostsOnly : Target {
-    TargetInfo info() const override { return {1e-6, 4e10, 1e11, 64, false}; }
-    Schedule choose(const Body&, const Assumptions&) const override { return {}; }
-    std::vector<Schedule> alternatives(const Body&, const Assumptions&) const override { return {}; }
-    std::unique_ptr<Kernel> compile(const Body&, const Assumptions&, const Schedule&) const override { return nullptr; }
-    std::vector<Schedule> bundle_schedules(const Bundle&) const override { return {}; }
-    std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Assumptions>,
-                                           const Schedule&) const override {
-      return nullptr;
-    }
+    CostsOnly()
+        : Target({.core_cache_bytes = 512 << 10,
+                  .launch_seconds = 1e-6,
+                  .bytes_per_second = 4e10,
+                  .additions_per_second = 1e11,
+                  .wide_alignment = 64,
+                  .shuffles_lanes = true}) {}
+    Schedule choose(const Bundle&) const override { return {}; }
+    std::vector<Schedule> neighbours(const Bundle&, const Schedule&) const override { return {}; }
+    KernelImage compile(const Bundle&, const Schedule&) const override { return {}; }
+    std::unique_ptr<Kernel> load(KernelImage) const override { return nullptr; }
   };
 
   int inputs_ = 0;

@@ -11,10 +11,9 @@ namespace {
 // A real GPU would lose its context to the assertion.
 TEST(Assertion, StopsAKernelAtAnIndexOutOfRange) {
   const Case test = embedding(4, 2, 8);
-  const Body body = test.body();
-  const Assumptions assumptions = test.assumptions(body);
   const auto target = make_emulator();
-  const auto kernel = target->compile(body, assumptions, target->choose(body, assumptions));
+  const Bundle bundle = test.kernel(*target);
+  const auto kernel = target->load(target->compile(bundle, target->choose(bundle)));
 
   alignas(16) std::array<float, 32> table{};
   alignas(16) std::array<float, 16> rows{};

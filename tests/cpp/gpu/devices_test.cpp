@@ -11,7 +11,7 @@ namespace {
 using testing::HasSubstr;
 
 TEST(Devices, OneThatIsNewerThanNvrtcGetsPtx) {
-  const std::string image = compile_image(R"(extern "C" __global__ void zero(int* x) { *x = 0; })", 990);
+  const std::string image = compile_module(R"(extern "C" __global__ void zero(int* x) { *x = 0; })", 990);
   EXPECT_THAT(image, HasSubstr(text(".target sm_", compiled_architecture(990))));
   EXPECT_EQ(compiled_architecture(90), 90);
 }

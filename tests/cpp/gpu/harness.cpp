@@ -7,6 +7,7 @@
 #include "reference/evaluator.h"
 #include "reference/random_graph.h"
 #include "support/error.h"
+#include "testing/sample_schedules.h"
 
 namespace fusile::gpu {
 namespace {
@@ -84,20 +85,16 @@ void Case::overwrite(int position, ValueId value) {
 
 Group Case::group() const { return {GraphBuilder(graph).finish(), outputs, symbols}; }
 
-Assumptions Case::assumptions(const Body& body) const {
+Bundle Case::kernel(const Target& target) const {
+  const std::variant<Body, Refusal> analysis = analyse(group(), target.shared_info());
+  if (const auto* refusal = std::get_if<Refusal>(&analysis)) FUSILE_FAIL(name, " is no kernel: ", refusal->reason);
+  const Body& body = std::get<Body>(analysis);
   Assumptions assumptions{.narrow_indices = favourable};
   for (const Body::Buffer& buffer : body.buffers) {
     assumptions.alignments.push_back(favourable ? kWidestAccess : byte_size(buffer.dtype));
   }
   for (const Expr& symbol : symbols) assumptions.sizes.push_back({1, symbol.range()});
-  return assumptions;
-}
-
-Body Case::body() const {
-  const std::variant<Body, Refusal> analysis = analyse(group());
-  if (const auto* refusal = std::get_if<Refusal>(&analysis)) FUSILE_FAIL(name, " is no kernel: ", refusal->reason);
-  const Body& general = std::get<Body>(analysis);
-  return specialise(general, assumptions(general), reference::hints_of(symbols));
+  return {{{specialise(body, assumptions, reference::hints_of(symbols)), 1, assumptions}}};
 }
 
 void KernelTest::SetUp() {
@@ -109,26 +106,25 @@ void KernelTest::SetUp() {
 }
 
 void KernelTest::check(const std::vector<Case>& cases, Schedules schedules) const {
-  check_each(cases, [&](const Body& body, const Assumptions& assumptions) {
+  check_each(cases, [&](const Bundle& kernel) {
     std::vector<Schedule> all =
-        schedules == Schedules::All ? target_->alternatives(body, assumptions) : std::vector<Schedule>{};
-    all.push_back(target_->choose(body, assumptions));
+        schedules == Schedules::All ? sample_schedules(*target_, kernel) : std::vector<Schedule>{};
+    all.push_back(target_->choose(kernel));
     return all;
   });
 }
 
 void KernelTest::check(const std::vector<Case>& cases, const std::vector<Schedule>& schedules) const {
-  check_each(cases, [&](const Body& /*body*/, const Assumptions& /*assumptions*/) { return schedules; });
+  check_each(cases, [&](const Bundle& /*kernel*/) { return schedules; });
 }
 
 void KernelTest::check_each(const std::vector<Case>& cases, const Chooser& choose) const {
   std::vector<std::vector<Compiled>> kernels;
   for (const Case& test : cases) {
-    const Body body = test.body();
-    const Assumptions assumptions = test.assumptions(body);
+    const Bundle kernel = test.kernel(*target_);
     kernels.emplace_back();
-    for (const Schedule& schedule : choose(body, assumptions))
-      kernels.back().push_back({schedule, target_->compile(body, assumptions, schedule)});
+    for (const Schedule& schedule : choose(kernel))
+      kernels.back().push_back({schedule, target_->load(target_->compile(kernel, schedule))});
   }
   for (size_t i = 0; i < cases.size(); ++i) {
     for (const Numbers& symbols : cases[i].runs) check_run(cases[i], kernels[i], symbols);

@@ -36,9 +36,8 @@ struct Case {
   void overwrite(int position, ValueId value);
 
   Group group() const;
-  Assumptions assumptions(const Body& body) const;
   /// Specialised to its assumptions.
-  Body body() const;
+  Bundle kernel(const Target& target) const;
 };
 
 enum class Schedules { Chosen, All };
@@ -54,7 +53,7 @@ class KernelTest : public testing::TestWithParam<Backend> {
   const Target& target() const { return *target_; }
 
  private:
-  using Chooser = std::function<std::vector<Schedule>(const Body&, const Assumptions&)>;
+  using Chooser = std::function<std::vector<Schedule>(const Bundle&)>;
   void check_each(const std::vector<Case>& cases, const Chooser& choose) const;
 
   std::shared_ptr<const Target> target_;

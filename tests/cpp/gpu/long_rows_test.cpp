@@ -4,6 +4,7 @@
 #include "backend/gpu/schedules/reduction/reduction.h"
 #include "gpu/cases.h"
 #include "support/text.h"
+#include "testing/sample_schedules.h"
 
 namespace fusile::gpu {
 namespace {
@@ -14,8 +15,7 @@ class LongRows : public KernelTest {
  protected:
   bool offers_clusters() const {
     const Case test = softmax(DType::Float32, {2, 64}, {1});
-    const Body body = test.body();
-    return std::ranges::any_of(target().alternatives(body, test.assumptions(body)),
+    return std::ranges::any_of(sample_schedules(target(), test.kernel(target())),
                                [](const Schedule& schedule) { return schedule.knobs.at("cluster") > 1; });
   }
 };
@@ -23,7 +23,7 @@ INSTANTIATE_TEST_SUITE_P(, LongRows, kBackends, backend_name);
 
 Schedule along(Reduction how) {
   how.split = std::max(how.split, 1);
-  return how.schedule();
+  return encode(how);
 }
 
 /// Integers, so that an element that is missed or taken twice always shows.
@@ -76,9 +76,8 @@ TEST_P(LongRows, SpreadOverACluster) {
 
 TEST_P(LongRows, AreHeldAsTheTunerOffers) {
   const Case test = centred(2, 40003, 40003);
-  const Body body = test.body();
-  const Assumptions assumptions = test.assumptions(body);
-  std::vector<Schedule> offers = target().neighbours(body, assumptions, target().choose(body, assumptions));
+  const Bundle kernel = test.kernel(target());
+  std::vector<Schedule> offers = target().neighbours(kernel, target().choose(kernel));
   std::erase_if(offers,
                 [](const Schedule& offer) { return offer.knobs.at("cluster") == 1 && offer.knobs.at("stash") == 0; });
   EXPECT_TRUE(!offers.empty() || !offers_clusters());
@@ -88,7 +87,7 @@ TEST_P(LongRows, AreHeldAsTheTunerOffers) {
 TEST_P(LongRows, TotalTheirColumnsToo) {
   Case test = centred(37, 75, 75);
   test.output(test.graph.reduce(Add, test.outputs[0].value, {0}));
-  ASSERT_TRUE(test.body().totals_columns());
+  ASSERT_TRUE(test.kernel(target()).body().totals_columns());
   std::vector schedules{
       along({.lanes = 4, .team = 16, .teams = 2, .unroll = 2, .blocks = 2, .peel = true}),
       along({.lanes = 8, .team = 4, .teams = 8, .unroll = 1, .blocks = 5, .peel = true, .stash = true})};

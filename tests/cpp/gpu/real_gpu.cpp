@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backend/gpu/nvidia/library.h"
 #include "backend/gpu/nvidia/target.h"
 #include "gpu/serial_launcher.h"
+#include "runtime/gpu/library.h"
+#include "testing/forwarding_target.h"
 
 namespace fusile::gpu {
 namespace {
@@ -48,7 +49,8 @@ class Session final : public SerialLauncher {
 
 class CopyingKernel final : public Kernel {
  public:
-  CopyingKernel(Body body, std::unique_ptr<Kernel> kernel) : body_(std::move(body)), kernel_(std::move(kernel)) {}
+  CopyingKernel(Body body, std::unique_ptr<Kernel> kernel)
+      : Kernel(kernel->image()), body_(std::move(body)), kernel_(std::move(kernel)) {}
 
   void run(std::span<void* const> buffers, std::span<const int64_t> sizes, Launcher& /*launcher*/) const override {
     const auto begin = [&](size_t i) { return reinterpret_cast<uintptr_t>(buffers[i]); };
@@ -77,38 +79,27 @@ class CopyingKernel final : public Kernel {
     }
   }
 
-  const std::string& source() const override { return kernel_->source(); }
-
  private:
   Body body_;
   std::unique_ptr<Kernel> kernel_;
 };
 
-class CopyingTarget final : public Target {
+/// A kernel must be loaded right after it is compiled, as the harness does. Bundles run on a GPU in the Python tests.
+class CopyingTarget final : public ForwardingTarget {
  public:
-  TargetInfo info() const override { return gpu_->info(); }
-  Schedule choose(const Body& body, const Assumptions& assumptions) const override {
-    return gpu_->choose(body, assumptions);
+  CopyingTarget() : ForwardingTarget(make_target(0)) {}
+
+  KernelImage compile(const Bundle& kernel, const Schedule& schedule) const override {
+    last_compiled_ = kernel.body();
+    return inner->compile(kernel, schedule);
   }
-  std::vector<Schedule> alternatives(const Body& body, const Assumptions& assumptions) const override {
-    return gpu_->alternatives(body, assumptions);
-  }
-  std::vector<Schedule> neighbours(const Body& body, const Assumptions& assumptions,
-                                   const Schedule& schedule) const override {
-    return gpu_->neighbours(body, assumptions, schedule);
-  }
-  std::unique_ptr<Kernel> compile(const Body& body, const Assumptions& assumptions,
-                                  const Schedule& schedule) const override {
-    return std::make_unique<CopyingKernel>(body, gpu_->compile(body, assumptions, schedule));
-  }
-  // Bundles run on a GPU in the Python tests.
-  std::vector<Schedule> bundle_schedules(const Bundle&) const override { return {}; }
-  std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Assumptions>, const Schedule&) const override {
-    return nullptr;
+
+  std::unique_ptr<Kernel> load(KernelImage image) const override {
+    return std::make_unique<CopyingKernel>(last_compiled_, inner->load(std::move(image)));
   }
 
  private:
-  std::shared_ptr<const Target> gpu_ = make_target(0);
+  mutable Body last_compiled_;
 };
 
 }  // namespace

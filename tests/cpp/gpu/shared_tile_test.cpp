@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "gpu/emulator/emulator.h"
 #include "gpu/harness.h"
 
 namespace fusile::gpu {
@@ -20,7 +21,7 @@ TEST(SharedTile, HasNoBankConflictsForAnyDtypeAndWidthOfAccess) {
         Square{DType::BFloat16, 1, 1}, Square{DType::Float64, 2, 2}}) {
     Case test{"transpose"};
     test.output(test.graph.permute(test.input(dtype, {1024, 1024}), {1, 0}));
-    const Body body = test.body();
+    const Body body = test.kernel(*make_emulator()).body();
     const Tiles tiles(body, find_transposition(body).value(), Tiles::Lengths{64, 64, 1, 1});
     const int bytes = byte_size(dtype);
     const std::array walks{Walk{0, lanes_in, 64}, Walk{1, lanes_out, lanes_out > 1 ? 128 / bytes : 64}};

@@ -27,23 +27,20 @@ struct Choice {
 
 /// What the tuner is first offered that has this knob at `least` or more.
 std::vector<Choice> offers(const Case& test, const GpuInfo& gpu, const std::string& knob, int64_t least) {
-  const auto target = make_backend(gpu, [](const auto&...) { return Module(); });
-  const Body body = test.body();
-  const Assumptions assumptions = test.assumptions(body);
+  const GpuTarget target(gpu, std::identity(), nullptr);
+  const Bundle kernel = test.kernel(target);
   std::vector<Choice> choices;
-  for (const Schedule& schedule : target->neighbours(body, assumptions, target->choose(body, assumptions))) {
-    if (schedule.knobs.at(knob) >= least)
-      choices.push_back({schedule, target->compile(body, assumptions, schedule)->source()});
+  for (const Schedule& schedule : target.neighbours(kernel, target.choose(kernel))) {
+    if (schedule.knobs.at(knob) >= least) choices.push_back({schedule, target.compile(kernel, schedule).source});
   }
   return choices;
 }
 
 Choice choose(const Case& test) {
-  const auto target = make_backend(kH100, [](const auto&...) { return Module(); });
-  const Body body = test.body();
-  const Assumptions assumptions = test.assumptions(body);
-  const Schedule schedule = target->choose(body, assumptions);
-  return {schedule, target->compile(body, assumptions, schedule)->source()};
+  const GpuTarget target(kH100, std::identity(), nullptr);
+  const Bundle kernel = test.kernel(target);
+  const Schedule schedule = target.choose(kernel);
+  return {schedule, target.compile(kernel, schedule).source};
 }
 
 TEST(Source, MovesDenseOperandsSixteenBytesAtATimeAtOddWidths) {
@@ -160,7 +157,7 @@ TEST_P(Nvrtc, CompilesEveryOperationAndSchedule) {
   }
   for (const DType dtype : {DType::Float16, DType::BFloat16, DType::Float64}) cases.push_back(every_conversion(dtype));
   for (const Case& test : cases) {
-    EXPECT_THAT(compile_image(choose(test).source, GetParam()), testing::StartsWith("\177ELF")) << test.name;
+    EXPECT_THAT(compile_module(choose(test).source, GetParam()), testing::StartsWith("\177ELF")) << test.name;
   }
 }
 
@@ -171,12 +168,12 @@ TEST_P(Nvrtc, CompilesClustersAndStashes) {
   const auto found = std::ranges::find(stashes, gpu.has_clusters,
                                        [](const Choice& choice) { return choice.schedule.knobs.at("cluster") > 1; });
   ASSERT_NE(found, stashes.end());
-  EXPECT_THAT(compile_image(found->source, GetParam()), testing::StartsWith("\177ELF"));
+  EXPECT_THAT(compile_module(found->source, GetParam()), testing::StartsWith("\177ELF"));
 }
 
 TEST(NvrtcErrors, NameTheCause) {
-  EXPECT_THAT([] { compile_image("", 11); }, testing::ThrowsMessage<Error>(HasSubstr("sm_11")));
-  EXPECT_THAT([] { compile_image("int x = missing;", 80); },
+  EXPECT_THAT([] { compile_module("", 11); }, testing::ThrowsMessage<Error>(HasSubstr("sm_11")));
+  EXPECT_THAT([] { compile_module("int x = missing;", 80); },
               testing::ThrowsMessage<InternalError>(HasSubstr("\"missing\" is undefined")));
 }
 

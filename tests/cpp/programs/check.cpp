@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "reference/evaluator.h"
-#include "runtime/buffer_reuse.h"
 #include "support/text.h"
 
 namespace fusile {
@@ -15,14 +14,8 @@ namespace {
 
 using reference::Tensor;
 
-std::vector<Node> inputs_of(const Graph& graph) {
-  std::vector<Node> inputs;
-  std::ranges::copy_if(graph.nodes, std::back_inserter(inputs), &Node::is<op::Input>);
-  return inputs;
-}
-
-Targets only(const std::shared_ptr<const Target>& target) {
-  return [target](Device) { return target; };
+CompileOptions only(const std::shared_ptr<const Target>& target) {
+  return {[target](Device) { return target; }};
 }
 
 Tensor borrow(Host& host, const Handle& handle) {
@@ -67,8 +60,8 @@ void expect_layouts(const Graph& graph, const std::vector<Tensor>& outputs, cons
 
 CheckedProgram::CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target, FusionPolicy policy)
     : graph_(std::move(graph)),
-      plan_(reuse_dead_buffers(make_judged_plan(graph_, only(target), policy))),
-      program_(plan_, inputs_of(graph_), only(target)) {}
+      plan_(make_plan_with(policy, graph_, only(target))),
+      program_(make_program(plan_, only(target))) {}
 
 CheckedProgram::Run CheckedProgram::run(FencedHost& host, std::span<const Tensor> inputs,
                                         reference::Numbers symbols) const {
@@ -105,7 +98,7 @@ std::string CheckedProgram::description() const {
   std::string result;
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
     if (const auto* kernel = std::get_if<Plan::KernelStep>(&plan_.steps[i])) {
-      result += text("\n", program_.report()[i].variant->schedule, "\n", plan_.bundle_of(*kernel));
+      result += text("\n", program_.report[i].image->schedule, "\n", plan_.kernels[kernel->kernel]);
     }
   }
   return result;

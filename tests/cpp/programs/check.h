@@ -2,9 +2,9 @@
 
 #include <memory>
 
+#include "lower.h"
 #include "programs/fenced_host.h"
 #include "reference/tensor.h"
-#include "runtime/program.h"
 
 namespace fusile {
 
@@ -28,7 +28,7 @@ class CheckedProgram {
 
   Graph graph_;
   Plan plan_;
-  Program program_;
+  CompiledProgram program_;
 };
 
 }  // namespace fusile

@@ -53,8 +53,7 @@ class Trial {
     Decisions decisions;
     for (int round = 0; round < 3; ++round) {
       FusionPolicy asked(decisions, {}, {});
-      make_judged_plan(
-          sample_.graph, [&](Device) { return with_random_schedules(target, seed_); }, asked);
+      make_plan_with(asked, sample_.graph, {[&](Device) { return with_random_schedules(target, seed_); }});
       for (const auto& [id, choice] : asked.choices()) {
         decisions.try_emplace(id, Decision{"", FusionPolicy::label(choice.kind, dice.between(0, 2) > 0)});
       }
@@ -101,7 +100,8 @@ void check_random_graphs(const std::shared_ptr<const Target>& target, Device dev
   }
   // Some knobs have a choice so seldom that a run of other seeds may miss it.
   if (first == 0 && count >= usual_count) {
-    EXPECT_THAT(log.untried(), testing::IsEmpty());
+    // Reductions that share a launch seldom have rows to stash, so they have a test of their own.
+    EXPECT_THAT(log.untried(), testing::IsSubsetOf({"horizontal stash"}));
   }
 }
 

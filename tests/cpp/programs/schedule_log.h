@@ -35,6 +35,6 @@ class ScheduleLog {
 };
 
 /// `target`, except that it keeps `log`.
-std::shared_ptr<const Target> make_logged(std::shared_ptr<const Target> target, ScheduleLog& log);
+std::shared_ptr<const Target> make_logged(const std::shared_ptr<const Target>& target, ScheduleLog& log);
 
 }  // namespace fusile

@@ -193,16 +193,19 @@ TEST(TilesAndBundles, ReductionsShareALaunchUnderEachOfTheirSchedules) {
     FencedHost host(1, FencedBlock::Side::Front);
     program.check(host, reference::random_inputs(pair, {}, dice));
   }
-  EXPECT_TRUE(log.has_run("horizontal reduction"));
+  EXPECT_TRUE(log.has_run("horizontal cluster"));
+  EXPECT_TRUE(log.untried().empty());
 }
 
 TEST(TilesAndBundles, CompileForEveryArchitecture) {
   for (const int architecture : {75, 80, 90}) {
-    const auto compile = [&](const std::string& source, const std::vector<gpu::Entry>& /*entries*/) {
-      EXPECT_FALSE(gpu::compile_image(source, architecture).empty());
+    const auto compile = [&](const std::string& source) { return gpu::compile_module(source, architecture); };
+    const auto load = [](const std::string& code, const std::vector<gpu::Entry>& /*entries*/) {
+      EXPECT_FALSE(code.empty());
       return gpu::Module();
     };
-    const auto target = gpu::make_backend({architecture, 2, 64, 1e11, 3e12, 32764}, compile);
+    const auto target =
+        std::make_shared<gpu::GpuTarget>(gpu::GpuInfo{architecture, 2, 64, 1e11, 3e12, 32764}, compile, load);
     for (int seed = 0; seed < 4; ++seed) {
       Dice dice(architecture + seed);
       EXPECT_NO_THROW(CheckedProgram((seed % 2 == 0 ? pieces : permutation)(dice, {Device::Kind::Cuda}), target));

@@ -52,7 +52,7 @@ void copy_into_result(Host& host, const Handle& operand, Handle& result, std::sp
 }
 
 /// Compiles `-library(-x)`, for a vector of four.
-Program around(Library library, const Expr& result_size = 4) {
+CompiledProgram around(Library library, const Expr& result_size = 4) {
   GraphBuilder graph;
   const ValueId input = graph.input(0, DType::Float32, {}, {4}, {1});
   op::Call call{"library", std::make_shared<Library>(std::move(library)), {{1}}};
@@ -82,27 +82,27 @@ TEST(Program, AnInternalErrorLeavesAGraphThatCanBeCompiled) {
   graph.signature().outputs.push_back({graph.apply(ScalarOp::Exp, {x}), 0, {{1}, 0}});
   std::string message;
   try {
-    compile(graph.graph(), [](Device) -> std::shared_ptr<const Target> { FUSILE_FAIL("planted"); });
+    compile(graph.graph(), {[](Device) -> std::shared_ptr<const Target> { FUSILE_FAIL("planted"); }});
   } catch (const InternalError& error) {
     message = error.what();
   }
   ASSERT_THAT(message, testing::ContainsRegex("planted\nThis reproduces it: fusile compile .*graph$"));
   const std::string path = message.substr(message.rfind(' ') + 1);
   std::ifstream file(path);
-  EXPECT_EQ(compile(read_graph(std::string(std::istreambuf_iterator<char>(file), {}), path)).report().size(), 1);
+  EXPECT_EQ(compile(read_graph(std::string(std::istreambuf_iterator<char>(file), {}), path)).report.size(), 1);
   EXPECT_EQ(std::remove(path.c_str()), 0);
 }
 
 TEST(Program, ALibraryWritesIntoPlannedMemory) {
-  const Program program = around(Library(copy_into_result, {.fills_result = true}));
+  const CompiledProgram program = around(Library(copy_into_result, {.fills_result = true}));
   EXPECT_THAT(run(program, {1, 2, 3, 4}), ElementsAre(1, 2, 3, 4));
-  ASSERT_EQ(program.report().size(), 3);
-  EXPECT_THAT(program.report()[1].ops, ElementsAre("library"));
-  EXPECT_THAT(program.report()[2].follows, ElementsAre(1));
+  ASSERT_EQ(program.report.size(), 3);
+  EXPECT_THAT(program.report[1].ops, ElementsAre("library"));
+  EXPECT_THAT(program.report[2].follows, ElementsAre(1));
 }
 
 TEST(Program, AResultInAnotherLayoutIsCopied) {
-  const Program program = around(Library([](Host& host, const Handle& operand, Handle& result, auto) {
+  const CompiledProgram program = around(Library([](Host& host, const Handle& operand, Handle& result, auto) {
     result = host.allocate({}, {DType::Float32, std::array<int64_t, 1>{4}, std::array<int64_t, 1>{3}});
     host.copy(result, operand);
   }));
@@ -110,7 +110,7 @@ TEST(Program, AResultInAnotherLayoutIsCopied) {
 }
 
 TEST(Program, AResultOfAnotherSizeIsAnError) {
-  const Program program =
+  const CompiledProgram program =
       around(Library([](Host& host, const Handle&, Handle& result, auto) { result = vector_of(host, {1}); }));
   EXPECT_THROW(run(program, {1, 2, 3, 4}), Error);
 }
@@ -122,7 +122,7 @@ TEST(Program, ASizeIsBoundInTheMiddle) {
     sizes[0] = std::ssize(kept);
     result = vector_of(host, kept);
   };
-  const Program program = around(Library(keep_negatives), Expr::size(0, {0, 4}, 2));
+  const CompiledProgram program = around(Library(keep_negatives), Expr::size(0, {0, 4}, 2));
   EXPECT_THAT(run(program, {1, -2, 3, 4}), ElementsAre(1, 3, 4));
   EXPECT_THAT(run(program, {0, 0, 7, 0}), ElementsAre(7));
   EXPECT_THAT(run(program, {0, 0, 0, 0}), ElementsAre());
@@ -134,7 +134,7 @@ TEST(Program, AnOperandThatIsKeptIsNotReused) {
     kept.push_back(host.share(operand, DType::Float32));
     result = vector_of(host, values_of(host, operand));
   };
-  const Program program = around(Library(keep, {.keeps_operands = true}));
+  const CompiledProgram program = around(Library(keep, {.keeps_operands = true}));
   run(program, {1, 2, 3, 4});
   run(program, {5, 6, 7, 8});
   PlainHost host;
@@ -147,7 +147,7 @@ TEST(Program, AnInputIsDroppedAfterItsLastUse) {
     EXPECT_TRUE(dropped);
     host.copy(result, operand);
   };
-  const Program program = around(Library(expect_dropped, {.fills_result = true}));
+  const CompiledProgram program = around(Library(expect_dropped, {.fills_result = true}));
   PlainHost host;
   const Handle input = vector_of(host, {1, 2, 3, 4});
   dropped = false;
@@ -155,7 +155,7 @@ TEST(Program, AnInputIsDroppedAfterItsLastUse) {
 }
 
 TEST(Program, RunsOnManyThreadsAtOnce) {
-  const Program program = around(Library(copy_into_result, {.fills_result = true}));
+  const CompiledProgram program = around(Library(copy_into_result, {.fills_result = true}));
   std::vector<std::jthread> threads;
   for (int thread = 0; thread < 8; ++thread) {
     threads.emplace_back([&, input = Floats(4, static_cast<float>(thread))] {

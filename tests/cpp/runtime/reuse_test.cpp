@@ -1,4 +1,4 @@
-#include "runtime/buffer_reuse.h"
+#include "fuse/plan/buffer_reuse.h"
 
 #include <gtest/gtest.h>
 

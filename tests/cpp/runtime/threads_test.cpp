@@ -4,9 +4,9 @@
 
 #include <thread>
 
-#include "backend/cpu/executable.h"
 #include "compile.h"
 #include "graph/builder.h"
+#include "runtime/cpu/kernel.h"
 #include "runtime/plain_host.h"
 
 namespace fusile {

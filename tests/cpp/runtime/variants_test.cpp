@@ -6,8 +6,10 @@
 #include <thread>
 
 #include "backend/cpu/target.h"
-#include "fuse/plan/plan.h"
+#include "codegen/instance.h"
 #include "graph/builder.h"
+#include "lower.h"
+#include "testing/forwarding_target.h"
 
 namespace fusile {
 namespace {
@@ -15,65 +17,44 @@ namespace {
 using testing::ElementsAre;
 
 /// The CPU target, with a GPU's liking for 32-bit indices.
-class NarrowingTarget final : public Target {
- public:
-  TargetInfo info() const override {
-    TargetInfo machine = cpu_->info();
-    machine.wide_alignment = 16;
-    machine.narrows_indices = true;
-    return machine;
-  }
-  Schedule choose(const Body& body, const Assumptions& assumptions) const override {
-    return cpu_->choose(body, assumptions);
-  }
-  std::vector<Schedule> alternatives(const Body& /*body*/, const Assumptions& /*assumptions*/) const override {
-    return {};
-  }
-  std::unique_ptr<Kernel> compile(const Body& /*body*/, const Assumptions& /*assumptions*/,
-                                  const Schedule& /*schedule*/) const override {
-    ++compilations;
-    return nullptr;
-  }
-  std::vector<Schedule> bundle_schedules(const Bundle&) const override { return {}; }
-  std::unique_ptr<Kernel> compile_bundle(const Bundle&, std::span<const Assumptions>, const Schedule&) const override {
-    return nullptr;
-  }
-
-  mutable std::atomic<int> compilations = 0;
-
- private:
-  std::shared_ptr<const Target> cpu_ = cpu::make_target();
-};
+std::shared_ptr<const Target> narrowing_target(Device /*device*/) {
+  TargetInfo machine = cpu::make_target()->info();
+  machine.wide_alignment = 16;
+  machine.narrows_indices = true;
+  return std::make_shared<ForwardingTarget>(cpu::make_target(), machine);
+}
 
 /// The variants of a kernel that sums each row of a float32 matrix.
 class RowSumVariants : public testing::Test {
  protected:
-  RowSumVariants() : variants_(make_body(), target_) {}
+  RowSumVariants()
+      : variants_(kernel_signature(make_kernel()), [this](auto&&...) { return ++compilations_, nullptr; }) {}
 
   std::vector<int64_t> sizes(int64_t rows, int64_t columns) const {
     return rows_id_ == 0 ? std::vector{rows, columns} : std::vector{columns, rows};
   }
   Assumptions observe(int64_t rows, int64_t columns, int input_offset = 0) {
     Assumptions assumptions;
-    variants_.observe(std::array<void*, 2>{&memory_[input_offset], memory_.data()}, sizes(rows, columns), assumptions);
+    variants_.signature().observe(std::array<void*, 2>{&memory_[input_offset], memory_.data()}, sizes(rows, columns),
+                                  assumptions);
     return assumptions;
   }
   const Variant& select(int64_t rows, int64_t columns) {
     return variants_.select(observe(rows, columns), sizes(rows, columns));
   }
 
-  std::shared_ptr<NarrowingTarget> target_ = std::make_shared<NarrowingTarget>();
+  std::atomic<int> compilations_ = 0;
   int rows_id_ = 0;
 
  private:
-  Body make_body() {
+  Bundle make_kernel() {
     const Shape shape{Expr::size(0, {.min = 2}, 8), Expr::size(1, {.min = 2}, 100)};
     GraphBuilder graph;
     const ValueId input = graph.input(0, DType::Float32, {}, shape, contiguous_strides(shape));
     graph.signature().outputs.push_back({graph.reduce(ScalarOp::Add, input, {1}), 0, {{1, 1}, 0}});
-    const Plan plan = make_plan(std::move(graph).finish(), [&](Device) { return target_; });
+    const Plan plan = make_plan(std::move(graph).finish(), {narrowing_target});
     rows_id_ = std::get<Plan::KernelStep>(plan.steps.at(0)).sizes[0] == shape[0] ? 0 : 1;
-    return plan.sources.at(0).body;
+    return plan.kernels.at(0);
   }
 
   alignas(16) std::array<float, 8> memory_{};
@@ -98,7 +79,7 @@ TEST_F(RowSumVariants, OnlyAReducedSizeHasAClass) {
 
 TEST_F(RowSumVariants, CallsWithEqualFactsShareAVariant) {
   EXPECT_EQ(&select(8, 100), &select(24, 108));
-  EXPECT_EQ(target_->compilations, 1);
+  EXPECT_EQ(compilations_, 1);
 }
 
 TEST_F(RowSumVariants, AGrowingLengthAlwaysGetsAVariantOfItsClass) {
@@ -110,7 +91,7 @@ TEST_F(RowSumVariants, AGrowingLengthAlwaysGetsAVariantOfItsClass) {
     ASSERT_TRUE(assumptions.narrow_indices);
   }
   EXPECT_EQ(select(8, 4096).assumptions.sizes[1 - rows_id_].divisor, 16);
-  EXPECT_LE(target_->compilations, Variants::kExactVariants + 2 * 5);
+  EXPECT_LE(compilations_, Variants::kExactVariants + 2 * 5);
   EXPECT_EQ(&select(8, 100), &first);
 }
 
@@ -123,7 +104,7 @@ TEST_F(RowSumVariants, ACallKeepsItsVariantHoweverManyFollow) {
                   &select(call.first, call.second));
     }
   }
-  EXPECT_GT(target_->compilations, Variants::kAlignedVariants);
+  EXPECT_GT(compilations_, Variants::kAlignedVariants);
 }
 
 TEST_F(RowSumVariants, RacingThreadsCompileEachOnce) {
@@ -135,7 +116,7 @@ TEST_F(RowSumVariants, RacingThreadsCompileEachOnce) {
       });
     }
   }
-  EXPECT_EQ(target_->compilations, 3);
+  EXPECT_EQ(compilations_, 3);
 }
 
 }  // namespace

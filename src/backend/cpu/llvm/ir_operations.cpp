@@ -110,7 +110,7 @@ IrValue round_to_bfloat16(IrWriter& ir, const IrValue& value) {
 }
 
 /// Without these, LLVM would call a run-time library that the process may lack.
-bool converts_float16(const CpuInfo& processor) { return !processor.is_x86() || processor.has("f16c"); }
+bool converts_float16(const CpuInfo& processor) { return processor.has("f16c"); }
 
 IrValue widen_float16(IrWriter& ir, const CpuInfo& processor, const IrValue& bits) {
   if (converts_float16(processor)) return ir.cast("fpext", ir.cast("bitcast", bits, "half"), "float");
@@ -137,18 +137,14 @@ IrValue round_to_float16(IrWriter& ir, const CpuInfo& processor, const IrValue& 
 }
 
 /// Eager converts to int32 or int64 (uint8 too goes through int64) and truncates. Out of range, x86 gives the least
-/// integer, and Arm saturates.
-IrValue float_to_integer(IrWriter& ir, const CpuInfo& processor, const IrValue& value, DType to) {
+/// integer.
+IrValue float_to_integer(IrWriter& ir, const IrValue& value, DType to) {
   const int bits = to == DType::Int64 || to == DType::UInt8 ? 64 : 32;
   const IrType wide = value.type.with(text('i', bits));
-  IrValue result;
-  if (processor.is_x86()) {
-    const IrValue limit = literal(value.type, std::ldexp(1.0, bits - 1));
-    const IrValue fits = ir.compare("fcmp olt", intrinsic(ir, "fabs", {value}), limit);
-    result = ir.select(fits, ir.cast("fptosi", value, wide.element), literal(wide, int64_t{-1} << (bits - 1)));
-  } else {
-    result = ir.call(wide, text("llvm.fptosi.sat.", wide.mangled(), '.', value.type.mangled()), {value});
-  }
+  const IrValue limit = literal(value.type, std::ldexp(1.0, bits - 1));
+  const IrValue fits = ir.compare("fcmp olt", intrinsic(ir, "fabs", {value}), limit);
+  const IrValue result =
+      ir.select(fits, ir.cast("fptosi", value, wide.element), literal(wide, int64_t{-1} << (bits - 1)));
   return ir.cast("trunc", result, ir_type({to}).element);
 }
 
@@ -175,7 +171,7 @@ IrValue write_cast(IrWriter& ir, const CpuInfo& processor, const IrValue& value,
   const std::string element = ir_type({to}).element;
   const bool narrows = byte_size(to) < byte_size(from);
   if (is_float(from) && is_float(to)) return ir.cast(narrows ? "fptrunc" : "fpext", value, element);
-  if (is_float(from)) return float_to_integer(ir, processor, value, to);
+  if (is_float(from)) return float_to_integer(ir, value, to);
   if (is_float(to)) return ir.cast(is_signed(from) ? "sitofp" : "uitofp", value, element);
   if (narrows) return ir.cast("trunc", value, element);
   return ir.cast(is_signed(from) ? "sext" : "zext", value, element);

@@ -6,19 +6,10 @@
 namespace fusile::cpu {
 namespace {
 
-/// Below this much work, waking another thread costs more than it saves (Zen 5, libgomp).
+/// Below this much work, waking another thread costs more than it saves.
 constexpr double kMinSecondsPerThread = 3e-6;
 /// Large enough to hide the cost of locating a tile, and small enough to share tiles evenly and to sum one in float32.
 constexpr int64_t kTilePoints = 4096;
-/// A kept row should stay in the second-level cache.
-constexpr int64_t kKeepBytes = 256 << 10;
-/// A kernel that moves this much would push its own output out of the last-level cache before anything reads it.
-constexpr double kStreamingBytes = 24 << 20;
-/// A kernel that moves less is likely to find its inputs in a cache.
-constexpr double kPrefetchedBytes = kStreamingBytes / 2;
-/// A reduction with fewer tasks than this is split, into about kSplitTasks of them.
-constexpr int64_t kFewTasks = 16;
-constexpr int64_t kSplitTasks = 64;
 constexpr int64_t kMinRowsPerPart = 32;
 /// Column sums walk this many rows at once, so that they seldom touch their totals.
 constexpr int64_t kRowsAtOnce = 8;
@@ -63,8 +54,12 @@ int64_t lay_lines(const Body& body, std::span<const int> axes, int lanes, Knobs&
   return length;
 }
 
-int64_t splits_of(int64_t tasks, int64_t most) {
-  return tasks >= kFewTasks ? 1 : std::clamp<int64_t>(most, 1, kSplitTasks / std::max<int64_t>(tasks, 1));
+/// How many tasks a reduction with few is cut into.
+int64_t split_tasks(const Body& body) { return 4 * few_tasks(*body.target); }
+
+int64_t split_of(const Body& body, int64_t tasks, int64_t most) {
+  if (tasks >= few_tasks(*body.target)) return 1;
+  return std::clamp<int64_t>(most, 1, split_tasks(body) / std::max<int64_t>(tasks, 1));
 }
 
 Knobs for_pointwise(const Body& body, const AxisOrder& order, int lanes) {
@@ -86,7 +81,7 @@ Knobs for_ordered(const Body& body, const AxisOrder& order, int lanes) {
   if (order.innermost_is_kept) {
     // Threads can only share the free axes, so few lines are cut into strips.
     const int64_t length = lay_lines(body, order.kept, lanes, knobs);
-    const bool few_lines = hinted_count(body, order.kept) / length < kFewTasks;
+    const bool few_lines = hinted_count(body, order.kept) / length < few_tasks(*body.target);
     const auto strip = static_cast<int64_t>(std::bit_ceil<uint64_t>(few_lines ? length / 4 : length));
     knobs.columns = std::clamp(strip, 4 * std::max(kCacheLinePoints, knobs.lanes), kTilePoints / 4);
   }
@@ -101,20 +96,20 @@ Knobs for_ordered(const Body& body, const AxisOrder& order, int lanes) {
 }
 
 Knobs for_rows(const Body& body, const AxisOrder& order, int lanes) {
-  Knobs knobs{.keep_bytes = kKeepBytes, .prefetch_pass = 2};
+  Knobs knobs{.keep_bytes = keep_bytes(*body.target), .prefetch_pass = 2};
   const int64_t length = lay_lines(body, order.reduced, lanes, knobs);
   // Cheap passes are bound by the latency of their accumulators.
   if (length >= 8 * knobs.lanes) knobs.unroll = work_per_point(body) < 64 ? 4 : 2;
-  knobs.splits = splits_of(hinted_count(body, order.kept), hinted_count(body, order.reduced) / (8 * kTilePoints));
+  knobs.split = split_of(body, hinted_count(body, order.kept), hinted_count(body, order.reduced) / (8 * kTilePoints));
   // A row that stays in the cache is cheaper to read again than to rescale.
   const int64_t row_length = hinted_count(body, order.reduced);
-  knobs.online = row_length * sizeof(float) > 2 * kKeepBytes ? 1 : 0;
+  knobs.online = row_length * byte_size(DType::Float32) > body.target->core_cache_bytes ? 1 : 0;
   if (body.totals_columns()) {
     // A part sums in float32, and has totals of its own to write.
     const int64_t rows = hinted_count(body, order.kept);
-    knobs.splits = 1;
+    knobs.split = 1;
     knobs.parts =
-        std::clamp(rows / kMinRowsPerPart, std::min<int64_t>(rows, 2), std::max(kSplitTasks, rows / kTilePoints));
+        std::clamp(rows / kMinRowsPerPart, std::min<int64_t>(rows, 2), std::max(split_tasks(body), rows / kTilePoints));
   }
   return knobs;
 }
@@ -129,19 +124,20 @@ Knobs for_columns(const Body& body, const AxisOrder& order, int lanes) {
   const int64_t rows = hinted_count(body, order.reduced);
   knobs.columns = kStripPoints;
   knobs.rows = strip <= 64 ? 4 * kRowsAtOnce : kRowsAtOnce;
-  knobs.prefetch_below = strip >= kMinPrefetchedStrip && bytes_moved(body) >= kPrefetchedBytes ? 1 : 0;
-  knobs.splits = splits_of(hinted_count(body, order.kept) / strip,
-                           std::min(rows / kMinRowsPerSplit, rows * strip / (8 * kTilePoints)));
+  knobs.prefetch_below = strip >= kMinPrefetchedStrip && bytes_moved(body) >= cached_bytes(*body.target) ? 1 : 0;
+  knobs.split = split_of(body, hinted_count(body, order.kept) / strip,
+                         std::min(rows / kMinRowsPerSplit, rows * strip / (8 * kTilePoints)));
   return knobs;
 }
 
 }  // namespace
 
-bool is_large_load(const Access& access) { return !access.is_store && access.bytes > (512 << 10); }
+bool is_large_load(const Body& body, const Access& access) {
+  return !access.is_store && access.bytes > static_cast<double>(body.target->core_cache_bytes);
+}
 
 int64_t grain_of(const Body& body, int64_t lanes) {
-  const double seconds =
-      total_work(body) / static_cast<double>(lanes) / kInstructionsPerSecond + bytes_moved(body) / kBytesPerSecond;
+  const double seconds = seconds_on_one_core(total_work(body) / static_cast<double>(lanes), bytes_moved(body));
   return seconds == 0 ? 1 : static_cast<int64_t>(all_points(body) * kMinSecondsPerThread / seconds) + 1;
 }
 
@@ -151,7 +147,7 @@ bool streams(const Body& body, int64_t line_length, int copies) {
   const int element_bytes = byte_size(body.buffers[body.stores[0].buffer].dtype);
   const bool fills_lines =
       line_length * element_bytes % kCacheLineBytes == 0 || has_rare_ends(line_length, element_bytes);
-  return line_length >= kMinLineLength && fills_lines && copies * bytes_moved(body) >= kStreamingBytes &&
+  return line_length >= kMinLineLength && fills_lines && copies * bytes_moved(body) >= streaming_bytes(*body.target) &&
          std::ranges::none_of(body.buffers, &Body::Buffer::shares_memory);
 }
 
@@ -160,8 +156,9 @@ bool streams(const Body& body, int64_t line_length, int copies) {
 int64_t prefetch_distance(const Body& body, int64_t line_length, int copies) {
   constexpr int64_t kDistance = 1024;
   constexpr int kMostStreams = 4;
-  const bool pays = copies * bytes_moved(body) >= kPrefetchedBytes && line_length >= kDistance / 2 &&
-                    std::ranges::count_if(accesses(body), is_large_load) <= kMostStreams;
+  const auto is_stream = [&](const Access& access) { return is_large_load(body, access); };
+  const bool pays = copies * bytes_moved(body) >= cached_bytes(*body.target) && line_length >= kDistance / 2 &&
+                    std::ranges::count_if(accesses(body), is_stream) <= kMostStreams;
   return pays ? kDistance : 0;
 }
 
@@ -179,38 +176,6 @@ Knobs choose_knobs(const Body& body, int lanes) {
 
 Knobs reduction_knobs(const Body& body, int lanes, bool across) {
   return (across ? for_columns : for_rows)(body, order_axes(body), lanes);
-}
-
-std::vector<Knobs> spread_of_knobs(const Body& body) {
-  const auto all_axes = std::max<int64_t>(std::ssize(body.axes), 1);
-  std::vector<Knobs> spread{{.lanes = 4, .rows = 2, .columns = 8, .unroll = 2, .splits = 3},
-                            {.lanes = 8,
-                             .inner_axes = all_axes,
-                             .rows = 3,
-                             .columns = 16,
-                             .stream = 1,
-                             .keep_bytes = kKeepBytes,
-                             .prefetch_pass = 2},
-                            {.lanes = 16,
-                             .rows = 64,
-                             .columns = kTilePoints,
-                             .unroll = 2,
-                             .grain = 64,
-                             .stream = 1,
-                             .keep_bytes = kKeepBytes},
-                            {.lanes = 1, .rows = 1, .columns = 5}};
-  spread[2].online = spread[3].online = 1;
-  if (body.totals_columns()) {
-    for (size_t i = 0; i < spread.size(); ++i) {
-      spread[i].splits = 1;
-      spread[i].parts = static_cast<int64_t>(1 + i * i);
-    }
-  } else if (body.has_reduction()) {
-    spread.push_back({.lanes = 4, .inner_axes = all_axes, .rows = 2, .columns = 8, .across = 1});
-    spread.push_back({.lanes = 8, .rows = 3, .columns = 8, .across = 1, .splits = 2});
-    spread.push_back({.lanes = 16, .rows = kRowsAtOnce, .columns = 64, .stream = 1, .across = 1});
-  }
-  return spread;
 }
 
 }  // namespace fusile::cpu

@@ -1,20 +1,31 @@
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "backend/cpu/cpu_info.h"
-#include "kernel/target.h"
+#include "backend/cpu/schedules/lowering.h"
+#include "kernel/schedule/kinds.h"
 
-// A bundle as one parallel region. Each family is the function that it would be alone, and threads take equal shares
-// of the work of all members. Members that are interleaved take turns, each doing its part of a band of rows.
-// The knobs are `lanes`, `grain`, `stream`, and `band`: the points in a band, or 0 for one member after another.
 namespace fusile::cpu {
 
-/// The heuristic's choice, then others.
-std::vector<Schedule> bundle_schedules(const Bundle& bundle, int lanes);
+/// A bundle as one parallel region. Each family is the function that it would be alone, and threads take equal shares
+/// of the work of all members. Members that are interleaved take turns, each doing its part of a band of rows.
+struct Horizontal {
+  static constexpr std::string_view kind = "horizontal";
 
-std::unique_ptr<Kernel> compile_bundle(const Bundle& bundle, std::span<const Assumptions> assumptions,
-                                       const Schedule& schedule, const CpuInfo& processor);
+  int lanes;
+  int64_t grain;
+  bool stream;
+  int64_t band;  ///< the points in a band, or 0 for one member after another
+
+  void each_knob(auto visit) {
+    visit("lanes", lanes);
+    visit("grain", grain);
+    visit("stream", stream);
+    visit("band", band);
+  }
+};
+
+Offer choose_horizontal(const Bundle& bundle, const CpuInfo& cpu);
+
+Lowered lower_horizontal(const Bundle& bundle, const Schedule& schedule, const CpuInfo& cpu);
 
 }  // namespace fusile::cpu

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernel/patterns/axis_order.h"
+#include "kernel/schedule/knobs.h"
 #include "kernel/target.h"
 
 namespace fusile::cpu {
@@ -31,7 +32,7 @@ struct Knobs {
   /// Reductions: 1 if vectors run along kept axes (column sums), 0 if along reduced axes (rows).
   int64_t across = 0;
   /// Reductions: into how many tasks the reduced axes are cut. More than one takes several launches.
-  int64_t splits = 1;
+  int64_t split = 1;
   /// Reductions of rows: the most bytes that may keep values from one pass for the next.
   int64_t keep_bytes = 0;
   /// Reductions of rows: the pass, counted from 1, that fetches the next row while it works on this one. 0 for none.
@@ -40,9 +41,30 @@ struct Knobs {
   int64_t online = 0;
   /// Column totals: the tasks among which the rows are shared. They need rows without splits.
   int64_t parts = 1;
+
+  std::string_view kind = {};  ///< which follows from the body
+
+  void each_knob(auto visit) {
+    visit("lanes", lanes);
+    visit("inner_axes", inner_axes);
+    visit("rows", rows);
+    visit("columns", columns);
+    visit("unroll", unroll);
+    visit("grain", grain);
+    visit("stream", stream);
+    visit("prefetch", prefetch);
+    visit("prefetch_below", prefetch_below);
+    if (kind != "reduction") return;
+    visit("across", across);
+    visit("split", split);
+    visit("keep_bytes", keep_bytes);
+    visit("prefetch_pass", prefetch_pass);
+    visit("online", online);
+    visit("parts", parts);
+  }
 };
 
-Schedule to_schedule(const Knobs& knobs, const Body& body);
+Schedule to_schedule(Knobs knobs, const Body& body);
 /// Throws Error if the schedule is not legal for the body.
 Knobs to_knobs(const Schedule& schedule, const Body& body);
 

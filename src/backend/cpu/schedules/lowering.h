@@ -15,7 +15,8 @@ struct Launch {
   Expr points;  ///< in all the tasks together
 };
 
-/// A kernel in the loop IR: launches that run one after another, and the memory that they pass values in.
+/// A kernel in the loop IR: launches that run one after another, and the memory that they pass values in. A bundle has
+/// one for each family, and they run together.
 struct Lowered {
   struct Scratch {
     DType dtype;
@@ -23,6 +24,7 @@ struct Lowered {
   };
   std::vector<Launch> launches;
   std::vector<Scratch> scratch;
+  int64_t band = 0;  ///< as in KernelImage
 };
 
 /// A launch whose code is a loop over its share of the tasks, with `emit_task` inside.

@@ -106,7 +106,7 @@ bool Tiling::is_consecutive(const Access& access) const {
 void Tiling::prefetch(CodeBuilder& code, Emitter points, int64_t ahead) const {
   for (const Access& access : accesses(body_)) {
     const bool is_streamed = !access.is_store && std::popcount(access.axes) == body_.axes.size();
-    if (!(is_streamed || is_large_load(access)) || access.offset.mentions(Role::Data) || !is_consecutive(access))
+    if (!(is_streamed || is_large_load(body_, access)) || access.offset.mentions(Role::Data) || !is_consecutive(access))
       continue;
     const int per_cache_line = kCacheLineBytes / byte_size(body_.buffers[access.buffer].dtype);
     for (int lane = 0; lane < lanes_; lane += per_cache_line) {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "backend/gpu/nvidia/library.h"
+#include "runtime/gpu/library.h"
 #include "support/cache.h"
 
 namespace fusile::gpu {
@@ -89,7 +89,7 @@ int compiled_architecture(int architecture) {
   return *std::prev(std::ranges::upper_bound(known, architecture));
 }
 
-std::string compile_image(const std::string& source, int architecture) {
+std::string compile_module(const std::string& source, int architecture) {
   const int known = compiled_architecture(architecture);
   const bool gives_ptx = known != architecture;
   const std::string target = text("--gpu-architecture=", gives_ptx ? "compute_" : "sm_", known);

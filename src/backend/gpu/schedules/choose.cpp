@@ -3,10 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "backend/gpu/schedules/pointwise.h"
-#include "backend/gpu/schedules/reduction/choose.h"
-#include "backend/gpu/schedules/scan.h"
-#include "backend/gpu/schedules/transpose/transpose.h"
 #include "kernel/code/builder.h"
 #include "kernel/patterns/accesses.h"
 #include "kernel/patterns/axis_order.h"
@@ -104,21 +100,20 @@ Pointwise choose_pointwise(const Body& body, const Assumptions& assumptions, con
       .threads = block_threads(body, waves * gpu.resident_threads() / unroll, gpu), .lanes = lanes, .unroll = unroll};
 }
 
-Scan choose_scan(const Body& body) {
+}  // namespace
+
+Scan choose_scan(const Body& body, const Assumptions& /*assumptions*/, const GpuInfo& /*gpu*/) {
   const int64_t length = element_count(extents(body, body.ordered_axes())).hint();
   const int team = order_axes(body).innermost_is_kept ? 1 : power_of_two(length, kWarpThreads);
   return {.team = team, .teams = kBlockThreads / team, .unroll = power_of_two(length / team, kMaxUnroll)};
 }
 
-/// The lanes of a scatter's vector must not meet in one element.
 Pointwise made_legal(Pointwise how, const Body& body) {
   if (!body.scatters() || body.axes.empty()) return how;
   const Body::Axis& innermost = body.axes[memory_order(body).back()];
   while (how.lanes > 1 && (innermost.ordered || !exact_div(innermost.extent, how.lanes))) how.lanes /= 2;
   return how;
 }
-
-}  // namespace
 
 int power_of_two(int64_t value, int limit) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(value, 1, limit))));
@@ -167,33 +162,6 @@ Pointwise choose_untiled(const Body& body, const Assumptions& assumptions, const
 Pointwise by_columns(const Body& body, Pointwise how) {
   how.column_axes = column_axes_sparing(body, accesses(body), how.lanes, 2);
   return how;
-}
-
-Schedule choose_schedule(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu) {
-  if (body.scan() != kNoTerm) return choose_scan(body).schedule();
-  if (body.has_reduction()) return choose_reduction(body, assumptions, gpu).schedule();
-  return tiled_or(choose_untiled(body, assumptions, gpu).schedule(), body, [&](const Transposition& transposition) {
-    return choose_transpose(body, assumptions, gpu, transposition);
-  });
-}
-
-std::vector<Schedule> alternative_schedules(const Body& body, const GpuInfo& gpu) {
-  if (body.scan() != kNoTerm) {
-    return {Scan{.team = 1, .teams = 32, .unroll = 2}.schedule(), Scan{.team = 4, .teams = 16, .unroll = 1}.schedule(),
-            Scan{.team = 32, .teams = 2, .unroll = 3}.schedule()};
-  }
-  if (body.has_reduction()) return alternative_reductions(body, gpu);
-  std::vector<Schedule> schedules = alternative_transposes(body);
-  for (const Pointwise& how :
-       {Pointwise{.threads = 32, .lanes = 1, .unroll = 3}, Pointwise{.threads = 4, .lanes = 4, .unroll = 2},
-        Pointwise{.threads = 64, .lanes = 8, .unroll = 1}}) {
-    schedules.push_back(made_legal(how, body).schedule());
-  }
-  for (const int lanes : {4, 1}) {
-    const Pointwise how = by_columns(body, {.threads = 32, .lanes = lanes, .unroll = 3});
-    if (how.column_axes > 0) schedules.push_back(how.schedule());
-  }
-  return schedules;
 }
 
 }  // namespace fusile::gpu

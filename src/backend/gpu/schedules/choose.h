@@ -4,6 +4,7 @@
 
 #include "backend/gpu/gpu_info.h"
 #include "backend/gpu/schedules/pointwise.h"
+#include "backend/gpu/schedules/scan.h"
 
 namespace fusile::gpu {
 
@@ -32,10 +33,9 @@ Pointwise choose_untiled(const Body& body, const Assumptions& assumptions, const
 /// `how` with the `column_axes` that spare the most loads, which is 0 if none would be spared.
 Pointwise by_columns(const Body& body, Pointwise how);
 
-/// The schedule that should be fastest at the hinted sizes. It is right at any size.
-Schedule choose_schedule(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu);
+/// `how` with no more lanes than the body allows: those of a scatter's vector must not meet in one element.
+Pointwise made_legal(Pointwise how, const Body& body);
 
-/// Legal schedules that between them reach every path of the lowerings, even on a small body.
-std::vector<Schedule> alternative_schedules(const Body& body, const GpuInfo& gpu);
+Scan choose_scan(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu);
 
 }  // namespace fusile::gpu

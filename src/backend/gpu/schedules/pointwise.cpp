@@ -10,13 +10,13 @@ namespace {
 
 Lowered lower_by_columns(const Body& body, const Assumptions& assumptions, const Pointwise& how,
                          std::span<const int> order) {
-  FUSILE_CHECK(body.is_pointwise() && how.column_axes < order.size(), how.schedule());
+  FUSILE_CHECK(body.is_pointwise() && how.column_axes < order.size(), encode(how));
   const std::span<const int> columns = order.last(how.column_axes);
   const std::span<const int> outer = order.first(order.size() - columns.size() - 1);
   const std::span<const int> stepped = order.subspan(outer.size(), 1);
   const Expr length = body.axes[stepped[0]].extent;
   const std::optional<Expr> vectors = exact_div(element_count(extents(body, columns)), how.lanes);
-  FUSILE_CHECK(vectors, how.schedule());
+  FUSILE_CHECK(vectors, encode(how));
   // A thread's steps are a band apart, so that in each step neighbouring threads stay neighbours in memory.
   const Expr band = ceil_div(length, how.unroll);
   const Shape threads{element_count(extents(body, outer)), band, vectors.value()};
@@ -48,20 +48,8 @@ Lowered lower_by_columns(const Body& body, const Assumptions& assumptions, const
 
 }  // namespace
 
-Pointwise Pointwise::from(const Schedule& schedule) {
-  return {.threads = schedule.knob("threads"),
-          .lanes = schedule.knob("lanes"),
-          .unroll = schedule.knob("unroll"),
-          .column_axes = schedule.knob("column_axes")};
-}
-
-Schedule Pointwise::schedule() const {
-  return {std::string(kKind),
-          {{"threads", threads}, {"lanes", lanes}, {"unroll", unroll}, {"column_axes", column_axes}}};
-}
-
 Lowered lower(const Body& body, const Assumptions& assumptions, const Pointwise& how) {
-  FUSILE_CHECK(!body.has_reduction() && how.lanes <= how.threads, how.schedule());
+  FUSILE_CHECK(!body.has_reduction() && how.lanes <= how.threads, encode(how));
   const std::vector<int> order = memory_order(body);
   const Expr count = element_count(extents(body, order));
   if (count == 0) return {};

@@ -28,14 +28,8 @@ Totals scan_team(CodeBuilder& code, ScalarOp combine, Reg value, const Expr& mem
 
 }  // namespace
 
-Scan Scan::from(const Schedule& schedule) {
-  return {.team = schedule.knob("team"), .teams = schedule.knob("teams"), .unroll = schedule.knob("unroll")};
-}
-
-Schedule Scan::schedule() const { return {std::string(kKind), {{"team", team}, {"teams", teams}, {"unroll", unroll}}}; }
-
 Lowered lower(const Body& body, const Assumptions& assumptions, const Scan& how) {
-  FUSILE_CHECK(how.team <= kWarpThreads && how.team * how.teams % kWarpThreads == 0, how.schedule());
+  FUSILE_CHECK(how.team <= kWarpThreads && how.team * how.teams % kWarpThreads == 0, encode(how));
   const AxisOrder order = order_axes(body);
   const std::vector<int> ordered = body.ordered_axes();
   const Expr length = element_count(extents(body, ordered));

@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "backend/gpu/launch.h"
+#include "kernel/schedule/knobs.h"
 #include "kernel/target.h"
 
 namespace fusile::gpu {
@@ -10,14 +11,17 @@ namespace fusile::gpu {
 /// A team of threads within one warp walks each row, one element each at a time, and carries the total along. A team of
 /// one suits rows that lie side by side in memory.
 struct Scan {
-  static constexpr std::string_view kKind = "scan";
+  static constexpr std::string_view kind = "scan";
 
   int team;   ///< a power of two, at most a warp
   int teams;  ///< in a block, a power of two; together they fill whole warps
   int unroll;
 
-  static Scan from(const Schedule& schedule);
-  Schedule schedule() const;
+  void each_knob(auto visit) {
+    visit("team", team);
+    visit("teams", teams);
+    visit("unroll", unroll);
+  }
 };
 
 Lowered lower(const Body& body, const Assumptions& assumptions, const Scan& how);

@@ -34,8 +34,8 @@ void Executable::run(const std::vector<const void*>& inputs, const std::vector<v
 }
 
 int Executable::kernel_count() const {
-  return static_cast<int>(std::ranges::count_if(impl_->program().report(),
-                                                [](const Program::Step& step) { return step.variant != nullptr; }));
+  return static_cast<int>(std::ranges::count_if(
+      impl_->program().report, [](const CompiledProgram::Step& step) { return step.image != nullptr; }));
 }
 
 }  // namespace fusile

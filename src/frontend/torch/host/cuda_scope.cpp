@@ -1,7 +1,7 @@
 #include "frontend/torch/host/cuda_scope.h"
 
-#include "backend/gpu/nvidia/driver.h"
 #include "frontend/torch/host/abi.h"
+#include "runtime/gpu/driver.h"
 
 namespace fusile::torch {
 namespace {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "frontend/torch/host/host.h"
+#include "support/error.h"
 #include "support/text.h"
 
 namespace fusile::torch {
@@ -185,6 +186,19 @@ std::shared_ptr<const LibraryCall> fastest_call(const aten::Operator& op, std::s
       text("aoti_torch_", result.device.kind == Device::Kind::Cpu ? "cpu_" : "cuda_", stem, fills_result ? "_out" : "");
   const Shim shim{find_symbol(library_of(result.device.kind), name)};
   return std::make_shared<ShimCall>(prepare(shim, op.arguments), fills_result, "aten::" + stem, std::move(general));
+}
+
+bool is_blas_slow(const TargetInfo& cpu) try {
+  struct {
+    std::array<int, 4> numbers;
+    const char *status, *build, *processor, *platform;
+  } version{};
+  reinterpret_cast<void (*)(void*)>(find_symbol(library_of(Device::Kind::Cpu), "mkl_serv_get_version"))(&version);
+  const std::string_view uses = version.processor;
+  const bool is_narrow = uses.find("AVX2") != std::string_view::npos && cpu.register_bytes > 1024;
+  return cpu.matrix_instructions[0].name == "fma" && (is_narrow || uses.find("AVX") == std::string_view::npos);
+} catch (const Error&) {
+  return false;
 }
 
 }  // namespace fusile::torch

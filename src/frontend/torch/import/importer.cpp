@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "compile.h"
+#include "frontend/torch/host/shim_call.h"
 #include "frontend/torch/tuning.h"
 #include "graph/text/text_form.h"
 #include "passes/channels_last.h"
@@ -21,7 +22,7 @@ const TracedTensor* as_plain_tensor(nb::handle traced) {
 
 aten::Settings current_settings(std::string_view matmul, bool measures_products) {
   using enum aten::Settings::Matmul;
-  const bool may_be_faster = measures_products || (matmul == "auto" && native_target({})->info().outruns_blas);
+  const bool may_be_faster = measures_products || (matmul == "auto" && is_blas_slow(native_target(kHost)->info()));
   const nb::module_ torch = nb::module_::import_("torch");
   return {.matmul = matmul == "generated" ? Generated
                     : may_be_faster       ? GeneratedUnlessTiny
@@ -191,14 +192,14 @@ Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> sche
                          : native_target(device);
   };
   const Planner planner = tuner.is_none() ? make_plan : plan_with(tuner, products_, python_signals());
-  std::unique_ptr<const Program> program;
+  std::unique_ptr<const CompiledProgram> program;
   Graph graph = graph_.graph();
   {
     const nb::gil_scoped_release without_gil;
     aten::prefer_channels_last(graph);
-    program = std::make_unique<const Program>(fusile::compile(graph, targets, python_signals(), planner));
+    program = std::make_unique<const CompiledProgram>(fusile::compile(graph, {targets, python_signals()}, planner));
   }
-  return {std::move(signature_), std::move(graph), std::move(program)};
+  return {std::move(signature_), std::move(program)};
 }
 
 }  // namespace fusile::torch

@@ -135,7 +135,7 @@ nb::list Importer::either_product(const nb::list& generated, const nb::list& fro
   graph_.prefer_strides(tensor.value, tensor.meta.layout.strides);
   // An equal product may have come before.
   if (tensor.value > library && graph_[tensor.value].is<op::Apply>())
-    products_.push_back({tensor.value, library, native_target({})->info().outruns_blas});
+    products_.push_back({tensor.value, library, is_blas_slow(native_target(kHost)->info())});
   nb::list values;
   values.append(wrap({std::move(tensor)}));
   return values;

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <mutex>
 
+#include <map>
 #include "backend/gpu/target.h"
 #include "gpu/emulator/scheduler.h"
 #include "support/error.h"
@@ -71,6 +72,8 @@ class Emulator {
   /// The position of the source's first entry.
   size_t add(std::string source, const std::vector<Entry>& functions) {
     const std::lock_guard lock(mutex_);
+    const auto [known, is_new] = firsts_.try_emplace(source, count_);
+    if (!is_new) return known->second;
     const size_t first = count_;
     // All sources use the same names, which only C++ linkage keeps apart.
     constexpr std::string_view kLinkage = "extern \"C\"";
@@ -111,6 +114,7 @@ class Emulator {
   TemporaryDirectory directory_;
   std::string batch_;
   size_t count_ = 0;
+  std::map<std::string, size_t> firsts_;  ///< by source
   std::vector<std::shared_ptr<void>> libraries_;
   std::vector<EmulatedEntry*> entries_;
 };
@@ -119,7 +123,7 @@ class Emulator {
 
 std::shared_ptr<const Target> make_emulator() {
   const auto emulator = std::make_shared<Emulator>();
-  return make_backend(kEmulatedGpu, [=](const std::string& source, const std::vector<Entry>& entries) -> Module {
+  const auto load = [=](const std::string& source, const std::vector<Entry>& entries) -> Module {
     const size_t first = emulator->add(source, entries);
     std::vector<unsigned> clusters;
     std::vector<int64_t> bounds;
@@ -132,7 +136,8 @@ std::shared_ptr<const Target> make_emulator() {
       const auto shared_bytes = static_cast<size_t>(entries[entry].dynamic_shared_bytes);
       emulator->launch(first + entry, {blocks, threads, clusters[entry], shared_bytes}, arguments);
     };
-  });
+  };
+  return std::make_shared<GpuTarget>(kEmulatedGpu, std::identity(), load);
 }
 
 }  // namespace fusile::gpu

@@ -12,7 +12,6 @@ namespace fusile::cpu {
 namespace {
 
 constexpr int kUnroll = 4;
-constexpr double kUncachedBytes = 1 << 20;
 constexpr int64_t kLineElements = kCacheLineBytes / sizeof(float);
 
 /// Some axes as one, cut into blocks.
@@ -270,8 +269,8 @@ class MatmulWriter {
     const Expr lines =
         ceil_div(lines_along * across.dimension.block, rows_.block / how_.height * (columns_.block / width_));
     for (const Access& access : accesses(body_)) {
-      if ((access.axes & body_.reduced_axes()) != 0 || access.bytes < kUncachedBytes ||
-          access.offset.mentions(Role::Data))
+      if ((access.axes & body_.reduced_axes()) != 0 ||
+          access.bytes < static_cast<double>(body_.target->core_cache_bytes) || access.offset.mentions(Role::Data))
         continue;
       code.when(code.less(depth_.blocks - 2, block.depth), [&] {
         code.loop(0, lines, [&](const Expr& line) {
@@ -339,7 +338,9 @@ class MatmulWriter {
 
 }  // namespace
 
-Lowered lower_matmul(const Body& body, const Assumptions& assumptions, const Matmul& how) {
+Lowered lower_matmul(const Bundle& kernel, const Schedule& schedule, const CpuInfo& /*cpu*/) {
+  const auto& [body, members, assumptions] = kernel.families[0];
+  const auto how = decode<Matmul>(schedule);
   return MatmulWriter(body, how).lower(assumptions);
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include "backend/cpu/cpu_info.h"
 #include "backend/cpu/schedules/lowering.h"
 #include "kernel/patterns/gemm.h"
+#include "kernel/schedule/kinds.h"
 
 namespace fusile::cpu {
 
@@ -15,7 +17,7 @@ namespace fusile::cpu {
 /// A task sums a block of rows by columns over the whole depth, and then computes the rest of the body on it. The order
 /// of each sum depends on `depth` alone.
 struct Matmul {
-  static constexpr std::string_view kKind = "matmul";
+  static constexpr std::string_view kind = "matmul";
 
   int64_t packed;  ///< which factor
   /// A tile is `height` rows of so many vectors.
@@ -30,15 +32,28 @@ struct Matmul {
   int64_t prefetch;  ///< 1 if a block's tiles fetch the next block
   int64_t grain;
 
-  static Matmul from(const Schedule& schedule);
-  Schedule schedule() const;
+  void each_knob(auto visit) {
+    visit("packed", packed);
+    visit("lanes", lanes);
+    visit("vectors", vectors);
+    visit("height", height);
+    visit("rows", rows);
+    visit("columns", columns);
+    visit("depth", depth);
+    visit("shared", shared);
+    visit("prefetch", prefetch);
+    visit("grain", grain);
+  }
 };
 
-Matmul choose_matmul(const Body& body, const Gemm& gemm, int lanes);
-/// The same, with the factor to pack given.
-Matmul choose_matmul(const Body& body, const Gemm& gemm, int lanes, int packed);
-std::vector<Schedule> alternative_matmuls();
+/// Whether the kernel is a product that uses each element of both operands more than once.
+bool is_matmul(const Bundle& kernel);
 
-Lowered lower_matmul(const Body& body, const Assumptions& assumptions, const Matmul& how);
+Offer choose_matmul(const Bundle& kernel, const CpuInfo& cpu);
+
+/// The same, with the operand to pack given.
+Matmul matmul_packing(const Body& body, const CpuInfo& cpu, int packed);
+
+Lowered lower_matmul(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu);
 
 }  // namespace fusile::cpu

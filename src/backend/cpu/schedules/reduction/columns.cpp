@@ -73,7 +73,7 @@ class StripTask {
     constexpr int64_t kTilesAhead = 2;
     if (phase_.knobs.prefetch_below == 0 || phase_.order.reduced.empty()) return;
     for (const Access& access : accesses(body_)) {
-      if (!is_large_load(access) || !kept_.is_consecutive(access)) continue;
+      if (!is_large_load(body_, access) || !kept_.is_consecutive(access)) continue;
       prefetch_along(body_, code_, row, access, phase_.order.reduced.back(), kTilesAhead * phase_.knobs.rows);
     }
   }

@@ -28,7 +28,7 @@ Launch lower_phase(const Phase& phase) { return phase.knobs.across != 0 ? lower_
 
 Lowered lower_split(Phase phase, const Assumptions& assumptions, const Stages& stages) {
   Lowered lowered;
-  phase.splits = phase.knobs.splits;
+  phase.splits = phase.knobs.split;
   std::vector<DType> scratch_dtypes;
   for (const Stage& pass : stages.passes) {
     for (const TermId reduction : pass.reductions) {
@@ -82,7 +82,7 @@ Lowered lower_reduction(const Body& body, const Assumptions& assumptions, const 
   const Stages stages = split_into_stages(body);
   const AxisOrder order = order_axes(body);
   Phase phase{body, knobs, order, signature_of(body, assumptions)};
-  if (knobs.splits > 1) return lower_split(phase, assumptions, stages);
+  if (knobs.split > 1) return lower_split(phase, assumptions, stages);
   phase.passes = stages.passes;
   phase.row_stores = stages.row_stores;
   return {{lower_phase(phase)}};

@@ -21,14 +21,15 @@ DType stored_as(DType dtype) { return dtype == DType::Bool ? DType::UInt8 : dtyp
 /// The code of one task.
 class TileWriter {
  public:
-  TileWriter(const Body& body, const Transposition& transposition, const Tiles& tiles, const Schedule& schedule,
-             CodeBuilder& code)
+  TileWriter(const Body& body, const Transposition& transposition, const Tiles& tiles, const Transpose& how,
+             const CpuInfo& cpu, CodeBuilder& code)
       : body_(body),
         transposition_(transposition),
         tiles_(tiles),
-        lanes_(static_cast<int>(schedule.knobs.at("lanes"))),
-        streams_(schedule.knobs.at("stream") != 0),
-        prefetches_(schedule.knobs.at("prefetch") != 0),
+        masks_narrow_loads_(cpu.has("avx512bw")),
+        lanes_(how.lanes),
+        streams_(how.stream),
+        prefetches_(how.prefetch),
         code_(code) {}
 
   void write(const std::vector<TilePhase>& phases, const Expr& tile) {
@@ -85,8 +86,8 @@ class TileWriter {
     for (auto id = static_cast<TermId>(needed.size()) - 1; id >= 0; --id) {
       const Term& term = body_.terms[id];
       if (!needed[id]) continue;
-      // Only AVX-512 can mask a load of narrow elements.
-      const bool is_hard_to_mask = term.as<term::Load>() != nullptr && byte_size(term.dtype) < 4 && lanes_ < 16;
+      const bool is_hard_to_mask =
+          term.as<term::Load>() != nullptr && byte_size(term.dtype) < 4 && !masks_narrow_loads_;
       if (is_hard_to_mask || term.guard != kNoTerm) return false;
       for (const TermId operand : term.operands) needed[operand] = true;
       work += work_of(term);
@@ -202,6 +203,7 @@ class TileWriter {
   const Body& body_;
   const Transposition& transposition_;
   const Tiles& tiles_;
+  bool masks_narrow_loads_;
   int lanes_;
   bool streams_;
   bool prefetches_;
@@ -215,13 +217,15 @@ class TileWriter {
 
 }  // namespace
 
-Lowered lower_transpose(const Body& body, const Assumptions& assumptions, const Schedule& schedule) {
+Lowered lower_transpose(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu) {
+  const Body& body = kernel.body();
+  const auto how = decode<Transpose>(schedule);
   const Transposition transposition = find_transposition(body).value();
-  const Tiles tiles(body, transposition, schedule);
+  const Tiles tiles(body, transposition, how.tile);
   const auto write_tile = [&](CodeBuilder& code, const Expr& tile) {
-    TileWriter(body, transposition, tiles, schedule, code).write(split_into_phases(body, transposition), tile);
+    TileWriter(body, transposition, tiles, how, cpu, code).write(split_into_phases(body, transposition), tile);
   };
-  return {{make_launch(signature_of(body, assumptions), tiles.count(), body.points(), write_tile)}};
+  return {{make_launch(signature_of(body, kernel.assumptions()), tiles.count(), body.points(), write_tile)}};
 }
 
 }  // namespace fusile::cpu

@@ -11,8 +11,8 @@
 namespace fusile::gpu {
 namespace {
 
-/// How much of a row a thread may hold, in bytes and in steps. The largest block leaves it 256 bytes of registers.
-constexpr int kMaxHeldBytes = 160;
+/// How much of a row a thread may hold, as a share of its registers and in steps.
+constexpr double kHeldShare = 0.625;
 constexpr int kMaxHeldSteps = 8;
 /// With more vectors than this in each thread, too few threads fit a multiprocessor.
 constexpr int kLightSteps = 5;
@@ -39,7 +39,8 @@ int holdable_steps(const Body& body, int lanes) {
     for (const TermId term : stage.reuses) reused += std::max(4, byte_size(body.terms[term].dtype));
     bytes = std::max(bytes, reused);
   }
-  return bytes == 0 ? 0 : std::clamp(kMaxHeldBytes / (lanes * bytes), 1, kMaxHeldSteps);
+  const auto room = static_cast<int>(kHeldShare * static_cast<double>(body.target->register_bytes));
+  return bytes == 0 ? 0 : std::clamp(room / (lanes * bytes), 1, kMaxHeldSteps);
 }
 
 /// The steps in a row. A bound on a symbolic length counts if it is near the hint, as it lets the row stay in
@@ -105,41 +106,74 @@ Reduction choose_totalling(const Body& body, const GpuInfo& gpu, Vectors vectors
   return how;
 }
 
-Reduction choose_teams(const Body& body, const GpuInfo& gpu, Vectors vectors) {
-  if (body.totals_columns()) return choose_totalling(body, gpu, vectors);
+/// The rows of a reduction, counted in vectors.
+struct Rows {
+  bool across;
+  int64_t count;
+  int64_t steps;   ///< in each
+  int neighbours;  ///< the threads that read whole cache lines between them
+  int max_team;
+  int holdable;  ///< steps, by one thread
+
+  bool is_held() const { return steps <= int64_t{max_team} * holdable; }
+  bool is_short() const { return !across && steps <= int64_t{kMaxUnroll} * neighbours; }
+  bool takes_one_trip() const { return is_held() || is_short(); }
+  int64_t threads_to_fill(const GpuInfo& gpu) const { return gpu.resident_threads() / 2 / count; }
+
+  /// The cache serves a short row's later steps, so its threads need only share whole sectors.
+  int64_t threads_to_coalesce(int lanes) const {
+    if (across) return 1;
+    return takes_one_trip() ? std::min<int64_t>(steps / 2, lanes / 2) : neighbours;
+  }
+
+  int64_t threads_to_hold(int lanes) const {
+    const int light_steps = lanes == 1 ? kMaxHeldSteps : kLightSteps;
+    return takes_one_trip() ? divide_up(steps, is_held() ? std::min(holdable, light_steps) : light_steps) : 1;
+  }
+
+  int64_t threads_to_reread_from_cache(int64_t most_useful) const {
+    return is_held() || across ? 1 : std::min(steps / (2 * kMaxUnroll), most_useful);
+  }
+};
+
+Rows rows_of(const Body& body, int lanes) {
   const AxisOrder order = order_axes(body);
   const bool across = order.innermost_is_kept;
-  const int lanes = vectors.lanes;
-  const int64_t teams = std::max<int64_t>(1, order.row_count.hint() / (across ? lanes : 1));
-  const int64_t steps = planned_steps(floor_div(order.row_length, across ? 1 : lanes));
+  const int64_t count = std::max<int64_t>(1, order.row_count.hint() / (across ? lanes : 1));
   const int neighbours = std::min(kWarpThreads, kCoalescedElements / lanes);
-  const int max_team = across ? 2 * kBlockThreads / power_of_two(teams, neighbours) : kMaxBlockThreads;
-  const int holdable = holdable_steps(body, lanes);
-  const bool held = steps <= int64_t{max_team} * holdable;
-  const bool in_one_trip = held || (!across && steps <= int64_t{kMaxUnroll} * neighbours);
-
-  // Small teams have the least to combine, so take the smallest that does all of these.
-  const int64_t to_fill_device = gpu.resident_threads() / 2 / teams;
-  // The cache serves a short row's later steps, so its threads need only share whole sectors.
-  const int64_t to_coalesce = across ? 1 : in_one_trip ? std::min<int64_t>(steps / 2, lanes / 2) : neighbours;
-  const int light_steps = lanes == 1 ? kMaxHeldSteps : kLightSteps;
-  const int64_t to_hold_row = in_one_trip ? divide_up(steps, held ? std::min(holdable, light_steps) : light_steps) : 1;
-  // Peeling adds a wait for the edges, which only other blocks can hide.
-  const int64_t most_useful = vectors.peel && repeated_loads(body).empty() ? kOverlappingThreads : max_team;
-  const int64_t to_reread_from_cache = held || across ? 1 : std::min(steps / (2 * kMaxUnroll), most_useful);
-  const int64_t wanted = std::max({to_fill_device, to_coalesce, to_hold_row, to_reread_from_cache});
-  const int team = power_of_two(std::min(wanted, steps), max_team);
-  const int64_t steps_each = divide_up(steps, team);
-
-  const bool splits = !held && steps_each > kStepsWorthSplitting;
-  const int64_t split = splits ? std::min({to_fill_device / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
-  const int steps_a_trip = std::max(kMaxUnroll, steps_in_flight(body, lanes, kBytesInFlight, 4 * kMaxUnroll));
-  const int threads = across && team >= 2 * neighbours ? 2 * kBlockThreads : block_threads(body, teams * team, gpu);
   return {.across = across,
-          .lanes = lanes,
+          .count = count,
+          .steps = planned_steps(floor_div(order.row_length, across ? 1 : lanes)),
+          .neighbours = neighbours,
+          .max_team = across ? 2 * kBlockThreads / power_of_two(count, neighbours) : kMaxBlockThreads,
+          .holdable = holdable_steps(body, lanes)};
+}
+
+/// Small teams have the least to combine, so this is the smallest that meets every need.
+int choose_team(const Body& body, const GpuInfo& gpu, const Rows& rows, Vectors vectors) {
+  // Peeling adds a wait for the edges, which only other blocks can hide.
+  const int64_t most_useful = vectors.peel && repeated_loads(body).empty() ? kOverlappingThreads : rows.max_team;
+  const int64_t wanted =
+      std::max({rows.threads_to_fill(gpu), rows.threads_to_coalesce(vectors.lanes), rows.threads_to_hold(vectors.lanes),
+                rows.threads_to_reread_from_cache(most_useful)});
+  return power_of_two(std::min(wanted, rows.steps), rows.max_team);
+}
+
+Reduction choose_teams(const Body& body, const GpuInfo& gpu, Vectors vectors) {
+  if (body.totals_columns()) return choose_totalling(body, gpu, vectors);
+  const Rows rows = rows_of(body, vectors.lanes);
+  const int team = choose_team(body, gpu, rows, vectors);
+  const int64_t steps_each = divide_up(rows.steps, team);
+  const bool splits = !rows.is_held() && steps_each > kStepsWorthSplitting;
+  const int64_t split = splits ? std::min({rows.threads_to_fill(gpu) / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
+  const int steps_a_trip = std::max(kMaxUnroll, steps_in_flight(body, vectors.lanes, kBytesInFlight, 4 * kMaxUnroll));
+  const bool has_tall_teams = rows.across && team >= 2 * rows.neighbours;
+  const int threads = has_tall_teams ? 2 * kBlockThreads : block_threads(body, rows.count * team, gpu);
+  return {.across = rows.across,
+          .lanes = vectors.lanes,
           .team = team,
-          .teams = power_of_two(teams, std::max(1, threads / team)),
-          .unroll = static_cast<int>(in_one_trip ? steps_each : std::min<int64_t>(steps_each, steps_a_trip)),
+          .teams = power_of_two(rows.count, std::max(1, threads / team)),
+          .unroll = static_cast<int>(rows.takes_one_trip() ? steps_each : std::min<int64_t>(steps_each, steps_a_trip)),
           .split = static_cast<int>(std::max<int64_t>(split, 1)),
           .peel = vectors.peel};
 }
@@ -162,14 +196,6 @@ std::optional<Reduction> stashed(const Body& body, Reduction how, const GpuInfo&
 Reduction choose_with(const Body& body, const GpuInfo& gpu, Vectors vectors) {
   const Reduction how = choose_teams(body, gpu, vectors);
   return stashed(body, how, gpu).value_or(how);
-}
-
-/// `how`, cut down to what the body allows.
-Reduction made_legal(Reduction how, const AxisOrder& order) {
-  while (!how.peel && !exact_div(how.across ? order.row_count : order.row_length, how.lanes)) how.lanes /= 2;
-  if (order.kept.empty()) how.teams = 1;
-  if (order.reduced.empty()) how.team = how.unroll = how.split = 1;
-  return how;
 }
 
 }  // namespace
@@ -224,45 +250,6 @@ std::vector<Reduction> ways_to_hold(const Body& body, const Reduction& how, cons
     if (steps > int64_t{cluster} * team * kMaxUnroll) ways.push_back(way(cluster, team, kMaxUnroll, /*stash=*/true));
   }
   return ways;
-}
-
-std::vector<Schedule> alternative_reductions(const Body& body, const GpuInfo& gpu) {
-  const AxisOrder order = order_axes(body);
-  std::vector<Schedule> schedules;
-  for (Reduction how : {
-           Reduction{.across = false, .lanes = 8, .team = 4, .teams = 16, .unroll = 2, .split = 1},
-           Reduction{.across = false, .lanes = 1, .team = 64, .teams = 2, .unroll = 3, .split = 1},
-           Reduction{.across = false, .lanes = 2, .team = 256, .teams = 1, .unroll = 1, .split = 1},
-           Reduction{.across = false, .lanes = 2, .team = 2, .teams = 2, .unroll = 1, .split = 3},
-           Reduction{.across = true, .lanes = 4, .team = 1, .teams = 32, .unroll = 2, .split = 1},
-           Reduction{.across = true, .lanes = 2, .team = 32, .teams = 8, .unroll = 1, .split = 2},
-           Reduction{.across = true, .lanes = 4, .team = 2, .teams = 32, .unroll = 1, .split = 5},
-           Reduction{.across = false, .lanes = 8, .team = 8, .teams = 8, .unroll = 2, .split = 1, .peel = true},
-           Reduction{.across = false, .lanes = 4, .team = 4, .teams = 4, .unroll = 1, .split = 2, .peel = true},
-           Reduction{.across = false, .lanes = 2, .team = 64, .teams = 2, .unroll = 1, .split = 1, .cluster = 4},
-           Reduction{.across = false,
-           .lanes = 4,
-           .team = 2,
-           .teams = 16,
-           .unroll = 2,
-           .split = 1,
-           .peel = true,
-           .cluster = 2,
-           .stash = true},
-       }) {
-    if (body.totals_columns()) {
-      if (how.across) continue;
-      how.blocks = std::exchange(how.split, 1) + how.unroll - 1;
-    }
-    how = made_legal(how, order);
-    // What the body or the device cannot have is left out, so that the rest is still tried.
-    if (!gpu.has_clusters) how.cluster = 1;
-    if (!is_legal(body, how, gpu)) how.stash = false;
-    if (!is_legal(body, how, gpu)) continue;
-    const Schedule schedule = how.schedule();
-    if (std::ranges::find(schedules, schedule) == schedules.end()) schedules.push_back(schedule);
-  }
-  return schedules;
 }
 
 }  // namespace fusile::gpu

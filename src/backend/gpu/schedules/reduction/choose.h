@@ -16,7 +16,4 @@ std::vector<Reduction> ways_to_align(const Body& body, const Assumptions& assump
 /// the shared memory of a block or a cluster. One that already does is also offered without. Some may not be legal.
 std::vector<Reduction> ways_to_hold(const Body& body, const Reduction& how, const GpuInfo& gpu);
 
-/// As `alternative_schedules`.
-std::vector<Schedule> alternative_reductions(const Body& body, const GpuInfo& gpu);
-
 }  // namespace fusile::gpu

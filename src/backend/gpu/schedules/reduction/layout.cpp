@@ -12,40 +12,40 @@ namespace {
 /// No shared memory holds a longer row, and its size in bytes cannot overflow.
 constexpr int64_t kMaxStashedLength = 1 << 24;
 
+bool holds_long_rows(const Reduction& how) { return how.cluster > 1 || how.stash; }
+
+bool fits_a_launch(const Reduction& how) {
+  return how.team * how.teams <= kMaxBlockThreads && how.cluster <= kMaxClusterBlocks &&
+         (how.split == 1 || !holds_long_rows(how));
+}
+
+/// Teams need kept axes to differ along, and a team's threads and steps need reduced ones.
+bool has_the_axes(const AxisOrder& order, const Reduction& how) {
+  return (how.teams == 1 || !order.kept.empty()) && (how.team * how.unroll == 1 || !order.reduced.empty());
+}
+
+bool lanes_fit(const AxisOrder& order, const Reduction& how) {
+  const bool lie_along_rows = !how.across && !order.reduced.empty();
+  if (how.peel) return lie_along_rows;
+  return (lie_along_rows || !holds_long_rows(how)) &&
+         exact_div(how.across ? order.row_count : order.row_length, how.lanes);
+}
+
+bool can_stash(const Body& body, const AxisOrder& order) {
+  return order.row_length.range().max <= kMaxStashedLength && !repeated_loads(body).empty();
+}
+
+/// A team must have whole rows, and all of them cut alike.
+bool can_total_columns(const Reduction& how) {
+  return !how.across && how.split == 1 && (!how.peel || how.blocks * how.teams % how.lanes == 0);
+}
+
 }  // namespace
-
-Reduction Reduction::from(const Schedule& schedule) {
-  return {schedule.knob("across") != 0, schedule.knob("lanes"),     schedule.knob("team"),   schedule.knob("teams"),
-          schedule.knob("unroll"),      schedule.knob("split"),     schedule.knob("blocks"), schedule.knob("peel") != 0,
-          schedule.knob("cluster"),     schedule.knob("stash") != 0};
-}
-
-Schedule Reduction::schedule() const {
-  return {std::string(kKind),
-          {{"across", across},
-           {"lanes", lanes},
-           {"team", team},
-           {"teams", teams},
-           {"unroll", unroll},
-           {"split", split},
-           {"blocks", blocks},
-           {"peel", peel},
-           {"cluster", cluster},
-           {"stash", stash}}};
-}
 
 bool suits(const Body& body, const Reduction& how) {
   const AxisOrder order = order_axes(body);
-  const bool holds_long_rows = how.cluster > 1 || how.stash;
-  if (how.team * how.teams > kMaxBlockThreads || how.cluster > kMaxClusterBlocks) return false;
-  if (order.kept.empty() && how.teams > 1) return false;
-  if (order.reduced.empty() && how.team * how.unroll > 1) return false;
-  if ((how.peel || holds_long_rows) && (how.across || order.reduced.empty())) return false;
-  if (!how.peel && !exact_div(how.across ? order.row_count : order.row_length, how.lanes)) return false;
-  if (holds_long_rows && how.split > 1) return false;
-  if (how.stash && (order.row_length.range().max > kMaxStashedLength || repeated_loads(body).empty())) return false;
-  return !body.totals_columns() ||
-         (!how.across && how.split == 1 && (!how.peel || how.blocks * how.teams % how.lanes == 0));
+  return fits_a_launch(how) && has_the_axes(order, how) && lanes_fit(order, how) &&
+         (!how.stash || can_stash(body, order)) && (!body.totals_columns() || can_total_columns(how));
 }
 
 bool is_legal(const Body& body, const Reduction& how, const GpuInfo& gpu) {

@@ -327,7 +327,7 @@ Lowered lower_split_rows(const Body& body, const Assumptions& assumptions, const
 }  // namespace
 
 Lowered lower(const Body& body, const Assumptions& assumptions, const Reduction& how) {
-  FUSILE_CHECK(suits(body, how), how.schedule());
+  FUSILE_CHECK(suits(body, how), encode(how));
   const ReductionLayout layout(body, how);
   if (layout.order.row_count == 0 && !body.totals_columns()) return {};
   return layout.parts == 1 ? lower_whole_rows(body, assumptions, how, layout)

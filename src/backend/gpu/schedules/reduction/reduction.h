@@ -4,6 +4,7 @@
 
 #include "backend/gpu/gpu_info.h"
 #include "backend/gpu/launch.h"
+#include "kernel/schedule/knobs.h"
 #include "kernel/target.h"
 
 namespace fusile::gpu {
@@ -21,7 +22,7 @@ namespace fusile::gpu {
 /// With `split`, several blocks share a row. Each stage is then a launch of its own that leaves one partial result for
 /// each block in scratch memory, and later launches combine those in a fixed order.
 struct Reduction {
-  static constexpr std::string_view kKind = "reduction";
+  static constexpr std::string_view kind = "reduction";
 
   /// Whether lanes and neighbouring threads lie across rows, which suits a kept axis that is innermost in memory.
   /// Otherwise they lie along the row.
@@ -45,8 +46,18 @@ struct Reduction {
   /// Whether a row that is too long for registers waits in shared memory between stages. It excludes `split`.
   bool stash = false;
 
-  static Reduction from(const Schedule& schedule);
-  Schedule schedule() const;
+  void each_knob(auto visit) {
+    visit("across", across);
+    visit("lanes", lanes);
+    visit("team", team);
+    visit("teams", teams);
+    visit("unroll", unroll);
+    visit("split", split);
+    visit("blocks", blocks);
+    visit("peel", peel);
+    visit("cluster", cluster);
+    visit("stash", stash);
+  }
 };
 
 /// Whether the body can be lowered that way, and the device can run the result.

@@ -14,12 +14,6 @@ constexpr int64_t kMinTilePoints = 256;
 constexpr int kCacheLineBytes = 128;
 constexpr int kSectorBytes = 32;
 
-Schedule schedule_of(const Tiles& tiles, int64_t threads, std::array<int, 2> lanes) {
-  Schedule schedule = tiles.schedule();
-  schedule.knobs.insert({{"threads", threads}, {"lanes_0", lanes[0]}, {"lanes_1", lanes[1]}});
-  return schedule;
-}
-
 /// The emitter for the points at `place` in the tile at `origin`.
 Emitter enter(CodeBuilder& code, Emitter emitter, const Tiles& tiles, int side, const Shape& origin,
               const Shape& place) {
@@ -61,15 +55,14 @@ bool vectorises(const Body& body, const Assumptions& assumptions, const Tiles& t
 
 class Lowering {
  public:
-  Lowering(const Body& body, const Assumptions& assumptions, const Transposition& transposition,
-           const Schedule& schedule)
+  Lowering(const Body& body, const Assumptions& assumptions, const Transposition& transposition, const Transpose& how)
       : body_(body),
-        tiles_(body, transposition, schedule),
+        tiles_(body, transposition, how.tile),
         phases_(split_into_phases(body, transposition)),
-        threads_(schedule.knob("threads")),
+        threads_(how.threads),
         code_(signature_of(body, assumptions)) {
     for (const int side : {0, 1}) {
-      const auto lanes = schedule.knob(side == 0 ? "lanes_0" : "lanes_1");
+      const int lanes = how.lanes[side];
       const Body::Buffer& heaviest = body.buffers[transposition.sides[side].accesses[0].buffer];
       // Strips let a thread work out the address of a row once for several steps. On one side they also keep a warp's
       // columns within the banks. Rows that are whole may follow each other in memory, and are not cut.
@@ -153,10 +146,8 @@ class Lowering {
   std::map<int, SharedLayout> layouts_;  ///< by the size of an element
 };
 
-}  // namespace
-
-std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu,
-                                                 const Transposition& transposition) {
+Offer choose_tiles(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu,
+                   const Transposition& transposition) {
   const std::vector<TilePhase> phases = split_into_phases(body, transposition);
   const int bytes = std::max(crossing_bytes(body, phases), 1);
   const double points = point_count(body, ~AxisSet{0});
@@ -185,27 +176,18 @@ std::variant<Schedule, Refusal> choose_transpose(const Body& body, const Assumpt
   }
   const auto threads = static_cast<int64_t>(std::bit_floor<uint64_t>(tiles.points() / std::max(lanes[0], lanes[1])));
   const int most_threads = tiles.points() * bytes >= 16384 && !is_aligned ? 2 * kTiledThreads : kTiledThreads;
-  return schedule_of(tiles, std::clamp<int64_t>(threads, kWarpThreads, most_threads), lanes);
+  return encode(
+      Transpose{tiles.lengths(), static_cast<int>(std::clamp<int64_t>(threads, kWarpThreads, most_threads)), lanes});
 }
 
-std::vector<Schedule> alternative_transposes(const Body& body) {
-  const std::optional<Transposition> transposition = find_transposition(body);
-  if (!transposition) return {};
-  const int bytes = crossing_bytes(body, split_into_phases(body, *transposition));
-  std::vector<Schedule> schedules;
-  std::array<int64_t, 3> widths{4, 1, 8};
-  for (const Tiles::Lengths& lengths : spread_of_tiles()) {
-    const Tiles tiles(body, *transposition, lengths);
-    if (tiles.points() * bytes > kMaxTileBytes) continue;
-    const auto lanes = [&](int side) { return static_cast<int>(std::gcd(widths[side], tiles.points())); };
-    schedules.push_back(schedule_of(tiles, tiles.points() > 128 ? 256 : 32, {lanes(0), lanes(1)}));
-    std::rotate(widths.begin(), widths.begin() + 1, widths.end());
-  }
-  return schedules;
+}  // namespace
+
+Offer offer_transpose(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu) {
+  return offer_tiles(body, [&](const Transposition& found) { return choose_tiles(body, assumptions, gpu, found); });
 }
 
-Lowered lower_transpose(const Body& body, const Assumptions& assumptions, const Schedule& schedule) {
-  return Lowering(body, assumptions, find_transposition(body).value(), schedule).run();
+Lowered lower(const Body& body, const Assumptions& assumptions, const Transpose& how) {
+  return Lowering(body, assumptions, find_transposition(body).value(), how).run();
 }
 
 }  // namespace fusile::gpu

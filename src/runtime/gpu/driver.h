@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "backend/gpu/gpu_info.h"
-#include "backend/gpu/target.h"
+#include <optional>
+#include "runtime/gpu/kernel.h"
 
 namespace fusile::gpu {
 
@@ -18,7 +18,8 @@ class Context {
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
 
-  GpuInfo describe() const;
+  /// A CUdevice_attribute, if the driver has it for this device.
+  std::optional<int> attribute(int which) const;
 
   /// The CUmodule for a cubin or PTX.
   void* load(const std::string& image) const;

@@ -1,10 +1,10 @@
-#include "runtime/execution_plan.h"
+#include "codegen/liveness.h"
 
 #include <algorithm>
 #include <map>
 #include <optional>
 
-#include "runtime/buffer_reuse.h"
+#include "fuse/plan/buffer_reuse.h"
 #include "support/text.h"
 
 namespace fusile {
@@ -33,9 +33,9 @@ std::string kernel_name(const std::vector<std::string>& ops) {
 
 class ExecutionPlanner {
  public:
-  ExecutionPlanner(const Plan& plan, std::span<const Node> inputs) : plan_(plan), uses_(plan.storages.size()) {
+  explicit ExecutionPlanner(const Plan& plan) : plan_(plan), uses_(plan.storages.size()) {
     result_.storages.resize(plan.storages.size());
-    find_holders(inputs);
+    find_holders();
   }
 
   ExecutionPlan write() && {
@@ -65,9 +65,10 @@ class ExecutionPlanner {
   };
 
   /// Finds the tensor that holds each storage. An output holds its own if it spans all of it.
-  void find_holders(std::span<const Node> inputs) {
+  void find_holders() {
     std::vector<Place> by_position;
-    for (const Node& node : inputs) {
+    for (const Node& node : plan_.graph->nodes) {
+      if (!node.is<op::Input>()) continue;
       const auto& [position, strides] = *node.as<op::Input>();
       by_position.resize(std::max<size_t>(by_position.size(), position + 1));
       by_position[position] = {-1, node.dtype, node.sizes, {strides, 0}};
@@ -107,8 +108,7 @@ class ExecutionPlanner {
   }
 
   ExecutionPlan::Launch prepare(const Plan::KernelStep& step) {
-    ExecutionPlan::Launch launch{
-        .source = plan_.kernel_of(step), .sizes = Numbers(step.sizes), .name = kernel_name(step.ops)};
+    ExecutionPlan::Launch launch{.kernel = step.kernel, .sizes = Numbers(step.sizes), .name = kernel_name(step.ops)};
     const std::vector<bool> written = plan_.written_by(step);
     Shape byte_offsets;
     for (size_t i = 0; i < step.buffers.size(); ++i) {
@@ -152,7 +152,7 @@ class ExecutionPlanner {
       const auto* call = std::get_if<Plan::CallStep>(&plan_.steps[step]);
       for (const int size : call != nullptr ? call->call.sizes_bound : std::vector<int>{}) binders[size] = step;
     }
-    for (const GraphSignature::RuntimeAssert& assertion : plan_.asserts) {
+    for (const RuntimeAssert& assertion : plan_.asserts) {
       int last = -1;
       for (const Expr& size : variables(assertion.violation)) {
         if (binders.contains(size.id())) last = std::max(last, binders.at(size.id()));
@@ -176,7 +176,7 @@ class ExecutionPlanner {
     if (!use.is_output && use.last_step >= 0) result_.steps[use.last_step].frees.push_back(id);
     if (storage.kind != Storage::Kind::Allocated && !use.filled_by_call) return;
 
-    const bool pooled = storage.device.kind == Device::Kind::Cpu && !use.is_output && !use.escapes;
+    const bool pooled = storage.device == kHost && !use.is_output && !use.escapes;
     memory.source = pooled ? ExecutionPlan::Memory::Source::Pooled : ExecutionPlan::Memory::Source::Host;
     memory.holder = tensor(*use.holder);
     (use.first_step < 0 ? result_.allocates_last : result_.steps[use.first_step].allocates).push_back(id);
@@ -211,8 +211,17 @@ class ExecutionPlanner {
 
 }  // namespace
 
-ExecutionPlan plan_execution(const Plan& plan, std::span<const Node> inputs) {
-  return ExecutionPlanner(plan, inputs).write();
+ExecutionPlan plan_execution(const Plan& plan) { return ExecutionPlanner(plan).write(); }
+
+std::string to_text(const ExecutionPlan& plan) {
+  std::string result;
+  for (const ExecutionPlan::Step& step : plan.steps) {
+    result += text("allocate [", join(step.allocates), "], run ",
+                   std::visit([](const auto& work) { return work.name; }, step.work));
+    for (const auto& [from, to] : step.recycled) result += text(", reuse ", from, " as ", to);
+    result += text(", free [", join(step.frees), "]\n");
+  }
+  return result;
 }
 
 }  // namespace fusile

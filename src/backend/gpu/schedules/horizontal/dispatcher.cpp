@@ -1,14 +1,11 @@
-#include "backend/gpu/schedules/horizontal/table.h"
+#include "backend/gpu/schedules/horizontal/dispatcher.h"
 
 #include "backend/gpu/nvidia/intrinsics.h"
+#include "runtime/gpu/table.h"
 #include "support/text.h"
 
 namespace fusile::gpu {
 namespace {
-
-constexpr int kFamilyShift = 12;
-constexpr int kUnitShift = 24;
-constexpr int kFieldMask = (1 << kFamilyShift) - 1;
 
 std::string print_call(const Launch& family) {
   std::vector<std::string> arguments;
@@ -24,18 +21,8 @@ std::string print_call(const Launch& family) {
 
 }  // namespace
 
-void Table::add(size_t family, int64_t units, std::span<void* const> buffers, std::span<const int64_t> sizes) {
-  first_argument_ -= buffers.size() + sizes.size();
-  words_[kDirectory + words_[kMembers]++] =
-      words_[kUnits] << kUnitShift | static_cast<int64_t>(family << kFamilyShift | first_argument_);
-  words_[kUnits] += units;
-  size_t next = first_argument_;
-  for (void* buffer : buffers) words_[next++] = reinterpret_cast<intptr_t>(buffer);
-  for (const int64_t size : sizes) words_[next++] = size;
-}
-
-std::string Table::print_kernel(const std::string& name, std::span<const Launch> families, size_t words, int threads,
-                                bool interleaved) {
+std::string print_dispatcher(const std::string& name, std::span<const Launch> families, size_t words, int threads,
+                             bool interleaved) {
   const int cluster = families[0].cluster;
   std::string source = text("\nstruct Table { union { void* pointer; long long number; } at[", words, "]; };\n",
                             "extern \"C\" __global__ void __launch_bounds__(", threads, ") ",
@@ -43,18 +30,18 @@ std::string Table::print_kernel(const std::string& name, std::span<const Launch>
                             "(const __grid_constant__ Table table) {\n");
   if (interleaved) {
     source += text("  const unsigned long long position = blockIdx.x * ", threads, "ull + threadIdx.x;\n",
-                   "  const unsigned block = position / table.at[", kUnits, "].number;\n",
-                   "  const unsigned unit = position - block * table.at[", kUnits, "].number;\n");
+                   "  const unsigned block = position / table.at[", Table::kUnits, "].number;\n",
+                   "  const unsigned unit = position - block * table.at[", Table::kUnits, "].number;\n");
   } else {
     source += "  const unsigned unit = blockIdx.x;\n";
   }
   source +=
-      text("  int low = ", kDirectory, ";\n", "  for (int count = table.at[", kMembers,
+      text("  int low = ", Table::kDirectory, ";\n", "  for (int count = table.at[", Table::kMembers,
            "].number; count > 1; count -= count / 2) {\n", "    if ((unsigned)(table.at[low + count / 2].number >> ",
-           kUnitShift, ") <= unit) low += count / 2;\n", "  }\n", "  const long long entry = table.at[low].number;\n",
-           "  const int first = entry & ", kFieldMask, ";\n", "  const unsigned ",
-           interleaved ? "thread" : "thread = threadIdx.x, block", " = unit - (entry >> ", kUnitShift, ");\n",
-           "  switch (entry >> ", kFamilyShift, " & ", kFieldMask, ") {\n");
+           Table::kUnitShift, ") <= unit) low += count / 2;\n", "  }\n",
+           "  const long long entry = table.at[low].number;\n", "  const int first = entry & ", Table::kFieldMask,
+           ";\n", "  const unsigned ", interleaved ? "thread" : "thread = threadIdx.x, block", " = unit - (entry >> ",
+           Table::kUnitShift, ");\n", "  switch (entry >> ", Table::kFamilyShift, " & ", Table::kFieldMask, ") {\n");
   for (size_t family = 0; family < families.size(); ++family) {
     source += text(family + 1 < families.size() ? text("    case ", family) : "    default", ": return ",
                    print_call(families[family]), ";\n");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "bufferize/place.h"
 #include "kernel/schedule/decisions.h"
 #include "kernel/target.h"
 
@@ -7,13 +8,12 @@ namespace fusile {
 
 constexpr std::string_view kChangeSeparator = "; ";
 
-/// A kernel or a bundle with the assumptions of one variant built in. All that it lacks is a schedule.
+/// A kernel with the assumptions of one variant built in. All that it lacks is a schedule.
 ///
 /// A tuned schedule is kept as the *changes* that lead to it from the heuristic's, such as "stream=0; unroll=4". Each
 /// must be one that the target offers at that point, so no text can make a schedule illegal.
 struct Instance {
   Bundle bundle;
-  std::vector<Assumptions> assumptions;  ///< by family
   std::shared_ptr<const Target> target;
 
   /// The id of the decision on its schedule.
@@ -24,7 +24,19 @@ struct Instance {
   std::optional<Schedule> schedule(std::string_view changes = {}) const;
   /// `changes` followed by each further one that is on offer.
   std::vector<std::string> further_changes(const std::string& changes) const;
-  std::unique_ptr<Kernel> compile(const Schedule& schedule) const;
+  std::unique_ptr<Kernel> build(const Schedule& schedule) const {
+    return target->load(target->compile(bundle, schedule));
+  }
 };
+
+/// What the variant for `assumptions` is compiled from. Each family is scheduled for its largest member at `sizes`.
+Instance instantiate(Bundle kernel, std::shared_ptr<const Target> target, const Assumptions& assumptions,
+                     std::span<const int64_t> sizes);
+
+KernelSignature kernel_signature(const Bundle& kernel);
+
+/// What holds for a call if every storage is well aligned.
+Assumptions expected_assumptions(const KernelSignature& signature, std::span<const Place> buffers,
+                                 std::span<const int64_t> sizes);
 
 }  // namespace fusile

@@ -1,4 +1,4 @@
-#include "backend/gpu/nvidia/module.h"
+#include "runtime/gpu/module.h"
 
 #include <atomic>
 #include <utility>
@@ -51,9 +51,10 @@ class LoadedModule {
 
 }  // namespace
 
-Module load_module(const std::shared_ptr<const Context>& context, const std::string& image,
-                   const std::vector<Entry>& entries) {
-  return std::bind_front(&LoadedModule::start, std::make_shared<LoadedModule>(context, image, entries));
+Loader driver_loader(std::shared_ptr<const Context> context) {
+  return [context = std::move(context)](const std::string& code, const std::vector<Entry>& entries) -> Module {
+    return std::bind_front(&LoadedModule::start, std::make_shared<LoadedModule>(context, code, entries));
+  };
 }
 
 void unload_dead_modules(size_t tolerated) {

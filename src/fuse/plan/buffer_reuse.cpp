@@ -1,4 +1,4 @@
-#include "runtime/buffer_reuse.h"
+#include "fuse/plan/buffer_reuse.h"
 
 #include <algorithm>
 #include <functional>
@@ -59,18 +59,18 @@ class Reuser {
   }
 
   Plan run() && {
-    const std::vector<Plan::Source> planned = std::exchange(plan_.sources, {});
-    std::map<std::pair<int, Pairs>, int> sources;
+    const std::vector<Bundle> planned = std::exchange(plan_.kernels, {});
+    std::map<std::pair<int, Pairs>, int> kernels;
     for (size_t number = 0; number < plan_.steps.size(); ++number) {
       auto* step = std::get_if<Plan::KernelStep>(&plan_.steps[number]);
-      if (step == nullptr || step->is_bundle) continue;
-      const Plan::Source& source = planned[step->source];
-      const Pairs pairs = pair_up(source.body, step->buffers, number);
-      const auto [entry, is_new] = sources.try_emplace({step->source, pairs}, static_cast<int>(sources.size()));
-      step->source = entry->second;
-      if (is_new) plan_.sources.push_back(source);
+      if (step == nullptr) continue;
+      const Bundle& kernel = planned[step->kernel];
+      const Pairs pairs = kernel.is_single() ? pair_up(kernel.body(), step->buffers, number) : Pairs();
+      const auto [entry, is_new] = kernels.try_emplace({step->kernel, pairs}, static_cast<int>(kernels.size()));
+      step->kernel = entry->second;
+      if (is_new) plan_.kernels.push_back(kernel);
       for (const auto& [input, output] : pairs) {
-        std::vector<Body::Buffer>& buffers = plan_.sources[step->source].body.buffers;
+        std::vector<Body::Buffer>& buffers = plan_.kernels[step->kernel].families[0].body.buffers;
         buffers[input].shares_memory = buffers[output].shares_memory = true;
         hosts_[step->buffers[output].storage] = hosts_[step->buffers[input].storage];
       }

@@ -1,22 +1,9 @@
-#include "backend/gpu/nvidia/driver.h"
+#include "runtime/gpu/driver.h"
 
-#include "backend/gpu/nvidia/library.h"
+#include "runtime/gpu/library.h"
 
 namespace fusile::gpu {
 namespace {
-
-/// CUdevice_attribute
-enum class Attribute : int {
-  ClockKilohertz = 13,
-  Multiprocessors = 16,
-  MemoryClockKilohertz = 36,
-  MemoryBusBits = 37,
-  ThreadsPerMultiprocessor = 39,
-  CapabilityMajor = 75,
-  CapabilityMinor = 76,
-  SharedBytesOnRequest = 97,
-  ClusterLaunch = 120,
-};
 
 /// CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 constexpr int kMaxDynamicSharedBytes = 8;
@@ -28,7 +15,7 @@ struct Driver {
   int (*get_version)(int* version) = library["cuDriverGetVersion"];
   int (*get_count)(int* count) = library["cuDeviceGetCount"];
   int (*get_device)(int* device, int index) = library["cuDeviceGet"];
-  int (*get_attribute)(int* value, Attribute attribute, int device) = library["cuDeviceGetAttribute"];
+  int (*get_attribute)(int* value, int attribute, int device) = library["cuDeviceGetAttribute"];
   int (*retain_context)(void** context, int device) = library["cuDevicePrimaryCtxRetain"];
   int (*release_context)(int device) = library["cuDevicePrimaryCtxRelease_v2"];
   int (*get_context)(void** context) = library["cuCtxGetCurrent"];
@@ -72,29 +59,9 @@ Context::Context(int device_index) {
 
 Context::~Context() { driver().release_context(device_); }
 
-GpuInfo Context::describe() const {
-  const auto get = [&](Attribute attribute) {
-    int value = 0;
-    check(driver().get_attribute(&value, attribute, device_), "querying the device");
-    return value;
-  };
-  // These only feed estimates, and a slice of a GPU or a virtual one may not have them.
-  const auto get_or_zero = [&](Attribute attribute) {
-    int value = 0;
-    return driver().get_attribute(&value, attribute, device_) == 0 ? value : 0;
-  };
-  const double transfers_per_second = 2e3 * get_or_zero(Attribute::MemoryClockKilohertz);  // on both edges of the clock
-  const int architecture = 10 * get(Attribute::CapabilityMajor) + get(Attribute::CapabilityMinor);
-  return completed(
-      {.architecture = architecture,
-       .multiprocessors = get(Attribute::Multiprocessors),
-       .threads_per_multiprocessor = get(Attribute::ThreadsPerMultiprocessor),
-       .cycles_per_second = 1e3 * get_or_zero(Attribute::ClockKilohertz),
-       .bytes_per_second = transfers_per_second * get_or_zero(Attribute::MemoryBusBits) / 8,
-       .parameter_bytes = driver_version() >= 12010 ? size_t{32764} : size_t{4096},  // the limit rose in CUDA 12.1
-       .shared_bytes = get(Attribute::SharedBytesOnRequest),
-       // A driver that is older than Hopper does not know the attribute.
-       .has_clusters = architecture >= 90 && get(Attribute::ClusterLaunch) != 0});
+std::optional<int> Context::attribute(int which) const {
+  int value = 0;
+  return driver().get_attribute(&value, which, device_) == 0 ? std::optional(value) : std::nullopt;
 }
 
 void* Context::load(const std::string& image) const {

@@ -4,15 +4,13 @@
 #include <string>
 #include <vector>
 
-#include "backend/gpu/nvidia/driver.h"
-#include "backend/gpu/target.h"
+#include "runtime/gpu/driver.h"
 
 namespace fusile::gpu {
 
-/// Loads a cubin or PTX. The code is dead once the last copy of the result is gone, unless it was ever launched into a
+/// Loads cubins and PTX. The code is dead once the last copy of its Module is gone, unless it was ever launched into a
 /// CUDA graph, which may be replayed at any time.
-Module load_module(const std::shared_ptr<const Context>& context, const std::string& image,
-                   const std::vector<Entry>& entries);
+Loader driver_loader(std::shared_ptr<const Context> context);
 
 /// If there are more than `tolerated`, waits for their devices and unloads them all. That would break a capture, so it
 /// cannot be left to a destructor, which a garbage collector may call at any time.

@@ -1,0 +1,67 @@
+#include "backend/gpu/gpu_info.h"
+
+#include "support/text.h"
+
+namespace fusile::gpu {
+namespace {
+
+/// What one more kernel on a stream costs, on the host or on the device.
+constexpr double kLaunchSeconds = 3e-6;
+constexpr int kAdditionsPerCycle = 128;
+/// Fitted to an H200 by benchmarks/calibrate.py.
+constexpr double kUncoalescedPenalty = 12;
+/// Memory is read two sectors at a time.
+constexpr int kLineBytes = 64;
+constexpr int64_t kMaxPlainMultiplyAdds = 1 << 18;
+
+std::vector<TargetInfo::MatrixInstruction> matrix_instructions(const GpuInfo& gpu, double cycles_per_second) {
+  // NVIDIA's peaks for one multiprocessor, on 16-bit floats. cuBLAS sustains about two thirds of them.
+  const int per_cycle = gpu.architecture / 10 == 9 || gpu.architecture / 10 == 10 ? 2048
+                        : gpu.architecture == 80                                  ? 1024
+                                                                                  : 512;
+  const double rate = cycles_per_second * per_cycle * 2 / 3;
+  std::vector<TargetInfo::MatrixInstruction> found{{"mma.f16", DType::Float16, rate}};
+  if (gpu.architecture >= 75) found.push_back({"mma.s8", DType::Int8, 2 * rate});
+  if (gpu.architecture >= 80) found.push_back({"mma.bf16", DType::BFloat16, rate});
+  if (gpu.architecture >= 89) found.push_back({"mma.e4m3", DType::Float8E4M3, 2 * rate});
+  return found;
+}
+
+}  // namespace
+
+GpuInfo completed(GpuInfo gpu) {
+  constexpr double kUsualClock = 1.5e9;
+  /// In bytes per cycle and multiprocessor.
+  constexpr double kUsualRate = 12;
+  constexpr double kHighestRate = 64;
+  if (gpu.cycles_per_second <= 0) gpu.cycles_per_second = kUsualClock;
+  const double cycles = gpu.cycles_per_second * gpu.multiprocessors;
+  if (gpu.bytes_per_second <= 0 || gpu.bytes_per_second > kHighestRate * cycles)
+    gpu.bytes_per_second = kUsualRate * cycles;
+  gpu.has_clusters &= gpu.multiprocessors > 2 * kMaxClusterBlocks;
+  return gpu;
+}
+
+TargetInfo describe(const GpuInfo& gpu) {
+  const double cycles_per_second = gpu.cycles_per_second * gpu.multiprocessors;
+  return {.hardware = text("sm_", gpu.architecture, " GPU with ", gpu.multiprocessors, " multiprocessors and ",
+                           static_cast<int64_t>(gpu.bytes_per_second / 1e9), " GB/s"),
+          .cores = gpu.multiprocessors,
+          .register_bytes = 4 * gpu.registers_per_multiprocessor / kMaxBlockThreads,  // in the largest block
+          .line_bytes = kLineBytes,
+          .core_cache_bytes = gpu.shared_bytes,  // the first-level cache is the same memory
+          .shared_cache_bytes = gpu.cache_bytes,
+          .matrix_instructions = matrix_instructions(gpu, cycles_per_second),
+          .max_plain_multiply_adds = kMaxPlainMultiplyAdds,
+          .launch_seconds = kLaunchSeconds,
+          .bytes_per_second = gpu.bytes_per_second,
+          .additions_per_second = cycles_per_second * kAdditionsPerCycle,
+          .uncoalesced_penalty = kUncoalescedPenalty,
+          .wide_alignment = kWidestAccess,
+          .narrows_indices = true,
+          .scatters_atomically = true,
+          .source_suffix = ".cu",
+          .source_comment = "//"};
+}
+
+}  // namespace fusile::gpu

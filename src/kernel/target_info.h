@@ -1,0 +1,68 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "support/dtype.h"
+
+namespace fusile {
+
+/// A target's description of itself. Code that is shared between targets asks this, and never which device it is for.
+struct TargetInfo {
+  /// Equal for devices whose timings carry over to each other.
+  std::string hardware;
+
+  int cores = 1;                   ///< or a GPU's multiprocessors
+  int64_t register_bytes = 0;      ///< for the vectors of one thread
+  int line_bytes = 64;             ///< what memory is fetched in
+  int64_t core_cache_bytes = 0;    ///< the largest cache that a core has to itself
+  int64_t shared_cache_bytes = 0;  ///< the last level
+
+  struct MatrixInstruction {
+    std::string_view name;
+    DType operands;
+    double multiply_adds_per_second;
+    bool has_schedule = false;  ///< the back end generates a blocked product with it
+  };
+  std::vector<MatrixInstruction> matrix_instructions = {};
+  /// A plain reduction makes this many multiply-adds in less time than the host takes to call a library.
+  int64_t max_plain_multiply_adds = 0;
+
+  // The rates of the cost model.
+  double launch_seconds = 0;
+  double bytes_per_second = 0;
+  double additions_per_second = 0;
+  /// How many more times a byte costs where each lane touches a cache line of its own.
+  double uncoalesced_penalty = 0;
+
+  int wide_alignment = 1;        ///< the alignment, in bytes, that is worth a variant
+  bool narrows_indices = false;  ///< whether 32-bit indices are worth one
+
+  /// A vector is one register, whose lanes are cheap to shuffle. Otherwise each lane has a register of its own.
+  bool shuffles_lanes = false;
+  /// Several threads may scatter into one element, so they combine atomically.
+  bool scatters_atomically = false;
+  bool faults_on_division_by_zero = false;
+
+  /// How the source of a kernel is dumped.
+  std::string_view source_suffix = {};
+  std::string_view source_comment = {};
+
+  /// With the fastest instruction that takes such operands.
+  double multiply_adds_per_second(DType operands) const {
+    double best = 0;
+    for (const MatrixInstruction& each : matrix_instructions)
+      best = std::max(best, each.operands == operands ? each.multiply_adds_per_second : 0);
+    return best > 0 ? best : additions_per_second;
+  }
+
+  bool has_gemm_schedule(DType operands) const {
+    return std::ranges::any_of(matrix_instructions, [&](const MatrixInstruction& each) {
+      return each.operands == operands && each.has_schedule;
+    });
+  }
+};
+
+}  // namespace fusile

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "codegen/compiled_program.h"
+#include "fusile/basics.h"
+
+namespace fusile {
+
+struct CompileOptions {
+  Targets targets;
+  Interruption interruption = [] {};
+  /// Whether FUSILE_DUMP applies. Tuning makes hundreds of plans that never run.
+  bool dumps = true;
+};
+
+/// All passes up to a plan. `policy` has the last word on their choices.
+Plan make_plan_with(FusionPolicy& policy, Graph graph, const CompileOptions& options);
+/// The same, by the cost model alone.
+Plan make_plan(Graph graph, const CompileOptions& options);
+
+/// The passes that follow, which tuning leaves out.
+CompiledProgram make_program(Plan plan, const CompileOptions& options);
+
+/// Writes the graph to a file, and says that `fusile <command> <file>` reproduces the error.
+InternalError with_reproduction(const InternalError& error, const Graph& graph, std::string_view command);
+
+}  // namespace fusile
