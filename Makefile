@@ -56,11 +56,11 @@ test-python: .venv/.has-dev install
 	@$(REQUIRE) chromium
 	.venv/bin/python -m pytest
 
-# All of PyTorch's OpInfo database, where test-python runs a sample. The results become docs/operators.md.
+# All of PyTorch's OpInfo database, where test-python runs a sample. The results become docs/reference/operators.md.
 test-opinfo: .venv/.has-dev install
 	rm -f build/opinfo.jsonl
 	.venv/bin/python tests/python/support/opinfo.py build/opinfo.jsonl; status=$$?; \
-	.venv/bin/python tools/document_operators.py build/opinfo.jsonl > docs/operators.md && exit $$status
+	.venv/bin/python tools/document_operators.py build/opinfo.jsonl > docs/reference/operators.md && exit $$status
 	.venv/bin/python tests/python/support/sweep.py --jobs $(shell nproc) --values dtypes numbers
 
 # What it finds is left in build/fuzz. FUZZ_SECONDS bounds the run.

@@ -18,7 +18,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusile._frontend.import_fx import compile_graph
-from fusile._pytorch import Role
+from fusile._options import Debug, Options
+from fusile._pytorch.tracing import Role
 
 MOST_GROWTH = 15
 
@@ -59,7 +60,7 @@ def compile_seconds(function, count, device, repeats):
     for _ in range(repeats):
         gc.collect()
         start = time.process_time()
-        compile_graph(module, Role(weights=()))
+        compile_graph(module, Role(weights=()), Options(), Debug())
         times.append(time.process_time() - start)
     return min(times)
 

@@ -25,6 +25,9 @@ struct Dump {
     if (options.dumps) dump(name, [&] { return describe(result); });
     return result;
   }
+  void operator()(std::string_view name, Graph& graph) const {
+    if (options.dumps) dump(name, [&] { return write_graph(graph); });
+  }
   template <class Result>
   Result operator()(std::string_view name, Result result) const {
     return (*this)(name, std::move(result), [](const Result& each) { return to_text(each); });
@@ -74,8 +77,24 @@ Plan plan_steps(Graph& graph, FusionPolicy& policy, const CompileOptions& option
 
 Plan make_plan_with(FusionPolicy& policy, Graph graph, const CompileOptions& options) try {
   const Dump after{options};
-  graph = after("lowered.graph", std::move(graph), write_graph);
-  return plan_steps(graph, policy, options);
+  const Targets& targets = options.targets;
+  std::optional<HoistedGraph> hoisted;
+
+  after("imported.graph", graph);
+  after("merge_seeds.graph", merge_seeds(graph));
+  after("fold_batch_norms.graph", fold_batch_norms(graph));
+  after("select_implementations.graph", select_implementations(graph, options.matmul, targets, policy));
+  after("pad_dots.graph", pad_dots(graph, targets));
+  after("pack_filters.graph", pack_filters(graph));
+  after("split_biases.graph", split_biases(graph));
+  after("channels_last.graph", prefer_channels_last(graph));
+  after("hoist_constants.graph", hoist_constants(graph));
+  after("detach_hoisted.graph", detach_hoisted(graph, hoisted));
+  after("lowered.graph", lower_dots(graph, targets));
+
+  Plan plan = plan_steps(graph, policy, options);
+  plan.hoisted = std::move(hoisted);
+  return plan;
 } catch (const InternalError& error) {
   throw with_reproduction(error, graph, "compile");
 }
@@ -88,13 +107,20 @@ Plan make_plan(Graph graph, const CompileOptions& options) {
 CompiledProgram make_program(Plan plan, const CompileOptions& options) {
   const Dump after{options};
   const std::shared_ptr<const Graph> graph = plan.graph;
+  std::optional<CompiledProgram> program;
   try {
     plan = after("plan.txt", reuse_dead_buffers(std::move(plan)));
     ExecutionPlan execution = after("memory.txt", plan_execution(plan));
-    return compile_kernels(plan, std::move(execution), options.targets, options.interruption);
+    program.emplace(compile_kernels(plan, std::move(execution), options.targets, options.interruption));
   } catch (const InternalError& error) {
     throw with_reproduction(error, *graph, "compile");
   }
+  if (plan.hoisted) {
+    Plan once;
+    with_large_stack([&] { once = make_plan(*plan.hoisted->region, options); });
+    program->hoisted = {*plan.hoisted, std::make_shared<const CompiledProgram>(make_program(std::move(once), options))};
+  }
+  return std::move(*program);
 }
 
 InternalError with_reproduction(const InternalError& error, const Graph& graph, std::string_view command) try {

@@ -2,12 +2,14 @@
 
 #include "codegen/compiled_program.h"
 #include "fusile/basics.h"
+#include "passes/passes.h"
 
 namespace fusile {
 
 struct CompileOptions {
   Targets targets;
   Interruption interruption = [] {};
+  Matmul matmul = Matmul::Auto;
   /// Whether FUSILE_DUMP applies. Tuning makes hundreds of plans that never run.
   bool dumps = true;
 };

@@ -1,4 +1,4 @@
-"""Prints docs/operators.md, given the file of results that a full run of tests/python/support/opinfo.py has written."""
+"""Prints docs/reference/operators.md, given the results of a full run of tests/python/support/opinfo.py."""
 
 import json
 import pathlib
@@ -42,7 +42,8 @@ These count as wrong: {wrong}.
 
 Even these go to ATen for complex, sparse or quantized tensors, on other devices than the CPU and CUDA, and for a few
 kinds of argument, such as a mask for an index or a scatter on a GPU in deterministic mode. Matrix products and
-convolutions go there too, except for [some on each device](usage.md#matrix-products).
+convolutions go there too, except for [some float32 ones on the CPU, and tiny products on a
+GPU](../guide/usage.md#matrix-products).
 
 {compiled}
 
@@ -54,8 +55,10 @@ These are traced as compiled operators, by PyTorch's own decompositions.
 
 ## Left to ATen
 
-The OpInfo run called ATen for these, and an operator that is nowhere on this page goes there too. The commonest
-[random operators](training.md#random-numbers) are listed only because of `eager_random`: by default they fuse.
+The OpInfo run called ATen for these, and an operator that is nowhere on this page goes there too. That run sets
+`eager_random`. Without it, these [random operators](../guide/training.md#random-numbers) of the list are compiled and
+fuse: `native_dropout`, `bernoulli.p`, `uniform`, `normal_functional`, and `rand`, `randn`, `randint` and their `_like`
+forms.
 
 {left}
 """

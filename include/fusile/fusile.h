@@ -1,4 +1,4 @@
-// Builds graphs of tensor operations, compiles them, and runs them on the caller's memory. See docs/cpp.md.
+// Builds graphs of tensor operations, compiles them, and runs them on the caller's memory. See docs/guide/cpp.md.
 // Every function throws Error for arguments that make no sense.
 
 #pragma once
@@ -62,9 +62,9 @@ struct Operand {
   double number = 0;
 };
 
-/// An elementwise operation by its name in docs/graph-text.md, such as "exp", "max" or "select". The operands are
-/// broadcast as in NumPy. They must have one type, but for the condition of "select", and the result is rounded to it.
-/// "copy", "cast" and "bitcast" are not among them: see `Tensor::to`.
+/// An elementwise operation by its name in docs/reference/graph-text.md, such as "exp", "max" or "select". The operands
+/// are broadcast as in NumPy. They must have one type, but for the condition of "select", and the result is rounded to
+/// it. "copy", "cast" and "bitcast" are not among them: see `Tensor::to`.
 FUSILE_EXPORT Tensor elementwise(std::string_view operation, const std::vector<Operand>& operands);
 FUSILE_EXPORT Tensor concatenate(const std::vector<Tensor>& pieces, int dim);
 /// Of two float32 matrices. It is fast only on the CPU.
@@ -87,6 +87,9 @@ class FUSILE_EXPORT Builder {
   Size size(int64_t typical);
   /// The next input. Its strides are in elements, and row-major if there are none.
   Tensor input(DType dtype, const std::vector<Size>& sizes, const std::vector<int64_t>& strides = {});
+  /// The next input, which must hold the same in every run of an Executable. What depends on weights alone is computed
+  /// by the first run, which waits for it, and is kept.
+  Tensor weight(DType dtype, const std::vector<Size>& sizes, const std::vector<int64_t>& strides = {});
   /// The next output, which is row-major.
   void output(const Tensor& tensor);
 

@@ -9,47 +9,38 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusile import _pytorch
 from fusile._autotune.file import Decision
 from fusile._autotune.tuner import Tuner
 from fusile._diagnostics.verify import Verifier
-from fusile._frontend import eager_fallback, random
+from fusile._frontend import eager_fallback
 from fusile._frontend.attention import prefer_fused_attention
 from fusile._frontend.backward import Backward
-from fusile._frontend.convolution_rewrites import add_biases_apart
 from fusile._frontend.decompositions import decompositions_for
+from fusile._frontend.frozen_weights import Frozen
 from fusile._frontend.graph_pass import run_graph_pass
 from fusile._frontend.import_fx import compile_graph
 from fusile._frontend.streams import compile_by_stream, uses_streams
 from fusile._fusile import Function, with_default_floating_point
-from fusile._options import Options, parse_options
-from fusile._runtime.capturable import obstacle_to_capture
-from fusile._runtime.cuda_graphs import Replayer
-from fusile._runtime.frozen_weights import Frozen
+from fusile._options import Debug, Options, parse_options
+from fusile._pytorch import Run, is_saving
+from fusile._pytorch.overlaps import UntraceableWriteError
+from fusile._pytorch.patches import settings_for_tracing, tracing_exactly
+from fusile._pytorch.tracing import Role, compile_through_aten
+from fusile._pytorch.unused_outputs import leaving_unused_gradients_out
 
 log = logging.getLogger("fusile")
 
 
 class Backend:
-    """A backend for Dynamo. `on_compiled` is told of each compiled graph, and of the seconds that it took.
-
-    Tests force random plans and schedules with `schedule_seed`, and one kind of schedule with `schedule_kind` too.
-    With `always_fuse`, tuning starts from a cost model that always fuses, or never does.
-    """
+    """A backend for Dynamo. `on_compiled` is told of each compiled graph, and of the seconds that it took."""
 
     __name__ = "fusile"
 
     def __init__(
-        self,
-        on_compiled: Callable[[Function, float], None] | None = None,
-        schedule_seed: int | None = None,
-        schedule_kind: str = "",
-        always_fuse: bool | None = None,
+        self, on_compiled: Callable[[Function, float], None] | None = None, debug: Debug | None = None
     ) -> None:
         self._on_compiled = on_compiled
-        self._schedule_seed = schedule_seed
-        self._schedule_kind = schedule_kind
-        self._always_fuse = always_fuse
+        self._debug = debug or Debug()
 
     def __call__(
         self,
@@ -71,58 +62,50 @@ class Backend:
         decompositions = decompositions_for(module, parsed.eager_random)
         prefer_fused_attention(module, parsed.eager_random)
         try:
-            with _pytorch.keeping_unused_draws(parsed.eager_random):
+            with settings_for_tracing(parsed.eager_random):
                 # Tracing converts literals, which must not be flushed to zero for calls that come later.
                 traced = with_default_floating_point(
-                    lambda: _pytorch.compile_through_aten(module, example_inputs, compile_aten, decompositions)
+                    lambda: compile_through_aten(module, example_inputs, compile_aten, decompositions)
                 )
-        except _pytorch.UntraceableWriteError as error:
+        except UntraceableWriteError as error:
             return eager_fallback.uncompiled(module, str(error).splitlines()[0])
         return eager_fallback.unless_inputs_overlap(traced, module)
 
-    def _compile(self, module: fx.GraphModule, role: _pytorch.Role, options: Options) -> _pytorch.Run:
-        random.draw_seeds_together(module)
-        if options.graph_pass is not None:
-            module = run_graph_pass(module, options.graph_pass)
-        tuner = Tuner(options, self._always_fuse) if options.tunes else None
-        run = self.build(module, role, options, tuner)
-        if not _pytorch.is_saving():
+    def _compile(self, module: fx.GraphModule, role: Role, options: Options) -> Run:
+        tuner = Tuner(options, self._debug.always_fuse) if options.tunes else None
+        with tracing_exactly(False):
+            if options.graph_pass is not None:
+                module = run_graph_pass(module, options.graph_pass)
+            run = self.build(module, role, options, tuner)
+        if not is_saving():
             return run
+        from fusile._pytorch.saved_graph import SavedGraph
+
         kept = {name: getattr(options, name) for name in ("matmul", "freeze", "cuda_graphs")}
         recompile = functools.partial(recompile_saved, role=role, options=kept, decided=tuner.decided if tuner else {})
-        return _pytorch.saveable(module, run, recompile)
+        return SavedGraph(module, run, recompile)
 
-    def build(self, module: fx.GraphModule, role: _pytorch.Role, options: Options, tuner: Tuner | None) -> _pytorch.Run:
+    def build(self, module: fx.GraphModule, role: Role, options: Options, tuner: Tuner | None) -> Run:
         """What runs an ATen graph that no pass will change any more."""
         compile_whole = functools.partial(self._compile_whole, role=role, options=options, tuner=tuner)
         if role.gradients:
             backward = Backward(module, role.gradients, compile_whole)
             # Otherwise only the first call shows which of the gradients are needed.
-            if len(role.gradients) == 1 or _pytorch.is_saving():
+            if len(role.gradients) == 1 or is_saving():
                 backward.version(missing=())
-            return _pytorch.taking_gradients(backward, role.gradients)
+            return backward
         if role.weights is None:
             if options.freeze:
                 log.warning("freeze has no effect where gradients are needed; call the model under torch.no_grad()")
-            return _pytorch.leaving_unused_gradients_out(compile_whole(module))
-        if not options.freeze:
-            return compile_whole(module)
-        frozen = Frozen(module, role.weights)
-        frozen.run = compile_whole(frozen.module)
-        return frozen
+            return leaving_unused_gradients_out(compile_whole(module))
+        return compile_whole(module)
 
-    def _compile_whole(
-        self, module: fx.GraphModule, role: _pytorch.Role, options: Options, tuner: Tuner | None
-    ) -> _pytorch.Run:
-        add_biases_apart(module)
+    def _compile_whole(self, module: fx.GraphModule, role: Role, options: Options, tuner: Tuner | None) -> Run:
         log.debug("compiling %s", module.graph)
         start = time.perf_counter()
         verifier = Verifier(module) if options.verify else None
-        watch = verifier.watch if verifier else None
         try:
-            function = compile_graph(
-                module, role, self._schedule_seed, self._schedule_kind, tuner, options.matmul, watch
-            )
+            function = compile_graph(module, role, options, self._debug, tuner, verifier.watch if verifier else None)
         except RuntimeError:
             log.error("failed to compile this graph:\n%s", module.print_readable(False, include_stride=True))
             raise
@@ -132,13 +115,11 @@ class Backend:
         run = self._adopt(module, function, seconds)
         if verifier:
             verifier.function, run = function, verifier
-        if options.cuda_graphs and (obstacle := obstacle_to_capture(module, function)):
+        if options.cuda_graphs and (obstacle := function.replay_calls(bool(role.gradients))):
             self._leave_uncaptured(obstacle)
-        elif options.cuda_graphs and run is function:
-            run = Replayer(module, function, is_backward=bool(role.gradients))
-        return run
+        return Frozen(function, run) if options.freeze and role.weights is not None else run
 
-    def _adopt(self, module: fx.GraphModule, function: Function, seconds: float) -> _pytorch.Run:
+    def _adopt(self, module: fx.GraphModule, function: Function, seconds: float) -> Run:
         """What is to run in the place of a function that has just been compiled."""
         if self._on_compiled:
             self._on_compiled(function, seconds)
@@ -149,8 +130,8 @@ class Backend:
 
 
 def recompile_saved(
-    module: fx.GraphModule, role: _pytorch.Role, options: dict[str, Any], decided: dict[str, list[Decision]]
-) -> _pytorch.Run:
+    module: fx.GraphModule, role: Role, options: dict[str, Any], decided: dict[str, list[Decision]]
+) -> Run:
     """Users' saved functions name this function and its parameters."""
     tuner = Tuner(Options(tuning_seconds=0), decided=decided) if decided else None
     return backend.build(module, role, Options(**options), tuner)

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusile._frontend.graph_pass import GraphPass
 
@@ -55,6 +55,14 @@ class Options:
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds and (value := getattr(self, name)) is not None:
             raise TypeError(f"The option {name!r} must be {wanted}, not {type(value).__name__}.")
+
+
+class Debug(NamedTuple):
+    """What tests force: random plans and schedules, one kind of those, or a cost model that always or never fuses."""
+
+    schedule_seed: int | None = None
+    schedule_kind: str = ""
+    always_fuse: bool | None = None
 
 
 def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "autotune/products.h"
 #include "autotune/timer.h"
 #include "lower.h"
 #include "support/cache.h"
@@ -37,8 +36,7 @@ std::string identity_of(const Graph& graph);
 std::string hardware_of(const Graph& graph, const Targets& targets);
 
 /// Finds out by measurement where the cost model and the heuristics are wrong about the graph.
-Decisions search(const Graph& graph, const CompileOptions& options, const Settings& settings,
-                 std::span<const RivalProducts> products = {});
+Decisions search(const Graph& graph, const CompileOptions& options, const Settings& settings);
 
 struct Replay {
   Plan plan;
@@ -46,6 +44,6 @@ struct Replay {
   Decisions unapplied;
 };
 Replay replay(Graph graph, const CompileOptions& options, const Decisions& decisions,
-              const FusionPolicy::ForcedChoices& model = {}, std::span<const RivalProducts> products = {});
+              const FusionPolicy::ForcedChoices& model = {});
 
 }  // namespace fusile::autotune

@@ -18,16 +18,17 @@ std::string identity_of(const Graph& graph) {
 std::string hardware_of(const Graph& graph, const Targets& targets) {
   // Beside a GPU, the CPU computes a few scalars at most.
   const auto is_elsewhere = [](const Node& node) {
-    return node.device != kHost && (node.is<op::Apply>() || node.is<op::View>() || accumulates(node));
+    return node.device != kHost &&
+           (node.is<op::Apply>() || node.is<op::View>() || node.is<op::Dot>() || accumulates(node));
   };
   const auto found = std::ranges::find_if(graph.nodes, is_elsewhere);
   return targets(found == graph.nodes.end() ? kHost : found->device)->info().hardware;
 }
 
 Replay replay(Graph graph, const CompileOptions& options, const Decisions& decisions,
-              const FusionPolicy::ForcedChoices& model, std::span<const RivalProducts> products) {
+              const FusionPolicy::ForcedChoices& model) {
   FusionPolicy policy(decisions, model, {});
-  Replay result{make_plan_with(policy, choose_products(std::move(graph), products, policy), options), decisions};
+  Replay result{make_plan_with(policy, std::move(graph), options), decisions};
   result.plan.decisions = decisions;
   for (const auto& [id, choice] : policy.choices()) {
     if (decisions.contains(id) && decisions.at(id).choice == FusionPolicy::label(choice.kind, choice.is_fused))

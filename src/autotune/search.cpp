@@ -32,10 +32,8 @@ size_t batch_size() { return std::min(available_cores(), 8); }
 
 class Search {
  public:
-  Search(const Graph& graph, const CompileOptions& options, const Settings& settings,
-         std::span<const RivalProducts> products, std::string machine)
+  Search(const Graph& graph, const CompileOptions& options, const Settings& settings, std::string machine)
       : graph_(graph),
-        products_(products),
         options_(options),
         settings_(settings),
         benchmarker_(settings, std::move(machine)),
@@ -54,7 +52,7 @@ class Search {
   /// Decisions that turn out to be of no consequence are dropped.
   SearchState plan(const Decisions& decisions, const FusionPolicy::ForcedChoices& insisted = {}) const {
     FusionPolicy policy(decisions, settings_.model, insisted);
-    Plan plan = make_plan_with(policy, choose_products(graph_, products_, policy), options_);
+    Plan plan = make_plan_with(policy, graph_, options_);
     plan.decisions = decisions;
     SearchState position{policy.overrulings(), policy.choices(), kernels_of(plan, options_.targets)};
     for (const TimedKernel& call : position.kernels.calls) {
@@ -183,7 +181,6 @@ class Search {
   }
 
   const Graph& graph_;
-  std::span<const RivalProducts> products_;
   const CompileOptions& options_;
   const Settings& settings_;
   Benchmarker benchmarker_;
@@ -208,14 +205,14 @@ Decisions from_lines(const std::string& lines) {
 
 }  // namespace
 
-Decisions search(const Graph& graph, const CompileOptions& options, const Settings& settings,
-                 std::span<const RivalProducts> products) {
+Decisions search(const Graph& graph, const CompileOptions& options, const Settings& settings) {
   const std::string machine =
       text("Fusile " FUSILE_VERSION " on ", hardware_of(graph, options.targets), ", ", settings.threads, " threads");
   const auto spell = [](std::optional<bool> answer) { return !answer ? '-' : *answer ? '1' : '0'; };
   // A search that ran out of time is kept too. One that is given more goes on where it ended, by the kept comparisons.
-  const std::string key = text("search ", machine, ' ', identity_of(graph), ' ', std::to_string(settings.seconds), ' ',
-                               spell(settings.model.merges), spell(settings.model.values));
+  const std::string key =
+      text("search ", machine, ' ', identity_of(graph), ' ', std::to_string(settings.seconds), ' ',
+           static_cast<int>(options.matmul), spell(settings.model.merges), spell(settings.model.values));
   if (const std::optional<std::string> kept = settings.cache.find(key)) return from_lines(*kept);
 
   bool has_failed = false;
@@ -226,7 +223,7 @@ Decisions search(const Graph& graph, const CompileOptions& options, const Settin
   };
   CompileOptions quiet = options;
   quiet.dumps = false;
-  Decisions decisions = Search(graph, quiet, watched, products, machine).run();
+  Decisions decisions = Search(graph, quiet, watched, machine).run();
   // The next process may have the memory that this one lacked.
   if (!has_failed) settings.cache.store(key, to_lines(decisions));
   return decisions;

@@ -8,23 +8,6 @@
 namespace fusile {
 namespace {
 
-/// How many live users each value has, the signature and side effects included.
-std::vector<int> count_uses(const Graph& graph) {
-  std::vector<int> uses(graph.size());
-  for (const GraphSignature::Output& output : graph.signature.outputs) ++uses[output.input.value_or(output.value)];
-  for (const GraphSignature::Mutation& mutation : graph.signature.mutations) {
-    ++uses[mutation.input];
-    ++uses[mutation.value];
-  }
-  for (ValueId value = graph.size() - 1; value >= 0; --value) {
-    const auto* call = graph[value].as<op::Call>();
-    if (call != nullptr && (call->has_effects || !call->sizes_bound.empty())) ++uses[value];
-    if (uses[value] == 0) continue;
-    for (const ValueId operand : graph[value].operands) ++uses[operand];
-  }
-  return uses;
-}
-
 class BufferAssigner {
  public:
   explicit BufferAssigner(Graph& graph)

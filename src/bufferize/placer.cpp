@@ -18,10 +18,6 @@ Shape without_gaps(Shape sizes, const Shape& strides) {
 
 }  // namespace
 
-ValueId base_of(const Graph& graph, ValueId value) {
-  return graph[value].is<op::View>() ? graph[value].operands[0] : value;
-}
-
 bool same_elements(const Place& place, const Strided& layout) {
   return place.layout.offset == layout.offset && same_strides(place.sizes, place.layout.strides, layout.strides);
 }

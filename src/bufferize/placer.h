@@ -52,9 +52,6 @@ class Placer {
   std::unordered_map<std::string, Place> copies_;
 };
 
-/// The value under a View, or else the value itself.
-ValueId base_of(const Graph& graph, ValueId value);
-
 /// Whether the tensor at `place` would lie in the same elements with `layout`.
 bool same_elements(const Place& place, const Strided& layout);
 

@@ -25,6 +25,12 @@ struct CompiledProgram : Program {
   std::vector<Step> report;
   std::vector<RefusedFusion> refusals;
   std::shared_ptr<const Graph> graph;  ///< the plan's
+
+  /// What the host must run first, and whose outputs it passes as further inputs.
+  struct Hoisted : HoistedGraph {
+    std::shared_ptr<const CompiledProgram> program;
+  };
+  std::optional<Hoisted> hoisted = {};
 };
 
 /// Schedules and compiles the kernels that the hints of the sizes call for, in parallel.

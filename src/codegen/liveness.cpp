@@ -69,7 +69,7 @@ class ExecutionPlanner {
     std::vector<Place> by_position;
     for (const Node& node : plan_.graph->nodes) {
       if (!node.is<op::Input>()) continue;
-      const auto& [position, strides] = *node.as<op::Input>();
+      const auto& [position, strides, is_invariant] = *node.as<op::Input>();
       by_position.resize(std::max<size_t>(by_position.size(), position + 1));
       by_position[position] = {-1, node.dtype, node.sizes, {strides, 0}};
     }

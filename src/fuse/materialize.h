@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "bufferize/buffer_assignment.h"
-#include "fuse/policy.h"
+#include "kernel/schedule/policy.h"
 #include "kernel/target.h"
 
 namespace fusile {

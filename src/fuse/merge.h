@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "fuse/policy.h"
 #include "fuse/steps.h"
+#include "kernel/schedule/policy.h"
 #include "kernel/target.h"
 
 namespace fusile {

@@ -51,9 +51,21 @@ double rounded_to_odd(double value) {
 }  // namespace
 
 ValueId GraphBuilder::append(Node node) {
-  node.origin = static_cast<int>(graph_.origins.size()) - 1;
+  node.origin = origin_;
   graph_.nodes.push_back(std::move(node));
   return graph_.size() - 1;
+}
+
+ValueId GraphBuilder::add(Node node) {
+  if (node.is<op::View>() && graph_[node.operands[0]].is<op::View>()) {
+    const ValueId composed = view(node.operands[0], node.sizes, node.as<op::View>()->map);
+    if (node.eager_strides) prefer_strides(composed, *node.eager_strides);
+    return composed;
+  }
+  for (ValueId& operand : node.operands) {
+    if (node.is<op::Updates>() && !graph_[operand].applies(ScalarOp::Copy)) operand = apply(ScalarOp::Copy, {operand});
+  }
+  return append(std::move(node));
 }
 
 ValueId GraphBuilder::share(Node node) {
@@ -63,7 +75,10 @@ ValueId GraphBuilder::share(Node node) {
   return entry->second;
 }
 
-void GraphBuilder::begin_operator(std::string name, int number) { graph_.origins.push_back({std::move(name), number}); }
+void GraphBuilder::begin_operator(std::string name, int number) {
+  origin_ = static_cast<int>(graph_.origins.size());
+  graph_.origins.push_back({std::move(name), number});
+}
 
 bool GraphBuilder::require_at_most(const Expr& left, const Expr& right, std::string_view message) {
   if (known_less(right, left)) return false;

@@ -16,6 +16,8 @@ class GraphBuilder {
   /// With `rounds_once`, a float64 becomes the nearest 16-bit float, and not the nearest to the nearest float32.
   explicit GraphBuilder(bool rounds_once) : rounds_once_(rounds_once) {}
   GraphBuilder() = default;
+  /// With no nodes yet, for those of a graph that has these origins.
+  explicit GraphBuilder(std::vector<Origin> origins) : graph_{.origins = std::move(origins)} {}
 
   const Node& operator[](ValueId value) const { return graph_[value]; }
   GraphSignature& signature() { return graph_.signature; }
@@ -24,6 +26,7 @@ class GraphBuilder {
 
   /// Nodes added from now on are credited to the user's operator `name`.
   void begin_operator(std::string name, int number = -1);
+  void credit_to(int origin) { origin_ = origin; }
   /// Has each call check that `left <= right`, if that is not proven. False if it never holds.
   [[nodiscard]] bool require_at_most(const Expr& left, const Expr& right, std::string_view message);
   void prefer_strides(ValueId value, Shape strides);
@@ -63,12 +66,16 @@ class GraphBuilder {
   ValueId call(op::Call call, std::vector<ValueId> operands);
   ValueId result(ValueId call, DType dtype, Device device, Shape sizes, op::Result which);
 
+  /// A node as it is, but for what the passes rely on: no view of a view, and copies before updates. It is not shared.
+  ValueId add(Node node);
+
  private:
   ValueId append(Node node);
   ValueId share(Node node);
 
   bool rounds_once_ = false;
   Graph graph_;
+  int origin_ = -1;
   std::unordered_map<std::string, ValueId> known_;
 };
 

@@ -12,10 +12,25 @@ std::string describe_indexing(const op::Gather& how) {
   return text(list(how.map), how.wraps ? " wrapping " : " along ", list(how.dims));
 }
 
+std::string describe_dot(const op::Dot& dot) {
+  std::string result = "dot";
+  if (const auto& window = dot.window) {
+    result += text(" window ", list(window->strides), " padding ", list(window->padding), " dilation ",
+                   list(window->dilation), " groups ", window->groups);
+    if (window->output_padding) result += text(" transposed ", list(*window->output_padding));
+  }
+  if (dot.alpha != 1) result += text(" alpha ", to_text(dot.alpha, DType::Float64));
+  if (dot.beta != 1) result += text(" beta ", to_text(dot.beta, DType::Float64));
+  return result;
+}
+
 std::string describe_op(const Node& node) {
   return std::visit(
       Overloaded{
-          [](const op::Input& input) { return text("input ", input.position, " strides ", list(input.strides)); },
+          [](const op::Input& input) {
+            return text("input ", input.position, " strides ", list(input.strides),
+                        input.is_invariant ? " invariant" : "");
+          },
           [&](const op::Constant& constant) { return text("constant ", to_text(constant.value, node.dtype)); },
           [](const op::Iota& iota) { return text("iota ", iota.value); },
           [](const op::Apply& apply) { return text(info(apply.op).name); },
@@ -35,6 +50,8 @@ std::string describe_op(const Node& node) {
             return text("reinterpret ", list(how.operand_strides), " as ", list(how.layout.strides), " at ",
                         how.layout.offset);
           },
+          [](const op::Dot& dot) { return describe_dot(dot); },
+          [](const op::Hoisted&) { return text("hoisted"); },
           [](const op::Call& call) { return text("call ", call.name); },
           [](const op::Result& result) { return text("result ", result.position, " strides ", list(result.strides)); },
       },
@@ -42,6 +59,26 @@ std::string describe_op(const Node& node) {
 }
 
 }  // namespace
+
+std::vector<int> count_uses(const Graph& graph) {
+  std::vector<int> uses(graph.size());
+  for (const GraphSignature::Output& output : graph.signature.outputs) ++uses[output.input.value_or(output.value)];
+  for (const GraphSignature::Mutation& mutation : graph.signature.mutations) {
+    ++uses[mutation.input];
+    ++uses[mutation.value];
+  }
+  for (ValueId value = graph.size() - 1; value >= 0; --value) {
+    const auto* call = graph[value].as<op::Call>();
+    if (call != nullptr && (call->has_effects || !call->sizes_bound.empty())) ++uses[value];
+    if (uses[value] == 0) continue;
+    for (const ValueId operand : graph[value].operands) ++uses[operand];
+  }
+  return uses;
+}
+
+ValueId base_of(const Graph& graph, ValueId value) {
+  return graph[value].is<op::View>() ? graph[value].operands[0] : value;
+}
 
 void for_each_expr(Node& node, const std::function<void(Expr&)>& visit) {
   const auto visit_all = [&](Shape& shape) {
@@ -61,6 +98,13 @@ void for_each_expr(Node& node, const std::function<void(Expr&)>& visit) {
                    visit_all(how.operand_strides);
                    visit_all(how.layout.strides);
                    visit(how.layout.offset);
+                 },
+                 [&](op::Dot& dot) {
+                   if (!dot.window) return;
+                   for (Shape* shape : {&dot.window->strides, &dot.window->padding, &dot.window->dilation})
+                     visit_all(*shape);
+                   visit(dot.window->groups);
+                   if (dot.window->output_padding) visit_all(*dot.window->output_padding);
                  },
                  [&](op::Call& call) {
                    for (Shape& strides : call.operand_strides) visit_all(strides);

@@ -16,6 +16,8 @@ using ValueId = int;
 
 /// Defined in runtime/: the compiler only carries it from the front end to the program.
 class LibraryCall;
+class DotLibrary;
+struct Graph;
 
 /// The primitives. An index expression is in the node's own Role::Dim variables, `index_variables(Role::Dim, sizes)`.
 namespace op {
@@ -24,6 +26,9 @@ namespace op {
 struct Input {
   int position;
   Shape strides;
+  /// It holds the same on every call, as a frozen weight does. Or else the host sees to it that what was computed from
+  /// it is computed again.
+  bool is_invariant = false;
 };
 
 struct Constant {
@@ -62,7 +67,8 @@ struct Cat {
 struct Reduce {
   ScalarOp combine;  ///< Add, Mul, Min or Max; And or Or for bool
   std::vector<int> dims;
-  /// A matrix product: the operand is a Mul of two views, and a product need not be rounded before it is added.
+  /// What a generated Dot becomes: the operand is a Mul of two views, and a product need not be rounded before it is
+  /// added.
   bool is_dot = false;
 };
 
@@ -90,6 +96,40 @@ struct Reinterpret {
   Strided layout;
 };
 
+/// A matrix product or a convolution of floats: `alpha * product + beta * addend`, where the addend is an optional
+/// third operand. Its sums may be made in any order, and at any higher precision.
+///
+/// Without a window, the operands are [batch..., m, k] and [batch..., k, n], and the addend is broadcast. With one they
+/// are an image, [batch, channels, pixels...], and filters, [channels out, channels / groups, taps...], and the addend
+/// has an element for each channel out.
+struct Dot {
+  /// Each list has an entry for each dimension of pixels.
+  struct Window {
+    Shape strides;
+    Shape padding;
+    Shape dilation;
+    Expr groups = 1;
+    /// If set, the convolution is transposed, and its result has so many more pixels.
+    std::optional<Shape> output_padding = {};
+  };
+  std::optional<Window> window = {};
+  double alpha = 1;
+  double beta = 1;  ///< if 0, not even a NaN in the addend shows
+
+  /// What computes it unless it is generated.
+  struct Fallback {
+    std::shared_ptr<const DotLibrary> library;
+    std::vector<Shape> operand_strides;
+    Shape strides;            ///< of the result
+    std::string reason = {};  ///< for reports: why it is not generated
+  };
+  std::optional<Fallback> fallback = {};
+};
+
+/// Its region, whose inputs are its operands: invariant inputs. So it need not run on every call. Its own dtype is
+/// Opaque; Result nodes are the region's outputs.
+struct Hoisted {};
+
 /// An operator that the host runs. Its own dtype is Opaque; Result nodes are what it returns.
 struct Call {
   std::string name;
@@ -102,9 +142,11 @@ struct Call {
   bool waits = false;                  ///< for work that another call began, so the later it runs the better
   bool fills_result = false;           ///< it is handed the memory for its one result
   std::string reason = {};             ///< for reports: why no kernel does this
+  bool only_queues_work = false;       ///< it neither waits for its device nor works on the host
+  bool draws_seeds = false;            ///< it fills its result, of any length, from the host's random generator
 };
 
-/// One result of the Call that is its operand. The program sees to it that the result has `strides`.
+/// One result of the Call or the Hoisted that is its operand. The program sees to it that the result has `strides`.
 struct Result {
   int position;  ///< or `~k`: operand k, laid out with these `strides`, after the call has overwritten it
   Shape strides;
@@ -113,8 +155,9 @@ struct Result {
 
 }  // namespace op
 
-using Op = std::variant<op::Input, op::Constant, op::Iota, op::Apply, op::View, op::Gather, op::Cat, op::Reduce,
-                        op::Scan, op::Scatter, op::Updates, op::Reinterpret, op::Call, op::Result>;
+using Op =
+    std::variant<op::Input, op::Constant, op::Iota, op::Apply, op::View, op::Gather, op::Cat, op::Reduce, op::Scan,
+                 op::Scatter, op::Updates, op::Reinterpret, op::Dot, op::Hoisted, op::Call, op::Result>;
 
 struct Node {
   Op op;
@@ -126,6 +169,8 @@ struct Node {
   std::optional<Shape> eager_strides = {};
   /// Which of `Graph::origins` made it, or -1.
   int origin = -1;
+  /// Graphs within the node. They are closed: all that they use of the graph around them is among its operands.
+  std::vector<std::shared_ptr<const Graph>> regions = {};
 
   template <class T>
   const T* as() const {
@@ -162,6 +207,8 @@ struct GraphSignature {
   std::vector<RuntimeAssert> asserts;
   /// Values to show to the host, wherever one happens to be in memory. They change no plan.
   std::vector<ValueId> probes = {};
+  /// The host's arguments, if there are more of them than Input nodes show.
+  int input_count = 0;
 };
 
 /// One of the user's operators, for reports.
@@ -179,6 +226,19 @@ struct Graph {
   const Node& operator[](ValueId value) const { return nodes[value]; }
   ValueId size() const { return static_cast<ValueId>(nodes.size()); }
 };
+
+/// A Hoisted node on its own, to be run before the rest of its graph whenever an invariant input is new.
+struct HoistedGraph {
+  std::shared_ptr<const Graph> region;
+  std::vector<int> operands;  ///< the positions of the inputs that it takes
+  int first_result;           ///< the position of the input that its first output is; the others follow
+};
+
+/// How many live users each value has, the signature and side effects included. A value with none never runs.
+std::vector<int> count_uses(const Graph& graph);
+
+/// The value under a View, or else the value itself.
+ValueId base_of(const Graph& graph, ValueId value);
 
 /// Calls `visit` on every expression of the node that bears on its value, and lets it rewrite them.
 void for_each_expr(Node& node, const std::function<void(Expr&)>& visit);

@@ -1,15 +1,18 @@
-#include "passes/channels_last.h"
+// A library converts an image to channels-last on the way in, and back on the way out. In
+//
+//     convolution, relu, pool, convolution
+//
+// the two convolutions are told to take and give channels-last, and the kernels between them follow, so that only the
+// first image and the last result are converted.
 
 #include <algorithm>
-#include <array>
 
-#include "bufferize/placer.h"
+#include "graph/dot.h"
+#include "passes/passes.h"
 
-namespace fusile::aten {
+namespace fusile {
 namespace {
 
-constexpr std::string_view kConvolution = "aten.convolution.default";
-constexpr std::string_view kPackedConvolution = "mkldnn._convolution_pointwise.default";
 constexpr int kNoDim = -1;
 constexpr int kChannels = 1;
 
@@ -21,27 +24,12 @@ Shape with_innermost(int dim, const Shape& sizes, const Shape& strides) {
   return dense_strides(sizes, order);
 }
 
-Shape channels_last(const Shape& sizes) { return dense_strides(sizes, std::array{0, 2, 3, 1}); }
-
-/// cuDNN's tensor cores want that layout for 16-bit floats, and oneDNN's kernels for float32. Most CPUs leave 16-bit
-/// floats to PyTorch's own loops, some of which round each partial sum, in an order that follows the layout.
-bool gains(const Node& image) {
-  if (image.sizes.size() != 4) return false;
-  if (image.device.kind == Device::Kind::Cpu) return image.dtype == DType::Float32;
-  return image.dtype == DType::Float16 || image.dtype == DType::BFloat16;
-}
-
-bool is_convolution(const Node& node) {
-  const auto* call = node.as<op::Call>();
-  return call != nullptr && (call->name == kConvolution || call->name == kPackedConvolution);
-}
-
 /// The library then answers in channels-last, whatever the image's layout.
 bool has_channels_last_filters(const Graph& graph, const Node& convolution) {
-  const Shape& sizes = graph[convolution.operands[1]].sizes;
-  const Shape& strides = convolution.as<op::Call>()->operand_strides[1];
-  return convolution.as<op::Call>()->name == kPackedConvolution ||
-         (sizes.size() == 4 && strides == channels_last(sizes) && strides != contiguous_strides(sizes));
+  const Node& filters = graph[convolution.operands[1]];
+  const Shape& strides = convolution.as<op::Dot>()->fallback.value().operand_strides[1];
+  return filters.dtype == DType::Opaque || (filters.sizes.size() == 4 && strides == channels_last(filters.sizes) &&
+                                            strides != contiguous_strides(filters.sizes));
 }
 
 /// The dimension of a view that runs along `dim` of its operand.
@@ -54,74 +42,51 @@ int dim_in_view(const Node& view, int dim) {
   return innermost;
 }
 
-class Converter {
- public:
-  Converter(Graph& graph, bool converts_all)
-      : graph_(graph), converts_all_(converts_all), channel_dims_(graph.size(), kNoDim) {}
+/// Whether the convolution gives channels-last from now on.
+bool convert(const Graph& graph, Node& node, bool converts_all) {
+  std::optional<op::Dot::Fallback>& fallback = std::get<op::Dot>(node.op).fallback;
+  if (!fallback) return converts_all && node.sizes.size() == 4;
+  if (!(converts_all && habits_of(graph, node).works_in_channels_last) && !has_channels_last_filters(graph, node))
+    return false;
+  fallback->operand_strides[0] = channels_last(graph[node.operands[0]].sizes);
+  fallback->strides = channels_last(node.sizes);
+  return true;
+}
 
-  void run() {
-    for (ValueId value = 0; value < graph_.size(); ++value) {
-      Node& node = graph_.nodes[value];
-      if (auto* result = std::get_if<op::Result>(&node.op)) {
-        if (convert_call(node, *result)) channel_dims_[value] = kChannels;
-      } else if (!node.is<op::Call>() && !node.is<op::Reinterpret>()) {
-        channel_dims_[value] = channel_dim_of(node);
-        if (channel_dims_[value] == kNoDim || node.is<op::View>()) continue;
-        node.eager_strides = with_innermost(channel_dims_[value], node.sizes,
-                                            node.eager_strides.value_or(contiguous_strides(node.sizes)));
-      }
-    }
+/// The dimension that runs along the channels of a converted convolution, in the first operand that has one.
+int channel_dim_of(const Node& node, const std::vector<int>& channel_dims) {
+  const bool has_own_layout =
+      node.is<op::Dot>() || node.is<op::Call>() || node.is<op::Result>() || node.is<op::Reinterpret>();
+  if (has_own_layout || node.is<op::Gather>() || node.is<op::Updates>()) return kNoDim;
+  for (const ValueId operand : node.operands) {
+    const int dim = channel_dims[operand];
+    if (dim == kNoDim) continue;
+    if (node.is<op::View>()) return dim_in_view(node, dim);
+    const auto* reduce = node.as<op::Reduce>();
+    return reduce != nullptr && std::ranges::count(reduce->dims, dim) > 0 ? kNoDim : dim;
   }
-
- private:
-  bool convert_call(const Node& node, op::Result& result) {
-    Node& call = graph_.nodes[node.operands[0]];
-    if (!is_convolution(call) || !((converts_all_ && gains(node)) || has_channels_last_filters(graph_, call)))
-      return false;
-    std::get<op::Call>(call.op).operand_strides[0] = channels_last(graph_[call.operands[0]].sizes);
-    result.strides = channels_last(node.sizes);
-    return true;
-  }
-
-  /// That of the first operand which has one.
-  int channel_dim_of(const Node& node) const {
-    if (node.is<op::Reduce>() && node.origin >= 0 && graph_.origins[node.origin].name == kConvolution)
-      return converts_all_ && node.sizes.size() == 5 ? kChannels : kNoDim;
-    for (const ValueId operand : node.operands) {
-      const int dim = channel_dims_[operand];
-      if (dim == kNoDim) continue;
-      if (node.is<op::View>()) return dim_in_view(node, dim);
-      if (node.is<op::Gather>() || node.is<op::Updates>()) return kNoDim;
-      const auto* reduce = node.as<op::Reduce>();
-      return reduce != nullptr && std::ranges::count(reduce->dims, dim) > 0 ? kNoDim : dim;
-    }
-    return kNoDim;
-  }
-
-  Graph& graph_;
-  bool converts_all_;
-  /// By value: the dimension that runs along the channels of the convolution that it comes from.
-  std::vector<int> channel_dims_;
-};
+  return kNoDim;
+}
 
 /// An image that kernels make and use is converted for nothing. One that the caller sees in eager's layout, as a
 /// backward pass does, needs a second copy, and so does a filter.
 bool pays(const Graph& graph) {
   std::vector<bool> is_seen(graph.size());
   for (const GraphSignature::Output& output : graph.signature.outputs) is_seen[base_of(graph, output.value)] = true;
+  const std::vector<int> uses = count_uses(graph);
   int64_t saved = 0;
-  for (const Node& node : graph.nodes) {
-    if (!node.is<op::Result>() || !is_convolution(graph[node.operands[0]]) || !gains(node)) continue;
-    const Node& call = graph[node.operands[0]];
-    const ValueId image = base_of(graph, call.operands[0]);
-    const int64_t elements = element_count(graph[call.operands[0]].sizes).hint();
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    const Node& node = graph[value];
+    if (uses[value] == 0 || !habits_of(graph, node).works_in_channels_last) continue;
+    const ValueId image = base_of(graph, node.operands[0]);
+    const int64_t elements = element_count(graph[node.operands[0]].sizes).hint() + element_count(node.sizes).hint();
     if (is_seen[image]) {
-      saved -= elements + element_count(node.sizes).hint();
+      saved -= elements;
     } else if (!graph[image].is<op::Input>()) {
-      saved += elements + element_count(node.sizes).hint();
+      saved += elements;
     }
-    const Shape& filters = graph[call.operands[1]].sizes;
-    if (!has_channels_last_filters(graph, call) && filters[1] != 1 && filters[2] * filters[3] != 1)
+    const Shape& filters = graph[node.operands[1]].sizes;
+    if (!has_channels_last_filters(graph, node) && filters[1] != 1 && filters[2] * filters[3] != 1)
       saved -= element_count(filters).hint();
   }
   return saved > 0;
@@ -134,8 +99,8 @@ bool is_likely_channels_last(const Graph& graph, ValueId value) {
   for (int distance = 0; distance < kMaxDistance; ++distance) {
     const Node& node = graph[value];
     if (const auto* input = node.as<op::Input>()) return input->strides[kChannels] == 1;
-    if (const auto* result = node.as<op::Result>())
-      return result->strides[kChannels] == 1 || (is_convolution(graph[node.operands[0]]) && gains(node));
+    if (const auto* result = node.as<op::Result>()) return result->strides[kChannels] == 1;
+    if (habits_of(graph, node).works_in_channels_last) return true;
     const auto source = std::ranges::find_if(node.operands, [&](ValueId id) { return !graph[id].is<op::View>(); });
     if (!(node.is<op::Apply>() || node.is<op::Cat>()) || source == node.operands.end()) break;
     value = *source;
@@ -144,8 +109,17 @@ bool is_likely_channels_last(const Graph& graph, ValueId value) {
   return strides && strides->at(kChannels) == 1;
 }
 
-void prefer_channels_last(Graph& graph) {
-  if (std::ranges::any_of(graph.nodes, is_convolution)) Converter(graph, pays(graph)).run();
+Graph& prefer_channels_last(Graph& graph) {
+  if (std::ranges::none_of(graph.nodes, is_convolution)) return graph;
+  const bool converts_all = pays(graph);
+  std::vector<int> channel_dims;
+  for (Node& node : graph.nodes) {
+    const bool is_converted = is_convolution(node) && convert(graph, node, converts_all);
+    const int dim = channel_dims.emplace_back(is_converted ? kChannels : channel_dim_of(node, channel_dims));
+    if (dim == kNoDim || node.is<op::View>()) continue;
+    node.eager_strides = with_innermost(dim, node.sizes, node.eager_strides.value_or(contiguous_strides(node.sizes)));
+  }
+  return graph;
 }
 
-}  // namespace fusile::aten
+}  // namespace fusile

@@ -22,6 +22,13 @@ struct ExecutionPlan {
     Numbers numbers;  ///< the sizes, the strides, and the offset in bytes
     /// It is the very tensor that holds the storage, so it needs no view.
     bool whole = false;
+
+    /// Its geometry, which may lie in `room`, and its offset in bytes.
+    std::pair<Geometry, int64_t> locate(std::span<const int64_t> sizes, std::vector<int64_t>& room) const {
+      const std::span<const int64_t> values = numbers.get(sizes, room);
+      const size_t rank = values.size() / 2;
+      return {{dtype, values.first(rank), values.subspan(rank, rank)}, values.back()};
+    }
   };
 
   struct Memory {
@@ -76,6 +83,8 @@ struct ExecutionPlan {
   /// Storages of outputs that no step touches, such as empty ones.
   std::vector<StorageId> allocates_last;
   std::vector<Tensor> outputs;
+
+  bool reads(size_t input) const { return input < inputs.size() && inputs[input] >= 0; }
 };
 
 }  // namespace fusile

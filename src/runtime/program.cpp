@@ -59,11 +59,6 @@ class Execution {
     PooledBlock block;
     std::byte* data = nullptr;
   };
-  struct Located {
-    Geometry geometry;
-    int64_t byte_offset;
-  };
-
   void check(std::span<const RuntimeAssert> asserts) const {
     for (const auto& [violation, message] : asserts) {
       if (evaluate(violation, sizes_) > 0) throw Error(message);
@@ -95,13 +90,6 @@ class Execution {
     }
   }
 
-  /// Valid until the next use of `numbers_`.
-  Located locate(const ExecutionPlan::Tensor& tensor) {
-    const std::span<const int64_t> numbers = tensor.numbers.get(sizes_, numbers_);
-    const size_t rank = numbers.size() / 2;
-    return {{tensor.dtype, numbers.first(rank), numbers.subspan(rank, rank)}, numbers.back()};
-  }
-
   void hold(StorageId storage, Handle holder) {
     const ExecutionPlan::Memory& memory = plan_.storages[storage];
     Live& live = storages_[storage];
@@ -118,7 +106,7 @@ class Execution {
       live.data = static_cast<std::byte*>(live.block.data());
       if (live.data != nullptr) return;
     }
-    hold(storage, host_.allocate(memory.device, locate(memory.holder).geometry));
+    hold(storage, host_.allocate(memory.device, memory.holder.locate(sizes_, numbers_).first));
     if (memory.device == kHost) {
       prefer_huge_pages(host_.data(live.holder, true), evaluate(memory.elements, sizes_) * element_bytes);
     }
@@ -127,7 +115,7 @@ class Execution {
   Handle make_tensor(const ExecutionPlan::Tensor& tensor) {
     const Live& live = storages_[tensor.storage];
     if (live.holder && tensor.whole) return host_.share(live.holder, tensor.dtype);
-    const auto [geometry, byte_offset] = locate(tensor);
+    const auto [geometry, byte_offset] = tensor.locate(sizes_, numbers_);
     return live.holder ? host_.view(live.holder, geometry, byte_offset) : host_.wrap(live.data + byte_offset, geometry);
   }
 
@@ -172,7 +160,7 @@ class Execution {
   Handle conform(Handle result, const ExecutionPlan::Tensor& tensor, const std::string& name) {
     if (tensor.dtype == DType::Opaque) return result;
     const ExecutionPlan::Memory& memory = plan_.storages[tensor.storage];
-    const Geometry planned = locate(tensor).geometry;
+    const Geometry planned = tensor.locate(sizes_, numbers_).first;
     const Geometry actual = host_.geometry(result);
     if (actual.dtype != planned.dtype || !std::ranges::equal(actual.sizes, planned.sizes)) {
       // Tracing does not know the size of a library's workspace, which only ever goes back to that library.

@@ -1,9 +1,11 @@
-"""The file in which a team keeps the decisions of tuning. docs/tuning.md gives its format."""
+"""The file in which a team keeps the decisions of tuning. docs/reference/tuning-file.md gives its format."""
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypedDict
@@ -13,6 +15,16 @@ from fusile._files import write_whole
 FORMAT = "fusile-tuning"
 VERSION = 1
 MAX_BYTES = 64 << 20
+# Of an entry. One without it is from a release that gave graphs with products, and some knobs, other names.
+REVISION = 2
+_RENAMED_KNOBS = {"along_kept": "across", "splits": "split", "abreast": "interleaved"}
+# What LLVM 14 calls the CPUs that are newer than it.
+_FORMER_CPUS = {
+    "znver4": "znver3",
+    "znver5": "generic",
+    **dict.fromkeys(("emeraldrapids", "graniterapids"), "icelake-client"),
+    **dict.fromkeys(("raptorlake", "meteorlake", "arrowlake", "arrowlake-s", "lunarlake", "sierraforest"), "goldmont"),
+}
 
 
 class Decision(TypedDict):
@@ -21,10 +33,12 @@ class Decision(TypedDict):
     choice: str
 
 
-class Entry(TypedDict):
-    graph: str
-    hardware: str
-    decisions: list[Decision]
+def decisions_on(hardware: str, by_hardware: dict[str, list[Decision]]) -> list[Decision] | None:
+    """In today's names."""
+    cpu, space, rest = hardware.partition(" ")
+    found = by_hardware.get(hardware, by_hardware.get(_FORMER_CPUS.get(cpu, cpu) + space + rest))
+    rename = functools.partial(re.sub, r"\w+(?==)", lambda knob: _RENAMED_KNOBS.get(knob[0], knob[0]))
+    return found and [{**decision, "choice": rename(decision["choice"])} for decision in found]
 
 
 class TuningFile:
@@ -37,10 +51,16 @@ class TuningFile:
         """By hardware."""
         return {entry["hardware"]: entry["decisions"] for entry in self._read()["graphs"] if entry["graph"] == graph}
 
-    def add(self, entry: Entry) -> None:
+    def older_decisions(self, hardware: str) -> list[list[Decision]]:
+        """Of each entry whose graph may have another id today, the longest first."""
+        older = (entry for entry in self._read()["graphs"] if "revision" not in entry)
+        found = (decisions_on(hardware, {entry["hardware"]: entry["decisions"]}) for entry in older)
+        return sorted(filter(None, found), key=len, reverse=True)
+
+    def add(self, graph: str, hardware: str, decisions: list[Decision]) -> None:
         """Keeps all that the file holds. The caller has the lock."""
         document = self._read()
-        document["graphs"].append(entry)
+        document["graphs"].append({"graph": graph, "hardware": hardware, "revision": REVISION, "decisions": decisions})
         document["graphs"].sort(key=lambda each: (each["graph"], each["hardware"]))
         try:
             write_whole(self.path, json.dumps(document, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""Where a graph's decisions come from: the tuning file, or a search. The search itself is in src/tune."""
+"""Where a graph's decisions come from: the tuning file, or a search."""
 
 import contextlib
 import json
@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fusile._autotune.file import Decision, TuningFile
+from fusile._autotune.file import Decision, TuningFile, decisions_on
 from fusile._options import Options
-from fusile._pytorch import with_real_tensors
+from fusile._pytorch.tensors import with_real_tensors
 
 log = logging.getLogger("fusile")
 
@@ -19,7 +19,7 @@ Search = Callable[[float, Callable[[Measurement], None]], list[Decision]]
 
 
 class Tuner:
-    """For one graph. `decided` holds its decisions by hardware. Tests replace the cost model with `always_fuse`."""
+    """For one graph. `decided` holds its decisions by hardware. `always_fuse` is as in Debug."""
 
     def __init__(
         self, options: Options, always_fuse: bool | None = None, decided: dict[str, list[Decision]] | None = None
@@ -30,16 +30,18 @@ class Tuner:
         self._log_path = options.tuning_log
         self._file = None if options.tuning_file is None else TuningFile(options.tuning_file)
 
-    def decide(self, graph: str, hardware: str, search: Search) -> list[Decision]:
-        if hardware not in self.decided:
-            self.decided[hardware] = self._replay_or_search(graph, hardware, search)
+    def decide(self, graph: str, hardware: str, search: Search, apply_whole: Callable[..., bool]) -> list[Decision]:
+        decisions = decisions_on(hardware, self.decided)
+        if decisions is None and self._file is not None:
+            decisions = decisions_on(hardware, self._file.decisions_for(graph))
+            if decisions is None:
+                decisions = next(filter(apply_whole, self._file.older_decisions(hardware)), None)
+        self.decided[hardware] = self._search_once(graph, hardware, search) if decisions is None else decisions
         return self.decided[hardware]
 
-    def _replay_or_search(self, graph: str, hardware: str, search: Search) -> list[Decision]:
+    def _search_once(self, graph: str, hardware: str, search: Search) -> list[Decision]:
         if self._file is None:
             return self._search(graph, hardware, search)
-        if hardware in (recorded := self._file.decisions_for(graph)):
-            return recorded[hardware]
         # One process searches, on a quiet machine, while the others wait for its decisions.
         with self._file.locked():
             if hardware in (recorded := self._file.decisions_for(graph)):
@@ -50,15 +52,13 @@ class Tuner:
                 log.warning("%s has no entry for graph %s, which is left untuned", self._file.path, graph)
             decisions = self._search(graph, hardware, search)
             if self._seconds > 0:
-                self._file.add({"graph": graph, "hardware": hardware, "decisions": decisions})
+                self._file.add(graph, hardware, decisions)
             return decisions
 
     def notice_unapplied(self, decisions: list[Decision]) -> None:
         source = "tuning" if self._file is None else self._file.path
-        for decision in decisions:
-            log.warning(
-                "%s: %r is not a choice for %r here, and is ignored", source, decision["choice"], decision["subject"]
-            )
+        for each in decisions:
+            log.warning("%s: %r is not a choice for %r here, and is ignored", source, each["choice"], each["subject"])
 
     def _search(self, graph: str, hardware: str, search: Search) -> list[Decision]:
         if self._seconds == 0:
@@ -84,17 +84,13 @@ def _progress_bar(seconds: float) -> Iterator[Callable[[], None]]:
 
     def advance() -> None:
         nonlocal count
-        if not sys.stderr.isatty():
-            return
-        count += 1
-        elapsed = min(time.monotonic() - start, seconds)
-        bar = "#" * round(width * elapsed / seconds)
-        sys.stderr.write(f"\rfusile: tuning [{bar:-<{width}}] {elapsed:.0f}/{seconds:g} s, {count} timed")
-        sys.stderr.flush()
+        if sys.stderr.isatty():
+            count, elapsed = count + 1, min(time.monotonic() - start, seconds)
+            bar = f"[{'#' * round(width * elapsed / seconds):-<{width}}] {elapsed:.0f}/{seconds:g} s"
+            print(f"\rfusile: tuning {bar}, {count} timed", end="", file=sys.stderr, flush=True)
 
     try:
         yield advance
     finally:
         if count:
-            sys.stderr.write("\r\033[K")
-            sys.stderr.flush()
+            print("\r\033[K", end="", file=sys.stderr, flush=True)

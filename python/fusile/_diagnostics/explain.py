@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusile import _pytorch
 from fusile._backend import Backend
 from fusile._diagnostics.report import Report
 from fusile._diagnostics.source_lines import lines_of, nodes_at
 from fusile._diagnostics.steps import Call, Kernel, Step
 from fusile._fusile import Function
 from fusile._options import parse_options
+from fusile._pytorch import Run
+from fusile._pytorch.patches import isolated_compilation
+from fusile._pytorch.sizes import has_data_dependent_size
 
 _MEASURED_CALLS = 5
 
@@ -41,7 +43,7 @@ class _Graph:
         inputs = [node for node in self.nodes if node.op == "placeholder"]
         written = {
             position: argument.detach()
-            for position, (node, argument) in enumerate(zip(inputs, arguments, strict=True))
+            for position, (node, argument) in enumerate(zip(inputs, arguments, strict=False))
             if isinstance(argument, torch.Tensor)
             and any(user.op == "call_function" and user.is_impure() for user in node.users)
         }
@@ -60,7 +62,7 @@ class _Recorder(Backend):
         self.obstacles: list[str] = []
         self._measures = measures
 
-    def _adopt(self, module: fx.GraphModule, function: Function, seconds: float) -> _pytorch.Run:
+    def _adopt(self, module: fx.GraphModule, function: Function, seconds: float) -> Run:
         self.graphs.append(_Graph(function, list(module.graph.nodes), seconds))
         return self.graphs[-1] if self._measures else function
 
@@ -79,7 +81,7 @@ def explain(fn: Callable[..., Any], *args: object, measure: bool = False, **comp
     if measure and options.verify:
         raise ValueError("explain cannot measure while the option 'verify' is on.")
     backend = _Recorder(measure)
-    with _pytorch.isolated_compilation(backend):
+    with isolated_compilation(backend):
         torch.compile(fn, backend=backend, **compile_kwargs)(*args)
 
     devices = {fields["device"] for graph in backend.graphs for fields in graph.function.steps} if measure else set()
@@ -100,7 +102,7 @@ def _refusals_of(graph: _Graph) -> Iterator[str]:
 
 def _sizes_depend_on_data(nodes: list[fx.Node]) -> bool:
     values = (each.meta.get("val") for node in nodes for each in (node, *node.all_input_nodes))
-    return any(isinstance(value, torch.Tensor) and _pytorch.has_data_dependent_size(value) for value in values)
+    return any(isinstance(value, torch.Tensor) and has_data_dependent_size(value) for value in values)
 
 
 def _add_steps(steps: list[Step], graph: _Graph, copy_rates: Mapping[str, float]) -> None:
@@ -120,18 +122,9 @@ def _add_steps(steps: list[Step], graph: _Graph, copy_rates: Mapping[str, float]
         if "source" in fields:
             is_guess = _sizes_depend_on_data(nodes)
             bandwidth = fields["bytes"] / seconds / copy_rates[fields["device"]] if seconds and not is_guess else None
-            remarks = [fields["remark"], "its bytes are a guess, since a size depends on data" * is_guess]
-            steps.append(
-                Kernel(
-                    fields["schedule"],
-                    fields["ops"],
-                    fields["source"],
-                    "; ".join(filter(None, remarks)),
-                    fields["knobs"],
-                    bandwidth,
-                    **common,
-                )
-            )
+            guess = "its bytes are a guess, since a size depends on data" * is_guess
+            code = fields["source"], "; ".join(filter(None, [fields["remark"], guess])), fields["knobs"]
+            steps.append(Kernel(fields["schedule"], fields["ops"], *code, bandwidth, **common))
         else:
             steps.append(Call(fields["ops"][0], fields["reason"], **common))
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusile import _pytorch
+from fusile._pytorch.sizes import example_of
+from fusile._pytorch.tensors import is_fake
 
 _MOST_BYTES_KEPT = 64 << 10
 _MOST_NOT_FINITE_KEPT = 16
@@ -60,7 +61,7 @@ def write_reproduction(
 
     def as_input(node: fx.Node, value: object) -> None:
         copies[node] = (
-            graph.placeholder(f"input_{len(inputs)}") if isinstance(value, torch.Tensor) else _pytorch.example_of(value)
+            graph.placeholder(f"input_{len(inputs)}") if isinstance(value, torch.Tensor) else example_of(value)
         )
         inputs.extend([_spelled(value)] if isinstance(value, torch.Tensor) else [])
 
@@ -85,12 +86,12 @@ def write_reproduction(
 
 
 def _spelled(tensor: torch.Tensor) -> str:
-    is_traced = _pytorch.is_fake(tensor)
+    is_traced = is_fake(tensor)
     if not is_traced and tensor.nbytes <= _MOST_BYTES_KEPT:
         torch.save(tensor, file := io.BytesIO())
         return f"saved({base64.b64encode(file.getvalue()).decode()!r})"
     least, most, not_finite = (0, 1, {}) if is_traced else _summary_of(tensor.double())
-    size, stride = (tuple(map(_pytorch.example_of, numbers)) for numbers in (tensor.shape, tensor.stride()))
+    size, stride = (tuple(map(example_of, numbers)) for numbers in (tensor.shape, tensor.stride()))
     return f"like({size}, {stride}, {tensor.dtype}, {str(tensor.device)!r}, {least}, {most}, {not_finite})"
 
 

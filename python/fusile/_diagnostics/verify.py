@@ -1,4 +1,4 @@
-"""The option `verify`: holds each kernel to ATen on the tensors that it is really given.
+"""The option `verify`: compares each kernel's results with ATen's, on the tensors that it is really given.
 
 The program shows every value of the ATen graph that it leaves in memory. ATen computes each again from the values that
 were shown before it, so an error is laid at the kernel that made it, and rounding does not add up from one to the next.
@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusile._diagnostics.ancestors import ancestors_of
 from fusile._diagnostics.reproduction import write_reproduction
 from fusile._diagnostics.source_lines import lines_of, nodes_at
 from fusile._fusile import Function, Importer, Value
@@ -50,7 +49,7 @@ class Verifier:
 
     def __call__(self, arguments: list[Any]) -> object:
         placeholders = self._module.graph.find_nodes(op="placeholder")
-        known: _Known = {node: _kept(argument) for node, argument in zip(placeholders, arguments, strict=True)}
+        known: _Known = {node: _kept(argument) for node, argument in zip(placeholders, arguments, strict=False)}
         steps = self.function.steps
 
         def inspect(step: int, probe: int, actual: torch.Tensor) -> None:
@@ -63,7 +62,7 @@ class Verifier:
             return self.function.call_observed(arguments, inspect)[0]
 
     def _check(self, step: int, kernel: dict[str, Any], node: fx.Node, actual: torch.Tensor, known: _Known) -> None:
-        ancestors = ancestors_of([node], known)
+        ancestors = _ancestors_of(node, known)
         if obstacle := next((each for each in ancestors if not _can_be_repeated(each)), None):
             return self._skip(node, f"ATen cannot repeat {obstacle.target}")
         values = self._evaluate(ancestors, known, lambda value: value)
@@ -114,6 +113,16 @@ class Verifier:
             )
             values[node] = function(*arguments, **keywords)
         return values
+
+
+def _ancestors_of(result: fx.Node, known: _Known) -> list[fx.Node]:
+    """The result and the nodes that lead to it from those that are known, in order."""
+    ancestors, pending = {result}, [result]
+    while pending:
+        fresh = {each for each in pending.pop().all_input_nodes if each not in known and each not in ancestors}
+        ancestors |= fresh
+        pending += fresh
+    return sorted(ancestors)
 
 
 def _kept(value: object) -> object:

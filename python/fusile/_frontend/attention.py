@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.nn.functional import scaled_dot_product_attention
 
-from fusile._pytorch import is_known
+from fusile._pytorch.sizes import is_known
 
 
 def _contiguous_along_keys(mask: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusile import _pytorch
+from fusile._pytorch import Run
+from fusile._pytorch.retracing import differ_only_in_layout, tracing_like
+from fusile._pytorch.tensors import materialise
+from fusile._pytorch.unused_outputs import autograd_node_of, size_node
 
 aten = torch.ops.aten
 
@@ -23,19 +26,24 @@ class Backward:
     """`gradients` are positions among the module's inputs. `build` compiles a version of the module."""
 
     def __init__(
-        self, module: fx.GraphModule, gradients: Sequence[int], build: Callable[[fx.GraphModule], _pytorch.Run]
+        self, module: fx.GraphModule, gradients: Sequence[int], build: Callable[[fx.GraphModule], Run]
     ) -> None:
         self._boxed_call = True
         self._module = module
         self._gradients = gradients
         self._build = build
-        self._compiled: dict[tuple[int, ...], _pytorch.Run] = {}
+        self._compiled: dict[tuple[int, ...], Run] = {}
         self._uncompiled = functools.lru_cache(maxsize=256)(functools.partial(_without_gradients, module, gradients))
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, arguments: list[Any]) -> object:
+        # Nothing guards a gradient against being a lazily negated view.
+        for position in self._gradients:
+            if isinstance(arguments[position], torch.Tensor):
+                arguments[position] = materialise(arguments[position])
         return self.version(tuple(position for position in self._gradients if arguments[position] is None))(arguments)
 
-    def version(self, missing: tuple[int, ...]) -> _pytorch.Run:
+    def version(self, missing: tuple[int, ...]) -> Run:
         if missing not in self._compiled:
             if len(self._compiled) == _MOST_COMPILED:
                 return lambda arguments: self._uncompiled(missing)(*arguments)
@@ -78,8 +86,8 @@ def _absent_nodes(graph: fx.Graph, missing: set[fx.Node], gradients: set[fx.Node
     candidates = _downstream(graph, missing) - live - {graph.output_node()}
     # Effects must happen, and only a tensor can be replaced by zeros.
     live |= {node for node in candidates - missing if node.is_impure() or not _holds_tensors(node)}
-    running = set(map(_pytorch.autograd_node_of, live))
-    return {node for node in candidates if node in missing or _pytorch.autograd_node_of(node) not in running}
+    running = set(map(autograd_node_of, live))
+    return {node for node in candidates if node in missing or autograd_node_of(node) not in running}
 
 
 def _holds_tensors(node: fx.Node) -> bool:
@@ -92,7 +100,7 @@ def _do_without(node: fx.Node, absent: set[fx.Node]) -> None:
     present = [operand for operand in node.all_input_nodes if operand not in absent]
     if node.target is aten.add.Tensor and not node.kwargs and len(present) == 1 and len(node.all_input_nodes) == 2:
         total, term = node.meta["val"], present[0].meta["val"]
-        if _pytorch.differ_only_in_layout(term, total) and str(term.stride()) == str(total.stride()):
+        if differ_only_in_layout(term, total) and str(term.stride()) == str(total.stride()):
             node.replace_all_uses_with(present[0])
             node.graph.erase_node(node)
             return
@@ -103,10 +111,10 @@ def _do_without(node: fx.Node, absent: set[fx.Node]) -> None:
 
 
 def _zeros_like(graph: fx.Graph, value: torch.Tensor) -> fx.Node:
-    layout = tuple([_pytorch.size_node(graph, each) for each in numbers] for numbers in (value.shape, value.stride()))
+    layout = tuple([size_node(graph, each) for each in numbers] for numbers in (value.shape, value.stride()))
     empty = graph.call_function(aten.empty_strided.default, layout, {"dtype": value.dtype, "device": value.device})
     zeros = graph.call_function(aten.zero.default, (empty,))
-    with _pytorch.tracing_like([value]) as retrace:
+    with tracing_like([value]) as retrace:
         for node in (empty, zeros):
             retrace(node, value.new_empty_strided, (value.shape, value.stride()), {})
     return zeros

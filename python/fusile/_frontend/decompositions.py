@@ -7,31 +7,19 @@ import torch
 from torch import fx
 
 from fusile._frontend import random
-from fusile._frontend.pad_dots import ALIGNED_PRODUCTS
 from fusile._frontend.strides import EXACT_STRIDES, STRIDE_CORRECTIONS
-from fusile._pytorch import decompositions_of, has_data_dependent_size, has_higher_order_operator, is_known
+from fusile._pytorch.calls import operators
+from fusile._pytorch.sizes import has_data_dependent_size, is_known
+from fusile._pytorch.tracing import decompositions_of, has_higher_order_operator
 
 aten = torch.ops.aten
 
 # PyTorch's own decompositions, where they keep eager's values, strides and errors, and need only generated operators.
-LONG_TAIL = [
-    aten._chunk_cat.default,
-    aten._unsafe_masked_index.default,
-    aten._unsafe_masked_index_put_accumulate.default,
-    aten.block_diag.default,
-    aten.diag_embed.default,
-    aten.dist.default,
-    aten.im2col.default,
-    aten.linalg_cross.default,
-    aten.norm.ScalarOpt_dim,
-    aten.renorm.default,
-    aten.rot90.default,
-    aten.soft_margin_loss.default,
-    aten.soft_margin_loss_backward.default,
-    aten.special_entr.default,
-    aten.trace.default,
-    aten.unfold_backward.default,
-]
+LONG_TAIL = operators(
+    "_chunk_cat _unsafe_masked_index _unsafe_masked_index_put_accumulate block_diag diag_embed dist im2col "
+    "linalg_cross norm.ScalarOpt_dim renorm rot90 soft_margin_loss soft_margin_loss_backward special_entr trace "
+    "unfold_backward"
+)
 
 
 def _with_wide_statistics(op: Any) -> Callable[..., object]:
@@ -67,6 +55,5 @@ def decompositions_for(module: fx.GraphModule, eager_random: bool) -> dict[Any, 
         # Only the overload with a message counts as having an effect.
         aten._assert_async.default: lambda x: aten._assert_async.msg(x, "Expected a nonzero value, but got zero"),
         **decompositions_of(LONG_TAIL),
-        **ALIGNED_PRODUCTS,
         **({} if eager_random else random.DECOMPOSITIONS),
     }

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusile import _pytorch
 from fusile._fusile import OverlapError, obstacle_on_gpu
+from fusile._pytorch import is_saving
+from fusile._pytorch.tensors import is_fake, placement_of, storage_of
+from fusile._pytorch.tracing import Traced
 
 log = logging.getLogger("fusile")
 
@@ -33,9 +35,9 @@ def uncompiled(module: fx.GraphModule, reason: str) -> Callable[..., Any]:
     return module.forward
 
 
-def unless_inputs_overlap(traced: _pytorch.Traced, module: fx.GraphModule) -> Callable[..., Any]:
+def unless_inputs_overlap(traced: Traced, module: fx.GraphModule) -> Callable[..., Any]:
     """Tracing has lost the order of reads and writes, which matters if a call's inputs overlap in a new way."""
-    if not traced.writes or _pytorch.is_saving():
+    if not traced.writes or is_saving():
         return traced.run
     traced_sharing: list[object] = []
 
@@ -45,7 +47,7 @@ def unless_inputs_overlap(traced: _pytorch.Traced, module: fx.GraphModule) -> Ca
         return module.forward
 
     def run(*arguments: Any) -> Any:
-        if traced.merges_inputs and not any(map(_pytorch.is_fake, arguments)):
+        if traced.merges_inputs and not any(map(is_fake, arguments)):
             sharing = _sharing_of(arguments)
             traced_sharing[:] = traced_sharing or sharing
             if sharing != traced_sharing:
@@ -64,9 +66,6 @@ def _sharing_of(arguments: Sequence[Any]) -> list[object]:
     groups: dict[int, list[tuple[int, torch.Tensor]]] = {}
     for position, argument in enumerate(arguments):
         if isinstance(argument, torch.Tensor) and argument.layout == torch.strided:
-            groups.setdefault(_pytorch.storage_of(argument), []).append((position, argument))
-    return [
-        [(position, _pytorch.placement_of(tensor)) for position, tensor in group]
-        for group in groups.values()
-        if len(group) > 1
-    ]
+            groups.setdefault(storage_of(argument), []).append((position, argument))
+    shared = (group for group in groups.values() if len(group) > 1)
+    return [[(position, placement_of(tensor)) for position, tensor in group] for group in shared]

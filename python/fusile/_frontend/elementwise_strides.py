@@ -4,87 +4,24 @@ Tracing often makes those up. They address nothing, but they can decide the orde
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from fusile._pytorch import POINTWISE, is_static, positional_names
+from fusile._fusile import strides_of_copy, strides_of_loop
+from fusile._pytorch.sizes import is_static
+from fusile._pytorch.tracing import POINTWISE, positional_names
 
 aten = torch.ops.aten
 
-
-class _Layout(NamedTuple):
-    sizes: Sequence[int]
-    strides: Sequence[int]
-
-    @staticmethod
-    def of(tensor: torch.Tensor) -> "_Layout":
-        return _Layout(tuple(tensor.shape), tensor.stride())
-
-    @staticmethod
-    def packed(sizes: Sequence[int], order: Sequence[int]) -> "_Layout":
-        """Here an order starts at the innermost dimension."""
-        strides, step = [0] * len(sizes), 1
-        for dim in order:
-            strides[dim], step = step, step * sizes[dim]
-        return _Layout(sizes, tuple(strides))
-
-    def is_packed(self, order: Sequence[int]) -> bool:
-        pairs = zip(self.sizes, self.strides, self.packed(self.sizes, order).strides, strict=True)
-        return all(size == 1 or stride == packed for size, stride, packed in pairs)
-
-    def is_dense(self) -> bool:
-        return self.is_packed(sorted(range(len(self.sizes)), key=self.strides.__getitem__))
-
-    def strides_across(self, sizes: Sequence[int]) -> list[int]:
-        added = len(sizes) - len(self.sizes)
-        return [0] * added + [stride * (own == size) for own, stride, size in zip(*self, sizes[added:], strict=True)]
+_Layout = tuple[Sequence[int], Sequence[int]]
 
 
-def _row_major(rank: int) -> list[int]:
-    return list(reversed(range(rank)))
+def _layout_of(tensor: torch.Tensor) -> _Layout:
+    return tuple(tensor.shape), tensor.stride()
 
 
-def _sorted_by_strides(sizes: Sequence[int], operands: Sequence[_Layout]) -> _Layout:
-    """The first operand that can tell two dimensions apart orders them.
-
-    That is no total order, so the algorithm matters: an insertion sort that passes over undecided pairs.
-    """
-    all_strides = [operand.strides_across(sizes) for operand in operands]
-
-    def compare(inner: int, outer: int) -> int:
-        for strides in all_strides:
-            if strides[inner] and strides[outer] and (strides[inner] != strides[outer] or sizes[inner] > sizes[outer]):
-                return strides[inner] - strides[outer] or 1
-        return 0
-
-    order = _row_major(len(sizes))
-    for start in range(1, len(order)):
-        moving = start
-        for other in reversed(range(start)):
-            verdict = compare(order[other], order[moving])
-            if verdict < 0:
-                break
-            if verdict > 0:
-                order[other], order[moving], moving = order[moving], order[other], other
-    return _Layout.packed(sizes, order)
-
-
-def _of_copy(source: _Layout) -> _Layout:
-    return source if source.is_dense() else _sorted_by_strides(source.sizes, [source])
-
-
-def _of_loop(sizes: Sequence[int], operands: Sequence[_Layout]) -> _Layout:
-    if all(operand.sizes == sizes for operand in operands):
-        for order in [_row_major(len(sizes))] + [[1, 3, 2, 0]] * (len(sizes) == 4):
-            if all(operand.is_packed(order) for operand in operands):
-                return _Layout.packed(sizes, order)
-        if len(set(operands)) == 1 and operands[0].is_dense():
-            return operands[0]
-    return _sorted_by_strides(sizes, operands)
-
-
-def _looped(result: torch.Tensor, arguments: dict[str, Any]) -> _Layout:
+def _looped(result: torch.Tensor, arguments: dict[str, Any]) -> list[int]:
     tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
     numbers = [arguments[name] for name in ("self", "other") if name in arguments and name not in tensors]
     common = result.dtype
@@ -94,18 +31,17 @@ def _looped(result: torch.Tensor, arguments: dict[str, Any]) -> _Layout:
     def operand(name: str, tensor: torch.Tensor) -> _Layout:
         # The CPU's loops convert nothing, so an operand of another type is copied first. `where` always does that.
         is_copied = tensor.dtype != common and name != "condition" and (result.is_cpu or "condition" in tensors)
-        return _of_copy(_Layout.of(tensor)) if is_copied else _Layout.of(tensor)
+        return (tuple(tensor.shape), strides_of_copy(_layout_of(tensor))) if is_copied else _layout_of(tensor)
 
-    scalars = [_Layout((), ())] * len(numbers)
-    return _of_loop(tuple(result.shape), [*map(operand, tensors, tensors.values()), *scalars])
-
-
-def _copied(_: torch.Tensor, arguments: dict[str, Any]) -> _Layout:
-    return _of_copy(_Layout.of(arguments["self"]))
+    return strides_of_loop(tuple(result.shape), [*map(operand, tensors, tensors.values()), *[((), ())] * len(numbers)])
 
 
-def _contiguous(result: torch.Tensor, _: dict[str, Any]) -> _Layout:
-    return _Layout.packed(result.shape, _row_major(result.dim()))
+def _copied(_: torch.Tensor, arguments: dict[str, Any]) -> list[int]:
+    return strides_of_copy(_layout_of(arguments["self"]))
+
+
+def _contiguous(result: torch.Tensor, _: dict[str, Any]) -> list[int]:
+    return strides_of_loop(tuple(result.shape), [])
 
 
 # Tracing has these right, or eager makes them of several loops.
@@ -113,7 +49,7 @@ _LEFT_AS_TRACED = (aten.clone, aten.frexp, aten.isinf, aten.ldexp, aten.mvlgamma
 # Elementwise in eager, though PyTorch does not tag them so.
 _UNTAGGED = [aten.floor_divide.default, aten.floor_divide.Scalar, aten.hardswish.default]
 
-_RULES: dict[Any, Callable[[torch.Tensor, dict[str, Any]], _Layout]] = {
+_RULES: dict[Any, Callable[[torch.Tensor, dict[str, Any]], list[int]]] = {
     **{op: _looped for op in POINTWISE + _UNTAGGED if op.overloadpacket not in _LEFT_AS_TRACED},
     **{op.default: _copied for op in (aten.deg2rad, aten.flip, aten.hardtanh, aten.nan_to_num, aten.rad2deg)},
     aten.masked_fill.Scalar: _contiguous,
@@ -131,8 +67,8 @@ def may_be_mistraced(arguments: Sequence[object]) -> bool:
     sizes = [size for tensor in tensors for size in tensor.shape]
     if not all(type(size) is int for size in sizes) or 1 not in sizes or 0 in sizes or not all(map(is_static, tensors)):
         return False
-    return any(_Layout.of(tensor).strides != _contiguous(tensor, {}).strides for tensor in tensors)
+    return any(list(tensor.stride()) != _contiguous(tensor, {}) for tensor in tensors)
 
 
 def eager_strides(op: Any, arguments: Sequence[object], result: torch.Tensor) -> Sequence[int]:
-    return _RULES[op](result, dict(zip(positional_names(op), arguments, strict=False))).strides
+    return tuple(_RULES[op](result, dict(zip(positional_names(op), arguments, strict=False))))

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusile import _pytorch
+from fusile._pytorch.calls import custom_operator
+from fusile._pytorch.patches import tracing_exactly
+from fusile._pytorch.retracing import differ_only_in_layout, map_arguments, tracing_like
 
 aten = torch.ops.aten
 
@@ -23,14 +25,14 @@ def map_promised(node: fx.Node, convert: Callable[[fx.Node, torch.Tensor | None]
     promises = node.meta.get(_PROMISES)
     if promises is None:
         return fx.map_arg((node.args, node.kwargs), lambda argument: convert(argument, None))
-    return _pytorch.map_arguments(node, lambda path, argument: convert(argument, promises.get(path)))
+    return map_arguments(node, lambda path, argument: convert(argument, promises.get(path)))
 
 
 def run_graph_pass(module: fx.GraphModule, graph_pass: GraphPass) -> fx.GraphModule:
     """The module after the pass, with an up-to-date traced value in every node."""
     inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     output_count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
-    tracing = _pytorch.tracing_like([node.meta.get("val") for node in module.graph.nodes])
+    tracing = tracing_like([node.meta.get("val") for node in module.graph.nodes])
     promises = _record_promises(module.graph)
 
     returned = graph_pass(module)
@@ -48,7 +50,7 @@ def run_graph_pass(module: fx.GraphModule, graph_pass: GraphPass) -> fx.GraphMod
     for node, value in zip(placeholders, inputs, strict=True):
         node.meta["val"] = value
     _restore_promises(module.graph, promises)
-    with tracing as retrace:
+    with tracing as retrace, tracing_exactly():
         for node in module.graph.nodes:
             _retrace(module, node, retrace)
     return module
@@ -56,7 +58,7 @@ def run_graph_pass(module: fx.GraphModule, graph_pass: GraphPass) -> fx.GraphMod
 
 def _promisee(node: fx.Node) -> object:
     """Whoever depends on the layout of the node's arguments: the caller, a custom operator, or nobody."""
-    return "caller" if node.op == "output" else _pytorch.custom_operator(node)
+    return "caller" if node.op == "output" else custom_operator(node)
 
 
 def _record_promises(graph: fx.Graph) -> dict[object, list[dict[object, torch.Tensor]]]:
@@ -70,7 +72,7 @@ def _record_promises(graph: fx.Graph) -> dict[object, list[dict[object, torch.Te
 
 def _traced_tensors(node: fx.Node) -> dict[object, torch.Tensor]:
     traced: dict[object, object] = {}
-    _pytorch.map_arguments(node, lambda path, argument: traced.setdefault(path, argument.meta.get("val")))
+    map_arguments(node, lambda path, argument: traced.setdefault(path, argument.meta.get("val")))
     return {path: value for path, value in traced.items() if isinstance(value, torch.Tensor)}
 
 
@@ -84,15 +86,14 @@ def _restore_promises(graph: fx.Graph, recorded: dict[object, list[dict[object, 
 
 
 def _view_as_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return (tensor if tensor.dtype.itemsize == dtype.itemsize or tensor.stride(-1) == 1 else tensor.contiguous()).view(
-        dtype
-    )
+    can_be_viewed = tensor.dtype.itemsize == dtype.itemsize or tensor.stride(-1) == 1
+    return (tensor if can_be_viewed else tensor.contiguous()).view(dtype)
 
 
 def _retrace(module: fx.GraphModule, node: fx.Node, retrace: Callable[..., None]) -> None:
     def example(argument: fx.Node, promised: torch.Tensor | None) -> object:
         value = argument.meta["val"]
-        return promised if promised is not None and _pytorch.differ_only_in_layout(value, promised) else value
+        return promised if promised is not None and differ_only_in_layout(value, promised) else value
 
     if node.op == "call_method":
         node.op, node.target = "call_function", getattr(torch.Tensor, str(node.target))

@@ -7,11 +7,17 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from fusile import _pytorch
 from fusile._autotune.tuner import Tuner
 from fusile._diagnostics.reproduction import write_reproduction
 from fusile._frontend.graph_pass import map_promised
-from fusile._fusile import Function, Importer, InternalError, Value
+from fusile._fusile import Function, Importer, InternalError, Matmul, Value
+from fusile._options import Debug, Options
+from fusile._pytorch.calls import callee, is_in_flight, prepare_call
+from fusile._pytorch.retracing import differ_only_in_layout
+from fusile._pytorch.sizes import SymbolicSizes, has_data_dependent_size
+from fusile._pytorch.tensors import storage_of
+from fusile._pytorch.tracing import Role
+from fusile._pytorch.writes import written_inputs
 
 
 def _is_literal(node: fx.Node, held: torch.Tensor) -> bool:
@@ -25,14 +31,16 @@ def _is_literal(node: fx.Node, held: torch.Tensor) -> bool:
 
 def _storage_of(value: object) -> int | None:
     is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
-    return _pytorch.storage_of(cast(torch.Tensor, value)) if is_strided else None
+    return storage_of(cast(torch.Tensor, value)) if is_strided else None
 
 
-def _declare_sharing(importer: Importer, graph: fx.Graph, role: _pytorch.Role) -> None:
-    """Which inputs must not share memory, and which outputs do."""
+def _declare_signature(importer: Importer, graph: fx.Graph, role: Role, freezes: bool) -> None:
+    """Which inputs never change, which must not share memory, and which outputs do."""
     inputs = graph.find_nodes(op="placeholder")
     storages = [_storage_of(node.meta.get("val")) for node in inputs]
-    written = _pytorch.written_inputs(graph) | {inputs[position] for position in role.written_afterwards}
+    written = written_inputs(graph) | {inputs[position] for position in role.written_afterwards}
+    if freezes and role.weights is not None:
+        importer.freeze({position for position in role.weights if inputs[position] not in written})
     # A backward cannot be left to eager, so it works on a copy of an input that overlaps one which it writes.
     for position, node in enumerate(inputs if written and not role.gradients else ()):
         if storages[position] is not None and (node.users or node in written):
@@ -53,18 +61,17 @@ def _declare_sharing(importer: Importer, graph: fx.Graph, role: _pytorch.Role) -
 
 def compile_graph(
     module: fx.GraphModule,
-    role: _pytorch.Role,
-    schedule_seed: int | None = None,
-    schedule_kind: str = "",
+    role: Role,
+    options: Options,
+    debug: Debug,
     tuner: Tuner | None = None,
-    matmul: str = "auto",
     watch: Callable[[Importer, dict[fx.Node, Any]], None] | None = None,
 ) -> Function:
     """Reports know a node by its position in the graph. `watch` sees what each became, before that is compiled."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    sizes = _pytorch.SymbolicSizes()
+    sizes = SymbolicSizes()
     inputs = [sizes.traced(node.meta.get("val", ...)) for node in placeholders]
-    importer = Importer(sizes.describe, inputs, matmul, tuner is not None)
+    importer = Importer(sizes.describe, inputs)
     values: dict[fx.Node, Any] = dict(zip(placeholders, importer.inputs, strict=True))
     laid_out: dict[tuple[fx.Node, int], Value | None] = {}
 
@@ -76,8 +83,8 @@ def compile_graph(
         return laid_out[key] or values[node]
 
     def resolve_output(node: fx.Node, promised: torch.Tensor | None) -> Any:
-        if promised is not None and not _pytorch.differ_only_in_layout(node.meta["val"], promised):
-            if _pytorch.has_data_dependent_size(promised):
+        if promised is not None and not differ_only_in_layout(node.meta["val"], promised):
+            if has_data_dependent_size(promised):
                 return values[node]  # a node that the pass made anew has given that size another name
             raise ValueError(f"graph_pass replaced the output {promised} with {node.meta['val']}.")
         return resolve(node, promised)
@@ -89,9 +96,9 @@ def compile_graph(
         example = node.meta.get("val", ...)
         is_sequence = isinstance(example, list | tuple)
         # An opaque result is never read, not even to copy it into the layout that it was traced with.
-        describe = (lambda _: ...) if _pytorch.is_in_flight(node) else sizes.traced
+        describe = (lambda _: ...) if is_in_flight(node) else sizes.traced
         results = importer.call(
-            *_pytorch.prepare_call(node.target, arguments, keywords),
+            *prepare_call(node.target, arguments, keywords),
             [describe(item) for item in (example if is_sequence else [example])],
             is_sequence,
             sizes.bound_by(node),
@@ -104,7 +111,7 @@ def compile_graph(
             return held
         if not _is_literal(node, held):
             return importer.constant(held, sizes.traced(held))
-        make = _pytorch.callee(torch.ops.aten.scalar_tensor.default)
+        make = callee(torch.ops.aten.scalar_tensor.default)
         options = {"dtype": held.dtype, "device": held.device}
         return importer.call(make, (held.tolist(),), options, [sizes.traced(held)], False, [])[0]
 
@@ -122,7 +129,9 @@ def compile_graph(
         elif node.op not in ("placeholder", "output"):
             raise NotImplementedError(f"Fusile cannot compile a graph with a {node.op} node: {node.format_node()}")
     (outputs,), _ = map_promised(module.graph.output_node(), resolve_output)
-    _declare_sharing(importer, module.graph, role)
+    _declare_signature(importer, module.graph, role, options.freeze)
     if watch:
         watch(importer, values)
-    return importer.compile(list(outputs), schedule_seed, schedule_kind, tuner)
+    return importer.compile(
+        list(outputs), Matmul[options.matmul.upper()], tuner, debug.schedule_seed, debug.schedule_kind
+    )

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 aten = torch.ops.aten
 
@@ -22,9 +21,7 @@ def _draw_seeds(count: int, device: torch.device) -> torch.Tensor:
     return torch.randint(-(2**63), 2**63 - 1, [count], device=device)
 
 
-def _empty(
-    seed: torch.Tensor, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, *_: object
-) -> torch.Tensor:
+def _empty(seed: torch.Tensor, size: list[int], stride: list[int], dtype: torch.dtype, *_: object) -> torch.Tensor:
     return seed.new_empty_strided(size, stride, dtype=dtype)
 
 
@@ -51,12 +48,11 @@ for _name, _number, _fill in [
     torch.library.register_fake(f"fusile::{_name}", _empty, lib=_library)
 
 ops = torch.ops.fusile
-SEEDS = ops.seeds.default
 
 
 def _draw(op: Any, like: torch.Tensor, a: float, b: float, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Random numbers with the sizes, strides and device of `like`, which has no gaps."""
-    numbers: torch.Tensor = op(SEEDS(1, like.device), like.shape, like.stride(), dtype or like.dtype, a, b)
+    numbers: torch.Tensor = op(ops.seeds.default(1, like.device), like.shape, like.stride(), dtype or like.dtype, a, b)
     return numbers
 
 
@@ -75,17 +71,12 @@ def _like(op: Any, x: torch.Tensor, a: Any, b: Any, generator: object = None, **
     if generator is not None or options.get("pin_memory"):
         return NotImplemented
     like = torch.empty_like(x, **options)
+    if not _are_numbers(a, b) or not _suits(like, _INTEGERS if op is ops.integer else _FLOATS):
+        return NotImplemented
     if op is ops.integer:
-        limits = torch.iinfo(like.dtype) if _suits(like, _INTEGERS) else None
-        is_valid = (
-            limits is not None and _are_numbers(a, b) and limits.min <= a < b <= limits.max + 1 and b - a <= 2**40
-        )
+        is_valid = torch.iinfo(like.dtype).min <= a < b <= torch.iinfo(like.dtype).max + 1 and b - a <= 2**40
     else:
-        is_valid = (
-            _suits(like)
-            and _are_numbers(a, b)
-            and (b >= 0 if op is ops.normal else 0 <= b - a <= torch.finfo(like.dtype).max)
-        )
+        is_valid = b >= 0 if op is ops.normal else 0 <= b - a <= torch.finfo(like.dtype).max
     return _draw(op, like, a, b) if is_valid else NotImplemented
 
 
@@ -94,21 +85,13 @@ def _sized(op: Any, size: Sequence[int], a: Any, b: Any, pin_memory: bool | None
 
 
 def _chance(like: torch.Tensor, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
-    return _draw(
-        ops.uniform,
-        torch.empty_like(like, memory_format=memory_format),
-        0,
-        1,
-        torch.promote_types(like.dtype, torch.float32),
-    )
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    return _draw(ops.uniform, torch.empty_like(like, memory_format=memory_format), 0, 1, dtype)
 
 
 def _bernoulli(x: torch.Tensor, p: Any, generator: object = None) -> object:
-    if (
-        generator is not None
-        or not _suits(x, (*_FLOATS, *_INTEGERS, torch.bool))
-        or not (_are_numbers(p) and 0 <= p <= 1)
-    ):
+    is_chance = _are_numbers(p) and 0 <= p <= 1
+    if generator is not None or not is_chance or not _suits(x, (*_FLOATS, *_INTEGERS, torch.bool)):
         return NotImplemented
     return (_chance(x, torch.contiguous_format) < p).to(x.dtype)
 
@@ -138,16 +121,3 @@ DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
     aten.uniform.default: lambda x, low=0, high=1, **options: _like(ops.uniform, x, low, high, **options),
     aten.normal_functional.default: lambda x, mean=0, std=1, **options: _like(ops.normal, x, mean, std, **options),
 }
-
-
-def draw_seeds_together(module: fx.GraphModule) -> None:
-    """Leaves the graph one call of PyTorch's generator for each device."""
-    by_device: dict[Any, list[fx.Node]] = {}
-    for node in module.graph.find_nodes(op="call_function", target=SEEDS):
-        by_device.setdefault(node.args[1], []).append(node)
-    for device, nodes in by_device.items():
-        with module.graph.inserting_before(nodes[0]):
-            seeds = module.graph.call_function(SEEDS, (len(nodes), device))
-        seeds.meta["val"] = nodes[0].meta["val"].new_empty([len(nodes)])
-        for position, node in enumerate(nodes):
-            node.target, node.args = aten.slice_copy.Tensor, (seeds, 0, position, position + 1)

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.fx.passes.split_module import split_module
 
-from fusile import _pytorch
+from fusile._pytorch.streams import on_stream
 
 _Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -24,7 +24,7 @@ class _Stretch(torch.nn.Module):
         self._run, self._stream = run, stream
 
     def forward(self, *arguments: Any) -> Any:
-        with _pytorch.on_stream(self._stream):
+        with on_stream(self._stream):
             return self._run(*arguments)
 
 

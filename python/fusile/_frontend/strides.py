@@ -12,7 +12,10 @@ from typing import Any
 import torch
 
 from fusile._frontend.elementwise_strides import ELEMENTWISE, eager_strides, may_be_mistraced
-from fusile._pytorch import UPSAMPLING, elementwise_order, is_known, suggest_memory_format
+from fusile._pytorch.calls import operators
+from fusile._pytorch.sizes import is_known
+from fusile._pytorch.tensors import elementwise_order, suggest_memory_format
+from fusile._pytorch.whole_operators import UPSAMPLING
 
 aten = torch.ops.aten
 
@@ -21,20 +24,8 @@ aten = torch.ops.aten
 _Layout = Sequence[int] | torch.memory_format
 
 
-def _like_input(tensor: torch.Tensor, *_: object) -> _Layout:
-    return suggest_memory_format(tensor)
-
-
 def _like_input_on_cpu(tensor: torch.Tensor, *_: object) -> _Layout | None:
     return suggest_memory_format(tensor) if tensor.is_cpu else None
-
-
-def _contiguous_on_cpu(tensor: torch.Tensor) -> _Layout | None:
-    return torch.contiguous_format if tensor.is_cpu else None
-
-
-def _contiguous(*_: object) -> _Layout:
-    return torch.contiguous_format
 
 
 def _like_product(left: Any, right: Any, *_: object) -> _Layout | None:
@@ -50,61 +41,27 @@ def _dim_first(tensor: torch.Tensor, dim: int, *_: object) -> _Layout:
 
 # For some operators: from their positional arguments to the layout of the first result, or None if tracing has it.
 _EAGER_LAYOUTS: dict[Callable[..., _Layout | None], list[Any]] = {
-    _like_input: [packet.default for packet in UPSAMPLING],
-    _like_input_on_cpu: [
-        aten._batch_norm_no_update.default,
-        aten._batch_norm_with_update_functional.default,
-        aten._native_batch_norm_legit.no_stats,
-        aten._native_batch_norm_legit_functional.default,
-        aten._native_batch_norm_legit_no_training.default,
-        aten.channel_shuffle.default,
-        aten.native_batch_norm.default,
-        aten.native_group_norm.default,
-        aten.reflection_pad2d.default,
-        aten.reflection_pad3d.default,
-        aten.replication_pad2d.default,
-        aten.replication_pad3d.default,
-    ],
-    _contiguous_on_cpu: [aten.log_sigmoid_forward.default],
-    lambda _, x, *__: _like_input_on_cpu(x): [
-        aten.batch_norm_backward.default,
-        aten.native_batch_norm_backward.default,
-        aten.reflection_pad2d_backward.default,
-        aten.reflection_pad3d_backward.default,
-        aten.replication_pad2d_backward.default,
-        aten.replication_pad3d_backward.default,
-    ],
-    _contiguous: [
-        aten._log_softmax_backward_data.default,
-        aten._softmax_backward_data.default,
-        aten.glu_backward.default,
-        aten.huber_loss_backward.default,
-        aten.mse_loss_backward.default,
-        aten.smooth_l1_loss_backward.default,
-        aten.nll_loss2d_forward.default,
-        aten.normal.Tensor_Tensor,
-        aten.normal.Tensor_float,
-        aten.normal.float_Tensor,
-        aten.pow.Scalar,
-    ],
-    _like_product: [
-        aten.copysign.Tensor,
-        aten.div.Tensor_mode,
-        aten.floor_divide.default,
-        aten.heaviside.default,
-        aten.logaddexp.default,
-        aten.logaddexp2.default,
-        aten.logical_and.default,
-        aten.logical_or.default,
-        aten.logical_xor.default,
-        aten.logit_backward.default,
-        aten.native_dropout_backward.default,
-        aten.polar.default,
-        aten.sigmoid_backward.default,
-        aten.special_xlog1py.default,
-        aten.tanh_backward.default,
-        aten.xlogy.Tensor,
-    ],
+    lambda x, *_: suggest_memory_format(x): [packet.default for packet in UPSAMPLING],
+    _like_input_on_cpu: operators(
+        "_batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit.no_stats "
+        "_native_batch_norm_legit_functional _native_batch_norm_legit_no_training channel_shuffle native_batch_norm "
+        "native_group_norm reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"
+    ),
+    lambda x: torch.contiguous_format if x.is_cpu else None: [aten.log_sigmoid_forward.default],
+    lambda _, x, *__: _like_input_on_cpu(x): operators(
+        "batch_norm_backward native_batch_norm_backward reflection_pad2d_backward reflection_pad3d_backward "
+        "replication_pad2d_backward replication_pad3d_backward"
+    ),
+    lambda *_: torch.contiguous_format: operators(
+        "_log_softmax_backward_data _softmax_backward_data glu_backward huber_loss_backward mse_loss_backward "
+        "smooth_l1_loss_backward nll_loss2d_forward normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor "
+        "pow.Scalar"
+    ),
+    _like_product: operators(
+        "copysign.Tensor div.Tensor_mode floor_divide heaviside logaddexp logaddexp2 logical_and logical_or "
+        "logical_xor logit_backward native_dropout_backward polar sigmoid_backward special_xlog1py tanh_backward "
+        "xlogy.Tensor"
+    ),
     lambda gradient, x, _: _like_product(x, gradient): [aten.threshold_backward.default],
     lambda x, power: _like_product(x, power.contiguous()) if power.is_floating_point() else None: [aten.ldexp.Tensor],
     lambda x, _, dims=(): _like_input_on_cpu(x) if dims else None: [aten.roll.default],

@@ -1,9 +1,8 @@
 """What the nodes of an ATen graph call."""
 
-# mypy: allow-untyped-calls, disable-error-code="attr-defined"
-
 import functools
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,12 +21,22 @@ aten = torch.ops.aten
 
 
 _LAYOUTS = {torch.Tag.flexible_layout: Layout.ANY, torch.Tag.needs_contiguous_strides: Layout.CONTIGUOUS}
+# A capture that fails can leave PyTorch's generator unusable, so only calls that never wait for the GPU are tried.
+_ONLY_QUEUES_WORK = re.compile(
+    r"aten::((add|b|badd|_scaled_|_int_)?b?mm|convolution(_backward)?|_scaled_dot_product_\w+|sort|topk"
+    r"|native_dropout(_backward)?|rand(n|int)?(_like)?|uniform|normal_functional)"
+)
 # A schema gives the defaults of these types as numbers. One that is not listed becomes an opaque argument.
 _ENUM_DEFAULTS: dict[str, dict[object, object]] = {
     "ScalarType": {4: torch.int64},
     "MemoryFormat": {0: torch.contiguous_format},
     "Layout": {0: torch.strided},
 }
+
+
+def operators(names: str) -> list[Any]:
+    """Of ATen's, named as in the compiler's rules: "relu add.Tensor"."""
+    return [operator.attrgetter(name if "." in name else f"{name}.default")(aten) for name in names.split()]
 
 
 @functools.cache
@@ -60,6 +69,7 @@ def callee(target: Any, wrapped: OpOverload | None = None) -> Callee:
         may_alias=sees_storage if is_aten else _maybe_get_opdef(target) is None,
         # `x.set_(y)` and `x.data = y` leave the caller's tensor on the memory of an operand.
         keeps_operands=not is_aten or schema.name in ("aten::set_", "aten::shallow_copy_data_"),
+        only_queues_work=bool(_ONLY_QUEUES_WORK.fullmatch(schema.name)),
     )
 
 
@@ -100,19 +110,18 @@ def prepare_call(target: Any, arguments: Any, keywords: Any) -> tuple[Callee, tu
     if target is torch.ops.prims.convert_element_type.default and len(arguments) == 2:
         return callee(aten._to_copy.default), arguments[:1], {"dtype": arguments[1]}
     wrapped = _wrapped_operator(target, arguments)
-    if wrapped and isinstance(target, auto_functionalize.AutoFunctionalized | auto_functionalize.AutoFunctionalizedV2):
+    if wrapped and isinstance(target, auto_functionalize.AutoFunctionalizedV2):
         rest = dict(keywords)
-        names, _ = auto_functionalize.get_mutable_args(wrapped)
-        bases = rest.pop("_all_bases") if "_all_bases" in rest else [rest.pop(name) for name in names]
+        bases = rest.pop("_all_bases")
         offsets = [getattr(base, "traced_offset", None) for base in bases]
         if bases and all(offsets):
-            return _in_place_callee(wrapped, len(bases), "_all_bases" in keywords), (bases, offsets), rest
+            return _in_place_callee(wrapped, len(bases)), (bases, offsets), rest
     return callee(target, wrapped), arguments, keywords
 
 
 @functools.cache
-def _in_place_callee(op: OpOverload, base_count: int, has_views: bool) -> Callee:
-    """Undoes the functional wrapper of a mutating operator. With `has_views`, keywords say which parts of the bases."""
+def _in_place_callee(op: OpOverload, base_count: int) -> Callee:
+    """Undoes the functional wrapper of a mutating operator. Keywords say which parts of the bases it writes to."""
     names, types = auto_functionalize.get_mutable_args(op)
     layout = _layout(op)
 
@@ -122,28 +131,17 @@ def _in_place_callee(op: OpOverload, base_count: int, has_views: bool) -> Callee
                 view.storage_offset += int(bases[view.base_index].storage_offset()) - traced_offsets[view.base_index]
             return view.regenerate_view(bases)
 
-        if has_views:
-            views = auto_functionalize.read_view_information_from_args(names, types, keywords, bases)
-            mutated = pytree.tree_map_only(auto_functionalize.ViewInfo, regenerate, views)
-        else:
-            mutated = dict(zip(names, bases, strict=True))
-        result = (_call_with_contiguous if layout == Layout.CONTIGUOUS else _call)(op, mutated, keywords)
+        views = auto_functionalize.read_view_information_from_args(names, types, keywords, bases)
+        mutated = pytree.tree_map_only(auto_functionalize.ViewInfo, regenerate, views)
+        is_strict = layout == Layout.CONTIGUOUS
+        stand_ins = pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, mutated) if is_strict else mutated
+        result = op(**stand_ins, **keywords)
+        for tensor, stand_in in zip(*map(pytree.tree_leaves, (mutated, stand_ins)), strict=True) if is_strict else ():
+            if tensor is not stand_in:
+                tensor.copy_(stand_in)
         return result if isinstance(result, tuple) else (result,)
 
     return Callee(str(op), run, operand_layout=layout, may_alias=False, overwritten_count=base_count)
-
-
-def _call(op: OpOverload, mutated: dict[str, Any], keywords: dict[str, Any]) -> object:
-    return op(**mutated, **keywords)
-
-
-def _call_with_contiguous(op: OpOverload, mutated: dict[str, Any], keywords: dict[str, Any]) -> object:
-    stand_ins = pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, mutated)
-    result = _call(op, stand_ins, keywords)
-    for tensor, stand_in in zip(pytree.tree_leaves(mutated), pytree.tree_leaves(stand_ins), strict=True):
-        if tensor is not stand_in:
-            tensor.copy_(stand_in)
-    return result
 
 
 def _default(argument: Any) -> object:

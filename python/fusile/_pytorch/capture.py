@@ -1,15 +1,16 @@
 """CUDA graphs, captured through PyTorch so that its allocator and its generators take part."""
 
-# mypy: allow-untyped-calls, disable-error-code="attr-defined"
-
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
+
+from fusile._pytorch.patches import listen_to_record_stream
+from fusile._pytorch.tensors import storage_of
 
 DEVICE_TYPE = "cuda"
 
@@ -50,27 +51,43 @@ def capture(
     return graph.replay, results
 
 
-def holders_of(storage: torch.UntypedStorage) -> int:
-    """Its tensors, and the references to it. Python has only one object for each storage."""
-    count: int = torch._C._storage_Use_Count(storage._cdata)
-    return count + sys.getrefcount(storage)
+class Lease:
+    """The memory of a recording's results, which callers hold from one replay until they drop them."""
+
+    def __init__(self, results: list[torch.Tensor]) -> None:
+        self._storages = {storage_of(each): each.untyped_storage() for each in results}
+        self._at_rest = self._state()
+        # The other streams that may still be reading a result.
+        self.readers: set[torch.Stream] = set()
+        _leases.update(dict.fromkeys(self._storages, self))
+        if results:
+            listen_to_record_stream(_note_reader)
+
+    def renew(self) -> bool:
+        """Whether all results are gone, and none was resized. If so, the current stream waits for their readers."""
+        pairs = zip(self._state(), self._at_rest, strict=True)
+        is_free = all(address == recorded and holders <= own for (address, holders), (recorded, own) in pairs)
+        while is_free and self.readers:
+            reader = self.readers.pop()
+            torch.accelerator.current_stream(reader.device).wait_stream(reader)
+        return is_free
+
+    def _state(self) -> list[tuple[int, int]]:
+        """A storage is held by its tensors, and by references to its one Python object."""
+        storages = self._storages.values()
+        return [
+            (each.data_ptr(), torch._C._storage_Use_Count(each._cdata) + sys.getrefcount(each)) for each in storages
+        ]
 
 
-def on_record_stream(listener: Callable[[torch.Tensor, torch.Stream], None]) -> object:
-    """Has `listener` told of each call of `record_stream`, for as long as the result lives."""
-
-    def record_stream(keys: Any, tensor: torch.Tensor, stream: torch.Stream) -> None:
-        if type(tensor) is torch.Tensor or isinstance(tensor, torch.nn.Parameter):
-            listener(tensor, stream)
-        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-        torch.ops.aten.record_stream.default.redispatch(keys & below, tensor, stream)
-
-    # Every call passes this key, at which the operator has no kernel to replace.
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("record_stream", torch._dynamo.disable(record_stream), "BackendSelect", with_keyset=True)
-    return library
+_leases = weakref.WeakValueDictionary[int, Lease]()
 
 
-def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
+def is_lent(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and storage_of(tensor) in _leases
+
+
+def _note_reader(tensor: torch.Tensor, stream: torch.Stream) -> None:
+    """PyTorch's allocator heeds `record_stream` when memory is freed, which that of a lent result never is."""
+    if is_lent(tensor):
+        _leases[storage_of(tensor)].readers.add(stream)

@@ -4,8 +4,6 @@ Tracing undoes `expand` and `unfold` by summing, so a write through such a view 
 infinity would become NaN. Here it is made through `as_strided` instead.
 """
 
-# mypy: allow-untyped-calls, disable-error-code="attr-defined"
-
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -59,7 +57,7 @@ def refuse_unless_traceable(op: Any, targets: Sequence[torch.Tensor], arguments:
         is_foreach = op.__name__.startswith("_foreach")
         own = [each[position] if is_foreach and isinstance(each, list | tuple) else each for each in args]
         operands = [each for each in pytree.tree_leaves((own, kwargs)) if _is_traced(each)]
-        meets_itself = _repeats(target) if source is None else _may_overlap_itself(target)
+        meets_itself = _repeats(target) if source is None else _may_overlap_itself(target, _long_dims(target))
         shares = sum(storage_of(each.elem) == storage_of(target.elem) for each in operands) > 1
         if meets_itself and (op.overloadpacket not in _FILLS or shares):
             raise UntraceableWriteError(f"{op} writes to a tensor whose elements share memory")
@@ -81,19 +79,15 @@ def write_through_copies(
             copies[id(source)] = source, _flat_copy(source)
         pairs = zip(target.shape, target.stride(), strict=True)
         sizes = [torch.sym_min(size, 1) if is_known(stride == 0) else size for size, stride in pairs]
-        view = copies[id(source)][1].as_strided(
-            sizes, target.stride(), target.storage_offset() - source.storage_offset()
-        )
+        offset = target.storage_offset() - source.storage_offset()
+        view = copies[id(source)][1].as_strided(sizes, target.stride(), offset)
         view._fusile_source = None
         stand_ins[id(target)], originals[id(view)] = view, target
     args, kwargs = pytree.tree_map(lambda each: stand_ins.get(id(each), each), (args, kwargs))
     result = op(*args, **kwargs)
     for source, memory in copies.values():
-        source.copy_(
-            memory.view(source.shape)
-            if is_contiguous_or_false(source)
-            else memory.as_strided(source.shape, source.stride())
-        )
+        is_flat = is_contiguous_or_false(source)
+        source.copy_(memory.view(source.shape) if is_flat else memory.as_strided(source.shape, source.stride()))
     return pytree.tree_map(lambda each: originals.get(id(each), each), result)
 
 
@@ -112,9 +106,7 @@ def _is_traced(value: object) -> bool:
 
 def _long_dims(tensor: torch.Tensor) -> list[tuple[int, int]]:
     """The size and the stride of each dimension that may have several elements."""
-    return [
-        (size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if not is_known(size <= 1)
-    ]
+    return [dim for dim in zip(tensor.shape, tensor.stride(), strict=True) if not is_known(dim[0] <= 1)]
 
 
 def _reach_of(tensor: torch.Tensor) -> int:
@@ -126,19 +118,13 @@ def _repeats(tensor: torch.Tensor) -> bool:
     """Whether elements seem to share memory at the example's sizes. It adds no guard."""
     if has_free_unbacked_symbols(tensor):
         return any(is_known(stride == 0) for _, stride in _long_dims(tensor))
-    reach = 1
-    for stride, size in sorted(
-        cast(Any, (example_of(stride), example_of(size))) for size, stride in _long_dims(tensor)
-    ):
-        if stride < reach and size > 1:
-            return not is_known(tensor.numel() == 0)
-        reach += (size - 1) * stride
-    return False
+    dims: Any = [(example_of(size), example_of(stride)) for size, stride in _long_dims(tensor) if example_of(size) != 1]
+    return _may_overlap_itself(tensor, dims)
 
 
-def _may_overlap_itself(tensor: torch.Tensor) -> bool:
+def _may_overlap_itself(tensor: torch.Tensor, dims: list[tuple[int, int]]) -> bool:
     reach = 1
-    for size, stride in sorted(_long_dims(tensor), key=lambda dim: cast(int, example_of(dim[1]))):
+    for size, stride in sorted(dims, key=lambda dim: cast(int, example_of(dim[1]))):
         if not guard_or_false(stride >= reach):
             return not is_known(tensor.numel() == 0)
         reach += (size - 1) * stride

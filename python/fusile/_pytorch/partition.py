@@ -1,51 +1,23 @@
 """Divides a joint graph into the forward and the backward, and so decides what is saved between them."""
 
-# mypy: allow-untyped-calls, disable-error-code="attr-defined"
-
-import dataclasses
-import functools
 import operator
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, cast
-from unittest import mock
 
 import torch
 from torch import fx
-from torch._functorch import config as autograd_config
 from torch._functorch import partitioners
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusile._fusile import lowered_operators
 from fusile._pytorch.retracing import tracing_like
 from fusile._pytorch.sizes import example_of
 from fusile._pytorch.writes import written_inputs
 
 aten = torch.ops.aten
 
-# Parts of the names of operators that fuse, but take too many passes or too much work to be computed twice.
-_COSTLY = ("norm", "pool", "scatter", "index_", "cum", "upsample", "loss", "_foreach", "embedding_dense", "fusile")
-# Their operands must be in memory, as a library's are.
-_MATMULS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
-
 
 def is_tangent(placeholder: fx.Node) -> bool:
     return placeholder.name.startswith("tangents")
-
-
-@functools.cache
-def _operator_classes() -> Any:
-    """The partitioner knows only the operators that Inductor decomposes others into."""
-    usual = partitioners.get_default_op_list()
-    names = {name.rpartition(".")[0] for name in lowered_operators()}
-    names -= _MATMULS
-    packets = {name: getattr(aten, name) for name in sorted(names) if "." not in name and hasattr(aten, name)}
-    cheap = [packet for name, packet in packets.items() if not any(part in name for part in _COSTLY)]
-    return dataclasses.replace(
-        usual,
-        fusible_ops=usual.fusible_ops.union(packets.values()),
-        recomputable_ops=usual.recomputable_ops.union(cheap),
-        view_ops=usual.view_ops.union([aten.transpose, aten._unsafe_view, aten.detach]),
-    )
 
 
 def partition(
@@ -69,12 +41,9 @@ def partition(
     # A checkpoint that keeps its seeds need not keep and restore the generator's state.
     for seed in joint.graph.find_nodes(op="call_function", target=torch.ops.fusile.seeds.default):
         seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    classes = _operator_classes()
-    # Its search for common subexpressions imports all of Inductor, and has merged random draws. Fusile does its own.
-    with autograd_config.patch(cse=False), mock.patch.object(partitioners, "get_default_op_list", lambda: classes):
-        forward, backward = partitioners.min_cut_rematerialization_partition(
-            joint, *arguments, num_fwd_outputs=num_fwd_outputs, **keywords
-        )
+    forward, backward = partitioners.min_cut_rematerialization_partition(
+        joint, *arguments, num_fwd_outputs=num_fwd_outputs, **keywords
+    )
     exposed = [node for node in forward.graph.find_nodes(op="placeholder") if node.name in unsaved]
     _save_copies_of(_with_views([*exposed, *_overwritten_inputs(forward.graph)]), forward, backward, num_fwd_outputs)
     return forward, backward
@@ -125,14 +94,10 @@ def _save_copies_of(
     kept = {node.name for node in written_inputs(backward.graph)}
     for position, saved in enumerate(outputs):
         if position >= result_count and saved in written and saved.name not in kept:
-            with forward.graph.inserting_after(saved if saved.op != "placeholder" else _last_input(forward.graph)):
+            last_input = forward.graph.find_nodes(op="placeholder")[-1]
+            with forward.graph.inserting_after(last_input if saved.op == "placeholder" else saved):
                 outputs[position] = copy = forward.graph.call_function(aten.copy.default, (saved, saved))
             with tracing_like([value := saved.meta["val"]]) as retrace:
                 retrace(copy, value.new_empty_strided, (value.shape, value.stride()), {})
             output.args = (tuple(outputs),)
             forward.recompile()
-
-
-def _last_input(graph: fx.Graph) -> fx.Node:
-    last: fx.Node = graph.find_nodes(op="placeholder")[-1]
-    return last

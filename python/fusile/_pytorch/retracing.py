@@ -1,7 +1,5 @@
 """Tracing again, after a user's pass or freezing has changed a graph."""
 
-# mypy: allow-untyped-calls, disable-error-code="attr-defined"
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,10 +9,7 @@ import torch._dynamo
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import (
-    compute_unbacked_bindings,
-    has_free_unbacked_symbols,
-)
+from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.utils import _pytree as pytree
 
 from fusile._pytorch.sizes import is_known
@@ -33,10 +28,6 @@ def differ_only_in_layout(value: object, tensor: torch.Tensor) -> bool:
         return False
     alike = (value.dtype, value.device, value.dim()) == (tensor.dtype, tensor.device, tensor.dim())
     return alike and all(is_known(left == right) for left, right in zip(value.shape, tensor.shape, strict=True))
-
-
-def has_data_dependent_size(tensor: torch.Tensor) -> bool:
-    return has_free_unbacked_symbols(tensor)
 
 
 @contextlib.contextmanager

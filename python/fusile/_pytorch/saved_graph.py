@@ -1,7 +1,5 @@
 """Imported only to save or load, since it brings in much of Inductor."""
 
-# mypy: allow-untyped-calls
-
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx._graph_pickler import GraphPickler, Options
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from fusile._pytorch.saving import Run
+from fusile._pytorch import Run
 from fusile._pytorch.tensors import with_real_tensors
 
 

@@ -1,7 +1,5 @@
 """The traced values of an ATen graph, and their symbolic sizes."""
 
-# mypy: allow-untyped-calls, disable-error-code="attr-defined"
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,27 +7,21 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import (
-    has_free_symbols,
-    is_nested_int,
-    resolve_unbacked_bindings,
-    statically_known_true,
-)
+from torch.fx.experimental import symbolic_shapes
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fusile._fusile import TracedFloat, TracedInteger, TracedTensor
 
-
-def is_known(condition: bool) -> bool:
-    """Whether a condition on traced sizes holds for all of them. It adds no guard."""
-    return statically_known_true(condition)
+# Whether a condition on traced sizes holds for all of them. It adds no guard.
+is_known = symbolic_shapes.statically_known_true
+has_data_dependent_size = symbolic_shapes.has_free_unbacked_symbols
 
 
 def is_static(tensor: torch.Tensor) -> bool:
     """Whether a traced tensor is an ordinary one, with no symbol in its layout."""
-    return _is_plain(tensor) and not has_free_symbols(tensor)
+    return _is_plain(tensor) and not symbolic_shapes.has_free_symbols(tensor)
 
 
 def example_of(value: object) -> object:
@@ -58,7 +50,7 @@ class SymbolicSizes:
                 self._integer(value.storage_offset()),
                 torch._C._storage_address(value),
             )
-        if (isinstance(value, torch.SymInt) and not is_nested_int(value)) or type(value) is int:
+        if (isinstance(value, torch.SymInt) and not symbolic_shapes.is_nested_int(value)) or type(value) is int:
             return TracedInteger(self._integer(value))
         if isinstance(value, torch.SymFloat):
             return TracedFloat()
@@ -74,7 +66,7 @@ class SymbolicSizes:
         """Each data-dependent size that `node` reveals, and how to read it from the node's result."""
         if self._shape_env is None:
             return []
-        paths = resolve_unbacked_bindings(self._shape_env, node.meta.get("unbacked_bindings")) or {}
+        paths = symbolic_shapes.resolve_unbacked_bindings(self._shape_env, node.meta.get("unbacked_bindings")) or {}
         return [(size, functools.partial(pytree.key_get, kp=path)) for size, path in paths.items() if size.is_integer]
 
     def describe(self, size: Any) -> tuple[int, int, int]:

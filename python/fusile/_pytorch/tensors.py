@@ -1,7 +1,5 @@
 """Tensors as the C ABI and eager's allocator see them."""
 
-# mypy: allow-untyped-calls, disable-error-code="attr-defined"
-
 import contextlib
 from collections.abc import Iterator
 

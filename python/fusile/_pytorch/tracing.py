@@ -1,10 +1,7 @@
 """From Dynamo's graph to graphs of ATen operators."""
 
-# mypy: allow-untyped-calls, disable-error-code="attr-defined"
-
-import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,21 +9,19 @@ import torch
 import torch._dynamo
 from torch import fx
 from torch._decomp import decomposition_table
+from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._dynamo.source import is_from_unspecialized_param_buffer_source
 from torch._dynamo.utils import counters, flatten_graph_inputs
-from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._inductor import config as inductor_config
 from torch._ops import HigherOrderOperator, OpOverload
 
+from fusile._pytorch import Run, is_saving
 from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.partition import is_tangent, partition
-from fusile._pytorch.saving import Run, for_dynamo, sharing_no_cache_entry
-from fusile._pytorch.tensors import materialise
-from fusile._pytorch.whole_operators import keeping_operators_whole
-from fusile._pytorch.writes import tracing_writes_exactly, written_inputs
+from fusile._pytorch.patches import tracing_exactly
+from fusile._pytorch.writes import written_inputs
 
 POINTWISE = [
     op
@@ -35,6 +30,8 @@ POINTWISE = [
 ]
 
 
+_Compile = Callable[[fx.GraphModule, "Role"], Run]
+_Rules = Mapping[Any, Callable[..., object]]
 _MERGED_INPUTS = (descriptors.SyntheticBaseAOTInput, descriptors.ViewBaseAOTInput)
 
 
@@ -65,34 +62,27 @@ class Traced(NamedTuple):
 
 
 def compile_through_aten(
-    module: fx.GraphModule,
-    example_inputs: Sequence[object],
-    compile_graph: Callable[[fx.GraphModule, Role], Run],
-    decompositions: Mapping[Any, Callable[..., object]],
+    module: fx.GraphModule, examples: Sequence[object], compile_graph: _Compile, rules: _Rules
 ) -> Traced:
     """Has AOTAutograd trace `module`, and `compile_graph` compile the inference graph, or the forward and backward."""
-    if any(isinstance(argument, list | tuple | dict) for argument in example_inputs):
+    if any(isinstance(argument, list | tuple | dict) for argument in examples):
 
         def compile_flat(flat: Any, inputs: Sequence[object]) -> Callable[..., Any]:
-            return _trace(flat, inputs, compile_graph, decompositions, weights=set()).run
+            return _trace(flat, inputs, compile_graph, rules, weights=set()).run
 
         # Compiled autograd hands its lists over, so no call can be repeated with them.
-        return Traced(flatten_graph_inputs(module, example_inputs, compile_flat), writes=False, merges_inputs=False)
+        return Traced(flatten_graph_inputs(module, examples, compile_flat), writes=False, merges_inputs=False)
 
-    pairs = zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=False)
+    pairs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=False)
     weights = {descriptors.PlainAOTInput(position) for position, pair in enumerate(pairs) if _is_weight(*pair)}
-    return _trace(module, example_inputs, compile_graph, decompositions, weights)
+    return _trace(module, examples, compile_graph, rules, weights)
 
 
 def _trace(
-    module: fx.GraphModule,
-    example_inputs: Sequence[object],
-    compile_graph: Callable[[fx.GraphModule, Role], Run],
-    decompositions: Mapping[Any, Callable[..., object]],
-    weights: Collection[object],
+    module: Any, examples: Sequence[object], compile_graph: _Compile, rules: _Rules, weights: Set[object]
 ) -> Traced:
     writes = merges_inputs = False
-    constant = (k for k, each in enumerate(example_inputs) if not getattr(each, "requires_grad", True))
+    constant = (k for k, each in enumerate(examples) if not getattr(each, "requires_grad", True))
     state = {*weights, *map(descriptors.PlainAOTInput, constant)}
 
     def compile_first(graph: fx.GraphModule, is_inference: bool) -> Run:
@@ -128,16 +118,18 @@ def _trace(
         "fw_compiler": forward,
         "bw_compiler": torch._dynamo.disable(backward),
     }
-    with keeping_operators_whole(), tracing_writes_exactly(), _backward_outside_autocast(), sharing_no_cache_entry():
+    with tracing_exactly():
         compiled = aot_module_simplified(
             module,
-            example_inputs,
+            examples,
             **compilers,
             partition_fn=functools.partial(partition, state),
-            decompositions=dict(decompositions),
+            decompositions=dict(rules),
             keep_inference_input_mutations=True,
         )
-    return Traced(for_dynamo(torch._dynamo.disable(compiled)), writes, merges_inputs)
+    run = torch._dynamo.disable(compiled)
+    # PyTorch 2.11 saves only what is of this class, and wraps only its own backends' results in it.
+    return Traced(BundledAOTAutogradSerializableCallable(run) if is_saving() else run, writes, merges_inputs)
 
 
 def _returns_view_of_input() -> bool:
@@ -153,41 +145,9 @@ def _whole(descriptor: Any) -> Any:
     return descriptor
 
 
-def _backward_outside_autocast() -> contextlib.AbstractContextManager[None]:
-    """That is where PyTorch's manual has users call it. Tracing would cast all its products, as in the forward."""
-    chosen = autograd_config.backward_pass_autocast
-    setting: contextlib.AbstractContextManager[None] = autograd_config.patch(
-        backward_pass_autocast="off" if chosen == "same_as_forward" else chosen
-    )
-    return setting
-
-
-def keeping_unused_draws(keeps: bool) -> contextlib.AbstractContextManager[None]:
-    """A draw moves the generator on, even if nothing reads it. Tracing asks Inductor's settings whether that counts."""
-    setting: contextlib.AbstractContextManager[None] = inductor_config.patch(fallback_random=keeps)
-    return setting
-
-
 def _is_weight(placeholder: fx.Node, example: object) -> bool:
     source = getattr(placeholder, "_dynamo_source", None)
     return isinstance(example, torch.nn.Parameter) or bool(source and is_from_unspecialized_param_buffer_source(source))
-
-
-def taking_gradients(function: Run, positions: Sequence[int]) -> Run:
-    """`function`, for autograd to call with gradients at these positions."""
-    if not positions:
-        return function
-
-    def run(arguments: list[Any]) -> object:
-        # Nothing guards a gradient against being a lazily negated view.
-        for position in positions:
-            if isinstance(arguments[position], torch.Tensor):
-                arguments[position] = materialise(arguments[position])
-        return function(arguments)
-
-    untraced: Run = torch._dynamo.disable(run)
-    untraced._boxed_call = True
-    return untraced
 
 
 def decompositions_of(ops: Sequence[OpOverload]) -> dict[Any, Callable[..., object]]:

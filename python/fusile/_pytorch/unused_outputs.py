@@ -1,7 +1,5 @@
 """Has autograd say which outputs the loss does not use, where it would hand the backward zeros for their gradients."""
 
-# mypy: allow-untyped-calls, disable-error-code="attr-defined"
-
 import sys
 from types import FrameType
 from typing import Any
@@ -12,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from fusile._pytorch.saving import Run
+from fusile._pytorch import Run
 
 # How many calls AOTAutograd's wrappers may put between its autograd function and a compiled forward.
 _MOST_FRAMES = 12

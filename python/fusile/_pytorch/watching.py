@@ -5,8 +5,6 @@ A lazy clone marks a storage as copy-on-write, and whatever asks for a pointer t
 the clone already gone, that copies nothing.
 """
 
-# mypy: allow-untyped-calls, disable-error-code="attr-defined"
-
 import functools
 import logging
 import weakref

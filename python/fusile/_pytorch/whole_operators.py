@@ -1,15 +1,11 @@
 """Keeps some operators whole while they are traced, since PyTorch's decompositions of them are not exact."""
 
-# mypy: allow-untyped-calls
-
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._decomp import decomposition_table
+from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
@@ -18,14 +14,9 @@ from fusile._pytorch.tensors import suggest_memory_format
 
 aten = torch.ops.aten
 
-UPSAMPLING = [
-    *(
-        getattr(aten, f"{name}{dims}d")
-        for name in ("upsample_nearest", "_upsample_nearest_exact")
-        for dims in (1, 2, 3)
-    ),
-    *(getattr(aten, f"upsample_{name}") for name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
-]
+_NEAREST = [f"{name}{dims}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for dims in (1, 2, 3)]
+_SMOOTH = [f"upsample_{name}" for name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")]
+UPSAMPLING = [getattr(aten, name) for name in _NEAREST + _SMOOTH]
 
 
 def _upsample_to_size(op: OpOverload, image: torch.Tensor, size: object, *options: Any) -> object:
@@ -34,7 +25,7 @@ def _upsample_to_size(op: OpOverload, image: torch.Tensor, size: object, *option
     return op(image, upsample_compute_output_size(image.shape, size, factors), *flags, *(factors or ()))
 
 
-def _in_layout_of_image(
+def in_layout_of_image(
     decomposition: Callable[..., torch.Tensor], image: torch.Tensor, *options: object, **named: object
 ) -> object:
     """Symbolic sizes are found by a decomposition, which makes a GPU's images contiguous if they have few channels."""
@@ -57,33 +48,19 @@ def _gradient_of_image(op: OpOverload, gradient: torch.Tensor, _: object, sizes:
     return torch.empty(sizes, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
 
 
-@contextlib.contextmanager
-def keeping_operators_whole() -> Iterator[None]:
+def kernels_that_keep_operators_whole() -> Iterator[tuple[OpOverload, dict[Any, Any]]]:
     """Upsampling would index at positions that are rounded otherwise, and a shrink would lose a NaN's gradient."""
-    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
-    meta = torch._C.DispatchKey.Meta
-    with contextlib.ExitStack() as stack:
-
-        def restore_afterwards(*ops: OpOverload) -> None:
-            for op in ops:
-                stack.enter_context(mock.patch.dict(op.py_kernels))
-                stack.enter_context(mock.patch.dict(op._dispatch_cache, clear=True))
-
-        for name in ("hardshrink", "softshrink"):
-            forward, backward = getattr(aten, name).default, getattr(aten, f"{name}_backward").default
-            restore_afterwards(forward, backward)
-            forward.py_kernels.pop(torch._C.DispatchKey.Autograd, None)
-            backward.py_kernels.setdefault(meta, lambda gradient, x, _: gradient * x)
-        stack.enter_context(mock.patch.dict(decomposition_table))
-        for packet in UPSAMPLING:
-            if decomposition := decomposition_table.get(packet.default):
-                decomposition_table[packet.default] = functools.partial(_in_layout_of_image, decomposition)
-            backward = getattr(aten, f"{packet.__name__}_backward").default
-            restore_afterwards(packet.default, packet.vec, backward)
-            for key in keys:
-                packet.default.py_kernels.pop(key, None)
-                packet.vec.py_kernels[key] = functools.partial(_upsample_to_size, packet.default)
-            if usual := packet.default.py_kernels.get(meta):
-                packet.default.py_kernels[meta] = functools.partial(_resized_image, usual)
-            backward.py_kernels.setdefault(meta, functools.partial(_gradient_of_image, backward))
-        yield
+    decomposing, meta = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd), DispatchKey.Meta
+    for packet in (*UPSAMPLING, aten.hardshrink, aten.softshrink):
+        op, backward = packet.default, getattr(aten, f"{packet.__name__}_backward").default
+        whole = {key: kernel for key, kernel in op.py_kernels.items() if key not in decomposing}
+        gradient: Any = lambda gradient, x, _: gradient * x  # noqa: E731
+        if packet in UPSAMPLING:
+            gradient, to_size = (
+                functools.partial(_gradient_of_image, backward),
+                functools.partial(_upsample_to_size, op),
+            )
+            yield packet.vec, packet.vec.py_kernels | dict.fromkeys(decomposing, to_size)
+            whole |= {meta: functools.partial(_resized_image, whole[meta])} if meta in whole else {}
+        yield op, whole
+        yield backward, {meta: gradient} | backward.py_kernels

@@ -4,16 +4,12 @@ Tracing turns `x.tril_()` into `x = x.tril()`, and from there on `x` has whateve
 no notice of memory that overlaps.
 """
 
-# mypy: allow-untyped-calls, disable-error-code="attr-defined"
-
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -67,25 +63,21 @@ def _targets(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[An
     return pytree.tree_leaves(out or (args[0] if op._schema.arguments[0].is_write else []))
 
 
-@contextlib.contextmanager
-def tracing_writes_exactly() -> Iterator[None]:
-    functionalise = FunctionalTensorMode.__torch_dispatch__
-
-    def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        targets = _targets(op, args, kwargs)
-        # A composite operator comes back here in its parts.
-        if not targets or not all(isinstance(target, FunctionalTensor) for target in targets) or op._can_decompose():
-            result = functionalise(mode, op, types, args, kwargs)
-            overlaps.note_views(op, args, result)
-            return result
-        overlaps.refuse_unless_traceable(op, targets, (args, kwargs))
-        if any(overlaps.source_of(target) is not None for target in targets):
-            with mode:
-                return overlaps.write_through_copies(op, targets, args, kwargs or {})
-        # A view whose base has been written to is made again when it is next used, which must not pass for the write.
-        pytree.tree_map_only_(FunctionalTensor, torch._sync, (args, kwargs))
-        with _Replacing(op, [torch._from_functional_tensor(target.elem) for target in targets]):
-            return functionalise(mode, op, types, args, kwargs)
-
-    with mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", dispatch):
-        yield
+def functionalise_exactly(
+    functionalise: Any, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    """In place of `functionalise`, which is how FunctionalTensorMode dispatches."""
+    targets = _targets(op, args, kwargs)
+    # A composite operator comes back here in its parts.
+    if not targets or not all(isinstance(target, FunctionalTensor) for target in targets) or op._can_decompose():
+        result = functionalise(mode, op, types, args, kwargs)
+        overlaps.note_views(op, args, result)
+        return result
+    overlaps.refuse_unless_traceable(op, targets, (args, kwargs))
+    if any(overlaps.source_of(target) is not None for target in targets):
+        with mode:
+            return overlaps.write_through_copies(op, targets, args, kwargs or {})
+    # A view whose base has been written to is made again when it is next used, which must not pass for the write.
+    pytree.tree_map_only_(FunctionalTensor, torch._sync, (args, kwargs))
+    with _Replacing(op, [torch._from_functional_tensor(target.elem) for target in targets]):
+        return functionalise(mode, op, types, args, kwargs)

@@ -26,18 +26,18 @@ void add_rule(Table& table, const Rule& rule) {
 const Table& rules() {
   static const Table table = [] {
     Table all;
-    for (const auto family : {activation_rules,    activation_backward_rules,
-                              arithmetic_rules,    assembly_rules,
-                              factory_rules,       indexing_rules,
-                              logic_rules,         loss_rules,
-                              math_rules,          matmul_rules,
-                              normalization_rules, normalization_backward_rules,
-                              pooling_rules,       pooling_backward_rules,
-                              random_rules,        reduction_rules,
-                              scan_rules,          scatter_rules,
-                              upsampling_rules,    view_rules}) {
-      for (const Rule& rule : family()) add_rule(all, rule);
-    }
+    using enum Recomputation;
+    const auto add = [&](Recomputation recomputation, std::initializer_list<Rules (*)()> families) {
+      for (const auto family : families) {
+        for (const Rule& rule : family()) add_rule(all, {rule.operators, rule.compute, recomputation});
+      }
+    };
+    add(Cheap,
+        {activation_rules, activation_backward_rules, arithmetic_rules, concat_rules, factory_rules, indexing_rules,
+         logic_rules, math_rules, reduction_rules, softmax_rules, softmax_backward_rules, view_rules});
+    add(Costly, {loss_rules, normalization_rules, normalization_backward_rules, pooling_rules, pooling_backward_rules,
+                 random_rules, scan_rules, scatter_rules, upsampling_rules});
+    add(Unfused, {matmul_rules});
     return all;
   }();
   return table;
@@ -63,10 +63,11 @@ std::optional<std::vector<ValueId>> lower_each(GraphBuilder& graph, const Operat
 
 bool has_lowering(std::string_view name) { return rules().contains(name) || is_foreach(name); }
 
-std::vector<std::string> lowered_operators() {
-  std::vector<std::string> names = foreach_operators();
-  for (const auto& [name, rule] : rules()) names.push_back(name);
-  return names;
+std::map<std::string, Recomputation> lowered_operators() {
+  std::map<std::string, Recomputation> all;
+  for (const std::string& name : foreach_operators()) all[name] = Recomputation::Costly;
+  for (const auto& [name, rule] : rules()) all[name] = rule.recomputation;
+  return all;
 }
 
 std::optional<std::vector<ValueId>> lower(GraphBuilder& graph, const Operator& call) {

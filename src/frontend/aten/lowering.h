@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include <map>
 #include "graph/builder.h"
 
 namespace fusile::aten {
@@ -40,14 +41,12 @@ struct Argument {
 
 /// What eager's behaviour depends on, besides an operator's arguments.
 struct Settings {
-  /// Who computes the matrix products that Fusile can on the CPU.
-  enum class Matmul : uint8_t { Aten, GeneratedUnlessTiny, Generated } matmul = Matmul::Aten;
-  bool generates_tiny_gpu_products = false;
   bool deterministic = false;            ///< under `torch.use_deterministic_algorithms`
   DType default_float = DType::Float32;  ///< what a Python float promotes an integer tensor to
   bool float8_saturates = false;         ///< this differs between releases of PyTorch
   bool clamp_saturates = false;          ///< so does this: whether a bound that no element can pass may be out of range
   bool divides_by_reciprocal = true;     ///< on a GPU, by a number, as all but one `_foreach_` operator do
+  std::shared_ptr<const DotLibrary> library = {};  ///< the fallback of matrix products and convolutions
 };
 
 /// One call of an ATen operator. No tensor in it is Opaque.
@@ -60,7 +59,14 @@ struct Operator {
 
 /// Whether `lower` knows the operator, for some arguments at least.
 bool has_lowering(std::string_view name);
-std::vector<std::string> lowered_operators();
+
+/// What a backward pass pays for computing an operator again, in place of loading its saved result.
+enum class Recomputation : uint8_t {
+  Cheap,
+  Costly,   ///< it fuses, but takes several passes or much work
+  Unfused,  ///< its operands must be in memory
+};
+std::map<std::string, Recomputation> lowered_operators();
 
 /// Adds the primitives that compute `call` as eager does on its device, and returns one value for each result, with
 /// that result's dtype and sizes. Returns nothing if these arguments must be left to ATen.

@@ -16,6 +16,7 @@ using Values = std::vector<Value>;
 struct Rule {
   std::string_view operators;  ///< separated by spaces; "relu" stands for "relu.default"
   std::function<std::variant<Value, Values>(const Call&)> compute;
+  Recomputation recomputation = Recomputation::Cheap;  ///< set for a whole family
 };
 using Rules = std::vector<Rule>;
 
@@ -23,7 +24,7 @@ using Rules = std::vector<Rule>;
 Rules activation_rules();
 Rules activation_backward_rules();
 Rules arithmetic_rules();
-Rules assembly_rules();
+Rules concat_rules();
 Rules factory_rules();
 Rules indexing_rules();
 Rules logic_rules();
@@ -38,6 +39,8 @@ Rules random_rules();
 Rules reduction_rules();
 Rules scan_rules();
 Rules scatter_rules();
+Rules softmax_rules();           // in normalization.cpp
+Rules softmax_backward_rules();  // in normalization_backward.cpp
 Rules upsampling_rules();
 Rules view_rules();
 

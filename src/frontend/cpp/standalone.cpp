@@ -29,26 +29,41 @@ class AbsentLibrary final : public LibraryCall {
   bool fills_result_;
 };
 
+/// Gives each call a callee, and notes the one GPU that the graph may use.
+void make_standalone(Graph& graph, std::optional<Device>& gpu) {
+  for (Node& node : graph.nodes) {
+    if (auto* call = std::get_if<op::Call>(&node.op)) call->callee = std::make_shared<AbsentLibrary>(*call);
+    for (auto& region : node.regions) {
+      Graph inner = *region;
+      make_standalone(inner, gpu);
+      region = std::make_shared<const Graph>(std::move(inner));
+    }
+    if (node.device == kHost) continue;
+    if (node.is<op::Updates>() && node.as<op::Updates>()->combine && byte_size(node.dtype) < 4)
+      throw Error(text("a GPU cannot combine updates of ", node.dtype, "; cast them to a wider type"));
+    if (gpu.value_or(node.device) != node.device) throw Error("without PyTorch, a graph can use only one GPU");
+    gpu = node.device;
+  }
+}
+
 }  // namespace
 
 Graph moved_to(Graph graph, Device device) {
-  for (Node& node : graph.nodes) node.device = device;
+  for (Node& node : graph.nodes) {
+    node.device = device;
+    for (auto& region : node.regions) region = std::make_shared<const Graph>(moved_to(*region, device));
+  }
   return graph;
 }
 
 Standalone::Standalone(Graph graph) : sizes_(sizes_in(graph)) {
   std::optional<Device> gpu;
-  for (Node& node : graph.nodes) {
-    if (auto* call = std::get_if<op::Call>(&node.op)) call->callee = std::make_shared<AbsentLibrary>(*call);
+  make_standalone(graph, gpu);
+  for (const Node& node : graph.nodes) {
     if (const auto* input = node.as<op::Input>()) {
       arguments_.resize(std::max<size_t>(arguments_.size(), input->position + 1));
       arguments_[input->position] = node;
     }
-    if (node.device.kind == Device::Kind::Cpu) continue;
-    if (node.is<op::Updates>() && node.as<op::Updates>()->combine && byte_size(node.dtype) < 4)
-      throw Error(text("a GPU cannot combine updates of ", node.dtype, "; cast them to a wider type"));
-    if (gpu.value_or(node.device) != node.device) throw Error("without PyTorch, a graph can use only one GPU");
-    gpu = node.device;
   }
   input_count_ = arguments_.size();
 
@@ -63,6 +78,32 @@ Standalone::Standalone(Graph graph) : sizes_(sizes_in(graph)) {
   if (gpu) gpu_ = std::make_unique<const gpu::Context>(gpu->index);
   program_.emplace(compile(graph));
   if (!sizes_.empty()) graph_ = std::move(graph);
+}
+
+Standalone::~Standalone() try {
+  std::optional<gpu::CurrentContext> current;
+  if (gpu_ && hoisted_results_) current.emplace(*gpu_);
+  hoisted_results_.reset();
+} catch (const Error&) {
+  return;  // the driver has shut down, and has freed them
+}
+
+void Standalone::add_hoisted(StandaloneHost& host, std::vector<Handle>& tensors) const {
+  const std::lock_guard lock(hoisting_);
+  if (!hoisted_results_) {
+    // The results outlive this run, so they come from neither its allocator nor its stream.
+    const Environment defaults{.threads = host.thread_count()};
+    StandaloneHost keeper(defaults, gpu_.get());
+    const auto& hoisted = program_->hoisted.value();
+    std::vector<Handle> weights;
+    for (const int position : hoisted.operands)
+      weights.push_back(host.share(tensors[position], arguments_[position].dtype));
+    for (const Device device : hoisted.program->devices()) host.wait_for(device);
+    std::vector<Handle> results = hoisted.program->run(keeper, std::move(weights), {});
+    for (const Device device : hoisted.program->devices()) keeper.wait_for(device);
+    hoisted_results_ = std::move(results);
+  }
+  for (const Handle& result : *hoisted_results_) tensors.push_back(host.share(result, host.geometry(result).dtype));
 }
 
 void Standalone::check(std::span<const int64_t> sizes) const {
@@ -109,6 +150,7 @@ void Standalone::run(StandaloneHost& host, std::span<void* const> arguments, std
     }
     tensors.push_back(host.wrap(arguments[i], geometry));
   }
+  if (program_->hoisted) add_hoisted(host, tensors);
   program_->run(host, std::move(tensors), sizes);
 }
 

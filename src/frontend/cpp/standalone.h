@@ -16,6 +16,7 @@ Graph moved_to(Graph graph, Device device);
 class Standalone {
  public:
   explicit Standalone(Graph graph);
+  ~Standalone();
 
   /// The Input nodes of the graph by position, then one for each of its outputs.
   const std::vector<Node>& arguments() const { return arguments_; }
@@ -31,6 +32,8 @@ class Standalone {
 
  private:
   void check(std::span<const int64_t> sizes) const;
+  /// Runs the hoisted program, if this is the first call, and appends its results.
+  void add_hoisted(StandaloneHost& host, std::vector<Handle>& tensors) const;
 
   std::vector<Node> arguments_;
   size_t input_count_ = 0;
@@ -42,6 +45,8 @@ class Standalone {
   Graph graph_;
   mutable std::mutex mutex_;
   mutable std::set<std::vector<int64_t>> verified_;
+  mutable std::mutex hoisting_;
+  mutable std::optional<std::vector<Handle>> hoisted_results_;
 };
 
 }  // namespace fusile

@@ -6,8 +6,10 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <nanobind/stl/set.h>
 #include "cli/cli.h"
 #include "compile.h"
+#include "frontend/aten/eager_strides.h"
 #include "frontend/torch/import/importer.h"
 #include "support/error.h"
 #include "support/floating_point.h"
@@ -17,9 +19,9 @@ namespace {
 
 void make_callee(Callee* callee, std::string name, nb::object function, bool is_aten, bool has_effects,
                  Callee::Layout operand_layout, const std::vector<std::pair<std::string, nb::object>>& parameters,
-                 bool may_alias, bool keeps_operands, int overwritten_count) {
-  new (callee) Callee{std::move(name), std::move(function), is_aten,          has_effects, operand_layout, {},
-                      may_alias,       keeps_operands,      overwritten_count};
+                 bool may_alias, bool keeps_operands, int overwritten_count, bool only_queues_work) {
+  new (callee) Callee{std::move(name), std::move(function), is_aten,           has_effects,     operand_layout, {},
+                      may_alias,       keeps_operands,      overwritten_count, only_queues_work};
   for (const auto& [parameter, default_value] : parameters) callee->parameters.push_back({parameter, default_value});
 }
 
@@ -90,15 +92,23 @@ void define(nb::module_& module) {
       .value("ANY", Callee::Layout::Any)
       .value("EXACT", Callee::Layout::Exact)
       .value("CONTIGUOUS", Callee::Layout::Contiguous);
+  nb::enum_<Matmul>(module, "Matmul")
+      .value("AUTO", Matmul::Auto)
+      .value("GENERATED", Matmul::Generated)
+      .value("ATEN", Matmul::Library);
+  nb::enum_<aten::Recomputation>(module, "Recomputation")
+      .value("CHEAP", aten::Recomputation::Cheap)
+      .value("COSTLY", aten::Recomputation::Costly)
+      .value("UNFUSED", aten::Recomputation::Unfused);
   nb::class_<Callee>(module, "Callee")
       .def("__init__", make_callee, nb::arg("name"), nb::arg("function"), nb::kw_only(), nb::arg("is_aten") = false,
            nb::arg("has_effects") = true, nb::arg("operand_layout") = Callee::Layout::Exact,
            nb::arg("parameters") = nb::tuple(), nb::arg("may_alias") = true, nb::arg("keeps_operands") = true,
-           nb::arg("overwritten_count") = 0);
+           nb::arg("overwritten_count") = 0, nb::arg("only_queues_work") = false);
   nb::class_<Value>(module, "Value").def_prop_ro("traced_offset", traced_offset);
 
   nb::class_<Importer>(module, "Importer")
-      .def(nb::init<nb::object, const nb::list&, std::string_view, bool>())
+      .def(nb::init<nb::object, const nb::list&>())
       .def_prop_ro("inputs", &Importer::inputs)
       .def("constant", &Importer::constant)
       .def("call", &Importer::call, nb::call_guard<DefaultFloatingPoint>())
@@ -108,12 +118,14 @@ void define(nb::module_& module) {
       .def("probe", &Importer::probe)
       .def("graph_text", &Importer::graph_text)
       .def("laid_out_as", &Importer::laid_out_as)
-      .def("compile", &Importer::compile, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none());
+      .def("freeze", &Importer::freeze)
+      .def("compile", &Importer::compile, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
 
   module.def("main", cli::main, nb::call_guard<nb::gil_scoped_release>());
   module.def(
       "with_default_floating_point", [](nb::handle work) { return work(); }, nb::call_guard<DefaultFloatingPoint>());
-  module.def("addresses_of", addresses_of);
+  module.def("strides_of_loop", aten::strides_of_loop);
+  module.def("strides_of_copy", aten::strides_of_copy);
   module.def("obstacle_on_gpu", obstacle_on_gpu, nb::call_guard<nb::gil_scoped_release>());
   module.def(
       "empty_cache", release_unused_memory, nb::call_guard<nb::gil_scoped_release>(),
@@ -122,7 +134,9 @@ void define(nb::module_& module) {
 
   nb::class_<Function>(module, "Function")
       .def("__call__", &Function::call)
-      .def("check_overlap", &Function::check_overlap)
+      .def("hoist", &Function::hoist)
+      .def("replay_calls", &Function::replay_calls)
+      .def_prop_ro("weights", &Function::weights)
       .def("call_observed", &Function::call_observed, nb::arg(), nb::arg().none())
       .def_prop_ro("steps", steps_of)
       .def_prop_ro("library_calls", library_calls_of)

@@ -6,14 +6,13 @@
 #include <nanobind/stl/vector.h>
 
 #include "compile.h"
+#include "frontend/torch/cuda_graphs/obstacles.h"
+#include "frontend/torch/cuda_graphs/replayer.h"
 #include "frontend/torch/host/host.h"
 #include "support/error.h"
 
 namespace fusile::torch {
 namespace {
-
-/// The list of arguments has one, and a call takes another.
-constexpr Py_ssize_t kOwnReferences = 2;
 
 /// What makes the `fusile` command give the graph's inputs these sizes.
 std::string size_flags(const Graph& graph, std::span<const int64_t> sizes) {
@@ -29,6 +28,59 @@ std::string size_flags(const Graph& graph, std::span<const int64_t> sizes) {
 
 }  // namespace
 
+Function::Function(Signature signature, std::unique_ptr<const CompiledProgram> program)
+    : signature_(std::move(signature)),
+      argument_count_(signature_.inputs.size() - signature_.constants.size()),
+      program_(std::move(program)) {
+  if (!program_->hoisted) return;
+  const Graph& region = *program_->hoisted->region;
+  for (const GraphSignature::Output& output : region.signature.outputs) {
+    const Node& value = region[output.value];
+    signature_.inputs.push_back(
+        hoisted_kinds_.emplace_back(value.dtype == DType::Opaque ? Kind::Object : Kind::Tensor));
+    signature_.tensor_devices.push_back(value.dtype == DType::Opaque ? std::nullopt : std::optional(value.device));
+  }
+}
+
+std::vector<nb::object> Function::with_constants(const nb::list& arguments) const {
+  std::vector<nb::object> objects;
+  objects.reserve(signature_.inputs.size());
+  for (const nb::handle argument : arguments) objects.push_back(nb::borrow(argument));
+  objects.insert(objects.begin() + static_cast<ptrdiff_t>(argument_count_), signature_.constants.begin(),
+                 signature_.constants.end());
+  return objects;
+}
+
+std::vector<nb::object> Function::hoist(const nb::list& arguments) const {
+  const std::vector<nb::object> objects = with_constants(arguments);
+  std::vector<nb::object> operands;
+  if (!program_->hoisted) return {};
+  for (const int position : program_->hoisted->operands) operands.push_back(objects.at(position));
+  std::vector<Handle> values = from_python(operands, std::vector(operands.size(), Kind::Tensor));
+  {
+    const nb::gil_scoped_release without_gil;
+    TorchHost host(false);
+    values = program_->hoisted->program->run(host, std::move(values), {});
+  }
+  return to_python(values, hoisted_kinds_);
+}
+
+std::map<size_t, bool> Function::weights() const {
+  std::map<size_t, bool> weights;
+  for (const int position : program_->hoisted ? program_->hoisted->operands : std::vector<int>()) {
+    if (position < argument_count_) weights[position] = program_->plan.reads(position);
+  }
+  return weights;
+}
+
+std::optional<std::string> Function::replay_calls(bool is_backward) {
+  const std::optional<Device> device = device_to_capture(*program_);
+  if (!device) return "nothing runs on a GPU";
+  if (std::optional<std::string> obstacle = obstacle_to_capture(*program_, signature_, *device)) return obstacle;
+  replayer_ = std::make_shared<Replayer>(*program_, signature_, *device, is_backward);
+  return {};
+}
+
 nb::object Function::call(nb::list arguments) const { return run(std::move(arguments), nullptr); }
 
 nb::tuple Function::call_observed(nb::list arguments, nb::handle inspect) const {
@@ -38,35 +90,40 @@ nb::tuple Function::call_observed(nb::list arguments, nb::handle inspect) const 
 }
 
 nb::object Function::run(nb::list arguments, Observation* observation) const {
-  const size_t expected = signature_.inputs.size() - signature_.constants.size();
-  if (arguments.size() != expected) {
+  if (const size_t expected = argument_count_ + hoisted_kinds_.size(); arguments.size() != expected)
     throw Error(text("the graph takes ", expected, " arguments, but was given ", arguments.size()));
-  }
-  std::vector<nb::object> objects;
-  objects.reserve(signature_.inputs.size());
-  for (const nb::handle argument : arguments) objects.push_back(nb::borrow(argument));
-  objects.insert(objects.end(), signature_.constants.begin(), signature_.constants.end());
-
-  // Dropping a tensor that Python knows takes the GIL. One that the caller holds too would not be freed by that, so
-  // it is only lent to the program, and dropped at the end.
-  std::vector<size_t> held_by_caller;
-  for (size_t i = 0; i < objects.size(); ++i) {
-    if (Py_REFCNT(objects[i].ptr()) > kOwnReferences) held_by_caller.push_back(i);
-  }
+  std::vector<nb::object> objects = with_constants(arguments);
   std::vector<Handle> inputs = from_python(objects, signature_.inputs);
   if (!signature_.guarded.empty()) refuse_overlap(objects, inputs);
-  std::vector<Handle> lent;
-  lent.reserve(held_by_caller.size());
-  for (const size_t i : held_by_caller) lent.push_back(std::exchange(inputs[i], Handle(inputs[i].get(), [](void*) {})));
   std::vector<int64_t> sizes = read_sizes(objects, inputs);
   std::vector<nb::object> late_targets;
   for (const Signature::LateCopy& copy : signature_.late_copies) late_targets.push_back(objects[copy.input]);
   std::vector<nb::object> viewed_inputs;
   for (const Signature::Alias& alias : signature_.aliases)
-    viewed_inputs.push_back(alias.source < expected ? objects[alias.source] : nb::object());
-  objects.clear();
+    viewed_inputs.push_back(alias.source < argument_count_ ? objects[alias.source] : nb::object());
   arguments.clear();
 
+  auto replayed = replayer_ && observation == nullptr ? replayer_->replay(objects, inputs, sizes) : std::nullopt;
+  objects = replayed ? std::move(*replayed) : run_program(std::move(objects), std::move(inputs), sizes, observation);
+  for (size_t i = 0; i < late_targets.size(); ++i) {
+    late_targets[i].attr("copy_")(objects[signature_.late_copies[i].output]);
+  }
+  const nb::object results = signature_.results.fill(objects, sizes);
+  return signature_.aliases.empty() ? results : with_shared_versions(results, viewed_inputs);
+}
+
+std::vector<nb::object> Function::run_program(std::vector<nb::object> objects, std::vector<Handle> inputs,
+                                              std::span<int64_t> sizes, Observation* observation) const {
+  // Dropping a tensor that Python knows takes the GIL. One that the caller holds too would not be freed by that, so
+  // it is only lent to the program, and dropped at the end.
+  constexpr Py_ssize_t kOwnReferences = 2;  // those of `objects` and of `inputs`
+  std::vector<Handle> lent;
+  lent.reserve(objects.size());
+  for (size_t i = 0; i < objects.size(); ++i) {
+    if (Py_REFCNT(objects[i].ptr()) > kOwnReferences)
+      lent.push_back(std::exchange(inputs[i], Handle(inputs[i].get(), [](void*) {})));
+  }
+  objects.clear();
   std::vector<Handle> outputs;
   try {
     const bool is_profiled = profiler_is_running();
@@ -77,22 +134,7 @@ nb::object Function::run(nb::list arguments, Observation* observation) const {
   } catch (const InternalError& error) {
     throw with_reproduction(error, *program_->graph, "run" + size_flags(*program_->graph, sizes));
   }
-
-  objects = to_python(outputs, signature_.outputs);
-  for (size_t i = 0; i < late_targets.size(); ++i) {
-    late_targets[i].attr("copy_")(objects[signature_.late_copies[i].output]);
-  }
-  const nb::object results = signature_.results.fill(objects, sizes);
-  return signature_.aliases.empty() ? results : with_shared_versions(results, viewed_inputs);
-}
-
-void Function::check_overlap(const nb::list& arguments) const {
-  if (signature_.guarded.empty()) return;
-  std::vector<nb::object> objects;
-  for (const nb::handle argument : arguments) objects.push_back(nb::borrow(argument));
-  std::vector<Kind> kinds(objects.size(), Kind::Unused);
-  for (const auto [input, is_written] : signature_.guarded) kinds[input] = signature_.inputs[input];
-  refuse_overlap(objects, from_python(objects, kinds));
+  return to_python(outputs, signature_.outputs);
 }
 
 void Function::refuse_overlap(std::span<const nb::object> objects, std::span<const Handle> inputs) const {
@@ -101,8 +143,7 @@ void Function::refuse_overlap(std::span<const nb::object> objects, std::span<con
   footprints.reserve(signature_.guarded.size());
   for (const auto [input, is_written] : signature_.guarded) {
     const bool is_converted = signature_.inputs[input] == Kind::Tensor;
-    if (!is_converted)
-      converted.push_back(std::move(from_python(objects.subspan(input, 1), std::array{Kind::Tensor})[0]));
+    if (!is_converted) converted.push_back(tensor_from_python(objects[input]));
     footprints.push_back(footprint_of((is_converted ? inputs[input] : converted.back()).get()));
     footprints.back().is_written = is_written;
   }
@@ -115,12 +156,11 @@ void Function::refuse_overlap(std::span<const nb::object> objects, std::span<con
 
 /// The C ABI's views have counters of their own, so autograd would not notice a write through one of the two tensors.
 nb::object Function::with_shared_versions(nb::handle results, std::span<const nb::object> viewed_inputs) const {
-  const size_t argument_count = signature_.inputs.size() - signature_.constants.size();
   nb::list all(results);
   for (size_t i = 0; i < signature_.aliases.size(); ++i) {
     const auto [result, position, is_same] = signature_.aliases[i];
     const nb::object source =
-        viewed_inputs[i].is_valid() ? viewed_inputs[i] : nb::object(all[position - argument_count]);
+        viewed_inputs[i].is_valid() ? viewed_inputs[i] : nb::object(all[position - argument_count_]);
     // Autograd must be able to tell two results apart, even if they are laid out alike.
     const nb::object alias = is_same ? source : source.attr("detach")();
     if (!is_same && !source.is(all[result])) alias.attr("data") = all[result];

@@ -37,7 +37,8 @@ struct Signature {
     bool is_written;
   };
 
-  std::vector<Kind> inputs;  ///< the arguments, then the constants
+  std::vector<Kind> inputs;                           ///< the arguments, then the constants
+  std::vector<std::optional<Device>> tensor_devices;  ///< of those that are strided tensors, of any dtype
   std::vector<nb::object> constants;
   int size_count = 0;
   std::vector<Binding> bindings;
@@ -54,29 +55,41 @@ class OverlapError : public Error {
   using Error::Error;
 };
 
+class Replayer;
+
 /// A program as Python calls it.
 class Function {
  public:
-  Function(Signature signature, std::unique_ptr<const CompiledProgram> program)
-      : signature_(std::move(signature)), program_(std::move(program)) {}
+  Function(Signature signature, std::unique_ptr<const CompiledProgram> program);
 
-  /// Empties `arguments`, so that each can be freed after its last use.
+  /// Empties `arguments`, so that each can be freed after its last use. What `hoist` gave comes last among them.
   nb::object call(nb::list arguments) const;
   /// The same, and calls `inspect(step, probe, tensor)` for each probe. Returns the results, and the seconds of each
   /// step.
   nb::tuple call_observed(nb::list arguments, nb::handle inspect) const;
-  /// Throws OverlapError if a call would.
-  void check_overlap(const nb::list& arguments) const;
+  /// Computes what depends on invariant inputs alone, from a call's arguments.
+  std::vector<nb::object> hoist(const nb::list& arguments) const;
+  /// The positions of the arguments that `hoist` reads, each with whether calls read it too.
+  std::map<size_t, bool> weights() const;
+  /// From now on calls are replayed as CUDA graphs. Or else it says why they cannot be.
+  std::optional<std::string> replay_calls(bool is_backward);
+
   const CompiledProgram& program() const { return *program_; }
 
  private:
+  std::vector<nb::object> with_constants(const nb::list& arguments) const;
   nb::object run(nb::list arguments, Observation* observation) const;
+  std::vector<nb::object> run_program(std::vector<nb::object> objects, std::vector<Handle> inputs,
+                                      std::span<int64_t> sizes, Observation* observation) const;
   void refuse_overlap(std::span<const nb::object> objects, std::span<const Handle> inputs) const;
   nb::object with_shared_versions(nb::handle results, std::span<const nb::object> viewed_inputs) const;
   std::vector<int64_t> read_sizes(std::span<const nb::object> objects, std::span<const Handle> inputs) const;
 
   Signature signature_;
+  size_t argument_count_;  ///< without what is hoisted
+  std::vector<Kind> hoisted_kinds_;
   std::unique_ptr<const CompiledProgram> program_;
+  std::shared_ptr<Replayer> replayer_;
 };
 
 }  // namespace fusile::torch

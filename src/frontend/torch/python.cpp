@@ -21,10 +21,10 @@ const Names& names() {
   const auto in_torch = [](const char* name) { return nb::getattr(nb::module_::import_("torch"), name).release(); };
   Names names{in_torch("dtype"),
               in_torch("device"),
-              pytorch_helper("capsules_of").release(),
-              pytorch_helper("tensors_of").release(),
-              pytorch_helper("materialise").release(),
-              pytorch_helper("is_profiling").release()};
+              pytorch_helper("tensors", "capsules_of").release(),
+              pytorch_helper("tensors", "tensors_of").release(),
+              pytorch_helper("tensors", "materialise").release(),
+              pytorch_helper("tensors", "is_profiling").release()};
   for (size_t i = 0; i < kDTypeNames.size(); ++i) names.dtypes[i] = in_torch(kDTypeNames[i]);
   return *(found = new Names(names));
 }
@@ -48,7 +48,9 @@ Handle with_memory(Handle tensor, nb::handle object) {
 
 }  // namespace
 
-nb::object pytorch_helper(const char* name) { return nb::module_::import_("fusile._pytorch").attr(name); }
+nb::object pytorch_helper(const char* module, const char* name) {
+  return nb::module_::import_(text("fusile._pytorch.", module).c_str()).attr(name);
+}
 
 bool profiler_is_running() { return nb::cast<bool>(names().is_profiling()); }
 
@@ -75,18 +77,15 @@ std::optional<Device> device_from_python(nb::handle object) {
   return Device{Device::Kind::Cuda, nb::cast<int>(index)};
 }
 
+Handle tensor_from_python(const nb::object& tensor) {
+  return std::move(from_python({&tensor, 1}, std::array{Kind::Tensor})[0]);
+}
+
 Handle own_object(nb::object object) {
   return {object.release().ptr(), [](void* raw) {
             const nb::gil_scoped_acquire gil;
             Py_DECREF(static_cast<PyObject*>(raw));
           }};
-}
-
-std::vector<uintptr_t> addresses_of(const nb::list& tensors) {
-  std::vector<uintptr_t> addresses;
-  for (const Handle& tensor : own_tensors(tensors))
-    addresses.push_back(reinterpret_cast<uintptr_t>(query<void*>(abi().const_data, tensor.get())));
-  return addresses;
 }
 
 std::vector<Handle> from_python(std::span<const nb::object> objects, std::span<const Kind> kinds) {

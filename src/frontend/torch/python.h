@@ -14,7 +14,7 @@ namespace fusile::torch {
 namespace nb = nanobind;
 
 /// A function of `fusile._pytorch`, the one package that uses PyTorch's private Python APIs.
-nb::object pytorch_helper(const char* name);
+nb::object pytorch_helper(const char* module, const char* name);
 
 bool profiler_is_running();
 
@@ -32,11 +32,9 @@ enum class Kind : uint8_t {
   Unused,
 };
 
+Handle tensor_from_python(const nb::object& tensor);
 /// The handle may be dropped without the GIL.
 Handle own_object(nb::object object);
-
-/// The address of each tensor's first element. Unlike `data_ptr`, it leaves a copy-on-write tensor shared.
-std::vector<uintptr_t> addresses_of(const nb::list& tensors);
 
 std::vector<Handle> from_python(std::span<const nb::object> objects, std::span<const Kind> kinds);
 std::vector<nb::object> to_python(std::span<const Handle> values, std::span<const Kind> kinds);

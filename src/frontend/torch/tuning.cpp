@@ -68,9 +68,8 @@ nb::object describe(const autotune::Measurement& measurement) {
 
 }  // namespace
 
-Planner plan_with(nb::handle tuner, std::vector<autotune::RivalProducts> products, Interruption interruption) {
-  return [tuner, products = std::move(products), interruption = std::move(interruption)](
-             Graph graph, const CompileOptions& options) {
+Planner plan_with(nb::handle tuner, Interruption interruption) {
+  return [tuner, interruption = std::move(interruption)](Graph graph, const CompileOptions& options) {
     const std::string identity = autotune::identity_of(graph);
     const std::string hardware = autotune::hardware_of(graph, options.targets);
     const nb::gil_scoped_acquire gil;
@@ -89,17 +88,23 @@ Planner plan_with(nb::handle tuner, std::vector<autotune::RivalProducts> product
         };
         // Plans are made on several threads, of which only this one may run Python's signal handlers.
         decisions = autotune::search(
-            graph, {native_target},
-            {seconds, timer.get(), host.thread_count(), Cache::from_environment(), model, report, interruption},
-            products);
+            graph, {.targets = native_target, .matmul = options.matmul},
+            {seconds, timer.get(), host.thread_count(), Cache::from_environment(), model, report, interruption});
       }
       return as_records(decisions);
     };
-    const Decisions decisions = from_records(tuner.attr("decide")(identity, hardware, nb::cpp_function(search)));
+    const auto apply_whole = [&](nb::handle records) {
+      const Decisions decisions = from_records(records);
+      const nb::gil_scoped_release without_gil;
+      return autotune::replay(graph, {options.targets, [] {}, options.matmul, false}, decisions, model)
+          .unapplied.empty();
+    };
+    const Decisions decisions =
+        from_records(tuner.attr("decide")(identity, hardware, nb::cpp_function(search), nb::cpp_function(apply_whole)));
 
     autotune::Replay replay = [&] {
       const nb::gil_scoped_release without_gil;
-      return autotune::replay(std::move(graph), options, decisions, model, products);
+      return autotune::replay(std::move(graph), options, decisions, model);
     }();
     if (!replay.unapplied.empty()) tuner.attr("notice_unapplied")(as_records(replay.unapplied));
     return std::move(replay.plan);

@@ -50,6 +50,7 @@ struct Plan {
 
   /// What it was planned from, after all passes over graphs.
   std::shared_ptr<const Graph> graph;
+  std::optional<HoistedGraph> hoisted;
 
   /// For each of the step's buffers.
   std::vector<bool> written_by(const KernelStep& step) const;

@@ -21,15 +21,11 @@ class Reader {
   Graph read() && {
     in_.start_line();
     in_.expect("fusile-graph");
-    if (const int64_t version = in_.integer(); version != kTextVersion) {
+    if (const int64_t version = in_.integer(); version < 1 || version > kTextVersion) {
       throw Error(text("version ", version, version > kTextVersion ? " is from a newer Fusile" : " does not exist",
-                       "; this one reads version ", kTextVersion));
+                       "; this one reads versions 1 and ", kTextVersion));
     }
-    while (true) {
-      if (!in_.at_end_of_line()) in_.fail("the end of the line");
-      if (!in_.start_line()) break;
-      read_statement();
-    }
+    while (next_line()) read_statement();
     const auto has_effects = [](const Node& node) { return node.is<op::Call>() && node.as<op::Call>()->has_effects; };
     require(!graph_.signature.outputs.empty() || !graph_.signature.mutations.empty() ||
                 std::ranges::any_of(graph_.nodes, has_effects),
@@ -38,6 +34,23 @@ class Reader {
   }
 
  private:
+  bool next_line() {
+    if (!in_.at_end_of_line()) in_.fail("the end of the line");
+    return in_.start_line();
+  }
+
+  /// What follows a '{'. It numbers its values and inputs for itself.
+  std::shared_ptr<const Graph> read_region() {
+    require(!is_region_, "a region cannot hold another");
+    Reader inner(in_, examples_);
+    inner.is_region_ = true;
+    while (next_line()) {
+      if (in_.accept("}")) return std::make_shared<const Graph>(std::move(inner.graph_));
+      inner.read_statement();
+    }
+    in_.fail("'}'");
+  }
+
   void read_statement() {
     if (in_.accept("%")) return read_node();
     if (in_.accept("size")) return read_size();
@@ -84,6 +97,7 @@ class Reader {
     node.op = read_op(node);
     while (in_.accept("%")) node.operands.push_back(known_value());
     if (in_.accept("prefer")) node.eager_strides = shape();
+    while (in_.accept("{")) node.regions.push_back(read_region());
     if (!in_.at_end_of_line()) in_.fail("an operand, 'prefer' or the end of the line");
 
     in_.blame_statement();
@@ -110,7 +124,7 @@ class Reader {
   }
 
   Op read_op(const Node& node) {
-    if (in_.accept("input")) return op::Input{in_.natural(kMaxNumber), after("strides")};
+    if (in_.accept("input")) return op::Input{in_.natural(kMaxNumber), after("strides"), in_.accept("invariant")};
     if (in_.accept("constant")) return read_constant(node.dtype);
     if (in_.accept("iota")) return op::Iota{in_.expression(node.sizes)};
     if (in_.accept("view")) return op::View{shape(node.sizes)};
@@ -128,6 +142,8 @@ class Reader {
                          combine == ScalarOp::Copy ? std::nullopt : std::optional(combine)};
     }
     if (in_.accept("reinterpret")) return op::Reinterpret{shape(), layout("as")};
+    if (in_.accept("dot")) return read_dot();
+    if (in_.accept("hoisted")) return op::Hoisted{};
     if (in_.accept("call")) return read_call();
     if (!in_.accept("result")) return op::Apply{scalar_op()};
     const int position = in_.accept("-") ? -in_.natural(kMaxNumber) : in_.natural(kMaxNumber);
@@ -147,6 +163,19 @@ class Reader {
     if (!how.wraps) in_.expect("along");
     how.dims = numbers(kMaxRank);
     return how;
+  }
+
+  op::Dot read_dot() {
+    op::Dot dot;
+    if (in_.accept("window")) {
+      dot.window = {shape(), after("padding"), after("dilation")};
+      in_.expect("groups");
+      dot.window->groups = in_.expression();
+      if (in_.accept("transposed")) dot.window->output_padding = shape();
+    }
+    if (in_.accept("alpha")) dot.alpha = in_.real();
+    if (in_.accept("beta")) dot.beta = in_.real();
+    return dot;
   }
 
   op::Call read_call() {
@@ -230,6 +259,7 @@ class Reader {
 
   Scanner& in_;
   const std::map<int, int64_t>& examples_;
+  bool is_region_ = false;
   Graph graph_;
   std::map<int64_t, ValueId> values_;
   std::set<int> positions_;

@@ -4,11 +4,12 @@
 
 #include "graph/graph.h"
 
-// Graphs as users store them. docs/graph-text.md gives the format.
+// Graphs as users store them. docs/reference/graph-text.md gives the format.
 
 namespace fusile {
 
-constexpr int kTextVersion = 1;
+/// A graph is written as version 1 if that can hold it.
+constexpr int kTextVersion = 2;
 constexpr size_t kMaxTextBytes = size_t{16} << 20;
 
 std::string write_graph(const Graph& graph);
@@ -16,8 +17,8 @@ std::string write_graph(const Graph& graph);
 /// The symbolic sizes that the graph mentions, by id.
 std::map<int, Expr> sizes_in(const Graph& graph);
 
-/// A verified graph, whose calls have no callee. Throws Error with a message that starts "name:line:column: ".
-/// `examples`, by id, replace those of the symbolic sizes.
+/// A verified graph, whose calls have no callee and whose dots no fallback. Throws Error with a message that starts
+/// "name:line:column: ". `examples`, by id, replace those of the symbolic sizes.
 Graph read_graph(std::string_view source, std::string_view name, const std::map<int, int64_t>& examples = {});
 
 }  // namespace fusile

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/text/text_form.h"
 #include "support/error.h"
 
 namespace fusile {
@@ -162,6 +163,37 @@ class NodeVerifier : private AtSizes {
     require(span == 0 || (offset >= 0 && offset <= bytes / byte_size(node_.dtype) - span),
             "it reaches outside its operand's memory");
   }
+  void operator()(const op::Dot& dot) const {
+    require(node_.operands.size() == 2 || node_.operands.size() == 3, "a dot takes 2 or 3 operands");
+    require(is_float(node_.dtype) && node_.sizes.size() >= (dot.window ? 3 : 2), "a dot gives floats, of rank ",
+            dot.window ? 3 : 2, " or more");
+    // Filters that a library has packed are opaque, and only that library can run the dot.
+    if (dot.window && operand(1).dtype == DType::Opaque) return;
+    for (int k = 0; k < node_.operands.size(); ++k) {
+      require(operand(k).dtype == node_.dtype && (k == 2 || operand(k).sizes.size() == node_.sizes.size()), "operand ",
+              k, " has another rank or type");
+    }
+    dot.window ? verify_window(*dot.window) : verify_matrices();
+  }
+
+  void operator()(const op::Hoisted& /*hoisted*/) const {
+    require(node_.dtype == DType::Opaque && node_.regions.size() == 1, "hoisted is opaque[], and has one region");
+    const Graph& region = *node_.regions[0];
+    require(sizes_in(region).empty() && region.signature.mutations.empty(),
+            "what is hoisted can have no symbolic size, and no update");
+    for (int k = 0; k < node_.operands.size(); ++k)
+      require(operand(k).is<op::Input>() && operand(k).as<op::Input>()->is_invariant, "operand ", k,
+              " is not an invariant input");
+    for (const Node& inner : region.nodes) {
+      const auto* input = inner.as<op::Input>();
+      if (input == nullptr) continue;
+      require(input->position < node_.operands.size() && !input->is_invariant &&
+                  is_laid_out(operand(input->position), operand(input->position).as<op::Input>()->strides, inner,
+                              input->strides),
+              "the region's input ", input->position, " is not like that operand");
+    }
+  }
+
   void operator()(const op::Call& call) const {
     require(node_.dtype == DType::Opaque && node_.sizes.empty(), "a call is opaque[]");
     require(call.operand_strides.size() == node_.operands.size(), "a call has strides for each operand");
@@ -169,7 +201,8 @@ class NodeVerifier : private AtSizes {
   }
   void operator()(const op::Result& result) const {
     takes(1);
-    require(operand(0).is<op::Call>(), "its operand must be a call");
+    if (operand(0).is<op::Hoisted>()) return verify_projection(*operand(0).regions[0], result);
+    require(operand(0).is<op::Call>(), "its operand must be a call, or hoisted");
     verify_strides(node_.sizes, result.strides);
     if (result.position >= 0) return;
     const std::vector<ValueId>& given = operand(0).operands;
@@ -187,6 +220,57 @@ class NodeVerifier : private AtSizes {
   void keeps_dtype(size_t count) const {
     takes(count);
     require(operand(0).dtype == node_.dtype, "its type must be ", operand(0).dtype);
+  }
+
+  static bool is_laid_out(const Node& node, const Shape& strides, const Node& other, const Shape& other_strides) {
+    return node.dtype == other.dtype && node.device == other.device && node.sizes == other.sizes &&
+           strides == other_strides;
+  }
+
+  void verify_projection(const Graph& region, const op::Result& result) const {
+    const std::vector<GraphSignature::Output>& outputs = region.signature.outputs;
+    require(result.position >= 0 && result.position < outputs.size(), "the region has no output ", result.position);
+    const GraphSignature::Output& output = outputs[result.position];
+    require(is_laid_out(node_, result.strides, region[output.value], output.layout.strides),
+            "it is not like the region's output");
+  }
+
+  void verify_matrices() const {
+    Shape left = fixed(node_.sizes);
+    Shape right = left;
+    left.back() = right.end()[-2] = fixed(operand(0).sizes.back());
+    require(fixed(operand(0).sizes) == left && fixed(operand(1).sizes) == right, "its operands must be [", join(left),
+            "] and [", join(right), "]");
+    if (node_.operands.size() == 2) return;
+    const Shape& addend = operand(2).sizes;
+    const auto broadcasts = [&](const Expr& own, const Expr& size) { return own == 1 || fixed(own) == fixed(size); };
+    require(addend.size() <= node_.sizes.size() &&
+                std::equal(addend.rbegin(), addend.rend(), node_.sizes.rbegin(), broadcasts),
+            "its addend does not broadcast");
+  }
+
+  void verify_window(const op::Dot::Window& window) const {
+    const Shape image = fixed(operand(0).sizes);
+    const Shape filters = fixed(operand(1).sizes);
+    const Expr groups = fixed(window.groups);
+    for (const auto& [list, least] : {std::pair(window.strides, 1), {window.padding, 0}, {window.dilation, 1}}) {
+      const auto is_valid = [&, least = least](const Expr& entry) { return fixed(entry).hint() >= least; };
+      require(list.size() + 2 == image.size() && std::ranges::all_of(list, is_valid), "[", join(list), "] needs ",
+              image.size() - 2, " entries of at least ", least);
+    }
+    require(node_.operands.size() == 2 || fixed(operand(2).sizes) == Shape{fixed(node_.sizes[1])},
+            "its addend must have an element for each channel");
+    if (window.output_padding) return;  // only a library can run it
+    require(groups.hint() >= 1 && image[1] == filters[1] * groups && mod(filters[0], groups) == 0,
+            "the channels do not divide into ", groups, " groups");
+    Shape sizes{image[0], filters[0]};
+    for (size_t dim = 0; dim < window.strides.size(); ++dim) {
+      const Expr slack =
+          image[dim + 2] + fixed(2 * window.padding[dim] - window.dilation[dim] * (filters[dim + 2] - 1)) - 1;
+      require(slack.hint() >= 0, "the filters are larger than the padded image");
+      sizes.push_back(floor_div(slack, fixed(window.strides[dim])) + 1);
+    }
+    require(sizes == fixed(node_.sizes), "its sizes must be [", join(sizes), "]");
   }
 
   void verify_combine(ScalarOp op) const { verify_combine(op, node_.dtype); }
@@ -221,19 +305,23 @@ class NodeVerifier : private AtSizes {
   const Node& node_;
 };
 
-bool is_value(const Node& node) { return !node.is<op::Call>() && !node.is<op::Updates>(); }
+bool is_value(const Node& node) { return !node.is<op::Call>() && !node.is<op::Hoisted>() && !node.is<op::Updates>(); }
 
 }  // namespace
 
 void verify(const Graph& graph, const Node& node) {
   AtSizes().verify_sizes(node.sizes);
-  const bool is_outside = node.is<op::Input>() || node.is<op::Call>() || node.is<op::Result>();
+  const bool is_outside =
+      node.is<op::Input>() || node.is<op::Call>() || node.is<op::Hoisted>() || node.is<op::Result>();
+  require(node.is<op::Hoisted>() ? std::ranges::none_of(graph.nodes, &Node::is<op::Hoisted>) : node.regions.empty(),
+          "only hoisted has a region, and a graph has only one of those");
   require(node.dtype != DType::Opaque || (is_outside && node.sizes.empty()),
           "only an input, a call or its result can be opaque, and it has no sizes");
   for (int k = 0; k < node.operands.size() && !node.is<op::Result>(); ++k) {
     const Node& operand = graph[node.operands[k]];
     require(is_value(operand) || (node.is<op::Scatter>() && k == 1), "operand ", k, " is not a value");
-    require(is_outside || (operand.dtype != DType::Opaque && operand.device == node.device), "operand ", k,
+    const bool is_packed = node.is<op::Dot>() && k == 1 && operand.dtype == DType::Opaque;
+    require(is_outside || is_packed || (operand.dtype != DType::Opaque && operand.device == node.device), "operand ", k,
             " is opaque, or on another device");
   }
   if (node.eager_strides) AtSizes().verify_strides(node.sizes, *node.eager_strides);
@@ -270,6 +358,7 @@ void verify(const Graph& graph, const GraphSignature::Mutation& mutation) {
   const Node& input = graph[mutation.input];
   const Node& value = graph[mutation.value];
   require(input.is<op::Input>() && input.dtype != DType::Opaque, "only an input tensor can be updated");
+  require(!input.as<op::Input>()->is_invariant, "an invariant input cannot be updated");
   require(is_value(value) && value.dtype == input.dtype && value.device == input.device && value.sizes == input.sizes,
           "the new value must be ", input.device, ' ', input.dtype, '[', join(input.sizes), ']');
 }

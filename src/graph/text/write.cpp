@@ -30,6 +30,31 @@ std::string describe_call(const op::Call& call) {
   return result;
 }
 
+std::string write_statements(const Graph& graph) {
+  std::string result;
+  int origin = -1;
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    const Node& node = graph[value];
+    if (node.origin >= 0 && std::exchange(origin, node.origin) != node.origin)
+      result += text("operator ", in_quotes(graph.origins[origin].name), '\n');
+    result += text('%', value, " = ", node.device, ' ',
+                   node.is<op::Call>() ? describe_call(*node.as<op::Call>()) : describe(node));
+    if (node.is<op::Result>() && node.as<op::Result>()->may_alias) result += " aliases";
+    for (const ValueId operand : node.operands) result += text(" %", operand);
+    if (node.eager_strides) result += text(" prefer [", join(*node.eager_strides), ']');
+    for (const auto& region : node.regions) result += text(" {\n", write_statements(*region), '}');
+    result += '\n';
+  }
+  result += to_text(graph.signature);
+  for (const auto& [violation, message] : graph.signature.asserts)
+    result += text("require ", violation, " <= 0 ", in_quotes(message), '\n');
+  return result;
+}
+
+bool needs_version_2(const Node& node) {
+  return node.is<op::Dot>() || !node.regions.empty() || (node.is<op::Input>() && node.as<op::Input>()->is_invariant);
+}
+
 }  // namespace
 
 std::map<int, Expr> sizes_in(const Graph& graph) {
@@ -52,25 +77,11 @@ std::map<int, Expr> sizes_in(const Graph& graph) {
 }
 
 std::string write_graph(const Graph& graph) {
-  std::string result = text("fusile-graph ", kTextVersion, '\n');
+  std::string result = text("fusile-graph ", std::ranges::any_of(graph.nodes, needs_version_2) ? 2 : 1, '\n');
   for (const auto& [id, size] : sizes_in(graph)) {
     result += text("size ", size, " in [", size.range().min, ", ", size.range().max, "] like ", size.hint(), '\n');
   }
-  int origin = -1;
-  for (ValueId value = 0; value < graph.size(); ++value) {
-    const Node& node = graph[value];
-    if (node.origin >= 0 && std::exchange(origin, node.origin) != node.origin)
-      result += text("operator ", in_quotes(graph.origins[origin].name), '\n');
-    result += text('%', value, " = ", node.device, ' ',
-                   node.is<op::Call>() ? describe_call(*node.as<op::Call>()) : describe(node));
-    if (node.is<op::Result>() && node.as<op::Result>()->may_alias) result += " aliases";
-    for (const ValueId operand : node.operands) result += text(" %", operand);
-    result += node.eager_strides ? text(" prefer [", join(*node.eager_strides), "]\n") : "\n";
-  }
-  result += to_text(graph.signature);
-  for (const auto& [violation, message] : graph.signature.asserts)
-    result += text("require ", violation, " <= 0 ", in_quotes(message), '\n');
-  return result;
+  return result + write_statements(graph);
 }
 
 }  // namespace fusile

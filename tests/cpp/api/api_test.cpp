@@ -42,6 +42,37 @@ TEST(Api, ViewsGathersAndProductsGiveTheRightElements) {
   EXPECT_THROW(run(), IndexError);
 }
 
+TEST(Api, WhatDependsOnWeightsAloneIsComputedByTheFirstRun) {
+  Builder graph;
+  const Tensor x = graph.input(kF32, {2});
+  const Tensor weight = graph.weight(kF32, {2, 2});
+  graph.output(x * matmul(weight, weight).sum({1}).reshape({2}));
+  const Executable from_text(graph.text());
+  std::vector<float> input{1, 2};
+  std::vector<float> weights{1, 2, 3, 4};
+  std::vector<float> output(2);
+  from_text.run({input.data(), weights.data()}, {output.data()});
+  EXPECT_THAT(output, ElementsAre(17, 74));
+  input[0] = weights[0] = 2;
+  from_text.run({input.data(), weights.data()}, {output.data()});
+  EXPECT_THAT(output, ElementsAre(34, 74));
+}
+
+TEST(Api, AConvolutionRunsWithoutALibrary) {
+  const Executable convolution(R"(fusile-graph 2
+%0 = cpu f32[1, 2, 4] input 0 strides [8, 4, 1]
+%1 = cpu f32[2, 1, 2] input 1 strides [2, 2, 1]
+%2 = cpu f32[2] input 2 strides [1]
+%3 = cpu f32[1, 2, 2] dot window [2] padding [1] dilation [2] groups 2 %0 %1 %2
+output %3 in storage 0 strides [4, 2, 1] at 0)");
+  const std::vector<float> image{1, 2, 3, 4, 5, 6, 7, 8};
+  const std::vector<float> filters{1, 10, -1, 2};
+  const std::vector<float> bias{0.5, 0};
+  std::vector<float> output(4);
+  convolution.run({image.data(), filters.data(), bias.data()}, {output.data()});
+  EXPECT_THAT(output, ElementsAre(20.5, 42.5, 12, 10));
+}
+
 TEST(Api, AMapIsCheckedAtTheSizesOfEachRun) {
   const Executable last_four(R"(fusile-graph 1
 size s0 in [1, 100] like 8

@@ -176,6 +176,8 @@ struct NodeEvaluator {
     FUSILE_CHECK(call.name == kIdentityCall, call.name);
     return operand(0);
   }
+  Values operator()(const op::Dot&) const { throw Error("the oracle takes products as sums"); }
+  Values operator()(const op::Hoisted&) const { throw Error("the oracle takes graphs before hoisting"); }
   Values operator()(const op::Result&) const { return operand(0); }
 };
 

@@ -75,7 +75,7 @@ TEST(TextForm, AMistakeIsNamedWithItsLineAndColumn) {
   }
   EXPECT_THAT([] { reprinted("fusile-graph 1\r# a remark\rsize"); }, ThrowsMessage<Error>(HasSubstr("LF or CRLF")));
   EXPECT_THAT([] { reprinted(""); }, ThrowsMessage<Error>(HasSubstr("file:1:1: expected 'fusile-graph'")));
-  EXPECT_THAT([] { reprinted("fusile-graph 2"); }, ThrowsMessage<Error>(HasSubstr("version 2 is from a newer Fusile")));
+  EXPECT_THAT([] { reprinted("fusile-graph 3"); }, ThrowsMessage<Error>(HasSubstr("version 3 is from a newer Fusile")));
 }
 
 TEST(TextForm, ChainedViewsAndUpdatesGetTheCopiesThatFusionNeeds) {

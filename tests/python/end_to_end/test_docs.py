@@ -13,7 +13,7 @@ from fusile import _fusile
 from fusile._autotune.file import TuningFile
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def snippets(language, pages=PAGES):
@@ -64,4 +64,17 @@ def test_every_link_leads_somewhere():
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             headings = re.findall("^#+ (.*)", target.read_text(), re.M) if anchor else [""]
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in anchors, (page.name, anchor)
+
+
+def test_every_path_that_is_named_exists():
+    named = r"(?<![\w/.-])(?:src|python|tests|include|benchmarks|examples|tools)/[\w/.-]*\w"
+    paths = {(page.name, path) for page in PAGES for path in re.findall(named, page.read_text())}
+    assert paths
+    assert {(page, path) for page, path in paths if not (ROOT / path).exists()} == set()
+
+
+def test_the_readme_links_to_every_page():
+    linked = {ROOT / path for path in re.findall(r"\]\(([^)#]*)", PAGES[0].read_text())}
+    assert set(PAGES[1:]) - linked == set()

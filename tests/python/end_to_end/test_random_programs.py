@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from against_eager import assert_close, assert_identical
-from fusile._backend import Backend
+from fusile._backend import Backend, Debug
 from random_program import random_program
 
 BATCH = 100
@@ -64,7 +64,7 @@ def test_random_programs_match_eager(seeds, device):
     for seed in seeds:
         program = random_program(seed, device)
         try:
-            check(program, Backend(note_kinds, schedule_seed=seed), device)
+            check(program, Backend(note_kinds, debug=Debug(schedule_seed=seed)), device)
         except Exception as error:
             failures.append(f"seed {seed}:\n{program}{type(error).__name__}: {error}")
     if failures:

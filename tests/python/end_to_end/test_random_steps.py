@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import random_step
-from fusile._backend import Backend
+from fusile._backend import Backend, Debug
 
 FIRST = int(os.environ.get("FUSILE_TEST_SEED", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("FUSILE_TEST_GRAPHS", "12")))
@@ -37,7 +37,7 @@ def test_a_random_step_matches_eager(seed, device):
     step = random_step.random_step(seed)
     print(step.source)
     function = step.function()
-    compiled = torch.compile(function, backend=Backend(schedule_seed=seed), fullgraph=True)
+    compiled = torch.compile(function, backend=Backend(debug=Debug(schedule_seed=seed)), fullgraph=True)
     expected = observe(step, function, device)
     torch.testing.assert_close(observe(step, compiled, device), expected)
 

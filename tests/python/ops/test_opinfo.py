@@ -20,14 +20,14 @@ def test_a_sample_of_the_database_matches_eager(tmp_path):
 
 
 def listed_under(heading):
-    page = (SUPPORT.parents[2] / "docs" / "operators.md").read_text()
+    page = (SUPPORT.parents[2] / "docs" / "reference" / "operators.md").read_text()
     section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     names = re.findall("`(.*?)`", section)
     return {name if "." in re.sub(r"^(prims|fusile)\.", "", name) else f"{name}.default" for name in names}
 
 
 def test_the_page_of_operators_is_current():
-    hint = "`make test-opinfo` rewrites docs/operators.md"
+    hint = "`make test-opinfo` rewrites docs/reference/operators.md"
     assert listed_under("Compiled") == set(lowered_operators()), hint
     assert listed_under("Decomposed") == {str(op).removeprefix("aten.") for op in LONG_TAIL}, hint
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusile
 from eager import assert_like_eager, compile_whole
-from fusile._backend import Backend
+from fusile._backend import Backend, Debug
 from releases import fails_in_2_11
 
 COUNT = 2**20
@@ -86,7 +86,7 @@ def test_a_seed_gives_the_same_numbers_under_any_schedule_layout_and_threads(dev
     try:
         expected = numbers(x)
         others = [numbers(x, 3), numbers(x.T.contiguous().T), numbers(x, dynamic=True)]
-        others += [numbers(x, 2, backend=Backend(schedule_seed=seed)) for seed in range(3)]
+        others += [numbers(x, 2, backend=Backend(debug=Debug(schedule_seed=seed))) for seed in range(3)]
     finally:
         torch.set_num_threads(usual)
     assert all(torch.equal(other, expected) for other in others)

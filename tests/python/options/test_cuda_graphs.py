@@ -2,19 +2,19 @@
 
 import itertools
 import threading
-import types
 
 import pytest
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 import fusile
 from eager import compile_whole
-from fusile import _pytorch
-from fusile._runtime.capturable import obstacle_to_capture
+from fusile._frontend.import_fx import compile_graph
+from fusile._options import Debug, Options
+from fusile._pytorch import capture as capturing
+from fusile._pytorch.tracing import Role
 
 MODE = {"mode": "reduce-overhead"}
 LARGE = (512, 256)
@@ -53,11 +53,11 @@ def pretend_to_capture(call, arguments, device):
 def counts(device, monkeypatch):
     """How many graphs have been captured, and how many replays there were."""
     counts = {"captures": 0, "replays": 0}
-    capture = _pytorch.capture.capture
+    capture = capturing.capture
     if device == "cpu":
         capture = pretend_to_capture
-        monkeypatch.setattr(_pytorch.capture, "DEVICE_TYPE", "cpu")
-        monkeypatch.setattr(_pytorch.capture, "current_stream", lambda device: 0)
+        monkeypatch.setattr(capturing, "DEVICE_TYPE", "cpu")
+        monkeypatch.setattr(capturing, "current_stream", lambda device: 0)
 
     def counted(*arguments):
         replay, results = capture(*arguments)
@@ -69,7 +69,7 @@ def counts(device, monkeypatch):
 
         return counted_replay, results
 
-    monkeypatch.setattr(_pytorch.capture, "capture", counted)
+    monkeypatch.setattr(capturing, "capture", counted)
     return counts
 
 
@@ -113,19 +113,33 @@ def test_an_empty_view_of_an_input_is_replayed(device, counts):
     assert [compiled(x)[1].shape for _ in range(3)] == [(0,)] * 3 and counts["replays"] == 2
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_seeds_and_numbers_on_the_host_are_obstacles():
     def obstacle(fn, *arguments):
-        return obstacle_to_capture(make_fx(fn)(*arguments), types.SimpleNamespace(library_calls=[], steps=[]))
+        return compile_graph(make_fx(fn)(*arguments), Role(), Options(), Debug()).replay_calls(False)
 
-    def attention_backward(x, *saved):
-        backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward
-        return backward(x, x, x, x, None, *saved, 0.1, [True, True, True, False])
+    x = torch.randn(2, 4, 16, 32, device="cuda:0")
+    attention = torch.ops.aten._scaled_dot_product_efficient_attention
+    assert "efficient_attention.default may" in obstacle(lambda x: attention(x, x, x, None, True, 0.1)[:2], x)
+    assert obstacle(lambda x: attention(x, x, x, None, True, 0.0)[:2], x) is None
+    assert "not on cuda:0" in obstacle(lambda x: (x + 1, torch.rand(3)), x)
+    assert "no strided tensor on cuda:0" in obstacle(lambda x, y: (x * y,), x, torch.rand(()))
 
-    with FakeTensorMode():
-        x = torch.empty(2, 4, 16, 32, device="cuda:0")
-        saved = torch.ops.aten._scaled_dot_product_efficient_attention(x, x, x, None, True, 0.1)
-        assert "dropout's seed" in obstacle(attention_backward, x, *saved)
-        assert "not on cuda:0" in obstacle(lambda x: x * torch.rand(()), x)
+
+def test_a_function_without_inputs_is_replayed(device, counts):
+    compiled = compile_whole(lambda: torch.rand(8, device=device), **MODE)
+    assert len(torch.stack([compiled() for _ in range(4)]).unique(dim=0)) == 4 and counts["replays"] == 3
+
+
+@torch.no_grad()
+def test_frozen_weights_are_replayed_and_a_change_is_noticed(device, counts):
+    weight, x = nn.Parameter(torch.randn(64, device=device)), torch.randn(64, device=device)
+    compiled = compile_whole(lambda x: x * weight.softmax(0), options={"cuda_graphs": True, "freeze": True})
+    for step in range(8):
+        torch.testing.assert_close(compiled(x), x * weight.softmax(0))
+        if step == 3:
+            weight.data.mul_(2)
+    assert counts["replays"] >= 5
 
 
 def test_small_results_tie_up_no_recording(device, counts):

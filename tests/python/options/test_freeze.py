@@ -10,7 +10,7 @@ from torch import nn
 
 import fusile
 from eager import compile_whole
-from fusile._runtime.frozen_weights import Frozen
+from fusile._frontend.frozen_weights import Frozen
 from test_saving import reloaded
 
 FREEZE = {"freeze": True}
@@ -137,14 +137,18 @@ def test_convolutions_of_constants():
 
 
 def test_folding_happens_once_and_its_results_go_with_the_weights(monkeypatch):
-    results, compute = [], Frozen._compute
+    results, prepare = [], Frozen.__init__
 
-    def watched(self, key, weights):
-        values = compute(self, key, weights)
-        results.append(weakref.ref(values.results[0]))
-        return values
+    def watched(self, function, run):
+        def hoist(arguments):
+            values = function.hoist(arguments)
+            results.append(weakref.ref(values[0]))
+            return values
 
-    monkeypatch.setattr(Frozen, "_compute", watched)
+        prepare(self, function, run)
+        self._hoist = hoist
+
+    monkeypatch.setattr(Frozen, "__init__", watched)
     call, x = compile_whole(lambda model, x: model(x), options=FREEZE), torch.randn(8, 8)
     call(Scaled(), x)
     model = Scaled()

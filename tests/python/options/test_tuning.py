@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import fusile
 import processes
 from eager import assert_like_eager, compile_whole
-from fusile._backend import Backend
+from fusile._backend import Backend, Debug
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "tuning_version_1.json"
 
@@ -61,7 +61,7 @@ def test_tuning_spares_the_users_tensors_and_random_state(always_fuse, device, t
         return totals.sum(0) + torch.rand(64, device=device)
 
     options = {"tuning_seconds": 2, "tuning_log": tmp_path / "log", "eager_random": True}
-    compiled = torch.compile(fn, backend=Backend(always_fuse=always_fuse), options=options)
+    compiled = torch.compile(fn, backend=Backend(debug=Debug(always_fuse=always_fuse)), options=options)
     ids = torch.randint(1000, 1009, [30], device=device)
     assert_like_eager(fn, torch.randn(9, 64, device=device), ids, torch.zeros(30, 64, device=device), compiled=compiled)
     assert {record["failure"] for record in records(tmp_path / "log")} == {None}

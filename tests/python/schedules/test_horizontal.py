@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import fusile
 from against_eager import assert_close, assert_identical, random, tensors_in
-from fusile._backend import Backend
+from fusile._backend import Backend, Debug
 
 
 def explain(function, *args, assertion=assert_identical, **compile_kwargs):
@@ -69,7 +69,7 @@ def test_any_schedule_of_a_bundle_is_right(seed, device):
     def function(x, words, ids):
         return medley(x, words, ids), slices(torch.cat([x] * 9, 1), 20), *(x[: 3 + i] * (i / 7) for i in range(9))
 
-    compiled = torch.compile(function, backend=Backend(schedule_seed=seed), dynamic=seed % 2 == 1)
+    compiled = torch.compile(function, backend=Backend(debug=Debug(schedule_seed=seed)), dynamic=seed % 2 == 1)
     for rows in (37, 160)[: 1 + seed % 2]:
         args = medley_arguments(rows, device)
         for actual, expected in zip(compiled(*args), function(*args), strict=True):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import fusile
 from eager import assert_like_eager, compile_whole
-from fusile._backend import Backend
+from fusile._backend import Backend, Debug
 
 GENERATED = {"matmul": "generated"}
 
@@ -49,7 +49,7 @@ def test_any_schedule_gives_the_exact_product(seed):
     *matrices, image, kernel = arguments_for(dice)
     image = image.contiguous(memory_format=dice.choice([torch.contiguous_format, torch.channels_last]))
     graphs = []
-    backend = Backend(lambda graph, _: graphs.append(graph), seed if seed % 3 else None, "matmul")
+    backend = Backend(lambda graph, _: graphs.append(graph), Debug(seed if seed % 3 else None, "matmul"))
     compiled = torch.compile(products, backend=backend, options=GENERATED)
     assert_like_eager(products, *(laid_out(each, dice) for each in matrices), image, kernel, compiled=compiled)
     assert graphs[0].library_calls == []

@@ -8,9 +8,12 @@ import torch.nn.functional as F
 
 import fusile
 from against_eager import assert_close, random
-from fusile._backend import Backend
+from fusile._backend import Backend, Debug
 
-BACKENDS = [pytest.param("fusile", id="chosen"), *(pytest.param(Backend(schedule_seed=s), id=str(s)) for s in range(5))]
+BACKENDS = [
+    pytest.param("fusile", id="chosen"),
+    *(pytest.param(Backend(debug=Debug(schedule_seed=s)), id=str(s)) for s in range(5)),
+]
 
 
 def assert_as_in_float64(function, *args, backend="fusile", dynamic=False):

@@ -13,7 +13,7 @@ import torch
 import fusile
 from against_eager import DTYPES, assert_close, assert_identical
 from against_eager import random as filled
-from fusile._backend import Backend
+from fusile._backend import Backend, Debug
 
 BATCH = 20
 FIRST = int(os.environ.get("FUSILE_TEST_SEED", "0"))
@@ -80,7 +80,9 @@ def check_permutation(seed, device, kinds):
         kinds.extend(step["schedule"] for step in function.steps if "schedule" in step)
 
     torch.compiler.reset()
-    compiled = torch.compile(program, backend=Backend(note_kinds, seed, "transpose"), fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(
+        program, backend=Backend(note_kinds, Debug(seed, "transpose")), fullgraph=True, dynamic=dynamic
+    )
     for sizes in [shape, [size + 1 for size in shape]] if dynamic else [shape]:
         ours, theirs = (arguments(random.Random(seed), sizes, order, dtypes, device) for _ in range(2))
         for actual, expected in zip(compiled(*ours, order) + ours, program(*theirs, order) + theirs, strict=True):

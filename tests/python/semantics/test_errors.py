@@ -15,8 +15,9 @@ import torch
 import torch.nn.functional as F
 
 from eager import assert_like_eager, compile_whole
-from fusile import _fusile, _pytorch
+from fusile import _fusile
 from fusile._frontend import import_fx
+from fusile._pytorch import calls
 
 FAULTS = {
     "index": lambda x, at: x[at],
@@ -125,7 +126,7 @@ def test_ctrl_c_ends_a_compilation(interruptible, monkeypatch):
 def test_an_internal_error_in_lowering_leaves_a_script_for_that_operator(monkeypatch):
     class Importer(_fusile.Importer):
         def call(self, callee, *arguments):
-            if callee is _pytorch.callee(torch.ops.aten.repeat.default, None):
+            if callee is calls.callee(torch.ops.aten.repeat.default, None):
                 raise _fusile.InternalError("planted")
             return super().call(callee, *arguments)
 

@@ -28,7 +28,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from against_eager import DTYPES
 from fusile._frontend.import_fx import compile_graph
 from fusile._fusile import lowered_operators
-from fusile._pytorch import Role
+from fusile._options import Debug, Options
+from fusile._pytorch.tracing import Role
 
 SAMPLES_PER_ENTRY = 12
 CALLS_PER_OPERATOR = 4
@@ -189,7 +190,9 @@ def compiled(op, named):
             raise NotLoweredError
 
     try:
-        return compile_graph(fx.GraphModule({}, graph), Role(weights=()), matmul="generated", watch=stop_if_called)
+        return compile_graph(
+            fx.GraphModule({}, graph), Role(weights=()), Options(matmul="generated"), Debug(), watch=stop_if_called
+        )
     except NotLoweredError:
         return None
 

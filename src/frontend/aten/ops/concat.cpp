@@ -201,7 +201,7 @@ Value as_strided_scatter(const Call& call, Value x, Value part) {
 
 }  // namespace
 
-Rules assembly_rules() {
+Rules concat_rules() {
   return {
       {"cat", concatenate},
       {"stack", stack},

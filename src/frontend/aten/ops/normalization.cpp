@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "frontend/aten/rules.h"
-#include "passes/channels_last.h"
+#include "passes/passes.h"
 
 namespace fusile::aten {
 namespace {
@@ -217,11 +217,16 @@ Value in_groups(Value x, const Expr& groups) {
   return x.view(sizes, map);
 }
 
-Rules normalization_rules() {
+Rules softmax_rules() {
   return {
       {"_softmax", softmax},
       {"_log_softmax", log_softmax},
       {"_safe_softmax", safe_softmax},
+  };
+}
+
+Rules normalization_rules() {
+  return {
       {"native_layer_norm", layer_norm},
       {"_fused_rms_norm", rms_norm},
       {"native_group_norm", group_norm},

@@ -99,11 +99,19 @@ Values batch_norm(const Call& call) {
 
 }  // namespace
 
+Rules softmax_backward_rules() {
+  return {
+      {"_softmax_backward_data", softmax},
+      {"_log_softmax_backward_data", log_softmax},
+  };
+}
+
 Rules normalization_backward_rules() {
   return {
-      {"_softmax_backward_data", softmax},        {"_log_softmax_backward_data", log_softmax},
-      {"native_layer_norm_backward", layer_norm}, {"_fused_rms_norm_backward", rms_norm},
-      {"native_group_norm_backward", group_norm}, {"native_batch_norm_backward batch_norm_backward", batch_norm},
+      {"native_layer_norm_backward", layer_norm},
+      {"_fused_rms_norm_backward", rms_norm},
+      {"native_group_norm_backward", group_norm},
+      {"native_batch_norm_backward batch_norm_backward", batch_norm},
   };
 }
 

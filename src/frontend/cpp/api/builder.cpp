@@ -99,6 +99,19 @@ ScalarOp operation_named(std::string_view name) {
   throw Error("there is no such operation");
 }
 
+Tensor add_input(const std::shared_ptr<Builder::Impl>& builder, DType dtype, const std::vector<Size>& sizes,
+                 const std::vector<int64_t>& strides, bool is_invariant) {
+  require(dtype < DType::Opaque, "an input needs a type of element");
+  const Shape shape = shape_of(*builder, sizes);
+  const op::Input input{builder->input_count,
+                        strides.empty() ? contiguous_strides(shape) : Shape(strides.begin(), strides.end()),
+                        is_invariant};
+  verify({}, Node{input, dtype, {}, shape});
+  const Value value(builder->graph, builder->graph.add({input, dtype, kHost, shape}));
+  ++builder->input_count;
+  return Tensor(std::make_shared<const Tensor::Impl>(Tensor::Impl{builder, value}));
+}
+
 }  // namespace
 
 DType Tensor::dtype() const { return impl_->value.dtype(); }
@@ -222,12 +235,7 @@ Tensor matmul(const Tensor& left, const Tensor& right) {
     require(x.dtype() == DType::Float32 && y.dtype() == DType::Float32 && x.rank() == 2 && y.rank() == 2,
             "it needs matrices of f32");
     require(x.size(1) == y.size(0), "their inner sizes differ");
-    const Shape sizes{x.size(0), y.size(1), x.size(1)};
-    const Shape index = aten::index_of(sizes);
-    return x
-        .with(x.graph().sum_of_products(x.view(sizes, {index[0], index[2]}).id(),
-                                        y.view(sizes, {index[2], index[1]}).id(), 2))
-        .squeeze({2});
+    return x.with(x.graph().add({op::Dot{}, DType::Float32, kHost, {x.size(0), y.size(1)}, {x.id(), y.id()}}));
   });
 }
 
@@ -242,13 +250,11 @@ Size Builder::size(int64_t typical) {
 }
 
 Tensor Builder::input(DType dtype, const std::vector<Size>& sizes, const std::vector<int64_t>& strides) {
-  require(dtype < DType::Opaque, "an input needs a type of element");
-  const Shape shape = shape_of(*impl_, sizes);
-  const op::Input input{impl_->input_count,
-                        strides.empty() ? contiguous_strides(shape) : Shape(strides.begin(), strides.end())};
-  verify({}, Node{input, dtype, {}, shape});
-  const Value value(impl_->graph, impl_->graph.input(impl_->input_count++, dtype, {}, shape, input.strides));
-  return Tensor(std::make_shared<const Tensor::Impl>(Tensor::Impl{impl_, value}));
+  return add_input(impl_, dtype, sizes, strides, false);
+}
+
+Tensor Builder::weight(DType dtype, const std::vector<Size>& sizes, const std::vector<int64_t>& strides) {
+  return add_input(impl_, dtype, sizes, strides, true);
 }
 
 void Builder::output(const Tensor& tensor) {

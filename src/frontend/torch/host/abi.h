@@ -28,6 +28,23 @@ class Symbol {
   Signature* function_;
 };
 
+/// An operator's kernel for a device. Its signature is that of the arguments that it is called with, as in c_shim_cpu.h
+/// and c_shim_cuda.h.
+class Shim {
+ public:
+  Shim(const std::string& name, Device device)
+      : address_(
+            find_symbol(library_of(device.kind), (device == kHost ? "aoti_torch_cpu_" : "aoti_torch_cuda_") + name)) {}
+
+  template <class... Parameters>
+  Status operator()(Parameters... arguments) const {
+    return reinterpret_cast<Status (*)(Parameters...)>(address_)(arguments...);
+  }
+
+ private:
+  void* address_;
+};
+
 /// PyTorch's name for each DType but Opaque.
 constexpr std::array kDTypeNames{"bool",    "uint8",    "int8",    "int16",   "int32",         "int64",
                                  "float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"};

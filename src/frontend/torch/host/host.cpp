@@ -28,7 +28,7 @@ Handle allocate_from_python(Device device, const Geometry& geometry) {
   const nb::object tensor =
       torch.attr("empty_strided")(as_list(geometry.sizes), as_list(geometry.strides),
                                   nb::arg("dtype") = to_python(geometry.dtype), nb::arg("device") = to_python(device));
-  return std::move(from_python({&tensor, 1}, std::array{Kind::Tensor}).front());
+  return tensor_from_python(tensor);
 }
 
 }  // namespace

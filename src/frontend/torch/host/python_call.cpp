@@ -63,4 +63,10 @@ void PythonCall::run(Host& /*host*/, std::span<const Handle> operands, std::span
   std::ranges::move(from_python(items, result_kinds), results.begin());
 }
 
+void DrawSeeds::run(Host& /*host*/, std::span<const Handle> /*operands*/, std::span<Handle> results,
+                    std::span<int64_t> /*sizes*/) const {
+  const nb::gil_scoped_acquire gil;
+  to_python(results, std::array{Kind::Tensor})[0].attr("random_")(INT64_MIN, INT64_MAX);
+}
+
 }  // namespace fusile::torch

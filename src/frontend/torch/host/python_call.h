@@ -44,7 +44,15 @@ struct PythonCall final : LibraryCall {
   bool returns_sequence = false;
   bool keeps_operands = false;
   bool is_reported = true;  ///< false for the program's own bookkeeping, which is no fallback
+  bool only_queues_work = false;
   std::vector<Binding> bindings;
+};
+
+/// Fills a tensor with seeds from PyTorch's generator.
+struct DrawSeeds final : LibraryCall {
+  Traits traits() const override { return {.fills_result = true}; }
+  void run(Host& host, std::span<const Handle> operands, std::span<Handle> results,
+           std::span<int64_t> sizes) const override;
 };
 
 }  // namespace fusile::torch

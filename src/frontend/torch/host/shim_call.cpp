@@ -4,8 +4,6 @@
 #include <map>
 
 #include "frontend/torch/host/host.h"
-#include "support/error.h"
-#include "support/text.h"
 
 namespace fusile::torch {
 namespace {
@@ -21,16 +19,6 @@ struct Frame {
 };
 using Invoke = std::function<Status(Frame&)>;
 
-/// Names a shim. Its signature is that of the arguments that it is called with, as in c_shim_cpu.h and c_shim_cuda.h.
-struct Shim {
-  void* address;
-
-  template <class... Parameters>
-  Status operator()(Parameters... arguments) const {
-    return reinterpret_cast<Status (*)(Parameters...)>(address)(arguments...);
-  }
-};
-
 double number(const aten::Argument& argument) {
   if (const auto* real = std::get_if<double>(&argument.value)) return *real;
   if (const auto* truth = std::get_if<bool>(&argument.value)) return *truth ? 1 : 0;
@@ -38,14 +26,6 @@ double number(const aten::Argument& argument) {
 }
 
 int32_t flag(const aten::Argument& argument) { return std::get<bool>(argument.value) ? 1 : 0; }
-
-std::vector<int64_t> integers(const aten::Argument& argument) {
-  std::vector<int64_t> values;
-  for (const aten::Argument& item : std::get<aten::Argument::List>(argument.value)) {
-    values.push_back(std::get<Expr>(item.value).hint());
-  }
-  return values;
-}
 
 /// A `float?`, which a shim takes by pointer.
 struct OptionalNumber {
@@ -55,24 +35,6 @@ struct OptionalNumber {
   bool given;
   double value;
 };
-
-Invoke product(Shim shim, const Arguments& /*arguments*/) {
-  return [=](Frame& f) { return shim(f.out[0], f.in[0], f.in[1]); };
-}
-
-Invoke product_with_addend(Shim shim, const Arguments& a) {
-  return [=, beta = number(a[3]), alpha = number(a[4])](Frame& f) {
-    return shim(f.out[0], f.in[0], f.in[1], f.in[2], beta, alpha);
-  };
-}
-
-Invoke convolution(Shim shim, const Arguments& a) {
-  return [=, stride = integers(a[3]), padding = integers(a[4]), dilation = integers(a[5]), transposed = flag(a[6]),
-          extra = integers(a[7]), groups = std::get<Expr>(a[8].value).hint()](Frame& f) {
-    return shim(f.in[0], f.in[1], f.optional(2), stride.data(), stride.size(), padding.data(), padding.size(),
-                dilation.data(), dilation.size(), transposed, extra.data(), extra.size(), groups, &f.out[0]);
-  };
-}
 
 Invoke cpu_attention(Shim shim, const Arguments& a) {
   return [=, dropout = number(a[3]), causal = flag(a[4]), scale = OptionalNumber(a[6])](Frame& f) {
@@ -111,15 +73,9 @@ Invoke cudnn_attention(Shim shim, const Arguments& a) {
 struct Recipe {
   Invoke (*prepare)(Shim, const Arguments&);
   size_t argument_count;  ///< a later PyTorch may add arguments that the shim cannot pass
-  bool fills_result = false;
 };
 
 const std::map<std::string_view, Recipe> kRecipes{
-    {"mm.default", {product, 2, true}},
-    {"bmm.default", {product, 2, true}},
-    {"addmm.default", {product_with_addend, 5, true}},
-    {"baddbmm.default", {product_with_addend, 5, true}},
-    {"convolution.default", {convolution, 9}},
     {"_scaled_dot_product_flash_attention_for_cpu.default", {cpu_attention, 7}},
     {"_scaled_dot_product_efficient_attention.default", {efficient_attention, 8}},
     {"_scaled_dot_product_flash_attention.default", {flash_attention, 7}},
@@ -129,42 +85,28 @@ const std::map<std::string_view, Recipe> kRecipes{
 /// Shims skip the dispatcher's check of devices, and take their other arguments as constants.
 bool suits_a_shim(const aten::Argument& argument, Device device) {
   if (const auto* tensor = std::get_if<aten::Tensor>(&argument.value)) return tensor->meta.device == device;
-  if (const auto* integer = std::get_if<Expr>(&argument.value)) return integer->constant().has_value();
-  const auto* list = std::get_if<aten::Argument::List>(&argument.value);
-  return list == nullptr || std::ranges::all_of(*list, [&](const auto& item) { return suits_a_shim(item, device); });
+  const auto* integer = std::get_if<Expr>(&argument.value);
+  return integer == nullptr || integer->constant();
 }
 
 class ShimCall final : public LibraryCall {
  public:
-  ShimCall(Invoke invoke, bool fills_result, std::string event, std::shared_ptr<const LibraryCall> general)
-      : invoke_(std::move(invoke)),
-        fills_result_(fills_result),
-        event_(std::move(event)),
-        general_(std::move(general)) {}
+  ShimCall(Invoke invoke, std::string event, std::shared_ptr<const LibraryCall> general)
+      : invoke_(std::move(invoke)), event_(std::move(event)), general_(std::move(general)) {}
 
-  Traits traits() const override { return {general_->traits().result_count, fills_result_, false, event_}; }
+  Traits traits() const override { return {.result_count = general_->traits().result_count, .event = event_}; }
 
   void run(Host& host, std::span<const Handle> operands, std::span<Handle> results,
            std::span<int64_t> sizes) const override {
     Frame frame;
     std::ranges::transform(operands, frame.in.begin(), &Handle::get);
-    if (fills_result_) frame.out[0] = results[0].get();
-    if (invoke_(frame) != 0) return run_again(host, operands, results, sizes);
-    if (!fills_result_) std::ranges::transform(std::span(frame.out).first(results.size()), results.begin(), own_tensor);
+    // A shim only says that it failed. From Python, the operator raises its real exception.
+    if (invoke_(frame) != 0) return general_->run(host, operands, results, sizes);
+    std::ranges::transform(std::span(frame.out).first(results.size()), results.begin(), own_tensor);
   }
 
  private:
-  /// A shim only says that it failed. From Python, the operator raises its real exception.
-  void run_again(Host& host, std::span<const Handle> operands, std::span<Handle> results,
-                 std::span<int64_t> sizes) const {
-    if (!fills_result_) return general_->run(host, operands, results, sizes);
-    Handle result;
-    general_->run(host, operands, {&result, 1}, sizes);
-    host.copy(results[0], result);
-  }
-
   Invoke invoke_;
-  bool fills_result_;
   std::string event_;  ///< shims bypass the dispatcher, which is what the profiler watches
   std::shared_ptr<const LibraryCall> general_;
 };
@@ -174,31 +116,12 @@ class ShimCall final : public LibraryCall {
 std::shared_ptr<const LibraryCall> fastest_call(const aten::Operator& op, std::shared_ptr<const LibraryCall> general) {
   const auto found = kRecipes.find(op.name);
   if (found == kRecipes.end()) return general;
-  const auto& [prepare, argument_count, fills_result] = found->second;
-  const aten::TensorMeta& result = op.results.front();
-  const auto suits = [&](const aten::Argument& argument) { return suits_a_shim(argument, result.device); };
-  // A shim's scalars are doubles, which cannot hold every int64.
-  if (!is_float(result.dtype) || op.arguments.size() != argument_count || !std::ranges::all_of(op.arguments, suits)) {
-    return general;
-  }
+  const auto& [prepare, argument_count] = found->second;
+  const Device device = op.results.front().device;
+  const auto suits = [&](const aten::Argument& argument) { return suits_a_shim(argument, device); };
+  if (op.arguments.size() != argument_count || !std::ranges::all_of(op.arguments, suits)) return general;
   const std::string stem = op.name.substr(0, op.name.find('.'));
-  const std::string name =
-      text("aoti_torch_", result.device.kind == Device::Kind::Cpu ? "cpu_" : "cuda_", stem, fills_result ? "_out" : "");
-  const Shim shim{find_symbol(library_of(result.device.kind), name)};
-  return std::make_shared<ShimCall>(prepare(shim, op.arguments), fills_result, "aten::" + stem, std::move(general));
-}
-
-bool is_blas_slow(const TargetInfo& cpu) try {
-  struct {
-    std::array<int, 4> numbers;
-    const char *status, *build, *processor, *platform;
-  } version{};
-  reinterpret_cast<void (*)(void*)>(find_symbol(library_of(Device::Kind::Cpu), "mkl_serv_get_version"))(&version);
-  const std::string_view uses = version.processor;
-  const bool is_narrow = uses.find("AVX2") != std::string_view::npos && cpu.register_bytes > 1024;
-  return cpu.matrix_instructions[0].name == "fma" && (is_narrow || uses.find("AVX") == std::string_view::npos);
-} catch (const Error&) {
-  return false;
+  return std::make_shared<ShimCall>(prepare(Shim(stem, device), op.arguments), "aten::" + stem, std::move(general));
 }
 
 }  // namespace fusile::torch

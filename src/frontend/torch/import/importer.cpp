@@ -3,10 +3,9 @@
 #include <chrono>
 
 #include "compile.h"
-#include "frontend/torch/host/shim_call.h"
+#include "frontend/torch/host/dot_library.h"
 #include "frontend/torch/tuning.h"
 #include "graph/text/text_form.h"
-#include "passes/channels_last.h"
 #include "support/error.h"
 #include "testing/random_schedules.h"
 
@@ -20,18 +19,13 @@ const TracedTensor* as_plain_tensor(nb::handle traced) {
   return plain ? tensor : nullptr;
 }
 
-aten::Settings current_settings(std::string_view matmul, bool measures_products) {
-  using enum aten::Settings::Matmul;
-  const bool may_be_faster = measures_products || (matmul == "auto" && is_blas_slow(native_target(kHost)->info()));
+aten::Settings current_settings() {
   const nb::module_ torch = nb::module_::import_("torch");
-  return {.matmul = matmul == "generated" ? Generated
-                    : may_be_faster       ? GeneratedUnlessTiny
-                                          : Aten,
-          .generates_tiny_gpu_products = matmul != "aten",
-          .deterministic = nb::cast<bool>(torch.attr("are_deterministic_algorithms_enabled")()),
+  return {.deterministic = nb::cast<bool>(torch.attr("are_deterministic_algorithms_enabled")()),
           .default_float = dtype_from_python(torch.attr("get_default_dtype")()).value(),
-          .float8_saturates = nb::cast<bool>(pytorch_helper("FLOAT8_SATURATES")),
-          .clamp_saturates = nb::cast<bool>(pytorch_helper("CLAMP_SATURATES"))};
+          .float8_saturates = nb::cast<bool>(pytorch_helper("releases", "FLOAT8_SATURATES")),
+          .clamp_saturates = nb::cast<bool>(pytorch_helper("releases", "CLAMP_SATURATES")),
+          .library = pytorch_dots()};
 }
 
 /// Lets Python's signal handlers run, so that Ctrl-C raises. Taking the GIL may mean a wait, so it does so rarely.
@@ -48,10 +42,9 @@ Interruption python_signals() {
 
 }  // namespace
 
-Importer::Importer(nb::object describe_size, const nb::list& inputs, std::string_view matmul, bool is_tuned)
-    : graph_(nb::cast<bool>(pytorch_helper("ROUNDS_DOUBLES_ONCE"))),
-      measures_products_(is_tuned && matmul == "auto"),
-      settings_(current_settings(matmul, measures_products_)),
+Importer::Importer(nb::object describe_size, const nb::list& inputs)
+    : graph_(nb::cast<bool>(pytorch_helper("releases", "ROUNDS_DOUBLES_ONCE"))),
+      settings_(current_settings()),
       symbols_(std::move(describe_size)) {
   bind_input_sizes(inputs, true);
   // A backward graph may be given a product of sizes without its factors.
@@ -78,6 +71,8 @@ void Importer::bind_input_sizes(const nb::list& inputs, bool only_symbols) {
 
 nb::object Importer::add_input(nb::handle traced) {
   const size_t position = signature_.inputs.size();
+  const auto* strided = as<TracedTensor>(traced);
+  signature_.tensor_devices.push_back(strided ? device_from_python(strided->device) : std::nullopt);
   if (const auto* traced_integer = as<TracedInteger>(traced)) {
     signature_.inputs.push_back(Kind::Unused);
     return wrap({integer(traced_integer->value)});
@@ -122,7 +117,7 @@ Expr Importer::integer(nb::handle traced) {
   if (Symbols::is_symbol(traced)) throw Error(text("nothing in the graph defines the size ", nb::str(traced).c_str()));
 
   // Python computes it, from its symbols.
-  const nb::object evaluator = pytorch_helper("evaluator")(traced);
+  const nb::object evaluator = pytorch_helper("sizes", "evaluator")(traced);
   nb::list symbols;
   for (const nb::handle symbol : nb::object(evaluator[1])) symbols.append(wrap({integer(symbol)}));
   nb::list result;
@@ -176,8 +171,15 @@ void Importer::add_output(const Value& value) {
   graph_.signature().outputs.push_back(std::move(output));
 }
 
-Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed,
-                           const std::string& schedule_kind, nb::handle tuner) {
+void Importer::freeze(const std::set<size_t>& weights) {
+  const size_t argument_count = signature_.inputs.size() - signature_.constants.size();
+  for (size_t position = 0; position < signature_.inputs.size(); ++position) {
+    if (position >= argument_count || weights.contains(position)) invariant_inputs_.insert(position);
+  }
+}
+
+Function Importer::compile(const nb::list& outputs, Matmul matmul, nb::handle tuner,
+                           std::optional<uint64_t> schedule_seed, const std::string& schedule_kind) {
   Placeholders placeholders;
   signature_.results = make_tree(nb::tuple(nb::handle(outputs)), placeholders);
   for (const Value* output : placeholders.operands) add_output(*output);
@@ -191,13 +193,19 @@ Function Importer::compile(const nb::list& outputs, std::optional<uint64_t> sche
     return schedule_seed ? with_random_schedules(native_target(device), *schedule_seed, schedule_kind)
                          : native_target(device);
   };
-  const Planner planner = tuner.is_none() ? make_plan : plan_with(tuner, products_, python_signals());
+  const Planner planner = tuner.is_none() ? make_plan : plan_with(tuner, python_signals());
   std::unique_ptr<const CompiledProgram> program;
   Graph graph = graph_.graph();
+  graph.signature.input_count = static_cast<int>(signature_.inputs.size());
+  for (Node& node : graph.nodes) {
+    auto* input = std::get_if<op::Input>(&node.op);
+    if (input != nullptr)
+      input->is_invariant = node.dtype != DType::Opaque && invariant_inputs_.contains(input->position);
+  }
   {
     const nb::gil_scoped_release without_gil;
-    aten::prefer_channels_last(graph);
-    program = std::make_unique<const CompiledProgram>(fusile::compile(graph, {targets, python_signals()}, planner));
+    program =
+        std::make_unique<const CompiledProgram>(fusile::compile(graph, {targets, python_signals(), matmul}, planner));
   }
   return {std::move(signature_), std::move(program)};
 }

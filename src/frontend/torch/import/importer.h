@@ -5,12 +5,13 @@
 #include <unordered_map>
 #include <vector>
 
-#include "autotune/products.h"
+#include <set>
 #include "frontend/torch/function.h"
 #include "frontend/torch/import/host_number.h"
 #include "frontend/torch/import/own_storages.h"
 #include "frontend/torch/import/symbols.h"
 #include "frontend/torch/import/traced.h"
+#include "passes/passes.h"
 
 namespace fusile::torch {
 
@@ -20,9 +21,8 @@ namespace fusile::torch {
 /// opaque object. Arguments are Values and Python constants, in any containers.
 class Importer {
  public:
-  /// `describe_size` is as for Symbols. `inputs` are the traced arguments of the graph. `matmul` is the option of that
-  /// name, which may leave the choice to a tuner if there is to be one.
-  Importer(nb::object describe_size, const nb::list& inputs, std::string_view matmul, bool is_tuned);
+  /// `describe_size` is as for Symbols. `inputs` are the traced arguments of the graph.
+  Importer(nb::object describe_size, const nb::list& inputs);
 
   const nb::list& inputs() const { return inputs_; }
   /// A tensor that the graph holds. It becomes one more input.
@@ -46,13 +46,16 @@ class Importer {
     signature_.aliases.push_back({result, source, is_same});
   }
   void guard_against_overlap(size_t input, bool is_written) { signature_.guarded.push_back({input, is_written}); }
+  /// Makes these arguments invariant, none of which may be written, and the constants so far.
+  void freeze(const std::set<size_t>& weights);
+
   /// Fixes the signature and compiles. Nothing can be added afterwards. Tests force random schedules with
   /// `schedule_seed`. `tuner` is None, or as for `plan_with`.
-  Function compile(const nb::list& outputs, std::optional<uint64_t> schedule_seed, const std::string& schedule_kind,
-                   nb::handle tuner);
+  Function compile(const nb::list& outputs, Matmul matmul, nb::handle tuner, std::optional<uint64_t> schedule_seed,
+                   const std::string& schedule_kind);
 
  private:
-  /// The Values that were taken out of a ArgumentTree.
+  /// The Values that were taken out of an ArgumentTree.
   struct Placeholders {
     std::vector<const Value*> operands;
     std::vector<Expr> integers;
@@ -67,8 +70,11 @@ class Importer {
   std::optional<aten::TensorMeta> meta_of(nb::handle traced);
   Value::Tensor make_tensor(ValueId value, aten::TensorMeta meta, nb::handle traced, const Placeholders& arguments);
 
+  std::shared_ptr<PythonCall> python_call(const Callee& callee, const nb::tuple& arguments, const nb::dict& keywords,
+                                          const nb::list& results, Placeholders& placeholders);
+  std::optional<aten::Operator> as_operator(const Callee& callee, const nb::tuple& arguments, const nb::dict& keywords,
+                                            const nb::list& results);
   std::optional<nb::list> lower(aten::Operator op, const nb::list& results, const Placeholders& arguments);
-  nb::list either_product(const nb::list& generated, const nb::list& from_library);
   bool bring_numbers(aten::Argument::List& arguments, const aten::TensorMeta& result);
   bool mutate_input(const nb::tuple& arguments);
   void bind_size(PythonCall& call, nb::handle expression, nb::object read);
@@ -79,9 +85,8 @@ class Importer {
   void add_output(const Value& value);
 
   GraphBuilder graph_;
-  bool measures_products_;
   aten::Settings settings_;
-  std::vector<autotune::RivalProducts> products_;
+  std::set<size_t> invariant_inputs_;
   Symbols symbols_;
   Signature signature_;
   OwnStorages own_storages_;

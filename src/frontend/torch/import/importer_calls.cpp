@@ -1,13 +1,14 @@
 // The part of the Importer that turns a call into primitives, or else leaves it to a library.
 #include <algorithm>
 
-#include "compile.h"
 #include "frontend/torch/host/shim_call.h"
 #include "frontend/torch/import/importer.h"
 #include "support/error.h"
 
 namespace fusile::torch {
 namespace {
+
+constexpr std::string_view kSeeds = "fusile.seeds.default";
 
 /// What `arguments[0].copy_(arguments[1])` returns: the input, with its new contents.
 nb::object mutated(const nb::tuple& arguments) {
@@ -19,8 +20,6 @@ nb::object mutated(const nb::tuple& arguments) {
   return wrap({std::move(result)});
 }
 
-bool is_product(std::string_view name) { return name.ends_with("mm.default") || name == "convolution.default"; }
-
 /// A copy from pinned memory goes on reading it after the call has returned.
 bool copies_asynchronously(const Callee& callee, const aten::Operator& op) {
   const auto parameter = std::ranges::find(callee.parameters, "non_blocking", &Callee::Parameter::name);
@@ -29,16 +28,20 @@ bool copies_asynchronously(const Callee& callee, const aten::Operator& op) {
   return flag != nullptr && *flag;
 }
 
+/// The memory-efficient attention keeps its dropout's seed on the host, but elsewhere while it is being captured.
+bool has_dropout_on_host(const Callee& callee, const aten::Operator& op) {
+  const auto parameter = std::ranges::find(callee.parameters, "dropout_p", &Callee::Parameter::name);
+  if (parameter == callee.parameters.end() || !op.name.starts_with("_scaled_dot_product_efficient")) return false;
+  const auto* chance = std::get_if<double>(&op.arguments[parameter - callee.parameters.begin()].value);
+  return chance == nullptr || *chance != 0;
+}
+
 /// Why no kernel does the call's work.
 const char* reason_for(const Callee& callee, bool has_opaque_operand) {
   const std::string_view name = std::string_view(callee.name).substr(callee.name.find('.') + 1);
   if (!callee.is_aten) return "it is not an ATen operator, so Fusile cannot see inside it";
   if (!aten::has_lowering(name)) return "Fusile generates no code for this operator";
   if (has_opaque_operand) return "an operand has a type, a layout or a device that kernels cannot hold";
-  if (is_product(name)) {
-    return "only float32 products and 1x1 convolutions on the CPU, and tiny products on a GPU, can be generated; "
-           "with matmul='auto', the CPU's are only on AMD processors or where tuning finds them faster";
-  }
   return "Fusile generates this operator, but not for these arguments or this mix of devices";
 }
 
@@ -75,70 +78,61 @@ ArgumentTree Importer::make_tree(nb::handle object, Placeholders& placeholders) 
 
 nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const nb::dict& keywords,
                         const nb::list& results, bool returns_sequence, const nb::list& bindings) {
-  nb::list values;
+  const auto only = [](const nb::object& value) { return nb::list(nb::make_tuple(value)); };
   const auto* traced_integer = results.size() == 1 ? as<TracedInteger>(results[0]) : nullptr;
-  if (traced_integer != nullptr && !callee.has_effects && bindings.size() == 0) {
-    if (const std::optional<Expr> known = symbols_.translate(traced_integer->value)) {
-      values.append(wrap({*known}));
-      return values;
-    }
-  }
-  if (callee.name == "aten.copy_.default" && mutate_input(arguments)) {
-    values.append(mutated(arguments));
-    return values;
-  }
+  const bool is_size_arithmetic = traced_integer != nullptr && !callee.has_effects && bindings.size() == 0;
+  if (const auto known = is_size_arithmetic ? symbols_.translate(traced_integer->value) : std::nullopt)
+    return only(wrap({*known}));
+  if (callee.name == "aten.copy_.default" && mutate_input(arguments)) return only(mutated(arguments));
 
   Placeholders placeholders;
-  const auto python = std::make_shared<PythonCall>();
-  python->name = callee.name;
-  python->function = callee.function;
-  python->arguments = make_tree(arguments, placeholders);
-  python->keywords = make_tree(keywords, placeholders);
+  const std::shared_ptr<PythonCall> python = python_call(callee, arguments, keywords, results, placeholders);
   python->returns_sequence = returns_sequence;
-  python->keeps_operands = callee.keeps_operands;
-  // Arithmetic on Python's numbers, and drawing seeds, leave no operator to ATen.
-  const bool gives_number = traced_integer != nullptr || (results.size() == 1 && as<TracedFloat>(results[0]));
-  python->is_reported =
-      (callee.is_aten || callee.has_effects || !gives_number) && callee.name != "fusile.seeds.default";
   for (const nb::handle binding : bindings) bind_size(*python, binding[0], binding[1]);
   if (traced_integer != nullptr && !returns_sequence) bind_size(*python, traced_integer->value, to_int());
 
   std::shared_ptr<const LibraryCall> runner = python;
-  std::optional<nb::list> lowered;
-  if ((callee.is_aten || aten::has_lowering(callee.name)) && python->bindings.empty()) {
-    if (auto bound = bind_arguments(callee, arguments, keywords)) {
-      aten::Operator op{
-          callee.is_aten ? callee.name.substr(callee.name.find('.') + 1) : callee.name, std::move(*bound), {}};
-      op.settings = settings_;
-      python->keeps_operands |= copies_asynchronously(callee, op);
-      for (const nb::handle traced : results) {
-        if (std::optional<aten::TensorMeta> meta = meta_of(traced)) op.results.push_back(std::move(*meta));
-      }
-      graph_.begin_operator(callee.name, origin_);
-      lowered = lower(op, results, placeholders);
-      const bool has_rival = lowered && measures_products_ && is_product(op.name) && op.results[0].device == Device{};
-      if (lowered && !has_rival) return *lowered;
-      const bool has_opaque_operand = !std::ranges::all_of(placeholders.operands, tensor_in);
-      if (!op.results.empty() && !has_opaque_operand) runner = fastest_call(op, python);
-    }
+  if (callee.name == kSeeds) runner = std::make_shared<DrawSeeds>();
+  if (const auto op = python->bindings.empty() ? as_operator(callee, arguments, keywords, results) : std::nullopt) {
+    graph_.begin_operator(callee.name, origin_);
+    if (std::optional<nb::list> lowered = lower(*op, results, placeholders)) return *lowered;
+    python->keeps_operands |= copies_asynchronously(callee, *op);
+    python->only_queues_work &= !has_dropout_on_host(callee, *op);
+    if (!op->results.empty() && std::ranges::all_of(placeholders.operands, tensor_in))
+      runner = fastest_call(*op, python);
   }
-  values =
-      add_results(add_call(callee, *python, std::move(runner), placeholders), callee, *python, results, placeholders);
-  return lowered ? either_product(*lowered, values) : values;
+  return add_results(add_call(callee, *python, std::move(runner), placeholders), callee, *python, results,
+                     placeholders);
 }
 
-/// A value that the tuner can take from either.
-nb::list Importer::either_product(const nb::list& generated, const nb::list& from_library) {
-  Value::Tensor tensor = *tensor_in(as_value(generated[0]));
-  const ValueId library = node_of(*as_value(from_library[0]));
-  tensor.base = tensor.value = graph_.apply(ScalarOp::Copy, {tensor.value});
-  graph_.prefer_strides(tensor.value, tensor.meta.layout.strides);
-  // An equal product may have come before.
-  if (tensor.value > library && graph_[tensor.value].is<op::Apply>())
-    products_.push_back({tensor.value, library, is_blas_slow(native_target(kHost)->info())});
-  nb::list values;
-  values.append(wrap({std::move(tensor)}));
-  return values;
+std::shared_ptr<PythonCall> Importer::python_call(const Callee& callee, const nb::tuple& arguments,
+                                                  const nb::dict& keywords, const nb::list& results,
+                                                  Placeholders& placeholders) {
+  auto python = std::make_shared<PythonCall>();
+  python->name = callee.name;
+  python->function = callee.function;
+  python->arguments = make_tree(arguments, placeholders);
+  python->keywords = make_tree(keywords, placeholders);
+  python->keeps_operands = callee.keeps_operands;
+  const bool gives_number = results.size() == 1 && (as<TracedInteger>(results[0]) || as<TracedFloat>(results[0]));
+  const bool is_python_arithmetic = gives_number && !callee.is_aten && !callee.has_effects;
+  python->is_reported = !is_python_arithmetic && callee.name != kSeeds;
+  python->only_queues_work = callee.only_queues_work || !python->is_reported;
+  return python;
+}
+
+/// Nothing unless it is ATen's or Fusile's own, and has no opaque argument.
+std::optional<aten::Operator> Importer::as_operator(const Callee& callee, const nb::tuple& arguments,
+                                                    const nb::dict& keywords, const nb::list& results) {
+  if (!callee.is_aten && !aten::has_lowering(callee.name)) return {};
+  std::optional<std::vector<aten::Argument>> bound = bind_arguments(callee, arguments, keywords);
+  if (!bound) return {};
+  aten::Operator op{
+      callee.name.substr(callee.is_aten ? callee.name.find('.') + 1 : 0), std::move(*bound), {}, settings_};
+  for (const nb::handle traced : results) {
+    if (std::optional<aten::TensorMeta> meta = meta_of(traced)) op.results.push_back(std::move(*meta));
+  }
+  return op;
 }
 
 std::optional<nb::list> Importer::lower(aten::Operator op, const nb::list& results, const Placeholders& arguments) {
@@ -222,7 +216,8 @@ ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::
                 .sizes_read = arguments.integers};
   if (python.is_reported) call.reason = reason_for(callee, !std::ranges::all_of(arguments.operands, tensor_in));
   call.waits = callee.name.ends_with("c10d_functional.wait_tensor.default");
-  call.fills_result = call.callee->traits().fills_result;
+  call.fills_result = call.draws_seeds = callee.name == kSeeds;
+  call.only_queues_work = python.only_queues_work;
   for (const PythonCall::Binding& binding : python.bindings) {
     if (!binding.size.constant()) call.sizes_bound.push_back(binding.size.id());
   }

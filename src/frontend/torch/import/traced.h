@@ -48,6 +48,7 @@ struct Callee {
   bool keeps_operands = true;
   /// It overwrites this many of its first operands. Their new contents are traced as results after those it returns.
   int overwritten_count = 0;
+  bool only_queues_work = false;  ///< as for op::Call
 };
 
 /// What a node of the FX graph stands for.

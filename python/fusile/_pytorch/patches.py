@@ -1,0 +1,168 @@
+"""Every change that Fusile makes to PyTorch's behaviour.
+
+The patches are in place only while some thread needs them, and act only on that thread. So do the settings, but for
+PyTorch 2.11, which has one set for the process.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import CodeType
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._decomp import decomposition_table
+from torch._functorch import config as autograd_config
+from torch._functorch import partitioners
+from torch._inductor import config as inductor_config
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+from fusile._fusile import Recomputation, lowered_operators
+from fusile._pytorch import is_saving
+from fusile._pytorch.whole_operators import UPSAMPLING, in_layout_of_image, kernels_that_keep_operators_whole
+from fusile._pytorch.writes import functionalise_exactly
+
+aten = torch.ops.aten
+
+_is_tracing = ContextVar("is_tracing", default=False)
+# In place of Dynamo's record of the sizes that each frame has seen, which decides which ones become dynamic.
+_sizes_seen: ContextVar[Any] = ContextVar("sizes_seen", default=None)
+_lock, _users, _undo = threading.Lock(), 0, contextlib.ExitStack()
+
+
+class _Kernels(collections.UserDict[Any, Any]):
+    """An operator's Python kernels, of which a tracing thread has its own."""
+
+    def __init__(self, usual: dict[Any, Any], traced: dict[Any, Any]) -> None:
+        self._both = usual, traced
+
+    data = property(lambda self: self._both[_is_tracing.get()])  # type: ignore[assignment]
+
+
+class _NoCache(dict[Any, Any]):
+    def __setitem__(self, key: object, value: object) -> None:
+        """The dispatcher's C++ would hand one thread's kernel to another."""
+
+
+def _install() -> None:
+    def replace(owner: Any, name: str, value: object) -> None:
+        _undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def replace_entry(table: dict[Any, Any], key: object, value: object) -> None:
+        _undo.callback(table.__setitem__, key, table[key])
+        table[key] = value
+
+    def when_tracing(usual: Any, instead: Any) -> Any:
+        return lambda *args, **named: instead(usual, *args, **named) if _is_tracing.get() else usual(*args, **named)
+
+    replace(
+        FunctionalTensorMode,
+        "__torch_dispatch__",
+        when_tracing(FunctionalTensorMode.__torch_dispatch__, functionalise_exactly),
+    )
+    replace(partitioners, "get_default_op_list", when_tracing(partitioners.get_default_op_list, _operator_classes))
+    shared_record = torch._dynamo.pgo.get_code_state
+    replace(torch._dynamo.pgo, "get_code_state", lambda: shared_record() if (own := _sizes_seen.get()) is None else own)
+    for op, kernels in kernels_that_keep_operators_whole():
+        op._dispatch_cache.clear()  # another thread may register a kernel meanwhile
+        replace_entry(vars(op), "_dispatch_cache", _NoCache())
+        replace_entry(vars(op), "py_kernels", _Kernels(op.py_kernels, kernels))  # assigning would copy it
+    for op in decomposition_table.keys() & [packet.default for packet in UPSAMPLING]:
+        replace_entry(decomposition_table, op, when_tracing(decomposition_table[op], in_layout_of_image))
+
+
+@contextlib.contextmanager
+def _patched(switch: ContextVar[Any], value: object) -> Iterator[None]:
+    global _users
+    token = switch.set(value)
+    try:
+        with _lock:
+            if (_users := _users + 1) == 1:
+                _install()
+        yield
+    finally:
+        switch.reset(token)
+        with _lock:
+            if (_users := _users - 1) == 0:
+                _undo.close()
+
+
+def tracing_exactly(is_on: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Writes are traced as eager makes them, some operators stay whole, and the partitioner knows what fuses."""
+    return _patched(_is_tracing, is_on)
+
+
+@functools.cache
+def _operator_classes(get_usual: Callable[[], Any]) -> Any:
+    """The partitioner knows only the operators that Inductor decomposes others into."""
+    usual, costs = get_usual(), {name.rpartition(".")[0]: cost for name, cost in lowered_operators().items()}
+    packets = {getattr(aten, name): cost for name, cost in costs.items() if "." not in name and hasattr(aten, name)}
+    return dataclasses.replace(
+        usual,
+        fusible_ops=usual.fusible_ops.union(op for op in packets if packets[op] != Recomputation.UNFUSED),
+        recomputable_ops=usual.recomputable_ops.union(op for op in packets if packets[op] == Recomputation.CHEAP),
+        view_ops=usual.view_ops.union([aten.transpose, aten._unsafe_view, aten.detach]),
+    )
+
+
+@contextlib.contextmanager
+def settings_for_tracing(keeps_unused_draws: bool) -> Iterator[None]:
+    autocast = autograd_config.backward_pass_autocast
+    with (
+        # A draw moves the generator on, even if nothing reads it. Tracing asks Inductor whether that counts.
+        inductor_config.patch(fallback_random=keeps_unused_draws),
+        # PyTorch's manual has users call the backward outside autocast. Tracing would cast all its products.
+        autograd_config.patch(backward_pass_autocast="off" if autocast == "same_as_forward" else autocast),
+        # The search for common subexpressions imports all of Inductor, and has merged random draws.
+        autograd_config.patch(cse=False),
+        # Saving goes through AOTAutograd's cache, whose keys name neither the backend nor its options.
+        torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex) if is_saving() else contextlib.nullcontext(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def isolated_compilation(backend: object) -> Iterator[None]:
+    """Compilations by `backend` within neither depend on Dynamo's history nor become a part of it."""
+    compiled: set[CodeType] = set()
+    sizes_seen: dict[object, object] = collections.defaultdict(torch._dynamo.pgo.CodeState)
+    try:
+        with (
+            _patched(_sizes_seen, sizes_seen),
+            torch._dynamo.convert_frame.register_bytecode_hook(lambda code, _: compiled.add(code)),
+            torch._dynamo.config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30),
+        ):
+            yield
+    finally:
+        for code in compiled:
+            entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)
+            own = [entry for entry in entries if getattr(entry.backend, "compiler_fn", None) is backend]
+            # Entries cannot be removed one by one. One that is tied to another object is no recompilation.
+            for entry in own:
+                entry.guard_manager.id_matched_objs["<explain>"] = weakref.ref(backend)
+            if own and len(own) == len(entries):
+                torch._C._dynamo.eval_frame.reset_code(code)
+
+
+@functools.cache
+def listen_to_record_stream(listener: Callable[[torch.Tensor, torch.Stream], None]) -> object:
+    """Has `listener` told of each call of `record_stream` from now on, on any thread."""
+
+    def record_stream(keys: Any, tensor: torch.Tensor, stream: torch.Stream) -> None:
+        if type(tensor) is torch.Tensor or isinstance(tensor, torch.nn.Parameter):
+            listener(tensor, stream)
+        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        aten.record_stream.default.redispatch(keys & below, tensor, stream)
+
+    # Every call passes this key, at which the operator has no kernel to replace.
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("record_stream", torch._dynamo.disable(record_stream), "BackendSelect", with_keyset=True)
+    return library

@@ -1,1 +1,0 @@
-"""What runs around a compiled graph: frozen weights and CUDA graphs."""

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+
+#include "graph/graph.h"
+
+namespace fusile {
+
+/// The host's matrix products and convolutions. It may be used from many threads at once.
+class DotLibrary {
+ public:
+  /// What the passes need to know of how the library treats one Dot.
+  struct Habits {
+    /// It uses the device so badly that a generated product is faster.
+    bool is_slow = false;
+    /// It is several times slower unless each row's length is a multiple of so many elements.
+    int row_alignment = 1;
+    /// It converts images to channels-last and back, unless it is given that.
+    bool works_in_channels_last = false;
+    /// It adds a convolution's bias in a pass of its own, after rounding.
+    bool adds_bias_apart = false;
+  };
+
+  virtual ~DotLibrary() = default;
+
+  virtual Habits habits(const Graph& graph, const Node& dot) const = 0;
+  /// The call that computes the node from its operands. It needs no `operand_strides`.
+  virtual op::Call call(const Graph& graph, const Node& dot) const = 0;
+  /// The call that packs a convolution's filters into an opaque object, if the library has a layout of its own. A Dot
+  /// that is given that object for its filters has no addend, and takes and gives channels-last.
+  virtual std::optional<op::Call> packing(const Graph& graph, const Node& dot) const = 0;
+};
+
+/// Those of a Dot that has a fallback, or else none.
+inline DotLibrary::Habits habits_of(const Graph& graph, const Node& node) {
+  const auto* dot = node.as<op::Dot>();
+  return dot != nullptr && dot->fallback ? dot->fallback->library->habits(graph, node) : DotLibrary::Habits();
+}
+
+inline bool is_convolution(const Node& node) { return node.is<op::Dot>() && node.as<op::Dot>()->window; }
+
+/// How many products each element of a Dot's result sums. Not for a transposed convolution, nor for packed filters.
+inline Expr depth_of(const Graph& graph, const Node& dot) {
+  const Shape& right = graph[dot.operands[1]].sizes;
+  return is_convolution(dot) ? element_count({right.begin() + 1, right.end()}) : graph[dot.operands[0]].sizes.back();
+}
+
+inline Shape channels_last(const Shape& sizes) { return dense_strides(sizes, std::array{0, 2, 3, 1}); }
+
+}  // namespace fusile

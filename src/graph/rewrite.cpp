@@ -1,0 +1,31 @@
+#include "graph/rewrite.h"
+
+#include <algorithm>
+
+namespace fusile {
+
+Graph Rewriter::run(const Graph& graph, const Replace& replace) {
+  Rewriter out(graph.origins);
+  const auto rename = [&](ValueId& value) { value = out.renamed_[value]; };
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    Node node = graph[value];
+    std::ranges::for_each(node.operands, rename);
+    out.credit_to(node.origin);
+    const std::optional<ValueId> other = replace(out, value, node);
+    if (other && graph[value].eager_strides) out.prefer_strides(*other, *graph[value].eager_strides);
+    out.renamed_.push_back(other ? *other : out.add(std::move(node)));
+  }
+  GraphSignature& signature = out.signature() = graph.signature;
+  for (GraphSignature::Output& output : signature.outputs) {
+    rename(output.value);
+    if (output.input) rename(*output.input);
+  }
+  for (auto& [input, value] : signature.mutations) {
+    rename(input);
+    rename(value);
+  }
+  std::ranges::for_each(signature.probes, rename);
+  return std::move(out).finish();
+}
+
+}  // namespace fusile

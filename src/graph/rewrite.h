@@ -1,0 +1,25 @@
+#pragma once
+
+#include "graph/builder.h"
+
+namespace fusile {
+
+/// A graph that is being copied node by node, so that a pass can put others in the place of some.
+class Rewriter : public GraphBuilder {
+ public:
+  /// Gives what stands in for the old graph's `value`, or nothing to keep it. `node` is it, with its operands renamed.
+  /// What is added meanwhile is credited to the same operator.
+  using Replace = std::function<std::optional<ValueId>(Rewriter& out, ValueId value, Node& node)>;
+
+  static Graph run(const Graph& graph, const Replace& replace);
+
+  /// The new name of an earlier value.
+  ValueId renamed(ValueId old) const { return renamed_[old]; }
+
+ private:
+  using GraphBuilder::GraphBuilder;
+
+  std::vector<ValueId> renamed_;
+};
+
+}  // namespace fusile

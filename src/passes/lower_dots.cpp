@@ -1,0 +1,124 @@
+// A generated Dot is a sum over one more dimension than its result has. For a product of [m, k] and [k, n]:
+//
+//     a = view [d0, d2] of the left        [m, n, k]
+//     b = view [d2, d1] of the right       [m, n, k]
+//     sum over dimension 2 of a * b
+//
+// A convolution differs only in its maps. The addend and whatever follows then fuse as they do after any reduction.
+
+#include <algorithm>
+
+#include "graph/dot.h"
+#include "graph/rewrite.h"
+#include "passes/passes.h"
+#include "support/error.h"
+
+namespace fusile {
+namespace {
+
+using enum ScalarOp;
+
+/// An operand, and its index at each point of the result's dimensions and the depth.
+struct Operand {
+  ValueId value;
+  Shape map;
+};
+using Operands = std::array<Operand, 2>;
+
+Operands of_matrices(const Node& node, const Shape& index) {
+  const size_t rank = node.sizes.size();
+  Operands operands{{{node.operands[0], index}, {node.operands[1], index}}};
+  operands[0].map[rank - 1] = operands[1].map[rank - 2] = index.back();
+  for (Operand& operand : operands) operand.map.pop_back();
+  return operands;
+}
+
+ValueId zero_padded(GraphBuilder& out, ValueId image, int dim, const Expr& padding) {
+  Shape sizes = out[image].sizes;
+  sizes[dim] = padding;
+  const ValueId zeros = out.constant(0.0, out[image].dtype, out[image].device, sizes);
+  return padding == 0 ? image : out.cat({zeros, image, zeros}, dim);
+}
+
+Operands of_convolution(GraphBuilder& out, const Node& node, const Shape& index) {
+  const op::Dot::Window& window = node.as<op::Dot>()->window.value();
+  const Shape filters = out[node.operands[1]].sizes;
+  const Shape taps = unflatten_index(index.back(), {filters.begin() + 1, filters.end()});
+  const Expr group = window.groups == 1 ? 0 : floor_div(index[1], floor_div(filters[0], window.groups));
+  Operand image{node.operands[0], {index[0], group * filters[1] + taps[0]}};
+  bool is_thinned = false;
+  for (int dim = 2; dim < std::ssize(filters); ++dim) {
+    const Expr& stride = window.strides[dim - 2];
+    image.value = zero_padded(out, image.value, dim, window.padding[dim - 2]);
+    const bool skips = filters[dim] == 1 && stride != 1;
+    if (skips) image.value = out.slice(image.value, dim, 0, node.sizes[dim], stride);
+    image.map.push_back(skips ? index[dim] : index[dim] * stride + taps[dim - 1] * window.dilation[dim - 2]);
+    is_thinned |= skips;
+  }
+  // The pixels that count are brought together, so that vectors run on from one row of them into the next.
+  if (is_thinned) image.value = out.apply(Copy, {image.value});
+  Operand weights{node.operands[1], taps};
+  weights.map.insert(weights.map.begin(), index[1]);
+  return {weights, image};
+}
+
+ValueId sums_of(GraphBuilder& out, const Node& node, DType wide, const TargetInfo& target) {
+  const int rank = static_cast<int>(node.sizes.size());
+  Shape sizes = node.sizes;
+  sizes.push_back(depth_of(out.graph(), node));
+  const Shape index = index_variables(Role::Dim, sizes);
+  std::vector<ValueId> spread;
+  for (const auto& [value, map] : is_convolution(node) ? of_convolution(out, node, index) : of_matrices(node, index))
+    spread.push_back(out.cast(out.view(value, sizes, map), wide));
+  // A blocked schedule reads its operands from memory.
+  const auto is_computed = [&](ValueId id) { return out[id].is<op::Constant>() || out[id].is<op::Iota>(); };
+  const bool is_blocked = target.has_gemm_schedule(node.dtype) && std::ranges::none_of(spread, is_computed);
+  const ValueId sums =
+      is_blocked ? out.sum_of_products(spread[0], spread[1], rank) : out.reduce(Add, out.apply(Mul, spread), {rank});
+  if (is_convolution(node) && node.eager_strides && node.eager_strides->at(1) == 1) {
+    Shape strides = *node.eager_strides;
+    strides.emplace_back(1);
+    out.prefer_strides(sums, strides);
+  }
+  Shape map = index_variables(Role::Dim, node.sizes);
+  map.emplace_back(0);
+  return out.view(sums, node.sizes, map);
+}
+
+ValueId generate(GraphBuilder& out, const Node& node, const TargetInfo& target) {
+  const op::Dot& dot = *node.as<op::Dot>();
+  require(!dot.window || (!dot.window->output_padding && out[node.operands[1]].dtype != DType::Opaque),
+          "a convolution that is transposed, or has packed filters, needs PyTorch to run it");
+  const DType wide = is_half(node.dtype) ? DType::Float32 : node.dtype;
+  const auto number = [&](double value) { return out.constant(value, wide, node.device, node.sizes); };
+  ValueId total = sums_of(out, node, wide, target);
+  if (dot.alpha != 1) total = out.apply(Mul, {total, number(dot.alpha)});
+  if (node.operands.size() > 2 && dot.beta != 0) {
+    const ValueId given = out.cast(node.operands[2], wide);
+    const ValueId addend = dot.window ? out.view(given, node.sizes, {index_variables(Role::Dim, node.sizes)[1]})
+                                      : out.broadcast(given, node.sizes);
+    total = dot.beta == 1 ? out.apply(Add, {total, addend}) : out.apply(Fma, {addend, number(dot.beta), total});
+  }
+  return out.cast(total, node.dtype);
+}
+
+ValueId call_library(GraphBuilder& out, const Node& node) {
+  const auto& [library, operand_strides, strides, reason] = node.as<op::Dot>()->fallback.value();
+  op::Call call = library->call(out.graph(), node);
+  call.operand_strides = operand_strides;
+  call.reason = reason;
+  return out.result(out.call(std::move(call), node.operands), node.dtype, node.device, node.sizes, {0, strides});
+}
+
+}  // namespace
+
+Graph& lower_dots(Graph& graph, const Targets& targets) {
+  if (std::ranges::none_of(graph.nodes, &Node::is<op::Dot>)) return graph;
+  return graph = Rewriter::run(graph, [&](Rewriter& out, ValueId /*value*/, Node& node) -> std::optional<ValueId> {
+           if (!node.is<op::Dot>()) return {};
+           return node.as<op::Dot>()->fallback ? call_library(out, node)
+                                               : generate(out, node, targets(node.device)->info());
+         });
+}
+
+}  // namespace fusile

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "graph/graph.h"
+#include "kernel/schedule/policy.h"
+#include "kernel/target.h"
+
+// The passes over graphs, in the order that they run. Each returns the graph that it has changed. None changes what the
+// caller sees, but for the rounding that is noted.
+
+namespace fusile {
+
+/// Leaves one draw of seeds for each device, since each takes the host several microseconds.
+Graph& merge_seeds(Graph& graph);
+
+/// Folds an invariant scale and shift of each channel, which is what a batch norm is in inference, into the invariant
+/// filters of the convolution before it. That rounds otherwise.
+Graph& fold_batch_norms(Graph& graph);
+
+/// What is to compute a Dot that has both a fallback and a good schedule.
+enum class Matmul : uint8_t { Auto, Generated, Library };
+
+/// Decides for each Dot between generating it and calling its library. One that is to be generated loses its fallback.
+/// With `Auto` that follows from the target and the library's habits, and then from what `policy` has measured.
+Graph& select_implementations(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy);
+
+/// Pads or cuts a library's large matrix products, so that their rows have lengths that it is fast on.
+Graph& pad_dots(Graph& graph, const Targets& targets);
+
+/// Gives invariant filters the layout that the library would otherwise copy them into on every call.
+Graph& pack_filters(Graph& graph);
+
+/// Where a library would add a convolution's bias in a pass of its own, lets a kernel add it in passing.
+Graph& split_biases(Graph& graph);
+
+/// Has 2-d convolutions take and give their images with the channels innermost, and has what is computed between them
+/// follow. What the caller and other library calls see does not change, and kernels convert for them as they store.
+Graph& prefer_channels_last(Graph& graph);
+
+/// Whether the memory that `value` is computed from has its channels innermost, or will after that pass.
+bool is_likely_channels_last(const Graph& graph, ValueId value);
+
+/// Moves what depends on invariant inputs alone, and is worth keeping, into the region of a Hoisted node.
+Graph& hoist_constants(Graph& graph);
+
+/// Turns each Dot into a call of its fallback or, if it has none, into a sum of products. Throws Error if neither can
+/// be.
+Graph& lower_dots(Graph& graph, const Targets& targets);
+
+/// Takes the Hoisted node out, if there is one. Its results become inputs.
+Graph& detach_hoisted(Graph& graph, std::optional<HoistedGraph>& hoisted);
+
+}  // namespace fusile

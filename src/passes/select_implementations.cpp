@@ -1,0 +1,82 @@
+#include <algorithm>
+
+#include "graph/dot.h"
+#include "passes/passes.h"
+#include "support/hash.h"
+#include "support/text.h"
+
+namespace fusile {
+namespace {
+
+/// Fewer multiply-adds than this take a library about as long as calling it does, and are not worth compiling.
+constexpr int64_t kMinMultiplyAdds = 1 << 15;
+
+/// A convolution that is a matrix product over the channels.
+bool has_one_tap(const Graph& graph, const Node& node) {
+  const op::Dot::Window& window = node.as<op::Dot>()->window.value();
+  const Shape& filters = graph[node.operands[1]].sizes;
+  const auto is_zero = [](const Expr& padding) { return padding == 0; };
+  return !window.output_padding && window.groups == 1 && std::ranges::all_of(window.padding, is_zero) &&
+         element_count({filters.begin() + 2, filters.end()}) == 1 && graph[node.operands[0]].sizes[1] == filters[1];
+}
+
+/// Why no blocked schedule serves the node, if none does.
+std::optional<std::string> obstacle_to_blocking(const Graph& graph, const Node& node, const TargetInfo& target) {
+  const auto is_computed = [&](ValueId id) { return graph[id].is<op::Constant>() || graph[id].is<op::Iota>(); };
+  if (!target.has_gemm_schedule(node.dtype))
+    return text("Fusile generates no large product of ", node.dtype, " on this device");
+  if (is_convolution(node) && !has_one_tap(graph, node))
+    return "Fusile generates only 1x1 convolutions without padding or groups";
+  if (is_computed(node.operands[0]) || is_computed(node.operands[1])) return "an operand is a constant";
+  return {};
+}
+
+/// It names the choice in users' tuning files.
+FusionPolicy::Identity identify(const Graph& graph, const Node& node) {
+  const std::string name = node.as<op::Dot>()->fallback.value().library->call(graph, node).name;
+  std::vector<ValueId> operands = node.operands;
+  if (operands.size() > 2) std::ranges::rotate(operands, operands.end() - 1);
+  std::string subject = name;
+  for (const ValueId operand : operands) {
+    if (graph[operand].sizes.size() >= 2) subject += text(" [", join(hinted(graph[operand].sizes)), ']');
+  }
+  return {fingerprint(text(subject, "opaque[] call ", name)), subject};
+}
+
+/// Why the node is left to its library, unless it is to be generated.
+std::optional<std::string> reason_to_call(const Graph& graph, const Node& node, Matmul wish, const TargetInfo& target,
+                                          FusionPolicy& policy) {
+  if (wish == Matmul::Library) return "the option matmul asks for that";
+  if (node.as<op::Dot>()->alpha == 0 || depth_of(graph, node) == 0) return "it multiplies nothing";
+  const Expr work = element_count(node.sizes) * depth_of(graph, node);
+  if (!is_convolution(node) && target.max_plain_multiply_adds > 0 &&
+      known_at_most(work, target.max_plain_multiply_adds))
+    return {};
+  if (std::optional<std::string> obstacle = obstacle_to_blocking(graph, node, target)) return obstacle;
+  if (wish == Matmul::Generated) return {};
+  if (work.hint() < kMinMultiplyAdds) return "it is too small to be worth compiling";
+  const double seconds = static_cast<double>(work.hint()) / target.multiply_adds_per_second(node.dtype);
+  if (policy.should_fuse(FusionPolicy::Kind::Dot, habits_of(graph, node).is_slow, seconds,
+                         [&] { return identify(graph, node); }))
+    return {};
+  return "the library is about as fast on this CPU; matmul='generated' overrules that, and tuning measures it";
+}
+
+}  // namespace
+
+Graph& select_implementations(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy) {
+  const std::vector<int> uses = count_uses(graph);
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    const Node& node = graph[value];
+    auto* dot = std::get_if<op::Dot>(&graph.nodes[value].op);
+    if (dot == nullptr || !dot->fallback || uses[value] == 0) continue;
+    if (std::optional<std::string> reason = reason_to_call(graph, node, wish, targets(node.device)->info(), policy)) {
+      dot->fallback->reason = std::move(*reason);
+    } else {
+      dot->fallback.reset();
+    }
+  }
+  return graph;
+}
+
+}  // namespace fusile
