@@ -17,15 +17,23 @@ from fusile._backend import Backend
 from workloads import select
 
 
+class Timed(Backend):
+    seconds = 0.0
+
+    def _adopt(self, module, function, seconds):
+        self.seconds += seconds
+        return function
+
+
 def first_call(model, device, mode):
     """Its seconds, and Fusile's own."""
-    own = []
+    backend = Timed()
     function, arguments = select("models", [model])[model](device)
-    compiled = torch.compile(function, backend=Backend(lambda _, seconds: own.append(seconds)), mode=mode)
+    compiled = torch.compile(function, backend=backend, mode=mode)
     start = time.perf_counter()
     with torch.no_grad():
         compiled(*arguments)
-    return time.perf_counter() - start, sum(own)
+    return time.perf_counter() - start, backend.seconds
 
 
 def main():

@@ -1,6 +1,5 @@
 #include "compile.h"
 
-#include <algorithm>
 #include <map>
 #include <mutex>
 

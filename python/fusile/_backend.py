@@ -32,14 +32,11 @@ log = logging.getLogger("fusile")
 
 
 class Backend:
-    """A backend for Dynamo. `on_compiled` is told of each compiled graph, and of the seconds that it took."""
+    """A backend for Dynamo."""
 
     __name__ = "fusile"
 
-    def __init__(
-        self, on_compiled: Callable[[Function, float], None] | None = None, debug: Debug | None = None
-    ) -> None:
-        self._on_compiled = on_compiled
+    def __init__(self, debug: Debug | None = None) -> None:
         self._debug = debug or Debug()
 
     def __call__(
@@ -120,9 +117,7 @@ class Backend:
         return Frozen(function, run) if options.freeze and role.weights is not None else run
 
     def _adopt(self, module: fx.GraphModule, function: Function, seconds: float) -> Run:
-        """What is to run in the place of a function that has just been compiled."""
-        if self._on_compiled:
-            self._on_compiled(function, seconds)
+        """What is to run in the place of a function that has just been compiled, in so many seconds."""
         return function
 
     def _leave_uncaptured(self, obstacle: str) -> None:

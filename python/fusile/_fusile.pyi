@@ -6,19 +6,15 @@ from typing import Any
 
 import torch
 
+_Items = tuple[object, ...]
+_Inspect = Callable[[int, int, torch.Tensor], None]
+
 class OverlapError(RuntimeError): ...
 class InternalError(RuntimeError): ...
 
 class TracedTensor:
     def __init__(
-        self,
-        dtype: torch.dtype,
-        device: torch.device,
-        sizes: tuple[object, ...],
-        strides: tuple[object, ...],
-        offset: object,
-        storage: int,
-        /,
+        self, dtype: torch.dtype, device: torch.device, sizes: _Items, strides: _Items, offset: object, storage: int, /
     ) -> None: ...
 
 class TracedInteger:
@@ -70,7 +66,7 @@ class Importer:
     def call(
         self,
         callee: Callee,
-        arguments: tuple[object, ...],
+        arguments: _Items,
         keywords: dict[str, object],
         results: list[object],
         returns_sequence: bool,
@@ -102,12 +98,8 @@ class Function:
     def replay_calls(self, is_backward: bool, /) -> str | None: ...
     @property
     def weights(self) -> dict[int, bool]: ...
-    def call_observed(
-        self, arguments: list[object], inspect: Callable[[int, int, torch.Tensor], None] | None, /
-    ) -> tuple[tuple[object, ...], list[float]]: ...
+    def call_observed(self, arguments: list[object], inspect: _Inspect | None, /) -> tuple[_Items, list[float]]: ...
     @property
     def steps(self) -> list[dict[str, Any]]: ...
     @property
     def refusals(self) -> list[tuple[str, list[int]]]: ...
-    @property
-    def library_calls(self) -> list[str]: ...

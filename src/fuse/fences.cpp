@@ -10,8 +10,6 @@
 #include <map>
 #include <numeric>
 
-#include "bufferize/placer.h"
-
 namespace fusile {
 namespace {
 

@@ -1,3 +1,8 @@
+// The softmax of x [16, 64] has three roots: its maxima m, its sums s and its result y. Each is a step at first, and
+// they take turns in order. s absorbs m: both read x, and have 1024 points in 16 rows. Then y absorbs that group. Now
+// no other step reads m or s, so they are never stored, and x is loaded once. Had a library call read m and fed y, the
+// second merge would close a cycle, and be refused.
+
 #include "fuse/merge.h"
 
 #include <algorithm>
@@ -162,7 +167,7 @@ class Merger {
     for (const ValueId member : current_[step].step.values) {
       const auto own = std::ranges::lower_bound(steps_.values, member) - steps_.values.begin();
       for (const ValueId loaded : steps_.loads[own]) {
-        const int64_t bytes = element_count(graph_[loaded].sizes).hint() * byte_size(graph_[loaded].dtype);
+        const int64_t bytes = graph_[loaded].hinted_bytes();
         if (step_of_[loaded] >= 0) shared[step_of_[loaded]] += 2 * bytes;
         const std::vector<ValueId>& readers = readers_[loaded];
         const auto position = std::ranges::lower_bound(readers, member);

@@ -172,6 +172,7 @@ struct Node {
   /// Graphs within the node. They are closed: all that they use of the graph around them is among its operands.
   std::vector<std::shared_ptr<const Graph>> regions = {};
 
+  int64_t hinted_bytes() const { return element_count(sizes).hint() * byte_size(dtype); }
   template <class T>
   const T* as() const {
     return std::get_if<T>(&op);

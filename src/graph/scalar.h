@@ -14,6 +14,8 @@ DType integer_as_wide_as(DType dtype);
 /// The 8-bit floats do not count, since kernels see only their bits.
 constexpr bool is_float(DType dtype) { return dtype >= DType::Float16 && dtype <= DType::Float64; }
 constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
+/// The dtype in which eager does arithmetic on `dtype`.
+constexpr DType math_dtype(DType dtype) { return is_half(dtype) ? DType::Float32 : dtype; }
 constexpr bool is_float8(DType dtype) { return dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2; }
 constexpr bool is_integer(DType dtype) { return dtype >= DType::UInt8 && dtype <= DType::Int64; }
 

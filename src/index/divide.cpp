@@ -1,4 +1,6 @@
 // Floor division and remainder. Each rule gives both, so that they take forms that `simplify` can join again.
+// With j < 8, (8*i + j) // 32 has the factor 8 in its divisor and in its large term, and j stays below that. So the
+// quotient is i // 4, and the remainder is 8*(i % 4) + j.
 #include <algorithm>
 #include <optional>
 #include <utility>

@@ -4,7 +4,6 @@
 #include <array>
 #include <mutex>
 #include <tuple>
-#include <unordered_map>
 #include <utility>
 
 #include "index/polynomial.h"

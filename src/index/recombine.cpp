@@ -1,4 +1,5 @@
-// Joins the quotients and remainders in a sum: what a reshape takes apart, an address puts together again.
+// Joins the quotients and remainders in a sum: what a reshape takes apart, an address puts together again. Element i of
+// a flattened [2, 3, 4] lies at 12*(i // 12) + 4*(i // 4 % 3) + i % 4, which becomes 4*(i // 4) + i % 4, and then i.
 #include <algorithm>
 
 #include "index/node.h"

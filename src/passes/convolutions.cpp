@@ -5,7 +5,6 @@
 
 #include "graph/dot.h"
 #include "graph/rewrite.h"
-#include "passes/invariance.h"
 #include "passes/passes.h"
 
 namespace fusile {
@@ -19,7 +18,7 @@ constexpr int kChannels = 1;
 ValueId with_bias_apart(GraphBuilder& out, Node dot, ValueId bias) {
   dot.operands.resize(2);
   if (auto& fallback = std::get<op::Dot>(dot.op).fallback) fallback->operand_strides.resize(2);
-  const DType wide = is_half(dot.dtype) ? DType::Float32 : dot.dtype;
+  const DType wide = math_dtype(dot.dtype);
   const ValueId spread = out.view(out.cast(bias, wide), dot.sizes, {index_variables(Role::Dim, dot.sizes)[kChannels]});
   return out.cast(out.apply(Add, {out.cast(out.add(dot), wide), spread}), dot.dtype);
 }
@@ -77,7 +76,7 @@ ValueId fold(Rewriter& out, const BatchNorm& norm) {
   const ValueId scale = by_channel(norm.scale);
   ValueId bias = by_channel(norm.shift);
   if (dot.operands.size() > 2) bias = out.apply(Fma, {out.cast(dot.operands[2], DType::Float64), scale, bias});
-  bias = out.cast(bias, is_half(dot.dtype) ? DType::Float32 : dot.dtype);
+  bias = out.cast(bias, math_dtype(dot.dtype));
   out.prefer_strides(bias, {1});
 
   const Shape sizes = out[dot.operands[1]].sizes;

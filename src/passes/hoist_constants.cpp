@@ -9,7 +9,6 @@
 #include <map>
 
 #include "graph/rewrite.h"
-#include "passes/invariance.h"
 #include "passes/passes.h"
 
 namespace fusile {
@@ -18,8 +17,6 @@ namespace {
 /// A result that is much larger than what it is made from is cheaper to make again than to keep and load.
 constexpr int64_t kMostGrowth = 2;
 constexpr int64_t kSmallBytes = 1 << 20;
-
-int64_t bytes_of(const Node& node) { return element_count(node.sizes).hint() * byte_size(node.dtype); }
 
 bool is_view(const Node& node) { return node.is<op::View>() || node.is<op::Reinterpret>(); }
 
@@ -30,7 +27,7 @@ std::vector<int64_t> source_bytes(const Graph& graph, const std::vector<bool>& i
   for (ValueId value = 0; value < graph.size(); ++value) {
     const Node& node = graph[value];
     if (!invariant[value]) continue;
-    if (node.is<op::Input>()) bytes[value] = bytes_of(node);
+    if (node.is<op::Input>()) bytes[value] = node.hinted_bytes();
     for (const ValueId operand : node.operands)
       bytes[value] = node.is<op::Cat>() ? bytes[value] + bytes[operand] : std::max(bytes[value], bytes[operand]);
   }
@@ -50,24 +47,45 @@ std::vector<bool> find_exposed(const Graph& graph) {
   return exposed;
 }
 
+/// The layout that its users expect, if it has no gaps.
+Shape kept_strides(const Node& node) {
+  std::optional<Shape> strides = node.is<op::Result>() ? node.as<op::Result>()->strides : node.eager_strides;
+  return strides && is_dense(node.sizes, *strides) ? *strides : contiguous_strides(node.sizes);
+}
+
+/// The strides of the copy that `user` needs of its operand, if that is a view which it cannot read as it lies.
+std::optional<Shape> strides_of_copy(const Graph& graph, const Node& user, size_t operand) {
+  const Node& view = graph[user.operands[operand]];
+  const auto* product = user.as<op::Dot>();
+  if (!view.is<op::View>() || (product == nullptr && !user.is<op::Call>())) return {};
+  const std::optional<Shape> wanted = product == nullptr  ? user.as<op::Call>()->operand_strides[operand]
+                                      : product->fallback ? product->fallback->operand_strides[operand]
+                                                          : view.eager_strides;
+  if (!wanted || !is_dense(view.sizes, *wanted)) return {};
+  const Node& base = graph[view.operands[0]];
+  const Shape own = base.is<op::Input>() ? base.as<op::Input>()->strides : kept_strides(base);
+  const Expr drift = dot(view.as<op::View>()->map, own) - dot(index_variables(Role::Dim, view.sizes), *wanted);
+  return drift.mentions(Role::Dim) ? wanted : std::nullopt;
+}
+
 bool is_worth_keeping(const Node& node, int64_t sources) {
-  if (sources == 0 || is_view(node) || node.is<op::Input>() || node.is<op::Updates>() || node.is<op::Call>())
-    return false;
+  if (sources == 0 || node.is<op::Input>() || node.is<op::Updates>() || node.is<op::Call>()) return false;
   // Eager would make such a value too. Any other is a step within one of the user's operators.
   const bool is_operators_result =
       node.eager_strides || node.is<op::Result>() || node.is<op::Dot>() || accumulates(node);
-  return bytes_of(node) <= (is_operators_result ? std::max(kSmallBytes, kMostGrowth * sources) : sources);
+  return node.hinted_bytes() <= (is_operators_result ? std::max(kSmallBytes, kMostGrowth * sources) : sources);
 }
 
-/// The invariant values that the rest of the graph is to be handed, in order.
-std::vector<ValueId> choose_hoisted(const Graph& graph) {
+/// The invariant values that the rest of the graph is to be handed, each with its strides.
+std::map<ValueId, Shape> choose_hoisted(const Graph& graph) {
   const std::vector<bool> invariant = find_invariant(graph);
   const std::vector<int64_t> sources = source_bytes(graph, invariant);
   const std::vector<bool> exposed = find_exposed(graph);
   const std::vector<int> uses = count_uses(graph);
   std::vector<bool> is_needed(graph.size());
   std::vector<bool> is_filters(graph.size());
-  std::vector<ValueId> hoisted;
+  std::vector<std::optional<Shape>> copies(graph.size());
+  std::map<ValueId, Shape> hoisted;
   for (const GraphSignature::Output& output : graph.signature.outputs) is_needed[output.value] = true;
   for (const GraphSignature::Mutation& mutation : graph.signature.mutations) is_needed[mutation.value] = true;
   for (ValueId value = graph.size() - 1; value >= 0; --value) {
@@ -75,26 +93,23 @@ std::vector<ValueId> choose_hoisted(const Graph& graph) {
     if (invariant[value] ? !is_needed[value] : uses[value] == 0) continue;
     // Nothing says how large any other opaque object is.
     const bool has_size = node.dtype != DType::Opaque || is_filters[value];
-    if (has_size && !exposed[value] && is_worth_keeping(node, sources[value])) {
-      hoisted.insert(hoisted.begin(), value);
+    if (has_size && !exposed[value] && (copies[value] || !is_view(node)) && is_worth_keeping(node, sources[value])) {
+      hoisted[value] = copies[value].value_or(kept_strides(node));
       continue;
     }
-    for (const ValueId operand : node.operands) is_needed[operand] = true;
+    for (size_t k = 0; k < node.operands.size(); ++k) {
+      is_needed[node.operands[k]] = true;
+      if (!copies[node.operands[k]]) copies[node.operands[k]] = strides_of_copy(graph, node, k);
+    }
     if (node.is<op::Dot>()) is_filters[node.operands[1]] = true;
   }
   return hoisted;
 }
 
-/// The layout that its users expect, if it has no gaps.
-Shape kept_strides(const Node& node) {
-  std::optional<Shape> strides = node.is<op::Result>() ? node.as<op::Result>()->strides : node.eager_strides;
-  return strides && is_dense(node.sizes, *strides) ? *strides : contiguous_strides(node.sizes);
-}
-
 /// The graph that computes `results`. Its inputs are added to `operands`.
-Graph region_for(const Graph& graph, std::span<const ValueId> results, std::vector<ValueId>& operands) {
+Graph region_for(const Graph& graph, const std::map<ValueId, Shape>& results, std::vector<ValueId>& operands) {
   std::vector<bool> is_inside(graph.size());
-  for (const ValueId value : results) is_inside[value] = true;
+  for (const auto& [value, strides] : results) is_inside[value] = true;
   for (ValueId value = graph.size() - 1; value >= 0; --value) {
     for (const ValueId operand : graph[value].operands) is_inside[operand] = is_inside[operand] || is_inside[value];
   }
@@ -110,8 +125,8 @@ Graph region_for(const Graph& graph, std::span<const ValueId> results, std::vect
     operands.push_back(value);
   }
   std::vector<GraphSignature::Output>& outputs = region.signature.outputs;
-  for (const ValueId value : results)
-    outputs.push_back({renamed[value], static_cast<int>(outputs.size()), {kept_strides(graph[value]), 0}});
+  for (const auto& [value, strides] : results)
+    outputs.push_back({renamed[value], static_cast<int>(outputs.size()), {strides, 0}});
   return region;
 }
 
@@ -119,7 +134,7 @@ Graph region_for(const Graph& graph, std::span<const ValueId> results, std::vect
 
 Graph& hoist_constants(Graph& graph) {
   if (!has_invariant_inputs(graph) || std::ranges::any_of(graph.nodes, &Node::is<op::Hoisted>)) return graph;
-  const std::vector<ValueId> results = choose_hoisted(graph);
+  const std::map<ValueId, Shape> results = choose_hoisted(graph);
   if (results.empty()) return graph;
   Node hoisted{.op = op::Hoisted{}};
   hoisted.regions = {std::make_shared<const Graph>(region_for(graph, results, hoisted.operands))};
@@ -127,15 +142,15 @@ Graph& hoist_constants(Graph& graph) {
   // An input may come after the first result, so those that the region takes are all moved to the front.
   std::map<ValueId, ValueId> inputs;
   ValueId whole = -1;
+  int position = 0;
   return graph = Rewriter::run(graph, [&](Rewriter& out, ValueId value, Node& node) -> std::optional<ValueId> {
            if (value == 0) {
              for (ValueId& operand : hoisted.operands) operand = inputs[operand] = out.add(graph[operand]);
              whole = out.add(hoisted);
            }
            if (inputs.contains(value)) return inputs.at(value);
-           const auto position = static_cast<int>(std::ranges::lower_bound(results, value) - results.begin());
-           if (position == results.size() || results[position] != value) return {};
-           return out.result(whole, node.dtype, node.device, node.sizes, {position, kept_strides(node)});
+           if (!results.contains(value)) return {};
+           return out.result(whole, node.dtype, node.device, node.sizes, {position++, results.at(value)});
          });
 }
 

@@ -1,6 +1,6 @@
-#include "passes/invariance.h"
-
 #include <algorithm>
+
+#include "passes/passes.h"
 
 namespace fusile {
 namespace {

@@ -89,7 +89,7 @@ ValueId generate(GraphBuilder& out, const Node& node, const TargetInfo& target) 
   const op::Dot& dot = *node.as<op::Dot>();
   require(!dot.window || (!dot.window->output_padding && out[node.operands[1]].dtype != DType::Opaque),
           "a convolution that is transposed, or has packed filters, needs PyTorch to run it");
-  const DType wide = is_half(node.dtype) ? DType::Float32 : node.dtype;
+  const DType wide = math_dtype(node.dtype);
   const auto number = [&](double value) { return out.constant(value, wide, node.device, node.sizes); };
   ValueId total = sums_of(out, node, wide, target);
   if (dot.alpha != 1) total = out.apply(Mul, {total, number(dot.alpha)});

@@ -36,9 +36,6 @@ Graph& split_biases(Graph& graph);
 /// follow. What the caller and other library calls see does not change, and kernels convert for them as they store.
 Graph& prefer_channels_last(Graph& graph);
 
-/// Whether the memory that `value` is computed from has its channels innermost, or will after that pass.
-bool is_likely_channels_last(const Graph& graph, ValueId value);
-
 /// Moves what depends on invariant inputs alone, and is worth keeping, into the region of a Hoisted node.
 Graph& hoist_constants(Graph& graph);
 
@@ -48,5 +45,14 @@ Graph& lower_dots(Graph& graph, const Targets& targets);
 
 /// Takes the Hoisted node out, if there is one. Its results become inputs.
 Graph& detach_hoisted(Graph& graph, std::optional<HoistedGraph>& hoisted);
+
+// What the passes ask of a graph.
+
+/// Whether the memory that `value` is computed from has its channels innermost, or will after `prefer_channels_last`.
+bool is_likely_channels_last(const Graph& graph, ValueId value);
+
+bool has_invariant_inputs(const Graph& graph);
+/// By value: whether it is the same on every call, because it follows from invariant inputs and constants alone.
+std::vector<bool> find_invariant(const Graph& graph);
 
 }  // namespace fusile

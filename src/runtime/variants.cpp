@@ -134,7 +134,7 @@ std::vector<const Variant*> Variants::all() const {
 
 const Variant& Variants::add(Variant variant) const {
   std::atomic<const Entry*>& link = entries_.empty() ? first_ : entries_.back()->next;
-  link = entries_.emplace_back(std::make_unique<Entry>(std::move(variant))).get();
+  link = entries_.emplace_back(new Entry{std::move(variant)}).get();
   ++count_;
   return entries_.back()->variant;
 }

@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 
-#include <memory>
 #include <vector>
 
 namespace fusile {

@@ -29,9 +29,7 @@ class _Graph:
     nodes: list[fx.Node]
     compile_seconds: float
     timings: list[list[float]] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self._boxed_call = True
+    _boxed_call: bool = True
 
     def __call__(self, arguments: list[Any]) -> object:
         if not self.timings:

@@ -45,9 +45,8 @@ class Report:
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles and the notebook's apart.
-        return (
-            f'<iframe sandbox srcdoc="{html.escape(self._page())}" style="width:100%;height:40rem;border:0"></iframe>'
-        )
+        page = html.escape(self._page())
+        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:40rem;border:0"></iframe>'
 
     def __repr__(self) -> str:
         return "\n".join([*self._details(), self._totals()] if self.copy_rates else [*self._summary(), self._totals()])

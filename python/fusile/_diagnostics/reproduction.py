@@ -59,11 +59,10 @@ def write_reproduction(
     inputs: list[str] = []
     copies: dict[fx.Node, Any] = {}
 
-    def as_input(node: fx.Node, value: object) -> None:
-        copies[node] = (
-            graph.placeholder(f"input_{len(inputs)}") if isinstance(value, torch.Tensor) else example_of(value)
-        )
-        inputs.extend([_spelled(value)] if isinstance(value, torch.Tensor) else [])
+    def as_input(node: fx.Node, value: Any) -> None:
+        is_tensor = isinstance(value, torch.Tensor)
+        copies[node] = graph.placeholder(f"input_{len(inputs)}") if is_tensor else example_of(value)
+        inputs.extend([_spelled(value)] if is_tensor else [])
 
     for node in dict.fromkeys(each for user in nodes for each in user.all_input_nodes):
         if node.op == "get_attr":

@@ -3,8 +3,6 @@
 The function fuses like any other, and a checkpoint can compute it again. src/frontend/aten/ops/random.cpp lowers it.
 """
 
-# mypy: allow-untyped-calls
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -84,6 +82,10 @@ def _sized(op: Any, size: Sequence[int], a: Any, b: Any, pin_memory: bool | None
     return NotImplemented if pin_memory else _like(op, torch.empty(size, **options), a, b)
 
 
+def _randint(low: int, high: int, size: Sequence[int], dtype: torch.dtype = torch.int64, **options: Any) -> object:
+    return _sized(ops.integer, size, low, high, dtype=dtype, **options)
+
+
 def _chance(like: torch.Tensor, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
     dtype = torch.promote_types(like.dtype, torch.float32)
     return _draw(ops.uniform, torch.empty_like(like, memory_format=memory_format), 0, 1, dtype)
@@ -108,12 +110,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
     aten.bernoulli.p: _bernoulli,
     aten.rand.default: lambda size, **options: _sized(ops.uniform, size, 0, 1, **options),
     aten.randn.default: lambda size, **options: _sized(ops.normal, size, 0, 1, **options),
-    aten.randint.default: lambda high, size, dtype=torch.int64, **options: _sized(
-        ops.integer, size, 0, high, dtype=dtype, **options
-    ),
-    aten.randint.low: lambda low, high, size, dtype=torch.int64, **options: _sized(
-        ops.integer, size, low, high, dtype=dtype, **options
-    ),
+    aten.randint.default: functools.partial(_randint, 0),
+    aten.randint.low: _randint,
     aten.rand_like.default: lambda x, **options: _like(ops.uniform, x, 0, 1, **options),
     aten.randn_like.default: lambda x, **options: _like(ops.normal, x, 0, 1, **options),
     aten.randint_like.default: lambda x, high, **options: _like(ops.integer, x, 0, high, **options),

@@ -40,7 +40,7 @@ def _dim_first(tensor: torch.Tensor, dim: int, *_: object) -> _Layout:
 
 
 # For some operators: from their positional arguments to the layout of the first result, or None if tracing has it.
-_EAGER_LAYOUTS: dict[Callable[..., _Layout | None], list[Any]] = {
+_EAGER_LAYOUTS: dict[Any, list[Any]] = {
     lambda x, *_: suggest_memory_format(x): [packet.default for packet in UPSAMPLING],
     _like_input_on_cpu: operators(
         "_batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit.no_stats "

@@ -43,7 +43,7 @@ class _Kernels(collections.UserDict[Any, Any]):
     def __init__(self, usual: dict[Any, Any], traced: dict[Any, Any]) -> None:
         self._both = usual, traced
 
-    data = property(lambda self: self._both[_is_tracing.get()])  # type: ignore[assignment]
+    data = property(lambda self: self._both[_is_tracing.get()])
 
 
 class _NoCache(dict[Any, Any]):
@@ -75,8 +75,8 @@ def _install() -> None:
         op._dispatch_cache.clear()  # another thread may register a kernel meanwhile
         replace_entry(vars(op), "_dispatch_cache", _NoCache())
         replace_entry(vars(op), "py_kernels", _Kernels(op.py_kernels, kernels))  # assigning would copy it
-    for op in decomposition_table.keys() & [packet.default for packet in UPSAMPLING]:
-        replace_entry(decomposition_table, op, when_tracing(decomposition_table[op], in_layout_of_image))
+    for key in decomposition_table.keys() & [packet.default for packet in UPSAMPLING]:
+        replace_entry(decomposition_table, key, when_tracing(decomposition_table[key], in_layout_of_image))
 
 
 @contextlib.contextmanager
@@ -115,10 +115,13 @@ def _operator_classes(get_usual: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def settings_for_tracing(keeps_unused_draws: bool) -> Iterator[None]:
+    # From this, Dynamo's optimiser for DDP learns that the result's first call gives fake tensors, and makes that call.
+    torch._dynamo.utils.counters["aot_autograd"]["total"] += 1
     autocast = autograd_config.backward_pass_autocast
     with (
         # A draw moves the generator on, even if nothing reads it. Tracing asks Inductor whether that counts.
-        inductor_config.patch(fallback_random=keeps_unused_draws),
+        # Only the second wrapper of a mutating operator can be undone, so that it works in place.
+        inductor_config.patch(fallback_random=keeps_unused_draws, enable_auto_functionalized_v2=True),
         # PyTorch's manual has users call the backward outside autocast. Tracing would cast all its products.
         autograd_config.patch(backward_pass_autocast="off" if autocast == "same_as_forward" else autocast),
         # The search for common subexpressions imports all of Inductor, and has merged random draws.
@@ -127,6 +130,12 @@ def settings_for_tracing(keeps_unused_draws: bool) -> Iterator[None]:
         torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex) if is_saving() else contextlib.nullcontext(),
     ):
         yield
+
+
+def donate_no_saved_tensor() -> None:
+    """None is overwritten, so `retain_graph` need not be refused."""
+    if (context := torch._guards.TracingContext.try_get()) and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
 
 
 @contextlib.contextmanager

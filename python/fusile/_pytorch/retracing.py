@@ -1,4 +1,4 @@
-"""Tracing again, after a user's pass or freezing has changed a graph."""
+"""Tracing again, after a graph has been changed."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +15,10 @@ from torch.utils import _pytree as pytree
 from fusile._pytorch.sizes import is_known
 
 
-def map_arguments(node: fx.Node, convert: Callable[[object, fx.Node], object]) -> tuple[Any, Any]:
+def map_arguments(node: fx.Node, convert: Callable[[object, fx.Node], object]) -> Any:
     """The node's args and kwargs, with each node among them converted, given a key for its position."""
-    arguments, keywords = pytree.tree_map_with_path(
-        lambda path, leaf: convert(path, leaf) if isinstance(leaf, fx.Node) else leaf, (node.args, node.kwargs)
-    )
-    return arguments, keywords
+    both = node.args, node.kwargs
+    return pytree.tree_map_with_path(lambda path, x: convert(path, x) if isinstance(x, fx.Node) else x, both)
 
 
 def differ_only_in_layout(value: object, tensor: torch.Tensor) -> bool:

@@ -11,9 +11,7 @@ from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
 is_profiling = torch._C._autograd._profiler_enabled
-
 # Tensors as handles of the C ABI.
-
 capsules_of = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
 tensors_of = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
 

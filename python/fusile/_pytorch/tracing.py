@@ -11,7 +11,7 @@ from torch import fx
 from torch._decomp import decomposition_table
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._dynamo.source import is_from_unspecialized_param_buffer_source
-from torch._dynamo.utils import counters, flatten_graph_inputs
+from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
@@ -20,7 +20,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from fusile._pytorch import Run, is_saving
 from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.partition import is_tangent, partition
-from fusile._pytorch.patches import tracing_exactly
+from fusile._pytorch.patches import donate_no_saved_tensor, tracing_exactly
 from fusile._pytorch.writes import written_inputs
 
 POINTWISE = [
@@ -87,6 +87,7 @@ def _trace(
 
     def compile_first(graph: fx.GraphModule, is_inference: bool) -> Run:
         nonlocal writes, merges_inputs
+        donate_no_saved_tensor()
         inputs = [node.meta.get("desc") for node in graph.graph.find_nodes(op="placeholder")]
         outputs = map(_whole, graph.graph.output_node().meta.get("desc") or ())
         copied_into = {each.mutated_input for each in outputs if isinstance(each, descriptors.InputMutationAOTOutput)}
@@ -101,21 +102,13 @@ def _trace(
             raise UntraceableWriteError("it writes to inputs that overlap, and returns a view of one")
         return compile_graph(graph, role)
 
-    def forward(graph: fx.GraphModule, _: object) -> Run:
-        # No saved tensor is overwritten, so `retain_graph` need not be refused.
-        if (context := torch._guards.TracingContext.try_get()) and context.fw_metadata:
-            context.fw_metadata.bw_donated_idxs = []
-        return compile_first(graph, is_inference=False)
-
     def backward(graph: fx.GraphModule, _: object) -> Run:
         placeholders = graph.graph.find_nodes(op="placeholder")
         return compile_graph(graph, Role([position for position, node in enumerate(placeholders) if is_tangent(node)]))
 
-    # From this, Dynamo's optimiser for DDP learns that the result's first call gives fake tensors, and makes that call.
-    counters["aot_autograd"]["total"] += 1
     compilers: dict[str, Any] = {
         "inference_compiler": lambda graph, _: compile_first(graph, is_inference=True),
-        "fw_compiler": forward,
+        "fw_compiler": lambda graph, _: compile_first(graph, is_inference=False),
         "bw_compiler": torch._dynamo.disable(backward),
     }
     with tracing_exactly():

@@ -56,10 +56,8 @@ def kernels_that_keep_operators_whole() -> Iterator[tuple[OpOverload, dict[Any, 
         whole = {key: kernel for key, kernel in op.py_kernels.items() if key not in decomposing}
         gradient: Any = lambda gradient, x, _: gradient * x  # noqa: E731
         if packet in UPSAMPLING:
-            gradient, to_size = (
-                functools.partial(_gradient_of_image, backward),
-                functools.partial(_upsample_to_size, op),
-            )
+            gradient = functools.partial(_gradient_of_image, backward)
+            to_size = functools.partial(_upsample_to_size, op)
             yield packet.vec, packet.vec.py_kernels | dict.fromkeys(decomposing, to_size)
             whole |= {meta: functools.partial(_resized_image, whole[meta])} if meta in whole else {}
         yield op, whole

@@ -63,14 +63,12 @@ def _targets(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[An
     return pytree.tree_leaves(out or (args[0] if op._schema.arguments[0].is_write else []))
 
 
-def functionalise_exactly(
-    functionalise: Any, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None
-) -> Any:
-    """In place of `functionalise`, which is how FunctionalTensorMode dispatches."""
+def functionalise_exactly(usual: Any, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """In place of `usual`, which is how FunctionalTensorMode dispatches."""
     targets = _targets(op, args, kwargs)
     # A composite operator comes back here in its parts.
     if not targets or not all(isinstance(target, FunctionalTensor) for target in targets) or op._can_decompose():
-        result = functionalise(mode, op, types, args, kwargs)
+        result = usual(mode, op, types, args, kwargs)
         overlaps.note_views(op, args, result)
         return result
     overlaps.refuse_unless_traceable(op, targets, (args, kwargs))
@@ -80,4 +78,4 @@ def functionalise_exactly(
     # A view whose base has been written to is made again when it is next used, which must not pass for the write.
     pytree.tree_map_only_(FunctionalTensor, torch._sync, (args, kwargs))
     with _Replacing(op, [torch._from_functional_tensor(target.elem) for target in targets]):
-        return functionalise(mode, op, types, args, kwargs)
+        return usual(mode, op, types, args, kwargs)

@@ -12,9 +12,6 @@ namespace fusile::aten {
 
 using Dims = std::vector<int>;
 
-/// The dtype in which eager does arithmetic on `dtype`.
-constexpr DType math_dtype(DType dtype) { return is_half(dtype) ? DType::Float32 : dtype; }
-
 double largest_finite(DType dtype);
 
 /// The dimensions from `first` up to, but not including, `end`.

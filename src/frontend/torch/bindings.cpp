@@ -58,14 +58,6 @@ nb::list refusals_of(const Function& function) {
   return refusals;
 }
 
-std::vector<std::string> library_calls_of(const Function& function) {
-  std::vector<std::string> names;
-  for (const CompiledProgram::Step& step : function.program().report) {
-    if (!step.reason.empty()) names.push_back(step.ops[0]);
-  }
-  return names;
-}
-
 /// Why no code can be generated for the GPU, if none can.
 std::optional<std::string> obstacle_on_gpu(int index) try {
   native_target({Device::Kind::Cuda, index});
@@ -139,7 +131,6 @@ void define(nb::module_& module) {
       .def_prop_ro("weights", &Function::weights)
       .def("call_observed", &Function::call_observed, nb::arg(), nb::arg().none())
       .def_prop_ro("steps", steps_of)
-      .def_prop_ro("library_calls", library_calls_of)
       .def_prop_ro("refusals", refusals_of)
       // Tells AOTAutograd to pass the arguments as one list.
       .def_prop_ro("_boxed_call", [](const Function& /*function*/) { return true; });

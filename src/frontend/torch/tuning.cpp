@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include "autotune/autotune.h"
 #include "frontend/torch/host/host.h"
 #include "fuse/cost.h"
@@ -96,8 +97,9 @@ Planner plan_with(nb::handle tuner, Interruption interruption) {
     const auto apply_whole = [&](nb::handle records) {
       const Decisions decisions = from_records(records);
       const nb::gil_scoped_release without_gil;
-      return autotune::replay(graph, {options.targets, [] {}, options.matmul, false}, decisions, model)
-          .unapplied.empty();
+      const CompileOptions quietly{options.targets, [] {}, options.matmul, false};
+      return std::ranges::any_of(graph.nodes, &Node::is<op::Dot>) &&
+             autotune::replay(graph, quietly, decisions, model).unapplied.empty();
     };
     const Decisions decisions =
         from_records(tuner.attr("decide")(identity, hardware, nb::cpp_function(search), nb::cpp_function(apply_whole)));

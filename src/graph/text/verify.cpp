@@ -153,7 +153,7 @@ class NodeVerifier : private AtSizes {
     verify_sizes(updates.target_sizes);
     verify_indexing(updates.where, updates.target_sizes);
     require(operand(0).sizes == node_.sizes, "updates have the sizes of their values");
-    if (updates.combine) verify_combine(*updates.combine, is_half(node_.dtype) ? DType::Float32 : node_.dtype);
+    if (updates.combine) verify_combine(*updates.combine, math_dtype(node_.dtype));
   }
   void operator()(const op::Reinterpret& how) const {
     takes(1);

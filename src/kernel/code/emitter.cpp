@@ -176,7 +176,7 @@ void Emitter::combine_in_memory(const Body::Store& store, ScalarOp combine) {
   if (body_->target->scatters_atomically)
     return code.combine_atomically(store.buffer, offset, value(store.value), mask(), combine);
   const DType dtype = body_->buffers[store.buffer].dtype;
-  const DType wide = is_half(dtype) ? DType::Float32 : dtype;
+  const DType wide = math_dtype(dtype);
   const Reg old = code.cast(code.load(store.buffer, offset, mask()), wide);
   code.store(store.buffer, offset, code.cast(code.apply(combine, {old, code.cast(value(store.value), wide)}), dtype),
              mask());

@@ -12,6 +12,10 @@ namespace fusile {
 /// A schedule, or why the next kind will do as well.
 using Offer = std::variant<Schedule, Refusal>;
 
+inline bool is_bundle(const Bundle& kernel) { return !kernel.is_single(); }
+inline bool reduces(const Bundle& kernel) { return kernel.body().has_reduction(); }
+inline bool scans(const Bundle& kernel) { return kernel.body().scan() != kNoTerm; }
+
 /// A target's kinds of schedule, a row each. `Hardware` describes the device, and `Lowered` is the target's loop IR.
 template <class Hardware, class Lowered>
 struct ScheduleKinds {

@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include <optional>
 #include "runtime/gpu/kernel.h"

@@ -84,7 +84,7 @@ TEST(RandomGraphs, CoverThePrimitivesAndLeaveLittleUnspecified) {
   size_t elements = 0;
   size_t open = 0;
   for (int seed = 0; seed < 100; ++seed) {
-    const auto [graph, symbols] = random_graph(seed);
+    const auto [graph, symbols] = random_graph(seed, {}, {}, seed % 4 == 0);
     for (const Node& node : graph.nodes) primitives.insert(node.op.index());
     Dice dice(seed);
     const Numbers sizes = random_values(symbols, dice);
@@ -93,7 +93,7 @@ TEST(RandomGraphs, CoverThePrimitivesAndLeaveLittleUnspecified) {
       open += std::ranges::count_if(output.elements, &Element::is_unspecified);
     }
   }
-  EXPECT_EQ(primitives.size(), std::variant_size_v<Op> - 2);  // all but Call and Result
+  EXPECT_EQ(primitives.size(), std::variant_size_v<Op> - 3);  // a host makes Call and Result, and a pass Hoisted
   EXPECT_LT(open, elements / 10);
 }
 

@@ -30,7 +30,8 @@ int setting(const char* name, int otherwise) {
 /// One graph, run once as it was compiled for, and once at other addresses and sizes.
 class Trial {
  public:
-  Trial(int seed, Device device) : seed_(seed), sample_(reference::random_graph(seed, device, identity_calls())) {}
+  Trial(int seed, Device device, bool has_products)
+      : seed_(seed), sample_(reference::random_graph(seed, device, identity_calls(), has_products)) {}
 
   void rehearse(const std::shared_ptr<const Target>& target, ScheduleLog& log) {
     attempt([&] {
@@ -85,7 +86,8 @@ class Trial {
 };
 
 /// Graphs are rehearsed in batches, since the CUDA emulator compiles many kernels at once much faster than one by one.
-void check_random_graphs(const std::shared_ptr<const Target>& target, Device device, int usual_count) {
+void check_random_graphs(const std::shared_ptr<const Target>& target, Device device, int usual_count,
+                         bool has_products = false) {
   constexpr int kBatch = 20;
   const int first = setting("FUSILE_TEST_SEED", 0);
   const int count = setting("FUSILE_TEST_GRAPHS", usual_count);
@@ -94,14 +96,17 @@ void check_random_graphs(const std::shared_ptr<const Target>& target, Device dev
     std::deque<Trial> trials;
     log.is_rehearsal = true;
     for (int i = done; i < std::min(done + kBatch, count); ++i)
-      trials.emplace_back(first + i, device).rehearse(target, log);
+      trials.emplace_back(first + i, device, has_products).rehearse(target, log);
     log.is_rehearsal = false;
     for (const Trial& trial : trials) trial.check();
   }
   // Some knobs have a choice so seldom that a run of other seeds may miss it.
   if (first == 0 && count >= usual_count) {
     // Reductions that share a launch seldom have rows to stash, so they have a test of their own.
-    EXPECT_THAT(log.untried(), testing::IsSubsetOf({"horizontal stash"}));
+    if (!has_products) {
+      EXPECT_THAT(log.untried(), testing::IsSubsetOf({"horizontal stash"}));
+    }
+    EXPECT_THAT(log.untried(), testing::Each(testing::Not(testing::StartsWith("matmul"))));
   }
 }
 
@@ -109,6 +114,12 @@ TEST(RandomPrograms, MatchTheReferenceOnTheCpu) { check_random_graphs(cpu::make_
 
 TEST(RandomPrograms, MatchTheReferenceOnEmulatedCuda) {
   check_random_graphs(gpu::make_emulator(), {Device::Kind::Cuda}, 60);
+}
+
+TEST(RandomProducts, MatchTheReferenceOnTheCpu) { check_random_graphs(cpu::make_target(), {}, 60, true); }
+
+TEST(RandomProducts, MatchTheReferenceOnEmulatedCuda) {
+  check_random_graphs(gpu::make_emulator(), {Device::Kind::Cuda}, 20, true);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include <cmath>
 #include "support/error.h"
 
 namespace fusile::reference {
@@ -176,7 +177,30 @@ struct NodeEvaluator {
     FUSILE_CHECK(call.name == kIdentityCall, call.name);
     return operand(0);
   }
-  Values operator()(const op::Dot&) const { throw Error("the oracle takes products as sums"); }
+
+  Values operator()(const op::Dot& how) const {
+    FUSILE_CHECK(!how.window && how.alpha == 1 && node.operands.size() == 2, "the oracle takes plain products");
+    const DType wide = is_half(node.dtype) ? DType::Float32 : node.dtype;
+    const auto cast = [](const Element& x, DType from, DType to) {
+      return from == to ? x : apply(ScalarOp::Cast, std::array{x}, from, to);
+    };
+    const auto is_finite = [](const Element& x) { return std::isfinite(std::get<double>(x.value)); };
+    return tabulate([&](const Numbers& index) {
+      Numbers left = index;
+      Numbers right = index;
+      std::vector<Element> products;
+      for (int64_t k = 0; k < operand(0).sizes.back(); ++k) {
+        left.back() = right[right.size() - 2] = k;
+        const std::array factors{cast(operand(0).at(left), node.dtype, wide),
+                                 cast(operand(1).at(right), node.dtype, wide)};
+        products.push_back(apply(ScalarOp::Mul, factors, wide, wide));
+        // FMA does not round a product, which so need not overflow.
+        if (!is_finite(products.back()) && std::ranges::all_of(factors, is_finite)) return unspecified(node.dtype);
+      }
+      return cast(reduce(ScalarOp::Add, products, wide), wide, node.dtype);
+    });
+  }
+
   Values operator()(const op::Hoisted&) const { throw Error("the oracle takes graphs before hoisting"); }
   Values operator()(const op::Result&) const { return operand(0); }
 };

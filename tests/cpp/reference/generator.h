@@ -12,8 +12,8 @@ namespace fusile::reference {
 /// Grows one random graph. Each step takes a value and returns one that is computed from it.
 class Generator {
  public:
-  Generator(uint64_t seed, Device device, std::vector<IdentityCall> calls)
-      : dice_(seed), device_(device), calls_(std::move(calls)) {}
+  Generator(uint64_t seed, Device device, std::vector<IdentityCall> calls, bool has_products)
+      : dice_(seed), device_(device), calls_(std::move(calls)), has_products_(has_products) {}
   RandomGraph generate() &&;
 
  private:
@@ -40,6 +40,7 @@ class Generator {
   ValueId selection(ValueId value);
   ValueId conversion(ValueId value);
   ValueId reduction(ValueId value);
+  ValueId multiplied(ValueId value);
 
   // Steps that move elements: random_movement.cpp.
   int64_t room(ValueId value) const;
@@ -79,6 +80,7 @@ class Generator {
   Dice dice_;
   Device device_;
   std::vector<IdentityCall> calls_;
+  bool has_products_;
   GraphBuilder builder_;
   bool is_symbolic_ = false;
   std::vector<Expr> symbols_;

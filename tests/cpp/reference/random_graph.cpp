@@ -18,8 +18,8 @@ bool broadcasts_to(const Shape& from, const Shape& to) {
 
 }  // namespace
 
-RandomGraph random_graph(uint64_t seed, Device device, std::vector<IdentityCall> calls) {
-  return Generator(seed, device, std::move(calls)).generate();
+RandomGraph random_graph(uint64_t seed, Device device, std::vector<IdentityCall> calls, bool has_products) {
+  return Generator(seed, device, std::move(calls), has_products).generate();
 }
 
 RandomGraph Generator::generate() && {
@@ -69,7 +69,7 @@ Graph twice(Graph graph) {
 
 ValueId Generator::step(ValueId value) {
   if (!calls_.empty() && dice_.one_in(16)) return called(value);
-  const int roll = dice_.below(108);
+  const int roll = dice_.below(has_products_ ? 140 : 108);
   if (roll < 30) return widened(value, &Generator::arithmetic);
   if (roll < 35) return widened(value, &Generator::selection);
   if (roll < 40) return conversion(value);
@@ -81,7 +81,8 @@ ValueId Generator::step(ValueId value) {
   if (roll < 93) return concatenated(value);
   if (roll < 98) return gathered(value);
   if (roll < 100) return reinterpreted(value);
-  return roll < 104 ? widened(value, &Generator::scanned) : scattered(value);
+  if (roll < 104) return widened(value, &Generator::scanned);
+  return roll < 108 ? scattered(value) : multiplied(value);
 }
 
 DType Generator::any_dtype() {
@@ -224,6 +225,17 @@ ValueId Generator::reduction(ValueId value) {
     if (dice_.one_in(2)) return value;
     values_.push_back(value);
   }
+}
+
+ValueId Generator::multiplied(ValueId value) {
+  if (!is_float(dtype(value))) value = builder_.cast(value, DType::Float32);
+  if (sizes(value).size() == 1) value = builder_.reshape(value, {1, sizes(value)[0]});
+  Shape result = sizes(value);
+  Shape right = result;
+  right[right.size() - 2] = result.back();
+  right.back() = result.back() = any_size(4 * room(value));
+  const ValueId other = partner(right, dtype(value));
+  return builder_.add({op::Dot{}, dtype(value), device_, result, {value, other}});
 }
 
 }  // namespace fusile::reference

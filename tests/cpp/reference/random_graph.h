@@ -22,7 +22,8 @@ struct IdentityCall {
 };
 
 /// A graph of any primitives, with a signature. It makes no library calls but `calls`, and no input makes it fault.
-RandomGraph random_graph(uint64_t seed, Device device = {}, std::vector<IdentityCall> calls = {});
+RandomGraph random_graph(uint64_t seed, Device device = {}, std::vector<IdentityCall> calls = {},
+                         bool has_products = false);
 
 /// The graph and a copy of it with inputs of its own, so that each kernel has a look-alike to share a launch with.
 Graph twice(Graph graph);

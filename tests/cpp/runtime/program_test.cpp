@@ -22,7 +22,8 @@ using Floats = std::vector<float>;
 class Library final : public LibraryCall {
  public:
   using Function = std::function<void(Host&, const Handle& operand, Handle& result, std::span<int64_t> sizes)>;
-  explicit Library(Function function, Traits traits = {}) : function_(std::move(function)), traits_(traits) {}
+  explicit Library(Function function, Traits traits = {})
+      : function_(std::move(function)), traits_(std::move(traits)) {}
 
   Traits traits() const override { return traits_; }
   void run(Host& host, std::span<const Handle> operands, std::span<Handle> results,

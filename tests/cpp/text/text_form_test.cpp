@@ -25,9 +25,10 @@ std::string contents_of(const std::filesystem::path& path) {
 std::string reprinted(std::string_view source) { return write_graph(read_graph(source, "file")); }
 
 TEST(TextForm, RandomGraphsReadBackAsTheyWereWritten) {
-  for (int seed = 0; seed < 300; ++seed) {
+  for (int seed = 0; seed < 340; ++seed) {
     const Device device{seed % 2 == 0 ? Device::Kind::Cpu : Device::Kind::Cuda};
-    const Graph graph = reference::random_graph(seed, device, {{}, {.aliases = true, .has_effects = true}}).graph;
+    const Graph graph =
+        reference::random_graph(seed, device, {{}, {.aliases = true, .has_effects = true}}, seed >= 300).graph;
     const std::string written = write_graph(graph);
     SCOPED_TRACE(written);
     const Graph read = read_graph(written, "file");

@@ -1,4 +1,6 @@
+import re
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -123,8 +125,10 @@ def test_one_variable_dumps_every_pass(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSILE_DUMP", str(tmp_path / "new"))
     fusile.explain(lambda x: x.exp(), torch.ones(4))
     files = {path.name.split("-")[2]: path.read_text() for path in sorted((tmp_path / "new").iterdir())}
-    assert list(files) == ["lowered.graph", "layouts.txt", "roots.txt", "groups.txt", "plan.txt", "kernel.ll"]
-    assert all("exp" in text for name, text in files.items() if name != "kernel.ll")
+    listed = re.findall(r'after\("([\w.]+)"', (Path(__file__).parents[3] / "src/lower.cpp").read_text())
+    assert sorted(files) == sorted([*listed, "kernel.ll"])
+    telling = ["imported.graph", "lowered.graph", "layouts.txt", "roots.txt", "groups.txt", "plan.txt"]
+    assert [name for name in files if name in telling and "exp" in files[name]] == telling
 
 
 def test_measuring_changes_no_state_twice_and_compiles_nothing_again(device):

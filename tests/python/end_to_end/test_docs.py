@@ -60,7 +60,7 @@ def test_cpp_is_quoted_from_the_example(language, example):
 
 def test_every_link_leads_somewhere():
     for page in PAGES:
-        for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"(?<!\[)\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             headings = re.findall("^#+ (.*)", target.read_text(), re.M) if anchor else [""]

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from against_eager import assert_close, assert_identical
-from fusile._backend import Backend, Debug
+from fusile._backend import Debug
 from random_program import random_program
+from watched import Watched
 
 BATCH = 100
 FIRST = int(os.environ.get("FUSILE_TEST_SEED", "0"))
@@ -58,13 +59,13 @@ def check(program, backend, device):
 def test_random_programs_match_eager(seeds, device):
     kinds, failures = set(), []
 
-    def note_kinds(function, _):
+    def note_kinds(function):
         kinds.update(step["schedule"] for step in function.steps if "schedule" in step)
 
     for seed in seeds:
         program = random_program(seed, device)
         try:
-            check(program, Backend(note_kinds, debug=Debug(schedule_seed=seed)), device)
+            check(program, Watched(note_kinds, debug=Debug(schedule_seed=seed)), device)
         except Exception as error:
             failures.append(f"seed {seed}:\n{program}{type(error).__name__}: {error}")
     if failures:

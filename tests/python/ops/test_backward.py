@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from against_eager import compare, random
-from fusile._backend import Backend
+from watched import Watched, library_calls
 
 # `x` has sizes (4, 6, c), `w` and `b` have 6 elements, and `at` has 4 positions below 6.
 VIEWS = {
@@ -75,9 +75,7 @@ def test_gradients_are_generated(device, cases, dynamic):
     leaves = [[tensor.clone().requires_grad_() for tensor in (x, w, b)] for _ in cases]
     at = torch.tensor([2, 0, 5, 2], device=device)
     graphs = []
-    compiled = torch.compile(
-        function, backend=Backend(lambda graph, _: graphs.append(graph)), fullgraph=True, dynamic=dynamic
-    )
+    compiled = torch.compile(function, backend=Watched(graphs.append), fullgraph=True, dynamic=dynamic)
 
     def by_case(results):
         flat = gradients(results, [leaf for own in leaves for leaf in own])
@@ -87,4 +85,4 @@ def test_gradients_are_generated(device, cases, dynamic):
         torch.testing.assert_close(actual, expected, rtol=1e-5, atol=2e-5)
 
     compare(cases, by_case(compiled(leaves, at)), by_case(function(leaves, at)), assert_close)
-    assert [graph.library_calls for graph in graphs] == [[], []]
+    assert [library_calls(graph) for graph in graphs] == [[], []]

@@ -50,6 +50,26 @@ def convolutions(dims, **options):
     return model.eval()
 
 
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda w: w.t().contiguous(),
+        lambda w: w.flip(0),
+        lambda w: w.repeat(1, 2),
+        lambda w: w.view(4, 2, 8, 64).transpose(1, 2).reshape(64, 64).t(),
+    ],
+)
+def test_a_rearranged_weight_is_not_copied_by_a_call(arrange, device):
+    weight, x = nn.Parameter(torch.randn(64, 64, device=device)), torch.randn(40, 64, device=device)
+
+    def fn(x):
+        return x @ arrange(weight)
+
+    options = FREEZE | {"matmul": "aten"}
+    torch.testing.assert_close(compile_whole(fn, options=options)(x), fn(x))
+    assert fusile.explain(fn, x, options=options).kernels == []
+
+
 def test_what_depends_on_weights_alone_is_not_computed_by_a_call(device):
     model, x = Scaled().to(device), torch.randn(8, 8, device=device)
     torch.testing.assert_close(compile_whole(model, options=FREEZE)(x), model(x))

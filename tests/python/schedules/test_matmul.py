@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 import fusile
 from eager import assert_like_eager, compile_whole
-from fusile._backend import Backend, Debug
+from fusile._backend import Debug
+from watched import Watched, library_calls
 
 GENERATED = {"matmul": "generated"}
 
@@ -49,10 +50,10 @@ def test_any_schedule_gives_the_exact_product(seed):
     *matrices, image, kernel = arguments_for(dice)
     image = image.contiguous(memory_format=dice.choice([torch.contiguous_format, torch.channels_last]))
     graphs = []
-    backend = Backend(lambda graph, _: graphs.append(graph), Debug(seed if seed % 3 else None, "matmul"))
+    backend = Watched(graphs.append, Debug(seed if seed % 3 else None, "matmul"))
     compiled = torch.compile(products, backend=backend, options=GENERATED)
     assert_like_eager(products, *(laid_out(each, dice) for each in matrices), image, kernel, compiled=compiled)
-    assert graphs[0].library_calls == []
+    assert library_calls(graphs[0]) == []
 
 
 def test_one_kernel_serves_all_sizes():

@@ -13,7 +13,8 @@ import torch
 import fusile
 from against_eager import DTYPES, assert_close, assert_identical
 from against_eager import random as filled
-from fusile._backend import Backend, Debug
+from fusile._backend import Debug
+from watched import Watched
 
 BATCH = 20
 FIRST = int(os.environ.get("FUSILE_TEST_SEED", "0"))
@@ -76,12 +77,12 @@ def check_permutation(seed, device, kinds):
         dtypes[1] = dtypes[0]
     dynamic = dice.random() < 0.25
 
-    def note_kinds(function, _):
+    def note_kinds(function):
         kinds.extend(step["schedule"] for step in function.steps if "schedule" in step)
 
     torch.compiler.reset()
     compiled = torch.compile(
-        program, backend=Backend(note_kinds, Debug(seed, "transpose")), fullgraph=True, dynamic=dynamic
+        program, backend=Watched(note_kinds, Debug(seed, "transpose")), fullgraph=True, dynamic=dynamic
     )
     for sizes in [shape, [size + 1 for size in shape]] if dynamic else [shape]:
         ours, theirs = (arguments(random.Random(seed), sizes, order, dtypes, device) for _ in range(2))

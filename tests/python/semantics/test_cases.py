@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from check import compare
-from fusile._backend import Backend
+from watched import Watched, library_calls
 from workloads import select
 
 CASES = select("cases")
@@ -15,6 +15,6 @@ LIBRARY_CALLS = {"aten.mm.default", "aten.convolution.default", "report_cases.me
 def test_a_hard_case_is_generated_and_matches_eager(name, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     functions = []
-    compare(CASES[name], device, Backend(lambda function, _: functions.append(function)))
+    compare(CASES[name], device, Watched(functions.append))
     assert functions
-    assert {call for function in functions for call in function.library_calls} <= LIBRARY_CALLS
+    assert {call for function in functions for call in library_calls(function)} <= LIBRARY_CALLS

@@ -22,7 +22,7 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 
 from against_eager import assert_close
-from fusile._backend import Backend
+from watched import Watched, library_calls
 
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 MODES = {
@@ -129,7 +129,7 @@ def run_aot_eager(entry, samples):
 
 
 def run_fusile(entry, samples, fallbacks):
-    backend = Backend(lambda graph, _: fallbacks.update(graph.library_calls))
+    backend = Watched(lambda graph: fallbacks.update(library_calls(graph)))
     return run_compiled(entry, samples, backend=backend, options={"eager_random": True})
 
 

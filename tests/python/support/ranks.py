@@ -12,10 +12,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from fusile._backend import Backend
+from watched import Watched, library_calls
 
 graphs = []
-backend = Backend(lambda graph, _: graphs.append(graph))
+backend = Watched(graphs.append)
 
 
 class Block(nn.Module):
@@ -72,7 +72,7 @@ def tensor_parallel(rank):
     for block in model:
         parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
     assert_trains_like_one_process(model, slice(None))
-    assert any("all_reduce" in name for graph in graphs for name in graph.library_calls)
+    assert any("all_reduce" in name for graph in graphs for name in library_calls(graph))
 
 
 def ordering(rank):
@@ -93,7 +93,7 @@ def ordering(rank):
         torch.testing.assert_close(total, 2 * (2 * x + 1 - 2 * rank) + x)
         torch.testing.assert_close(gathered, torch.cat(both) + 1)
         copies[1].mul_(3)
-    names = [name.split(".")[1] for name in graphs[0].library_calls]
+    names = [name.split(".")[1] for name in library_calls(graphs[0])]
     assert [name for name in names if name != "wait_tensor"][:2] == ["all_reduce", "all_gather_into_tensor"], names
     assert names.index("mm") < names.index("wait_tensor"), names
 

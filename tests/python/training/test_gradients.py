@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from eager import compile_whole
-from fusile._backend import Backend
+from watched import Watched, library_calls
 
 
 def observe(run, make, used=slice(None)):
@@ -124,12 +124,10 @@ def test_an_output_that_the_loss_does_not_use_adds_nothing(dynamic, device):
 
 def test_only_the_backward_that_is_needed_is_compiled(device):
     graphs = []
-    run = torch.compile(
-        lambda x: (x.sin(), x @ x), backend=Backend(lambda graph, _: graphs.append(graph)), options={"matmul": "aten"}
-    )
+    run = torch.compile(lambda x: (x.sin(), x @ x), backend=Watched(graphs.append), options={"matmul": "aten"})
     for _ in range(2):
         run(torch.randn(4, 4, device=device, requires_grad=True))[0].sum().backward()
-    assert [graph.library_calls for graph in graphs] == [["aten.mm.default"], []]
+    assert [library_calls(graph) for graph in graphs] == [["aten.mm.default"], []]
 
 
 ACTIVATIONS = [F.elu, F.selu, F.celu, F.hardswish, F.hardsigmoid, F.hardtanh, F.relu6, F.relu, F.leaky_relu, F.softplus]

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "backend/cpu/cpu_info.h"
 #include "backend/cpu/schedules/knobs.h"
 #include "kernel/patterns/accesses.h"

@@ -1,18 +1,114 @@
+// The table of the kinds of schedule, at the end, and what the tuner tries for each.
+
 #include "backend/cpu/schedules/kinds.h"
 
 #include "backend/cpu/schedules/choose.h"
 #include "backend/cpu/schedules/horizontal.h"
 #include "backend/cpu/schedules/matmul/matmul.h"
-#include "backend/cpu/schedules/neighbours.h"
 #include "backend/cpu/schedules/transpose/transpose.h"
+#include "kernel/patterns/axis_order.h"
+#include "kernel/patterns/online_softmax.h"
+#include "kernel/patterns/stages.h"
+#include "kernel/schedule/tiles.h"
 
 namespace fusile::cpu {
 namespace {
 
-bool is_bundle(const Bundle& kernel) { return !kernel.is_single(); }
-bool reduces(const Bundle& kernel) { return kernel.body().has_reduction(); }
+/// Below this, a kernel's data stays in a core's own caches.
+constexpr double kCachedPoints = 1 << 15;
+/// Below this, the next kernel would find the output in a cache, which a kernel that is timed alone does not show.
+/// Above it, timed repeats find more of their data in the last-level cache than a program will, and so favour doing
+/// without streaming and prefetching. Those are only ever turned on there.
+constexpr double kUncachedPoints = 1 << 21;
+
+bool has_online_sum(const Body& body, const Stages& stages) {
+  for (size_t i = 1; i < stages.passes.size(); ++i) {
+    if (find_online_sum(body, stages.passes[i - 1], stages.passes[i])) return true;
+  }
+  return false;
+}
+
+/// Either all threads or one.
+void vary_grain(const Bundle& kernel, const Schedule& schedule, const CpuInfo& /*cpu*/, Neighbours& neighbours) {
+  const double points = hinted_points(kernel);
+  const bool is_threaded = points >= 2 * static_cast<double>(schedule.knobs.at("grain"));
+  if (points < 8 * kCachedPoints) neighbours.set("grain", is_threaded ? static_cast<int64_t>(points) + 1 : 1);
+}
+
+/// Vectors wider than a register interleave their instructions, which hides the latency of long chains.
+void vary_lines(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
+  const Knobs knobs = to_knobs(schedule, kernel.body());
+  const double points = hinted_points(kernel);
+  vary_grain(kernel, schedule, cpu, neighbours);
+  if (points >= kUncachedPoints) neighbours.set("stream", 1);
+  neighbours.scale("lanes", 2, 4, 2 * cpu.lanes());
+  if (points >= kCachedPoints && knobs.across == 0)
+    neighbours.set("prefetch", knobs.prefetch == 0 || points >= kUncachedPoints ? 1024 : 0);
+}
+
+void vary_reduction(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
+  vary_lines(kernel, schedule, cpu, neighbours);
+  const Body& body = kernel.body();
+  const Knobs knobs = to_knobs(schedule, body);
+  const AxisOrder order = order_axes(body);
+  const Stages stages = split_into_stages(body);
+  if (body.totals_columns()) {
+    neighbours.scale("parts", 4, 2, std::max<int64_t>(order.row_count.hint() / 4, 2));
+  } else {
+    if (!order.kept.empty()) neighbours.add(to_schedule(reduction_knobs(body, cpu.lanes(), knobs.across == 0), body));
+    if (order.row_length.hint() >= 256 && order.row_count.hint() < kCachedPoints) neighbours.scale("split", 8, 1, 64);
+  }
+  if (knobs.across != 0) {
+    neighbours.scale("rows", 2, 2, 64);
+    neighbours.scale("columns", 4, 256, 4096);
+    if (point_count(body, ~AxisSet{0}) >= kUncachedPoints) neighbours.set("prefetch_below", 1);
+    return;
+  }
+  neighbours.scale("unroll", 2, 1, 8);
+  if (knobs.split > 1 || stages.passes.size() < 2) return;
+  if (has_online_sum(body, stages)) neighbours.toggle("online");
+  if (knobs.keep_bytes > 0) neighbours.set("keep_bytes", 0);
+  for (int64_t pass = 0; pass <= std::ssize(stages.passes); ++pass) neighbours.set("prefetch_pass", pass);
+}
+
+void vary_horizontal(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
+  vary_grain(kernel, schedule, cpu, neighbours);
+  neighbours.scale("lanes", 2, 4, cpu.lanes());
+  if (hinted_points(kernel) >= kUncachedPoints && kernel.body().is_pointwise()) neighbours.set("stream", 1);
+  if (decode<Horizontal>(schedule).band == 0) return;
+  neighbours.set("band", 0);
+  neighbours.scale("band", 4, 1 << 10, 1 << 17);
+}
+
+void vary_matmul(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
+  vary_grain(kernel, schedule, cpu, neighbours);
+  neighbours.add(encode(matmul_packing(kernel.body(), cpu, decode<Matmul>(schedule).packed == 0 ? 1 : 0)));
+  neighbours.toggle("shared");
+  neighbours.toggle("prefetch");
+  neighbours.scale("rows", 2, 24, 288);
+  neighbours.scale("columns", 2, 32, 128);
+  neighbours.scale("depth", 2, 64, 768);
+}
+
+void vary_transpose(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
+  const bool is_uncached = hinted_points(kernel) >= kUncachedPoints;
+  vary_grain(kernel, schedule, cpu, neighbours);
+  if (is_uncached) neighbours.set("stream", 1);
+  neighbours.add(to_schedule(choose_knobs(kernel.body(), cpu.lanes()), kernel.body()));
+  if (!is_uncached) neighbours.toggle("prefetch");
+  vary_tiles(kernel.body(), decode<Transpose>(schedule).tile, kTileBytes, neighbours);
+}
+
+void vary_pointwise(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
+  vary_lines(kernel, schedule, cpu, neighbours);
+  neighbours.scale("unroll", 4, 1, 4);
+  Knobs flatter = to_knobs(schedule, kernel.body());
+  ++flatter.inner_axes;
+  flatter.lanes = cpu.lanes();
+  if (flatter.inner_axes <= std::ssize(kernel.body().axes)) neighbours.add(encode(flatter));
+}
+
 bool scatters(const Bundle& kernel) { return kernel.body().scatters(); }
-bool scans(const Bundle& kernel) { return kernel.body().scan() != kNoTerm; }
 bool is_pointwise(const Bundle& kernel) { return kernel.body().is_pointwise(); }
 
 // The last four kinds share their knobs.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "kernel/patterns/axis_order.h"
 #include "kernel/schedule/knobs.h"

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "backend/gpu/gpu_info.h"
 #include "backend/gpu/schedules/pointwise.h"
 #include "backend/gpu/schedules/scan.h"

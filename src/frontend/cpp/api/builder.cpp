@@ -194,7 +194,7 @@ Tensor elementwise(std::string_view operation, const std::vector<Operand>& opera
             "its condition, and one alternative, must be tensors");
     const Value peer = tensors.back().impl().value;
     const DType dtype = peer.dtype();
-    require(is_defined_on(op, aten::math_dtype(dtype)), "it is not defined on ", dtype);
+    require(is_defined_on(op, math_dtype(dtype)), "it is not defined on ", dtype);
 
     Shape sizes;
     for (const Tensor& tensor : tensors) sizes = aten::broadcast_sizes(sizes, tensor.impl().value.sizes());
@@ -205,7 +205,7 @@ Tensor elementwise(std::string_view operation, const std::vector<Operand>& opera
       require(tensor || is_float(dtype) || static_cast<double>(std::get<int64_t>(convert(number, dtype))) == number,
               dtype, " cannot hold the number");
       const Value x =
-          tensor ? tensor->impl().value : peer.with(peer.graph().constant(number, aten::math_dtype(dtype), {}, {}));
+          tensor ? tensor->impl().value : peer.with(peer.graph().constant(number, math_dtype(dtype), {}, {}));
       require_broadcast(x, sizes);
       ids.push_back(x.widened().broadcast(sizes).id());
     }

@@ -9,7 +9,7 @@ namespace fusile::torch {
 
 /// What one call is asked to show.
 struct Observation {
-  std::span<const Device> devices;
+  std::vector<Device> devices;
   nb::handle inspect;           ///< None, or a function of a step, a probe and its tensor
   std::vector<double> seconds;  ///< by step
 };

@@ -1,7 +1,6 @@
 #include "backend/gpu/schedules/reduction/choose.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "backend/gpu/schedules/choose.h"
 #include "backend/gpu/schedules/reduction/layout.h"

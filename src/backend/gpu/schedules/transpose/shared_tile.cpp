@@ -1,4 +1,6 @@
 // Tiles come in every shape, so no one padding suits them. Instead, candidates are run through a model of the banks.
+// A warp that reads down a column of a 32 x 32 tile of floats meets one bank 32 times, or each bank once if every row
+// is followed by a gap of 1. In a tile that is 3 floats wide it meets each bank once as it is.
 #include "backend/gpu/schedules/transpose/shared_tile.h"
 
 #include <algorithm>

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
 #include "backend/gpu/schedules/steps.h"
 #include "backend/gpu/schedules/transpose/shared_tile.h"
