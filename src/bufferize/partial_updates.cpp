@@ -4,8 +4,6 @@
 //   a = zeros, b = a with row 0, c = b with row 1, d = c with row 2, return b, d      c and d edit a copy of b
 #include "bufferize/partial_updates.h"
 
-#include <ranges>
-
 #include "bufferize/placer.h"
 #include "bufferize/update_step.h"
 
@@ -102,7 +100,8 @@ class UpdateFinder {
       if (!step) break;
       // What the step would add to the chain.
       Chain part{{step->start, step->start_strides}, std::move(step->edits), {}, chain.deadline};
-      for (const auto& [value, edit] : part.edits | std::views::reverse) {
+      for (auto entry = part.edits.rbegin(); entry != part.edits.rend(); ++entry) {
+        const auto& [value, edit] = *entry;
         const bool is_taken = result_.by_value.contains(value) || chain.edits.contains(value);
         if (is_taken || (value != state && !dies_in_time(value, part, input.has_value()))) return chain;
         if (edit.writes()) part.deadline = value;

@@ -69,7 +69,7 @@ class Padder {
 
   Matrix laid_out(ValueId value, bool is_transposed) {
     const Shape sizes = out_[value].sizes;
-    const Matrix matrix{value, is_transposed ? Shape{1, sizes[0]} : contiguous_strides(sizes)};
+    Matrix matrix{value, is_transposed ? Shape{1, sizes[0]} : contiguous_strides(sizes)};
     out_.prefer_strides(value, matrix.strides);
     return matrix;
   }

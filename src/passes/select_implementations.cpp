@@ -35,7 +35,7 @@ std::optional<std::string> obstacle_to_blocking(const Graph& graph, const Node& 
 FusionPolicy::Identity identify(const Graph& graph, const Node& node) {
   const std::string name = node.as<op::Dot>()->fallback.value().library->call(graph, node).name;
   std::vector<ValueId> operands = node.operands;
-  if (operands.size() > 2) std::ranges::rotate(operands, operands.end() - 1);
+  if (operands.size() > 2) std::rotate(operands.begin(), operands.end() - 1, operands.end());
   std::string subject = name;
   for (const ValueId operand : operands) {
     if (graph[operand].sizes.size() >= 2) subject += text(" [", join(hinted(graph[operand].sizes)), ']');

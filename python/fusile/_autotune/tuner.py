@@ -24,10 +24,8 @@ class Tuner:
     def __init__(
         self, options: Options, always_fuse: bool | None = None, decided: dict[str, list[Decision]] | None = None
     ) -> None:
-        self.decided = dict(decided or {})
-        self.always_fuse = always_fuse
-        self._seconds = options.search_seconds
-        self._log_path = options.tuning_log
+        self.decided, self.always_fuse = dict(decided or {}), always_fuse
+        self._seconds, self._log_path = options.search_seconds, options.tuning_log
         self._file = None if options.tuning_file is None else TuningFile(options.tuning_file)
 
     def decide(self, graph: str, hardware: str, search: Search, apply_whole: Callable[..., bool]) -> list[Decision]:

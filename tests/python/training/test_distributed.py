@@ -1,7 +1,5 @@
 """Two gloo processes on loopback, which run ranks.py."""
 
-from pathlib import Path
-
 import pytest
 
 import processes
@@ -9,9 +7,9 @@ import processes
 
 @pytest.mark.parametrize("style", ["ddp", "fsdp", "tensor_parallel", "ordering"])
 def test_two_ranks(style, tmp_path):
-    script = Path(__file__).parents[1] / "support" / "ranks.py"
-    source = f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"
-    ranks = [processes.start(source, style, rank, tmp_path / "store", GLOO_SOCKET_IFNAME="lo") for rank in range(2)]
+    source = "import runpy; runpy.run_module('ranks', run_name='__main__')"
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": processes.path_with(processes)}
+    ranks = [processes.start(source, style, rank, tmp_path / "store", **environment) for rank in range(2)]
     try:
         errors = [rank.communicate(timeout=300)[1] for rank in ranks]
         assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(errors)
