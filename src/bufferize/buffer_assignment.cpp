@@ -4,6 +4,7 @@
 #include <map>
 
 #include "bufferize/concat_in_place.h"
+#include "graph/gemv.h"
 
 namespace fusile {
 namespace {
@@ -53,8 +54,8 @@ class BufferAssigner {
     } else {
       placer_.settle(value, placer_.new_place(node, placer_.natural_strides(node)), Materialization::Optional);
     }
-    // A matrix product reads each element of its factors many times.
-    if (node.is<op::Reduce>() && node.as<op::Reduce>()->is_dot) {
+    // A blocked product reads each element of its factors many times.
+    if (node.is<op::Reduce>() && node.as<op::Reduce>()->is_dot && !is_gemv(node)) {
       for (const ValueId factor : graph_[node.operands[0]].operands) placer_.require(factor);
     }
   }

@@ -1,6 +1,7 @@
 #include "bufferize/concat_in_place.h"
 
 #include <algorithm>
+#include "graph/gemv.h"
 
 namespace fusile {
 namespace {
@@ -9,6 +10,8 @@ namespace {
 constexpr size_t kMaxInlinePieces = 4;
 /// Pieces that are narrower than this are cheaper to choose between than to store one by one.
 constexpr int64_t kMinPieceWidth = 16;
+/// So many codes of a quantised weight may share a word.
+constexpr size_t kMaxStreamedPieces = 16;
 /// Matmul libraries pick slower kernels for an output that is not aligned to this many bytes.
 constexpr int64_t kLibraryAlignment = 16;
 
@@ -33,12 +36,14 @@ Assembler::Assembler(Placer& placer, std::span<const int> uses, const PartialUpd
       is_assembled_(uses.size()),
       is_nested_(uses.size()) {
   const std::vector<bool> handed_over = find_handed_over(graph_, uses);
+  const std::vector<ValueId> streamed = find_streamed(graph_);
   std::vector<size_t> pieces(uses.size());
   for (ValueId value = 0; value < uses.size(); ++value) {
     const Node& node = graph_[value];
     if (uses[value] == 0 || !node.is<op::Cat>() || edits.by_value.contains(value)) continue;
     const auto is_constant = [&](ValueId piece) { return graph_[piece].is<op::Constant>(); };
     if (node.operands.size() <= kMaxInlinePieces && std::ranges::any_of(node.operands, is_constant)) continue;
+    if (node.operands.size() <= kMaxStreamedPieces && streamed[value] >= 0) continue;
     is_plain_cat_[value] = true;
     for (const ValueId piece : node.operands) pieces[value] += nests(piece) ? pieces[base_of(graph_, piece)] : 1;
     is_assembled_[value] = pieces[value] > kMaxInlinePieces || (handed_over[value] && has_wide_pieces(node));

@@ -6,6 +6,7 @@
 
 #include "bufferize/placer.h"
 #include "bufferize/update_step.h"
+#include "graph/gemv.h"
 
 namespace fusile {
 namespace {
@@ -132,7 +133,9 @@ class UpdateFinder {
   bool dies_in_time(ValueId state, Chain& chain, bool is_of_input) const {
     if (!chain.deadline) return true;
     const std::vector<ValueId> readers = readers_of(state, chain.edits);
-    const auto is_late = [&](ValueId reader) { return reader > *chain.deadline || outlives_its_step(reader); };
+    const auto is_late = [&](ValueId reader) {
+      return std::max(reader, streamed_[reader]) > *chain.deadline || outlives_its_step(reader);
+    };
     if ((is_visible_[state] && !is_of_input) || std::ranges::any_of(readers, is_late)) return false;
     for (const ValueId reader : readers) chain.readers.push_back(computed_with(reader));
     return true;
@@ -147,6 +150,7 @@ class UpdateFinder {
 
   /// The products of a matrix product exist only inside its sum.
   ValueId computed_with(ValueId reader) const {
+    if (streamed_[reader] >= 0) return streamed_[reader];
     const auto* sum = uses_[reader].size() == 1 ? graph_[uses_[reader][0].user].as<op::Reduce>() : nullptr;
     return sum != nullptr && sum->is_dot ? uses_[reader][0].user : reader;
   }
@@ -204,6 +208,7 @@ class UpdateFinder {
   }
 
   const Graph& graph_;
+  const std::vector<ValueId> streamed_ = find_streamed(graph_);
   std::span<const int> is_live_;
   /// By value: its live uses, and those of its views.
   std::vector<std::vector<Use>> uses_;

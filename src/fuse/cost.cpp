@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "kernel/patterns/gemm.h"
+#include "kernel/patterns/gemv.h"
 #include "kernel/patterns/transposition.h"
 
 namespace fusile {
@@ -30,6 +31,7 @@ double distinct_bytes(const Body& body) {
 }
 
 Features features_of(const Body& body) {
+  if (const std::optional<Gemv> gemv = find_gemv(body)) return {distinct_bytes(body), 0, 0, total_work(gemv->body)};
   // A matrix product packs its factors, and then walks its results.
   const std::optional<Gemm> gemm = find_gemm(body);
   const std::vector<int> order =

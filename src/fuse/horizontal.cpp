@@ -10,6 +10,7 @@
 
 #include "kernel/patterns/axis_order.h"
 #include "kernel/patterns/gemm.h"
+#include "kernel/patterns/gemv.h"
 
 namespace fusile {
 namespace {
@@ -18,6 +19,7 @@ namespace {
 constexpr size_t kMaxWaiting = 32;
 constexpr size_t kMaxPatterns = 8;
 constexpr size_t kMaxPatternsOfPieces = 64;
+constexpr size_t kMaxGemvPatterns = 3;
 /// A kernel is small if it takes no longer than this many launches.
 constexpr double kSmallLaunches = 3;
 /// A reduction with longer rows may want several launches of its own.
@@ -46,6 +48,7 @@ struct Traits {
   std::string pattern;
   bool reduces = false;
   bool mixes_patterns = false;
+  bool is_gemv = false;
   std::set<StorageId> temporaries = {};
 };
 
@@ -103,8 +106,13 @@ class Batcher {
 
   /// Nothing for a step that runs alone.
   std::optional<Traits> traits_of(const FusedStep& step) const {
-    if (step.source == nullptr || runs_alone(step.source->body)) return {};
+    if (step.source == nullptr) return {};
     const auto& [group, body, pattern] = *step.source;
+    if (find_gemv(body)) {
+      const Traits traits{body.device, -1, to_text(body), true, false, true, temporaries_of(step)};
+      return added_bytes({}, traits) <= most_held_bytes_ ? std::optional(traits) : std::nullopt;
+    }
+    if (runs_alone(body)) return {};
     Traits traits{.device = body.device, .pattern = pattern ? pattern->key : to_text(body)};
     traits.reduces = body.has_reduction();
     if (traits.reduces && !is_small_reduction(step)) return {};
@@ -149,6 +157,7 @@ class Batcher {
     if (batch.traits.device != traits.device || batch.traits.whole != traits.whole) return false;
     if (batch.held_bytes + added_bytes(batch, traits) > most_held_bytes_) return false;
     if (batch.patterns.contains(traits.pattern)) return true;
+    if (traits.is_gemv) return batch.traits.is_gemv && batch.patterns.size() < kMaxGemvPatterns;
     if (traits.whole >= 0) return batch.patterns.size() < kMaxPatternsOfPieces;
     return traits.mixes_patterns && !batch.traits.reduces && batch.patterns.size() < kMaxPatterns;
   }

@@ -13,6 +13,7 @@
 #include <bit>
 #include <utility>
 
+#include "graph/gemv.h"
 #include "graph/growth.h"
 #include "support/hash.h"
 #include "support/text.h"
@@ -229,7 +230,7 @@ class RootChooser {
     if (std::ranges::any_of(evaluations, has_large_index)) return true;
     if (widens(node)) return false;
     if (evaluations.size() > kMaxEvaluations || std::ranges::any_of(evaluations, fills_its_kernel)) return true;
-    return {};
+    return streamed_[value] >= 0 ? std::optional(false) : std::nullopt;
   }
 
   Demand demand_for(ValueId value, const std::vector<Evaluation>& evaluations) const {
@@ -287,6 +288,7 @@ class RootChooser {
   const BufferAssignment& assignment_;
   const Targets& targets_;
   FusionPolicy& policy_;
+  const std::vector<ValueId> streamed_ = find_streamed(graph_);
   std::vector<Upstream> upstream_;
   std::vector<std::vector<Evaluation>> evaluations_;
   /// By root: how many evaluations its kernel makes.

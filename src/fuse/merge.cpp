@@ -15,6 +15,7 @@
 #include "fuse/materialize.h"
 #include "graph/growth.h"
 #include "kernel/patterns/gemm.h"
+#include "kernel/patterns/gemv.h"
 #include "support/error.h"
 #include "support/hash.h"
 
@@ -279,7 +280,7 @@ class Merger {
     if (auto* refusal = std::get_if<Refusal>(&merged)) return std::move(*refusal);
     Candidate& candidate = std::get<Candidate>(merged);
     const Body& body = candidate.cost.source->body;
-    if (has_dot(body) && !find_gemm(body))
+    if (has_dot(body) && !find_gemm(body) && !find_gemv(body))
       return Refusal{"a matrix product takes in only elementwise work on its results"};
     if (multiplies_code(candidate.cost, ours, theirs)) return Refusal{"the kernel would be too large"};
     if (auto refusal = weigh(step, other, candidate.cost)) return refusal;

@@ -251,12 +251,12 @@ ValueId GraphBuilder::reduce(ScalarOp combine, ValueId value, std::vector<int> d
   return share({op::Reduce{combine, std::move(dims)}, node.dtype, node.device, std::move(sizes), {value}});
 }
 
-ValueId GraphBuilder::sum_of_products(ValueId left, ValueId right, int dim) {
+ValueId GraphBuilder::sum_of_products(ValueId left, ValueId right, int dim, bool is_gemv) {
   const ValueId products = apply(ScalarOp::Mul, {left, right});
   Node sum = graph_[products];
   if (sum.sizes[dim] == 1 || is_empty(sum.sizes)) return reduce(ScalarOp::Add, products, {dim});
   sum.sizes[dim] = 1;
-  return share({op::Reduce{ScalarOp::Add, {dim}, true}, sum.dtype, sum.device, sum.sizes, {products}});
+  return share({op::Reduce{ScalarOp::Add, {dim}, true, is_gemv}, sum.dtype, sum.device, sum.sizes, {products}});
 }
 
 ValueId GraphBuilder::scan(ScalarOp combine, ValueId value, int dim) {

@@ -44,7 +44,10 @@ std::string describe_op(const Node& node) {
           },
           [](const op::Cat& cat) { return text("cat ", cat.dim); },
           [](const op::Reduce& reduce) {
-            return text(reduce.is_dot ? "contract " : "reduce ", info(reduce.combine).name, ' ', list(reduce.dims));
+            return text(reduce.is_gemv  ? "gemv "
+                        : reduce.is_dot ? "contract "
+                                        : "reduce ",
+                        info(reduce.combine).name, ' ', list(reduce.dims));
           },
           [](const op::Reinterpret& how) {
             return text("reinterpret ", list(how.operand_strides), " as ", list(how.layout.strides), " at ",

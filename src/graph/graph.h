@@ -70,6 +70,8 @@ struct Reduce {
   /// What a generated Dot becomes: the operand is a Mul of two views, and a product need not be rounded before it is
   /// added.
   bool is_dot = false;
+  /// A dot whose first factor has few rows, and whose second is the weight. Either may be computed: see gemv.h.
+  bool is_gemv = false;
 };
 
 /// Running totals along `dim`, each including its own element. Never on a 16-bit float.

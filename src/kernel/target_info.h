@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <map>
 #include "support/dtype.h"
 
 namespace fusile {
@@ -29,6 +30,8 @@ struct TargetInfo {
   std::vector<MatrixInstruction> matrix_instructions = {};
   /// A plain reduction makes this many multiply-adds in less time than the host takes to call a library.
   int64_t max_plain_multiply_adds = 0;
+  /// By dtype: with more rows than this, a blocked product beats a GEMV on a weight that lies in memory.
+  std::map<DType, int64_t> max_gemv_rows = {};
 
   // The rates of the cost model.
   double launch_seconds = 0;

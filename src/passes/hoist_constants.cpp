@@ -77,13 +77,14 @@ bool is_worth_keeping(const Node& node, int64_t sources) {
 }
 
 /// The invariant values that the rest of the graph is to be handed, each with its strides.
-std::map<ValueId, Shape> choose_hoisted(const Graph& graph) {
+std::map<ValueId, Shape> choose_hoisted(const Graph& graph, const Targets& targets) {
   const std::vector<bool> invariant = find_invariant(graph);
   const std::vector<int64_t> sources = source_bytes(graph, invariant);
   const std::vector<bool> exposed = find_exposed(graph);
   const std::vector<int> uses = count_uses(graph);
   std::vector<bool> is_needed(graph.size());
   std::vector<bool> is_filters(graph.size());
+  std::vector<bool> is_streamed(graph.size());
   std::vector<std::optional<Shape>> copies(graph.size());
   std::map<ValueId, Shape> hoisted;
   for (const GraphSignature::Output& output : graph.signature.outputs) is_needed[output.value] = true;
@@ -93,12 +94,16 @@ std::map<ValueId, Shape> choose_hoisted(const Graph& graph) {
     if (invariant[value] ? !is_needed[value] : uses[value] == 0) continue;
     // Nothing says how large any other opaque object is.
     const bool has_size = node.dtype != DType::Opaque || is_filters[value];
-    if (has_size && !exposed[value] && (copies[value] || !is_view(node)) && is_worth_keeping(node, sources[value])) {
+    // A GEMV takes as long as reading its weight does, so that had better stay narrow.
+    const bool is_expanded = is_streamed[value] && node.hinted_bytes() > sources[value];
+    if (has_size && !is_expanded && !exposed[value] && (copies[value] || !is_view(node)) &&
+        is_worth_keeping(node, sources[value])) {
       hoisted[value] = copies[value].value_or(kept_strides(node));
       continue;
     }
     for (size_t k = 0; k < node.operands.size(); ++k) {
       is_needed[node.operands[k]] = true;
+      if (is_streamed[value] || becomes_gemv(graph, node, targets)) is_streamed[node.operands[k]] = true;
       if (!copies[node.operands[k]]) copies[node.operands[k]] = strides_of_copy(graph, node, k);
     }
     if (node.is<op::Dot>()) is_filters[node.operands[1]] = true;
@@ -132,9 +137,9 @@ Graph region_for(const Graph& graph, const std::map<ValueId, Shape>& results, st
 
 }  // namespace
 
-Graph& hoist_constants(Graph& graph) {
+Graph& hoist_constants(Graph& graph, const Targets& targets) {
   if (!has_invariant_inputs(graph) || std::ranges::any_of(graph.nodes, &Node::is<op::Hoisted>)) return graph;
-  const std::map<ValueId, Shape> results = choose_hoisted(graph);
+  const std::map<ValueId, Shape> results = choose_hoisted(graph, targets);
   if (results.empty()) return graph;
   Node hoisted{.op = op::Hoisted{}};
   hoisted.regions = {std::make_shared<const Graph>(region_for(graph, results, hoisted.operands))};

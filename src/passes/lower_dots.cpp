@@ -4,13 +4,16 @@
 //     b = view [d2, d1] of the right       [m, n, k]
 //     sum over dimension 2 of a * b
 //
-// A convolution differs only in its maps. The addend and whatever follows then fuse as they do after any reduction.
+// A convolution differs only in its maps. In a GEMV, a is the activations, and neither need lie in memory. The addend
+// and whatever follows then fuse as they do after any reduction.
 
 #include <algorithm>
 
 #include "graph/dot.h"
+#include "graph/gemv.h"
 #include "graph/rewrite.h"
 #include "passes/passes.h"
+#include "passes/spread_prologue.h"
 #include "support/error.h"
 
 namespace fusile {
@@ -62,14 +65,36 @@ Operands of_convolution(GraphBuilder& out, const Node& node, const Shape& index)
   return {weights, image};
 }
 
-ValueId sums_of(GraphBuilder& out, const Node& node, DType wide, const TargetInfo& target) {
-  const int rank = static_cast<int>(node.sizes.size());
+/// The result's dimensions, and then the depth.
+Shape domain_of(const Graph& graph, const Node& node) {
   Shape sizes = node.sizes;
-  sizes.push_back(depth_of(out.graph(), node));
+  sizes.push_back(depth_of(graph, node));
+  return sizes;
+}
+
+ValueId gemv_sums(Rewriter& out, const Graph& old, const Node& node, PrologueSpreader& spreader) {
+  const int side = activations_of(old, node).value();
+  const Shape sizes = domain_of(old, node);
+  const Operands operands = of_matrices(node, index_variables(Role::Dim, sizes));
+  const ValueId rows =
+      spreader.spread(out, operands[side].value, node.sizes.end()[side - 2], sizes, operands[side].map);
+  out.credit_to(node.origin);
+  const ValueId weight = out.view(out.renamed(operands[1 - side].value), sizes, operands[1 - side].map);
+  const ValueId wide_rows = out.cast(rows, math_dtype(node.dtype));
+  return out.sum_of_products(wide_rows, out.cast(weight, math_dtype(node.dtype)), static_cast<int>(node.sizes.size()),
+                             true);
+}
+
+ValueId sums_of(GraphBuilder& out, const Node& node, const TargetInfo& target) {
+  require(!is_convolution(node) ||
+              (!node.as<op::Dot>()->window->output_padding && out[node.operands[1]].dtype != DType::Opaque),
+          "a convolution that is transposed, or has packed filters, needs PyTorch to run it");
+  const int rank = static_cast<int>(node.sizes.size());
+  const Shape sizes = domain_of(out.graph(), node);
   const Shape index = index_variables(Role::Dim, sizes);
   std::vector<ValueId> spread;
   for (const auto& [value, map] : is_convolution(node) ? of_convolution(out, node, index) : of_matrices(node, index))
-    spread.push_back(out.cast(out.view(value, sizes, map), wide));
+    spread.push_back(out.cast(out.view(value, sizes, map), math_dtype(node.dtype)));
   // A blocked schedule reads its operands from memory.
   const auto is_computed = [&](ValueId id) { return out[id].is<op::Constant>() || out[id].is<op::Iota>(); };
   const bool is_blocked = target.has_gemm_schedule(node.dtype) && std::ranges::none_of(spread, is_computed);
@@ -80,18 +105,17 @@ ValueId sums_of(GraphBuilder& out, const Node& node, DType wide, const TargetInf
     strides.emplace_back(1);
     out.prefer_strides(sums, strides);
   }
-  Shape map = index_variables(Role::Dim, node.sizes);
-  map.emplace_back(0);
-  return out.view(sums, node.sizes, map);
+  return sums;
 }
 
-ValueId generate(GraphBuilder& out, const Node& node, const TargetInfo& target) {
+/// Scales the sums, adds the addend, and rounds.
+ValueId finished(GraphBuilder& out, const Node& node, ValueId sums) {
   const op::Dot& dot = *node.as<op::Dot>();
-  require(!dot.window || (!dot.window->output_padding && out[node.operands[1]].dtype != DType::Opaque),
-          "a convolution that is transposed, or has packed filters, needs PyTorch to run it");
   const DType wide = math_dtype(node.dtype);
   const auto number = [&](double value) { return out.constant(value, wide, node.device, node.sizes); };
-  ValueId total = sums_of(out, node, wide, target);
+  Shape map = index_variables(Role::Dim, node.sizes);
+  map.emplace_back(0);
+  ValueId total = out.view(sums, node.sizes, map);
   if (dot.alpha != 1) total = out.apply(Mul, {total, number(dot.alpha)});
   if (node.operands.size() > 2 && dot.beta != 0) {
     const ValueId given = out.cast(node.operands[2], wide);
@@ -114,10 +138,15 @@ ValueId call_library(GraphBuilder& out, const Node& node) {
 
 Graph& lower_dots(Graph& graph, const Targets& targets) {
   if (std::ranges::none_of(graph.nodes, &Node::is<op::Dot>)) return graph;
-  return graph = Rewriter::run(graph, [&](Rewriter& out, ValueId /*value*/, Node& node) -> std::optional<ValueId> {
+  std::vector<bool> is_gemv;
+  for (const Node& node : graph.nodes) is_gemv.push_back(becomes_gemv(graph, node, targets));
+  PrologueSpreader spreader(graph, is_gemv);
+  return graph = Rewriter::run(graph, [&](Rewriter& out, ValueId value, Node& node) -> std::optional<ValueId> {
            if (!node.is<op::Dot>()) return {};
-           return node.as<op::Dot>()->fallback ? call_library(out, node)
-                                               : generate(out, node, targets(node.device)->info());
+           if (node.as<op::Dot>()->fallback) return call_library(out, node);
+           return finished(out, node,
+                           is_gemv[value] ? gemv_sums(out, graph, graph[value], spreader)
+                                          : sums_of(out, node, targets(node.device)->info()));
          });
 }
 

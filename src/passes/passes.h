@@ -37,7 +37,7 @@ Graph& split_biases(Graph& graph);
 Graph& prefer_channels_last(Graph& graph);
 
 /// Moves what depends on invariant inputs alone, and is worth keeping, into the region of a Hoisted node.
-Graph& hoist_constants(Graph& graph);
+Graph& hoist_constants(Graph& graph, const Targets& targets);
 
 /// Turns each Dot into a call of its fallback or, if it has none, into a sum of products. Throws Error if neither can
 /// be.
@@ -50,6 +50,9 @@ Graph& detach_hoisted(Graph& graph, std::optional<HoistedGraph>& hoisted);
 
 /// Whether the memory that `value` is computed from has its channels innermost, or will after `prefer_channels_last`.
 bool is_likely_channels_last(const Graph& graph, ValueId value);
+
+/// Whether the node is a Dot that is to be generated, and has few enough rows.
+bool becomes_gemv(const Graph& graph, const Node& node, const Targets& targets);
 
 bool has_invariant_inputs(const Graph& graph);
 /// By value: whether it is the same on every call, because it follows from invariant inputs and constants alone.

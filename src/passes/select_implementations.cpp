@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "graph/dot.h"
+#include "graph/gemv.h"
 #include "passes/passes.h"
 #include "support/hash.h"
 #include "support/text.h"
@@ -31,6 +32,26 @@ std::optional<std::string> obstacle_to_blocking(const Graph& graph, const Node& 
   return {};
 }
 
+/// A plain reduction is as fast, and fuses with more.
+bool is_tiny(const Graph& graph, const Node& node, const TargetInfo& target) {
+  return !is_convolution(node) && target.max_plain_multiply_adds > 0 &&
+         known_at_most(element_count(node.sizes) * depth_of(graph, node), target.max_plain_multiply_adds);
+}
+
+/// For a node of a GEMV's shape: whether it has so many rows that arithmetic takes the time, and no weight to expand.
+bool is_better_blocked(const Graph& graph, const Node& node, const TargetInfo& target) {
+  const int side = activations_of(graph, node).value();
+  const Node& weight = graph[base_of(graph, node.operands[1 - side])];
+  const auto limit = target.max_gemv_rows.find(node.dtype);
+  return limit != target.max_gemv_rows.end() && node.sizes.end()[side - 2].hint() > limit->second &&
+         (weight.is<op::Input>() || weight.is<op::Result>());
+}
+
+bool suits_gemv(const Graph& graph, const Node& node, const TargetInfo& target) {
+  return activations_of(graph, node) && !is_tiny(graph, node, target) &&
+         !(target.has_gemm_schedule(node.dtype) && is_better_blocked(graph, node, target));
+}
+
 /// It names the choice in users' tuning files.
 FusionPolicy::Identity identify(const Graph& graph, const Node& node) {
   const std::string name = node.as<op::Dot>()->fallback.value().library->call(graph, node).name;
@@ -49,20 +70,23 @@ std::optional<std::string> reason_to_call(const Graph& graph, const Node& node, 
   if (wish == Matmul::Library) return "the option matmul asks for that";
   if (node.as<op::Dot>()->alpha == 0 || depth_of(graph, node) == 0) return "it multiplies nothing";
   const Expr work = element_count(node.sizes) * depth_of(graph, node);
-  if (!is_convolution(node) && target.max_plain_multiply_adds > 0 &&
-      known_at_most(work, target.max_plain_multiply_adds))
-    return {};
-  if (std::optional<std::string> obstacle = obstacle_to_blocking(graph, node, target)) return obstacle;
+  if (is_tiny(graph, node, target)) return {};
+  const bool is_gemv = suits_gemv(graph, node, target);
+  if (std::optional<std::string> obstacle = obstacle_to_blocking(graph, node, target); obstacle && !is_gemv)
+    return obstacle;
   if (wish == Matmul::Generated) return {};
   if (work.hint() < kMinMultiplyAdds) return "it is too small to be worth compiling";
   const double seconds = static_cast<double>(work.hint()) / target.multiply_adds_per_second(node.dtype);
-  if (policy.should_fuse(FusionPolicy::Kind::Dot, habits_of(graph, node).is_slow, seconds,
-                         [&] { return identify(graph, node); }))
-    return {};
-  return "the library is about as fast on this CPU; matmul='generated' overrules that, and tuning measures it";
+  const bool is_faster = habits_of(graph, node).is_slow || (is_gemv && !is_better_blocked(graph, node, target));
+  if (policy.should_fuse(FusionPolicy::Kind::Dot, is_faster, seconds, [&] { return identify(graph, node); })) return {};
+  return "the library is about as fast here; matmul='generated' overrules that, and tuning measures it";
 }
 
 }  // namespace
+
+bool becomes_gemv(const Graph& graph, const Node& node, const Targets& targets) {
+  return node.is<op::Dot>() && !node.as<op::Dot>()->fallback && suits_gemv(graph, node, targets(node.device)->info());
+}
 
 Graph& select_implementations(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy) {
   const std::vector<int> uses = count_uses(graph);

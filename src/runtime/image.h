@@ -51,9 +51,10 @@ struct KernelImage {
     int64_t grain = 1;  ///< CPU: the least number of points that is worth a thread
     int64_t band = 0;   ///< CPU: members take turns over so many points; 0 for one member after another
 
-    int threads = 0;           ///< GPU: in a block
-    int table_words = 0;       ///< GPU: if not 0, the arguments go in a table of this length
-    bool interleaved = false;  ///< GPU: each thread looks up its member, and not each block
+    int threads = 0;            ///< GPU: in a block
+    int table_words = 0;        ///< GPU: if not 0, the arguments go in a table of this length
+    bool interleaved = false;   ///< GPU: each thread looks up its member, and not each block
+    bool starts_early = false;  ///< GPU: it may start while the kernel before it runs, and itself waits for that
   };
 
   Device device;

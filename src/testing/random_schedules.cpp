@@ -16,6 +16,7 @@ TargetInfo with_random_costs(TargetInfo machine, uint64_t seed) {
   machine.launch_seconds *= std::array{1.0, 1.0, 1e-6}[mix(seed, 0) % 3];
   machine.additions_per_second *= std::array{1.0, 1.0, 1e-3, 1e3}[mix(seed, 1) % 4];
   if (mix(seed, 2) % 4 == 0) machine.narrows_indices = false;
+  if (mix(seed, 3) % 4 != 0) machine.max_plain_multiply_adds = 0;
   return machine;
 }
 

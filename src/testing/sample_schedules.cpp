@@ -2,10 +2,12 @@
 
 #include <numeric>
 
+#include "backend/cpu/schedules/gemv/gemv.h"
 #include "backend/cpu/schedules/horizontal.h"
 #include "backend/cpu/schedules/matmul/matmul.h"
 #include "backend/cpu/schedules/transpose/transpose.h"
 #include "backend/gpu/schedules/choose.h"
+#include "backend/gpu/schedules/gemv/gemv.h"
 #include "backend/gpu/schedules/horizontal/horizontal.h"
 #include "backend/gpu/schedules/transpose/transpose.h"
 #include "backend/gpu/target.h"
@@ -55,6 +57,10 @@ std::vector<cpu::Knobs> cpu_knobs(const Body& body) {
 }
 
 Schedules cpu_samples(const Bundle& kernel) {
+  if (is_gemv(kernel)) {
+    return {encode(cpu::GemvKnobs{4, 1, 1, 5, 7, false, 1}), encode(cpu::GemvKnobs{8, 2, 3, 16, 40, true, 1}),
+            encode(cpu::GemvKnobs{16, 4, 2, 100, 1000, true, 64})};
+  }
   if (!kernel.is_single()) return {encode(cpu::Horizontal{4, 1, false, 0}), encode(cpu::Horizontal{8, 100, true, 300})};
   Schedules schedules;
   for (int64_t i = 0; i < (cpu::is_matmul(kernel) ? 12 : 0); ++i) {
@@ -121,6 +127,12 @@ Schedules gpu_samples(const Bundle& kernel, const gpu::GpuTarget& target) {
   using gpu::Pointwise;
   using gpu::Scan;
   const Body& body = kernel.body();
+  if (is_gemv(kernel)) {
+    const auto words = static_cast<int>(target.choose(kernel).knobs.at("table_words"));
+    return {encode(gpu::GemvKnobs{4, 1, 2, 1, 2, 8, true, false, words}),
+            encode(gpu::GemvKnobs{8, 2, 1, 2, 1, 16, true, true, words}),
+            encode(gpu::GemvKnobs{2, 2, 4, 1, 1, 3, false, true, words})};
+  }
   if (!kernel.is_single()) return gpu_bundle_samples(kernel, target);
   if (body.scan() != kNoTerm) return {encode(Scan{1, 32, 2}), encode(Scan{4, 16, 1}), encode(Scan{32, 2, 3})};
   Schedules schedules;

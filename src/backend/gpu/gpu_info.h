@@ -29,6 +29,8 @@ struct GpuInfo {
   bool has_clusters = false;
   int registers_per_multiprocessor = 64 << 10;
   int64_t cache_bytes = 0;  ///< of the second level
+  /// Whether it has programmatic dependent launch, in CUDA graphs too.
+  bool starts_kernels_early = false;
 
   /// How many threads run at once.
   int64_t resident_threads() const { return int64_t{multiprocessors} * threads_per_multiprocessor; }

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include <algorithm>
 #include <optional>
 #include "kernel/code/code.h"
 
@@ -17,6 +18,11 @@ struct Launch {
   int cluster = 1;  ///< consecutive blocks in each; it divides `blocks`
   /// Whether the launch supplies the shared memory, which may then be more than `kMaxSharedBytes`.
   bool has_dynamic_shared = false;
+
+  bool starts_early() const {
+    return std::ranges::any_of(
+        code.instructions, [](const Instruction& each) { return std::holds_alternative<ins::AwaitLaunch>(each.op); });
+  }
 };
 
 /// A kernel in the loop IR: launches that run in order, all with the same arguments. A bundle has one for each family,

@@ -57,10 +57,12 @@ class FunctionPrinter {
  private:
   std::vector<std::string> parameters() const {
     std::vector<std::string> result;
+    // The compiler may move a load through a restricted pointer anywhere, even before the wait for the last kernel.
+    const bool may_restrict = !launch_.starts_early();
     for (const Code::Buffer& buffer : code_.buffers) {
       if (buffer.space != Code::Buffer::Space::Argument) break;
       result.push_back(text(buffer.written ? "" : "const ", memory_type(buffer.dtype),
-                            buffer.shares_memory ? "* b" : "* __restrict__ b", result.size()));
+                            buffer.shares_memory || !may_restrict ? "* b" : "* __restrict__ b", result.size()));
     }
     for (int id = 0; id < code_.size_count; ++id) result.push_back(text("long long s", id));
     if (is_inline_) result.insert(result.end(), {"unsigned block", "unsigned thread"});
@@ -222,7 +224,17 @@ class FunctionPrinter {
     if (!mask.empty()) close();
   }
 
-  void emit(const ins::Prefetch& /*op*/) {}
+  void emit(const ins::Prefetch& op) { line(dialect_.prefetch(text("b", op.buffer, " + ", operand(0)))); }
+  void emit(const ins::AwaitLaunch& /*op*/) { line(dialect_.await_launch()); }
+  static void emit(const ins::Lookup& /*op*/) { FUSILE_FAIL("a CPU instruction in a GPU kernel"); }
+
+  void emit(const ins::Mma& /*op*/) {
+    for (int lane = 0; lane < lanes(); ++lane) define(operand(12 + lane), /*is_mutable=*/true);
+    Lanes arguments = result();
+    for (const int first : {0, 4, 2, 6, 8, 10})
+      arguments.push_back(text(operand(first), " | (unsigned)", operand(first + 1), " << 16"));
+    line(dialect_.mma(type_of(instruction().operands[0]).dtype, arguments));
+  }
 
   void emit(const ins::Variable& /*op*/) {
     for (int lane = 0; lane < lanes(); ++lane) define(operand(0, lane), /*is_mutable=*/true);

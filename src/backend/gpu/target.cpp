@@ -35,7 +35,8 @@ void add_launches(KernelImage& image, const Bundle& kernel, Lowered& lowered) {
     launch.name += name_suffix(kernel.body());
     image.launches.push_back({.families = {family_of(kernel.families[0], launch.name, launch.blocks)},
                               .local_bytes = dynamic_shared_bytes(launch),
-                              .threads = launch.threads});
+                              .threads = launch.threads,
+                              .starts_early = launch.starts_early()});
   }
   image.source = print(lowered.launches);
 }
@@ -43,7 +44,10 @@ void add_launches(KernelImage& image, const Bundle& kernel, Lowered& lowered) {
 void add_dispatcher(KernelImage& image, const Bundle& kernel, const Lowered& lowered) {
   const std::string name = "fusile_horizontal";
   const auto& [threads, table_words, interleaved, units] = lowered.dispatch.value();
-  KernelImage::Launch launch{.threads = threads, .table_words = table_words, .interleaved = interleaved};
+  KernelImage::Launch launch{.threads = threads,
+                             .table_words = table_words,
+                             .interleaved = interleaved,
+                             .starts_early = lowered.launches[0].starts_early()};
   for (size_t id = 0; id < kernel.families.size(); ++id) {
     const Launch& function = lowered.launches[id];
     FUSILE_CHECK((interleaved || function.threads == threads) && function.cluster == lowered.launches[0].cluster);

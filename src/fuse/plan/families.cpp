@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "kernel/patterns/axis_order.h"
+#include "kernel/patterns/gemm.h"
 
 namespace fusile {
 namespace {
@@ -33,7 +34,8 @@ Bundled bundle_up(std::span<const FusedStep> members) {
   std::set<const Source*> sources;
   for (const FusedStep& member : members) sources.insert(member.source.get());
   // The block of a GPU's reduction has a shape of its own, which other families would have to share.
-  const bool generalises = sources.size() > (members[0].source->body.has_reduction() ? 1 : kFewGroups);
+  const Body& body = members[0].source->body;
+  const bool generalises = !has_dot(body) && sources.size() > (body.has_reduction() ? 1 : kFewGroups);
 
   std::vector<std::vector<const FusedStep*>> families;
   std::unordered_map<const Source*, size_t> by_source;

@@ -132,6 +132,7 @@ class Reader {
     if (in_.accept("cat")) return op::Cat{in_.natural(kMaxRank)};
     if (in_.accept("reduce")) return op::Reduce{scalar_op(), numbers(kMaxRank)};
     if (in_.accept("contract")) return op::Reduce{scalar_op(), numbers(kMaxRank), true};
+    if (in_.accept("gemv")) return op::Reduce{scalar_op(), numbers(kMaxRank), true, true};
     if (in_.accept("scan")) return op::Scan{scalar_op(), in_.natural(kMaxRank)};
     if (in_.accept("scatter")) return op::Scatter{};
     if (in_.accept("updates")) {

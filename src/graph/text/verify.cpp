@@ -132,8 +132,8 @@ class NodeVerifier : private AtSizes {
       require(std::exchange(sizes[dim], 1) != 1, "dimension ", dim, " has nothing to reduce");
     require(sizes == node_.sizes, "its sizes must be [", join(sizes), "]");
     if (!reduce.is_dot) return;
-    require(reduce.combine == Add && node_.dtype == DType::Float32 && operand(0).applies(Mul),
-            "a contraction adds products of f32");
+    const bool has_dtype = node_.dtype == DType::Float32 || (reduce.is_gemv && node_.dtype == DType::Int32);
+    require(reduce.combine == Add && has_dtype && operand(0).applies(Mul), "a contraction adds products of f32");
   }
   void operator()(const op::Scan& scan) const {
     keeps_dtype(1);
@@ -165,7 +165,8 @@ class NodeVerifier : private AtSizes {
   }
   void operator()(const op::Dot& dot) const {
     require(node_.operands.size() == 2 || node_.operands.size() == 3, "a dot takes 2 or 3 operands");
-    require(is_float(node_.dtype) && node_.sizes.size() >= (dot.window ? 3 : 2), "a dot gives floats, of rank ",
+    const bool has_dtype = is_float(node_.dtype) || (node_.dtype == DType::Int32 && !dot.window);
+    require(has_dtype && node_.sizes.size() >= (dot.window ? 3 : 2), "a dot gives floats or i32, of rank ",
             dot.window ? 3 : 2, " or more");
     // Filters that a library has packed are opaque, and only that library can run the dot.
     if (dot.window && operand(1).dtype == DType::Opaque) return;

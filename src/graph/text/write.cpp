@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/gemv.h"
 #include "graph/text/text_form.h"
 #include "support/text.h"
 
@@ -52,7 +53,8 @@ std::string write_statements(const Graph& graph) {
 }
 
 bool needs_version_2(const Node& node) {
-  return node.is<op::Dot>() || !node.regions.empty() || (node.is<op::Input>() && node.as<op::Input>()->is_invariant);
+  return node.is<op::Dot>() || is_gemv(node) || !node.regions.empty() ||
+         (node.is<op::Input>() && node.as<op::Input>()->is_invariant);
 }
 
 }  // namespace

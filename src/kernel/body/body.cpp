@@ -20,7 +20,7 @@ std::string describe(const Term& term) {
           [](const term::Apply& apply) { return text(info(apply.op).name); },
           [](const term::Scan& scan) { return text("scan ", info(scan.combine).name); },
           [](const term::Reduce& reduce) {
-            return text(reduce.is_dot ? "contract " : "reduce ", info(reduce.combine).name);
+            return text(reduce.is_gemv ? "gemv " : reduce.is_dot ? "contract " : "reduce ", info(reduce.combine).name);
           },
       },
       term.op);

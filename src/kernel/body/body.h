@@ -54,6 +54,7 @@ struct Apply {
 struct Reduce {
   ScalarOp combine;
   bool is_dot = false;  ///< as in the graph
+  bool is_gemv = false;
 };
 /// Its operand, combined over the points of the ordered axes up to and including this one.
 struct Scan {

@@ -65,8 +65,8 @@ TermId Scalarizer::accumulate(ValueId value, const Shape& operand_index) {
   const TermId operand = scalarize(node.operands[0], operand_index);
   if (const auto* scan = node.as<op::Scan>())
     return accumulated_[value] = add({term::Scan{scan->combine}, node.dtype, {operand}});
-  return accumulated_[value] =
-             add({term::Reduce{node.as<op::Reduce>()->combine, node.as<op::Reduce>()->is_dot}, node.dtype, {operand}});
+  const op::Reduce& how = *node.as<op::Reduce>();
+  return accumulated_[value] = add({term::Reduce{how.combine, how.is_dot, how.is_gemv}, node.dtype, {operand}});
 }
 
 std::pair<Shape, TermId> Scalarizer::update(const Node& updates, const Shape& index) {

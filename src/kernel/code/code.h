@@ -50,6 +50,15 @@ struct Splat {};
 struct Shuffle {
   std::vector<int> lanes;
 };
+/// CPU: (table, indices): of a table of 16 lanes of 32 bits, those that the low four bits of the int32 indices choose.
+struct Lookup {};
+/// GPU: a warp's matrix product of [16, 16] by [16, 8] 16-bit floats, added to float32 sums. Its operands are scalars:
+/// four of each of two rows, four of a column, and then four sums, whose new values are its lanes. Thread t has the
+/// rows t/4 and t/4 + 8, and the column t/4, each at the same quarter t%4 of the depth. Its sums are those of its rows
+/// in the columns 2*(t%4) and the next. All 32 threads take part.
+struct Mma {};
+/// GPU: lets the next kernel start, and waits for the last one to finish. It comes before any load or store.
+struct AwaitLaunch {};
 /// As in the graph, except that an integer Div or Rem never divides by 0, or a signed minimum by -1.
 struct Apply {
   ScalarOp op;
@@ -112,7 +121,8 @@ struct WarpExchange {
 struct Instruction {
   std::variant<ins::Constant, ins::Size, ins::Coordinate, ins::Ramp, ins::Splat, ins::Shuffle, ins::Apply,
                ins::IndexMath, ins::Load, ins::Store, ins::Prefetch, ins::Variable, ins::Read, ins::Write, ins::Loop,
-               ins::If, ins::End, ins::Check, ins::Barrier, ins::PeerLoad, ins::WarpExchange>
+               ins::If, ins::End, ins::Check, ins::Barrier, ins::PeerLoad, ins::WarpExchange, ins::Lookup, ins::Mma,
+               ins::AwaitLaunch>
       op;
   Type type = {};
   std::vector<Reg> operands = {};

@@ -56,6 +56,15 @@ double typical_stride(const Body& body, const Access& access, int axis) {
   return access.offset.mentions(Role::Data) ? hint_of(body.buffers[access.buffer].span) : 0;
 }
 
+std::vector<int> by_stride(const Body& body, const Access& access, AxisSet set) {
+  std::vector<int> axes;
+  for (int axis = 0; axis < body.axes.size(); ++axis) {
+    if ((set >> axis & 1) != 0) axes.push_back(axis);
+  }
+  std::ranges::stable_sort(axes, std::greater(), [&](int axis) { return typical_stride(body, access, axis); });
+  return axes;
+}
+
 bool is_linear(const Body& body, const Access& access, std::span<const int> axes) {
   for (size_t i = 1; i < axes.size(); ++i) {
     const std::optional<Expr> step = stride_along(body, access, axes[i]);

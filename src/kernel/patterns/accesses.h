@@ -30,6 +30,9 @@ int64_t hinted_stride(const Body& body, const Access& access, int axis);
 /// and very large where an index tensor decides.
 double typical_stride(const Body& body, const Access& access, int axis);
 
+/// The axes of the set, from the largest stride of the access to the smallest.
+std::vector<int> by_stride(const Body& body, const Access& access, AxisSet set);
+
 /// Whether the access moves by the same distance for each step along the flattened `axes`.
 bool is_linear(const Body& body, const Access& access, std::span<const int> axes);
 

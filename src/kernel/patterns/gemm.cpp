@@ -7,16 +7,6 @@ namespace {
 
 bool is_sum(const Term& term) { return term.as<term::Reduce>() != nullptr; }
 
-/// The axes of the set, from the largest stride of the access to the smallest.
-std::vector<int> by_stride(const Body& body, const Access& access, AxisSet set) {
-  std::vector<int> axes;
-  for (int axis = 0; axis < body.axes.size(); ++axis) {
-    if ((set >> axis & 1) != 0) axes.push_back(axis);
-  }
-  std::ranges::stable_sort(axes, std::greater(), [&](int axis) { return typical_stride(body, access, axis); });
-  return axes;
-}
-
 }  // namespace
 
 int Gemm::inner_operand(const Body& body) const {
@@ -35,6 +25,7 @@ std::optional<Gemm> find_gemm(const Body& body) {
   if (std::ranges::any_of(body.stores, [&](const Body::Store& store) { return (store.axes & depth) != 0; })) return {};
 
   Gemm gemm{static_cast<TermId>(std::ranges::find_if(body.terms, is_sum) - body.terms.begin())};
+  if (body.terms[gemm.sum].as<term::Reduce>()->is_gemv) return {};
   const Term& multiplication = body.terms[body.terms[gemm.sum].operands[0]];
   if (!multiplication.applies(ScalarOp::Mul)) return {};
   const std::vector<Access> all = accesses(body);

@@ -1,5 +1,6 @@
 #include "runtime/gpu/driver.h"
 
+#include <array>
 #include "runtime/gpu/library.h"
 
 namespace fusile::gpu {
@@ -7,6 +8,22 @@ namespace {
 
 /// CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 constexpr int kMaxDynamicSharedBytes = 8;
+
+/// CUlaunchAttribute, as CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+struct EarlyStart {
+  int id = 6;
+  alignas(8) std::array<int, 16> value{1};
+};
+
+/// CUlaunchConfig
+struct LaunchConfig {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  void* stream;
+  const EarlyStart* attributes;
+  unsigned attribute_count;
+};
 
 struct Driver {
   Library library{{"libcuda.so.1"}, "It comes with the NVIDIA driver."};
@@ -32,9 +49,8 @@ struct Driver {
   int (*release)(void* memory, void* stream) = library["cuMemFreeAsync"];
   int (*copy)(void* to, const void* from, size_t bytes, void* stream) = library["cuMemcpyAsync"];
   int (*wait)(void* stream) = library["cuStreamSynchronize"];
-  int (*launch)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
-                unsigned block_z, unsigned shared_bytes, void* stream, void** arguments,
-                void** extra) = library["cuLaunchKernel"];
+  int (*launch)(const LaunchConfig* config, void* function, void** arguments,
+                void** extra) = library["cuLaunchKernelEx"];
 };
 
 const Driver& driver() {
@@ -139,9 +155,12 @@ bool is_capturing(void* stream) {
   return status != 0;
 }
 
-void launch(void* function, unsigned blocks, unsigned threads, unsigned shared_bytes, void** arguments, void* stream) {
-  check(driver().launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments, nullptr),
-        "launching a kernel");
+void launch(void* function, const Entry& entry, unsigned blocks, unsigned threads, void** arguments, void* stream) {
+  const EarlyStart early;
+  const auto shared_bytes = static_cast<unsigned>(entry.dynamic_shared_bytes);
+  const LaunchConfig config{{blocks, 1, 1}, {threads, 1, 1}, shared_bytes,
+                            stream,         &early,          entry.starts_early ? 1U : 0U};
+  check(driver().launch(&config, function, arguments, nullptr), "launching a kernel");
 }
 
 }  // namespace fusile::gpu

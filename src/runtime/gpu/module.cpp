@@ -39,7 +39,7 @@ class LoadedModule {
 
   void start(int entry, unsigned blocks, unsigned threads, void** arguments, void* stream) {
     if (is_capturing(stream)) is_captured_ = true;
-    launch(functions_[entry], blocks, threads, entries_[entry].dynamic_shared_bytes, arguments, stream);
+    launch(functions_[entry], entries_[entry], blocks, threads, arguments, stream);
   }
 
  private:

@@ -84,7 +84,7 @@ TEST(Passes, ABiasIsAddedApartOnlyIfTheLibraryWouldTakeAPassForIt) {
 
 TEST(Passes, FoldedFiltersAreHoistedAndTheirRegionSurvivesTheTextForm) {
   Graph graph = with_library(kNormalisedConvolution);
-  hoist_constants(fold_batch_norms(graph));
+  hoist_constants(fold_batch_norms(graph), native_target);
   EXPECT_TRUE(graph[live_dot(graph).operands[1]].is<op::Result>());
   const std::string text = write_graph(graph);
   EXPECT_THAT(text, HasSubstr("hoisted"));

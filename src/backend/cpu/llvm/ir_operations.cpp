@@ -177,4 +177,26 @@ IrValue write_cast(IrWriter& ir, const CpuInfo& processor, const IrValue& value,
   return ir.cast(is_signed(from) ? "sext" : "zext", value, element);
 }
 
+IrValue write_lookup(IrWriter& ir, const CpuInfo& processor, const IrValue& table, const IrValue& indices) {
+  const IrType type = indices.type.with(table.type.element);
+  if (type.lanes == 16 && processor.has("avx512f"))
+    return ir.call(type, "llvm.x86.avx512.permvar.sf.512", {table, indices});
+  if (type.lanes == 8 && processor.has("avx2")) {
+    const auto from_half = [&](const std::vector<int>& lanes) {
+      const IrValue half =
+          ir.define(type, text("shufflevector ", table, ", ", table, ", ", literals(indices.type, lanes)));
+      return ir.call(type, "llvm.x86.avx2.permps", {half, indices});
+    };
+    const IrValue low = from_half({0, 1, 2, 3, 4, 5, 6, 7});
+    const IrValue high = from_half({8, 9, 10, 11, 12, 13, 14, 15});
+    return ir.select(ir.compare("icmp slt", ir.binary("shl", indices, 28), zero(indices.type)), high, low);
+  }
+  const IrValue chosen = ir.binary("and", indices, 15);
+  IrValue result = zero(type);
+  for (int lane = 0; lane < type.lanes; ++lane)
+    result = ir.insert(result,
+                       ir.define({type.element}, text("extractelement ", table, ", ", ir.extract(chosen, lane))), lane);
+  return result;
+}
+
 }  // namespace fusile::cpu

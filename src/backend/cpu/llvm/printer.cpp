@@ -151,6 +151,8 @@ class Printer {
                                           ", ", literals(result_type().with("i32"), shuffle.lanes)));
   }
 
+  IrValue write(const ins::Lookup& /*lookup*/) { return write_lookup(ir_, processor_, operand(0), operand(1)); }
+
   IrValue write(const ins::Apply& apply) {
     const DType dtype = operand_type(0).dtype;
     if (apply.op == ScalarOp::Cast) return write_cast(ir_, processor_, operand(0), dtype, instruction().type.dtype);

@@ -3,6 +3,7 @@
 #include "backend/cpu/schedules/kinds.h"
 
 #include "backend/cpu/schedules/choose.h"
+#include "backend/cpu/schedules/gemv/gemv.h"
 #include "backend/cpu/schedules/horizontal.h"
 #include "backend/cpu/schedules/matmul/matmul.h"
 #include "backend/cpu/schedules/transpose/transpose.h"
@@ -80,6 +81,14 @@ void vary_horizontal(const Bundle& kernel, const Schedule& schedule, const CpuIn
   neighbours.scale("band", 4, 1 << 10, 1 << 17);
 }
 
+void vary_gemv(const Bundle& /*kernel*/, const Schedule& /*schedule*/, const CpuInfo& /*cpu*/, Neighbours& neighbours) {
+  neighbours.toggle("prefetch");
+  neighbours.scale("width", 2, 1, 8);
+  neighbours.scale("height", 2, 1, 8);
+  neighbours.scale("features", 2, 16, 4096);
+  neighbours.scale("chunk", 4, 256, 1 << 16);
+}
+
 void vary_matmul(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
   vary_grain(kernel, schedule, cpu, neighbours);
   neighbours.add(encode(matmul_packing(kernel.body(), cpu, decode<Matmul>(schedule).packed == 0 ? 1 : 0)));
@@ -123,6 +132,7 @@ Lowered plain(const Bundle& kernel, const Schedule& schedule, const CpuInfo& /*c
 
 // clang-format off
 constexpr auto kRows = std::to_array<ScheduleKinds<CpuInfo, Lowered>::Row>({
+    {GemvKnobs::kind,  is_gemv,      choose_gemv,       vary_gemv,       lower_gemv},
     {Horizontal::kind, is_bundle,    choose_horizontal, vary_horizontal, lower_horizontal},
     {Matmul::kind,     is_matmul,    choose_matmul,     vary_matmul,     lower_matmul},
     {Transpose::kind,  transposes,   choose_transpose,  vary_transpose,  lower_transpose},

@@ -97,6 +97,25 @@ __device__ inline float rough_sigmoid(float x) {
 #endif
 )";
 
+constexpr const char* kLaunches = R"(#ifdef __CUDA_ARCH__
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
+__device__ inline void await_launch() { asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory"); }
+#endif
+)";
+
+std::string mma_helper(DType dtype) {
+  return text("#ifdef __CUDA_ARCH__\n__device__ inline void mma_", dtype,
+              "(float& c0, float& c1, float& c2, float& c3,\n"
+              "    unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {\n"
+              "  asm volatile(\"mma.sync.aligned.m16n8k16.row.col.f32.",
+              dtype, '.', dtype,
+              R"(.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+#endif
+)");
+}
+
 /// `min_or_nan` or `max_or_nan`, which is one instruction for float32 since Ampere.
 std::string extremum_helper(std::string_view name, char comparison) {
   return text("template <class T> __device__ inline T ", name, "_or_nan(T a, T b) { return a != a || a ", comparison,
@@ -233,6 +252,11 @@ std::string Dialect::cast(const std::string& value, DType from, DType to) {
   }
   if (is_half(to)) return round_pair(value, "0", from, to);
   if (to == DType::Bool) return text(value, " != 0");
+  // The conversion unit is several times slower than memory for bytes, so they are put into a float's low bits.
+  if (to == DType::Float32 && from == DType::UInt8)
+    return text("(__uint_as_float(0x4b000000u | ", value, ") - 0x1p23f)");
+  if (to == DType::Float32 && from == DType::Int8)
+    return text("(__uint_as_float(0x4b400000 + ", value, ") - 0x1.8p23f)");
   return text("(", register_type(to), ")", value);
 }
 
@@ -318,6 +342,21 @@ std::string Dialect::combine_atomically(ScalarOp op, const std::string& element,
   const std::string combined = as(apply(op, std::array{as("seen", bits, dtype), value}, dtype, dtype), dtype, bits);
   return text("for (", word, " seen = *", address, ", found; (found = atomicCAS(", address, ", seen, (", word, ")",
               combined, ")) != seen;) seen = found;");
+}
+
+std::string Dialect::prefetch(const std::string& address) {
+  need(kLaunches);
+  return text("prefetch(", address, ");");
+}
+
+std::string Dialect::await_launch() {
+  need(kLaunches);
+  return "await_launch();";
+}
+
+std::string Dialect::mma(DType dtype, std::span<const std::string> arguments) {
+  need(mma_helper(dtype));
+  return text("mma_", dtype, '(', join(arguments), ");");
 }
 
 std::string Dialect::fail(const std::string& message) {

@@ -49,8 +49,9 @@ GpuInfo ask_driver(const Context& context) {
 
 std::shared_ptr<const Target> make_target(int device_index) {
   const auto context = std::make_shared<const Context>(device_index);
-  const GpuInfo gpu = ask_driver(*context);
-  compiled_architecture(gpu.architecture);  // refuses a GPU that is too old
+  GpuInfo gpu = ask_driver(*context);
+  // The first call refuses a GPU that is too old. Graphs capture such launches since CUDA 12.3.
+  gpu.starts_kernels_early = compiled_architecture(gpu.architecture) >= 90 && driver_version() >= 12030;
   const auto compiler = [=](const std::string& source) { return compile_module(source, gpu.architecture); };
   return std::make_shared<GpuTarget>(gpu, compiler, driver_loader(context));
 }

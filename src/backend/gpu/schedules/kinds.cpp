@@ -3,6 +3,7 @@
 #include "backend/gpu/schedules/kinds.h"
 
 #include "backend/gpu/schedules/choose.h"
+#include "backend/gpu/schedules/gemv/gemv.h"
 #include "backend/gpu/schedules/horizontal/horizontal.h"
 #include "backend/gpu/schedules/reduction/choose.h"
 #include "backend/gpu/schedules/transpose/transpose.h"
@@ -67,6 +68,15 @@ void vary_horizontal_rows(const Bundle& kernel, const Schedule& schedule, const 
   }
 }
 
+void vary_gemv(const Bundle& /*kernel*/, const Schedule& schedule, const GpuInfo& /*gpu*/, Neighbours& neighbours) {
+  const auto how = decode<GemvKnobs>(schedule);
+  neighbours.scale("unroll", 2, 1, 8);
+  neighbours.scale("split", 2, 1, kMaxBlockThreads / kWarpThreads / how.teams);
+  neighbours.scale("teams", 2, 1, kMaxBlockThreads / kWarpThreads / how.split);
+  neighbours.scale("tiles", 2, 1, 4);
+  neighbours.scale("lanes", 2, 2, kWidestAccess);
+}
+
 void vary_scan(const Bundle& /*kernel*/, const Schedule& /*schedule*/, const GpuInfo& /*gpu*/, Neighbours& neighbours) {
   neighbours.scale("unroll", 2, 1, 8);
 }
@@ -111,6 +121,7 @@ Lowered decoded(const Bundle& kernel, const Schedule& schedule, const GpuInfo& /
 
 // clang-format off
 constexpr auto kRows = std::to_array<ScheduleKinds<GpuInfo, Lowered>::Row>({
+    {GemvKnobs::kind,      is_gemv,      choose_gemv,               vary_gemv,            lower_gemv},
     {HorizontalRows::kind, bundles_rows, choose_horizontal_rows,    vary_horizontal_rows, lower_horizontal_rows},
     {Horizontal::kind,     is_bundle,    choose_horizontal,         vary_horizontal,      lower_horizontal},
     {Scan::kind,           scans,        encoded<choose_scan>,      vary_scan,            decoded<Scan>},

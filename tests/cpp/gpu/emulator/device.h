@@ -131,6 +131,47 @@ struct Shuffle : std::suspend_always {
   }
 };
 
+// Kernels run one at a time.
+static void prefetch(const void*) {}
+static void await_launch() {}
+
+/// What each thread brings to `mma.sync`. A thread may be one product ahead of others that have yet to read its words.
+static struct {
+  unsigned count;
+  unsigned words[2][6];
+} fragments[1024];
+
+template <class... Words>
+static void offer_fragments(Words... given) {
+  auto& [count, words] = fragments[current->number];
+  unsigned* word = words[++count % 2];
+  ((*word++ = given), ...);
+}
+
+/// With the layouts of m16n8k16, as the PTX manual gives them.
+static void multiply_fragments(bool is_brain, float& c0, float& c1, float& c2, float& c3) {
+  const unsigned lane = current->number % 32, first = current->number - lane,
+                 turn = fragments[current->number].count % 2;
+  const auto element = [&](unsigned group, unsigned word, unsigned k) {
+    const unsigned short bits = fragments[first + 4 * group + k % 8 / 2].words[turn][word] >> k % 2 * 16;
+    return is_brain ? __uint_as_float(unsigned{bits} << 16) : widen_float16(bits);
+  };
+  float* sums[] = {&c0, &c1, &c2, &c3};
+  for (unsigned i = 0; i < 4; ++i) {
+    double sum = *sums[i];
+    for (unsigned k = 0; k < 16; ++k)
+      sum += double{element(lane / 4, i / 2 + k / 8 * 2, k)} * element(lane % 4 * 2 + i % 2, 4 + k / 8, k);
+    *sums[i] = sum;
+  }
+}
+
+#define MMA(is_brain, c0, c1, c2, c3, ...) \
+  offer_fragments(__VA_ARGS__);            \
+  __shfl_xor_sync(0, 0, 1);                \
+  multiply_fragments(is_brain, c0, c1, c2, c3)
+#define mma_bf16(...) MMA(true, __VA_ARGS__)
+#define mma_f16(...) MMA(false, __VA_ARGS__)
+
 template <class... Parameters>
 void start(void (*kernel)(Parameters...), EmulatedThread* thread, void** arguments) {
   current = thread;

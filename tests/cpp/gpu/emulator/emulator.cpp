@@ -23,7 +23,8 @@ constexpr GpuInfo kEmulatedGpu{.architecture = 90,
                                .cycles_per_second = 1e11,
                                .bytes_per_second = 3e12,
                                .shared_bytes = 64 << 10,
-                               .has_clusters = true};
+                               .has_clusters = true,
+                               .starts_kernels_early = true};
 
 /// The blocks in a cluster, as the source declares them for a function.
 unsigned cluster_of(const std::string& source, const std::string& name) {

@@ -21,17 +21,6 @@ namespace {
 /// What a thread should be waiting for. It is more than in a plain kernel, since looking up the member takes time too.
 constexpr int kBundleBytesInFlight = 64;
 
-/// For all members, if a kernel's parameters may be so long.
-int table_words_for(const Bundle& bundle, const GpuInfo& gpu) {
-  size_t members = 0;
-  size_t arguments = 0;
-  for (const Bundle::Family& family : bundle.families) {
-    members += family.members;
-    arguments += family.members * (family.body.buffers.size() + family.body.sizes.size());
-  }
-  return static_cast<int>(std::min(Table::words_for(members, arguments), gpu.parameter_bytes / sizeof(int64_t)));
-}
-
 /// Enough steps to keep memory busy. Heavy arithmetic does that with fewer, and would take NVRTC long with more.
 int unroll_of(const Body& body, int lanes, int64_t most) {
   constexpr double kMaxWorkPerThread = 512;
@@ -90,6 +79,16 @@ void add_interleaved(Lowered& lowered, const Bundle::Family& family, const Horiz
 }
 
 }  // namespace
+
+int table_words_for(const Bundle& bundle, const GpuInfo& gpu) {
+  size_t members = 0;
+  size_t arguments = 0;
+  for (const Bundle::Family& family : bundle.families) {
+    members += family.members;
+    arguments += family.members * (family.body.buffers.size() + family.body.sizes.size());
+  }
+  return static_cast<int>(std::min(Table::words_for(members, arguments), gpu.parameter_bytes / sizeof(int64_t)));
+}
 
 Offer choose_horizontal(const Bundle& bundle, const GpuInfo& gpu) {
   const auto points = static_cast<int64_t>(hinted_points(bundle));

@@ -42,6 +42,9 @@ struct HorizontalRows {
   }
 };
 
+/// For all members, if a kernel's parameters may be so long.
+int table_words_for(const Bundle& bundle, const GpuInfo& gpu);
+
 Offer choose_horizontal(const Bundle& bundle, const GpuInfo& gpu);
 Offer choose_horizontal_rows(const Bundle& bundle, const GpuInfo& gpu);
 

@@ -1,0 +1,353 @@
+#include "backend/cpu/schedules/gemv/gemv.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "backend/cpu/schedules/reduction/reduction.h"
+#include "kernel/patterns/small_integers.h"
+#include "runtime/cpu/kernel.h"
+
+namespace fusile::cpu {
+namespace {
+
+/// Across the features, a tile's sums stay in registers for so many steps of the depth.
+constexpr int64_t kStepsAcross = 16;
+
+int64_t round_up(int64_t count, int64_t multiple) { return divide_up(count, multiple) * multiple; }
+
+/// One task. The depth is walked in *segments*: a group's line, or a piece of it if the line is longer than a chunk.
+class GemvTask {
+ public:
+  GemvTask(const Gemv& gemv, const GemvKnobs& how, CodeBuilder& code)
+      : gemv_(gemv),
+        how_(how),
+        code_(code),
+        lane_(CodeBuilder::lane(how.lanes)),
+        rows_(gemv.count(gemv.rows)),
+        row_tiles_(ceil_div(rows_, how.height)),
+        most_rows_(round_up(std::max<int64_t>(rows_.range().max, 1), how.height)),
+        features_(gemv.count(gemv.features)),
+        tile_features_(how.width * (gemv.across ? how.lanes : 1)),
+        block_(block_of(gemv, how)),
+        line_(gemv.count(gemv.line)),
+        codes_(gemv.count(gemv.unrolled).hint()),
+        segment_(round_up(std::clamp<int64_t>(line_.range().max, 1, divide_up(how.chunk, codes_)), how.lanes)),
+        pieces_(ceil_div(line_, segment_)),
+        segments_(gemv.count(gemv.groups) * pieces_),
+        chunk_(std::clamp<int64_t>(segments_.range().max, 1, std::max<int64_t>(how.chunk / (segment_ * codes_), 1))),
+        outer_(gemv.body, code) {}
+
+  static int64_t block_of(const Gemv& gemv, const GemvKnobs& how) {
+    return round_up(how.features, gemv.across ? how.width * how.lanes : std::lcm(how.width, how.lanes));
+  }
+
+  void emit(const Expr& outer, const Expr& block) {
+    outer_ = outer_.at(gemv_.outer, outer);
+    outer_.hoist();
+    first_feature_ = block * block_;
+    used_features_ = exact_div(features_, block_) ? block_ : min(block_, features_ - first_feature_);
+    for (const std::vector<TermId>& pass : gemv_.norms) emit_norms(pass);
+
+    const int64_t sum_count = std::ssize(gemv_.products) * most_rows_ * block_;
+    sums_ = local(gemv_.dtype(), sum_count);
+    code_.loop(0, sum_count / how_.lanes,
+               [&](const Expr& step) { code_.store(sums_, step * how_.lanes + lane_, zero()); });
+    staged_ = local(gemv_.dtype(), chunk_ * segment_ * codes_ * most_rows_);
+    code_.loop(0, ceil_div(segments_, chunk_), [&](const Expr& chunk) {
+      for (size_t product = 0; product < gemv_.products.size(); ++product) {
+        const TermId activation = gemv_.products[product].factors[0];
+        if (product == 0 || activation != gemv_.products[product - 1].factors[0]) stage(activation, chunk);
+        gemv_.across ? sweep_across(product, chunk) : sweep_along(product, chunk);
+      }
+    });
+    code_.loop(0, rows_, [&](const Expr& row) { emit_epilogue(row); });
+  }
+
+ private:
+  struct Segment {
+    Expr number;  ///< within its chunk
+    Expr group;
+    Expr first;  ///< along the line
+    Expr length;
+  };
+  /// The variables of a tile's sums, as [row][feature].
+  using Tile = std::vector<std::vector<Reg>>;
+
+  int local(DType dtype, int64_t elements) { return code_.allocate(Code::Buffer::Space::Local, dtype, elements); }
+  Reg zero() { return code_.constant(int64_t{0}, {gemv_.dtype(), how_.lanes}); }
+
+  Expr sum_at(size_t product, const Expr& row) const {
+    return (static_cast<int64_t>(product) * most_rows_ + row) * block_;
+  }
+
+  /// A tile's rows lie together, so that its sweep reads one stream.
+  Expr staged_at(const Segment& segment, const Expr& row_tile, const Expr& row, const Expr& vector,
+                 int64_t code) const {
+    const Expr vectors = (row_tile * chunk_ + segment.number) * (segment_ / how_.lanes) + vector;
+    return ((vectors * codes_ + code) * how_.height + row) * how_.lanes;
+  }
+
+  Emitter at_row(const Expr& row, int step) {
+    Emitter result = gemv_.clamped(code_, outer_, gemv_.rows, row, step);
+    for (const auto& [norm, buffer] : totals_)
+      result.bind(norm, code_.load(buffer, step == 1 ? row : min(row, rows_ - 1)));
+    result.hoist();
+    return result;
+  }
+
+  void emit_norms(std::span<const TermId> pass) {
+    std::map<TermId, int> buffers;
+    for (const TermId norm : pass) buffers[norm] = local(gemv_.body.terms[norm].dtype, most_rows_);
+    const Expr depth = gemv_.count(gemv_.depth);
+    code_.loop(0, rows_, [&](const Expr& row) {
+      const Emitter of_row = at_row(row, 1);
+      for (const TermId norm : pass) {
+        const Combiner combiner(gemv_.body, norm);
+        const Reg total = code_.variable(combiner.identity(code_, {combiner.total_dtype, how_.lanes}));
+        code_.loop(0, ceil_div(depth, how_.lanes), [&](const Expr& step) {
+          const Reg mask = code_.less(step * how_.lanes + lane_, depth);
+          combiner.accumulate(code_, total,
+                              of_row.at(gemv_.depth, step * how_.lanes + lane_, mask).value(combiner.operand), mask);
+        });
+        code_.store(buffers[norm], row,
+                    code_.cast(code_.combine_lanes(combiner.op, code_.read(total)), combiner.dtype));
+      }
+    });
+    totals_.merge(buffers);
+  }
+
+  void for_each_segment(const Expr& chunk, const std::function<void(const Segment&)>& visit) {
+    const auto one = [&](const Expr& number) {
+      const auto [group, piece] = divide(chunk * chunk_ + number, pieces_);
+      const Expr first = piece * segment_;
+      visit({number, group, first,
+             pieces_ == 1                 ? line_
+             : exact_div(line_, segment_) ? segment_
+                                          : min(segment_, line_ - first)});
+    };
+    code_.loop(0, exact_div(segments_, chunk_) ? chunk_ : min(chunk_, segments_ - chunk * chunk_), one, 1, chunk_);
+  }
+
+  /// Only a last, partial vector has a mask.
+  void for_each_vector(const Segment& segment, const std::function<void(const Expr& vector, Reg mask)>& visit) {
+    const Expr whole = floor_div(segment.length, how_.lanes);
+    code_.loop(
+        0, whole, [&](const Expr& vector) { visit(vector, kNoReg); }, 1, segment_ / how_.lanes);
+    if (exact_div(line_, how_.lanes)) return;
+    code_.when(code_.less(whole * how_.lanes, segment.length),
+               [&] { visit(whole, code_.less(whole * how_.lanes + lane_, segment.length)); });
+  }
+
+  void stage(TermId activation, const Expr& chunk) {
+    code_.loop(0, row_tiles_ * how_.height, [&](const Expr& row) {
+      const Emitter of_row = at_row(row, how_.height);
+      for_each_segment(chunk, [&](const Segment& segment) {
+        const Emitter of_group = of_row.at(gemv_.groups, segment.group);
+        for_each_vector(segment, [&](const Expr& vector, Reg mask) {
+          const std::vector<Reg> values =
+              gemv_.by_code(code_, of_group, activation, segment.first + vector * how_.lanes, how_.lanes, mask);
+          for (int64_t code = 0; code < codes_; ++code) {
+            const auto [tile, within] = divide(row, how_.height);
+            code_.store(staged_, staged_at(segment, tile, within, vector, code) + lane_,
+                        or_zero(code_, mask, values[code]));
+          }
+        });
+      });
+    });
+  }
+
+  /// What the weight would be for each value of the code, by its low bits.
+  Reg table_of(Emitter of_group, const SmallCode& small, TermId weight) {
+    const Expr value =
+        min(small.range.min + mod(CodeBuilder::lane(SmallCode::kValues) - small.range.min, SmallCode::kValues),
+            small.range.max);
+    of_group.bind(small.term, code_.cast(code_.index(value), gemv_.body.terms[small.term].dtype));
+    return of_group.value(weight);
+  }
+
+  void prefetch(const Access& load, Emitter ahead) {
+    if (!how_.prefetch || load.offset.mentions(Role::Data)) return;
+    code_.append({ins::Prefetch{load.buffer}, {}, {code_.index(ahead.at(gemv_.unrolled, 0).locate(load.offset))}});
+  }
+
+  void multiply(const Tile& tile, std::span<const Reg> weights, const Expr& staged) {
+    for (size_t row = 0; row < tile.size(); ++row) {
+      const Reg activation = code_.load(staged_, staged + static_cast<int64_t>(row) * how_.lanes);
+      for (size_t i = 0; i < weights.size(); ++i) multiply_add(code_, tile[row][i], activation, weights[i]);
+    }
+  }
+
+  Tile make_tile(const std::function<Reg(int row, int feature)>& initial) {
+    Tile tile(how_.height);
+    for (int row = 0; row < how_.height; ++row) {
+      for (int i = 0; i < how_.width; ++i) tile[row].push_back(code_.variable(initial(row, i)));
+    }
+    return tile;
+  }
+
+  void for_each_tile(const std::function<void(const Expr& feature, const Expr& row_tile)>& visit) {
+    const auto each_row_tile = [&](const Expr& tile) {
+      code_.loop(0, row_tiles_, [&](const Expr& row_tile) { visit(tile * tile_features_, row_tile); });
+    };
+    code_.loop(0, ceil_div(used_features_, tile_features_), each_row_tile, 1, block_ / tile_features_);
+  }
+
+  void sweep_along(size_t product, const Expr& chunk) {
+    for_each_tile([&](const Expr& feature, const Expr& row_tile) {
+      const Tile tile = make_tile([&](int, int) { return zero(); });
+      for_each_segment(chunk, [&](const Segment& segment) {
+        multiply_segment(gemv_.products[product], tile, first_feature_ + feature, row_tile, segment);
+      });
+      for (int row = 0; row < how_.height; ++row) {
+        for (int i = 0; i < how_.width; ++i) {
+          const Expr at = sum_at(product, row_tile * how_.height + row) + feature + i;
+          const Reg sum = code_.combine_lanes(ScalarOp::Add, code_.read(tile[row][i]));
+          code_.store(sums_, at, code_.apply(ScalarOp::Add, {code_.load(sums_, at), sum}));
+        }
+      }
+    });
+  }
+
+  void multiply_segment(const Gemv::Product& product, const Tile& tile, const Expr& feature, const Expr& row_tile,
+                        const Segment& segment) {
+    const TermId weight = product.factors[1];
+    const std::optional<SmallCode> small =
+        gemv_.dtype() == DType::Float32 ? find_small_code(gemv_.body, weight, gemv_.line[0]) : std::nullopt;
+    const Emitter of_group = outer_.at(gemv_.groups, segment.group);
+    std::vector<Emitter> of_feature;
+    std::vector<Reg> tables;
+    for (int i = 0; i < how_.width; ++i) {
+      of_feature.push_back(gemv_.clamped(code_, of_group, gemv_.features, feature + i, how_.width));
+      of_feature[i].hoist();
+      for (int64_t code = 0; small && code < codes_; ++code)
+        tables.push_back(table_of(of_feature[i].at(gemv_.unrolled, code), *small, weight));
+    }
+    for_each_vector(segment, [&](const Expr& vector, Reg mask) {
+      const Expr first = segment.first + vector * how_.lanes;
+      for (int i = 0; i < how_.width; ++i)
+        prefetch(product.load, of_group.at(gemv_.features, feature + how_.width + i).at(gemv_.line, first));
+      for (int64_t code = 0; code < codes_; ++code) {
+        std::vector<Reg> weights;
+        for (int i = 0; i < how_.width; ++i) {
+          Emitter points = of_feature[i].at(gemv_.line, first + lane_, mask).at(gemv_.unrolled, code);
+          Reg value = points.value(small ? small->term : weight);
+          if (small) {
+            const Reg indices = code_.widen(code_.cast(value, DType::Int32), how_.lanes);
+            value = code_.append({ins::Lookup{}, {DType::Float32, how_.lanes}, {tables[i * codes_ + code], indices}});
+          }
+          weights.push_back(or_zero(code_, mask, value));
+        }
+        multiply(tile, weights, staged_at(segment, row_tile, 0, vector, code) + lane_);
+      }
+    });
+  }
+
+  void sweep_across(size_t product, const Expr& chunk) {
+    for_each_segment(chunk, [&](const Segment& segment) {
+      const auto take_steps = [&](const Expr& round) {
+        const Expr steps = exact_div(segment.length, kStepsAcross)
+                               ? kStepsAcross
+                               : min(kStepsAcross, segment.length - round * kStepsAcross);
+        for_each_tile([&](const Expr& feature, const Expr& row_tile) {
+          const auto at = [&](int row, int i) {
+            return sum_at(product, row_tile * how_.height + row) + feature + i * how_.lanes + lane_;
+          };
+          const Tile tile = make_tile([&](int, int) { return zero(); });
+          multiply_steps(gemv_.products[product], tile, first_feature_ + feature, row_tile, segment,
+                         round * kStepsAcross, steps);
+          for (int row = 0; row < how_.height; ++row) {
+            for (int i = 0; i < how_.width; ++i)
+              code_.store(sums_, at(row, i),
+                          code_.apply(ScalarOp::Add, {code_.load(sums_, at(row, i)), code_.read(tile[row][i])}));
+          }
+        });
+      };
+      code_.loop(0, ceil_div(segment.length, kStepsAcross), take_steps, 1, divide_up(segment_, kStepsAcross));
+    });
+  }
+
+  void multiply_steps(const Gemv::Product& product, const Tile& tile, const Expr& feature, const Expr& row_tile,
+                      const Segment& segment, const Expr& first, const Expr& steps) {
+    const Emitter of_group = outer_.at(gemv_.groups, segment.group);
+    std::vector<Emitter> of_vector;
+    for (int i = 0; i < how_.width; ++i) {
+      const Expr position = feature + i * how_.lanes + lane_;
+      const Reg mask = exact_div(features_, tile_features_) ? kNoReg : code_.less(position, features_);
+      of_vector.push_back(of_group.at(gemv_.features, position, mask));
+      of_vector[i].hoist();
+    }
+    const auto take_step = [&](const Expr& step) {
+      const Expr position = segment.first + first + step;
+      for (int64_t i = 0; i < tile_features_; i += kCacheLineBytes / gemv_.weight_bytes())
+        prefetch(product.load, of_group.at(gemv_.features, feature + i).at(gemv_.line, position + kStepsAcross));
+      for (int64_t code = 0; code < codes_; ++code) {
+        std::vector<Reg> weights;
+        for (const Emitter& points : of_vector)
+          weights.push_back(points.at(gemv_.line, position).at(gemv_.unrolled, code).value(product.factors[1]));
+        const auto [vector, within] = divide(first + step, how_.lanes);
+        multiply(tile, weights, staged_at(segment, row_tile, 0, vector, code) + within);
+      }
+    };
+    code_.loop(0, steps, take_step, 1, kStepsAcross);
+  }
+
+  void emit_epilogue(const Expr& row) {
+    const Emitter of_row = at_row(row, 1);
+    const auto finish = [&](const Expr& vector) {
+      const Expr within = vector * how_.lanes + lane_;
+      const Reg mask = exact_div(features_, how_.lanes) ? kNoReg : code_.less(within, used_features_);
+      Emitter points = of_row.at(gemv_.features, first_feature_ + within, mask);
+      for (size_t product = 0; product < gemv_.products.size(); ++product)
+        points.bind(gemv_.products[product].sum, code_.load(sums_, sum_at(product, row) + within));
+      points.store_all();
+    };
+    code_.loop(0, ceil_div(used_features_, how_.lanes), finish, 1, block_ / how_.lanes);
+  }
+
+  const Gemv& gemv_;
+  const GemvKnobs& how_;
+  CodeBuilder& code_;
+  const Expr lane_;
+  const Expr rows_;
+  const Expr row_tiles_;
+  const int64_t most_rows_;
+  const Expr features_;
+  const int64_t tile_features_;
+  const int64_t block_;
+  const Expr line_;
+  const int64_t codes_;    ///< the points of the unrolled axes
+  const int64_t segment_;  ///< its greatest length
+  const Expr pieces_;      ///< of a line
+  const Expr segments_;
+  const int64_t chunk_;  ///< in segments
+
+  Emitter outer_;
+  Expr first_feature_;
+  Expr used_features_;
+  /// Local buffers: each norm by row, the activations of a chunk, and the sums as [product][row][feature].
+  std::map<TermId, int> totals_;
+  int staged_ = -1;
+  int sums_ = -1;
+};
+
+}  // namespace
+
+Lowered lower_gemv(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu) {
+  const auto first = decode<GemvKnobs>(schedule);
+  Lowered lowered;
+  for (const Bundle::Family& family : kernel.families) {
+    const Gemv gemv = find_gemv(family.body).value();
+    GemvKnobs how = lowered.launches.empty() ? first : gemv_knobs(gemv, cpu, cpu.lanes());
+    how.prefetch = first.prefetch;
+    const Expr blocks = ceil_div(gemv.count(gemv.features), GemvTask::block_of(gemv, how));
+    const Expr tasks = gemv.count(gemv.outer) * blocks * min(gemv.count(gemv.rows), 1);
+    const Expr points = gemv.body.points() * std::ssize(gemv.products);
+    lowered.launches.push_back(make_launch(signature_of(gemv.body, family.assumptions), tasks, points,
+                                           [&](CodeBuilder& code, const Expr& task) {
+                                             GemvTask(gemv, how, code).emit(floor_div(task, blocks), mod(task, blocks));
+                                           }));
+  }
+  return lowered;
+}
+
+}  // namespace fusile::cpu

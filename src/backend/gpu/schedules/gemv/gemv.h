@@ -1,0 +1,53 @@
+#pragma once
+
+#include "backend/gpu/gpu_info.h"
+#include "backend/gpu/launch.h"
+#include "kernel/patterns/gemv.h"
+#include "kernel/schedule/kinds.h"
+
+namespace fusile::gpu {
+
+/// A few rows times weights that are read once, as they lie. A warp's threads stand in 8 groups of 4, as in `ins::Mma`:
+/// the groups take different features, and the threads of a group consecutive pieces of the depth. Which piece is which
+/// does not matter to a sum, so both factors go from memory to the tensor cores with no exchange between threads. For
+/// x[8, 4096] @ w[1024, 4096].T in bfloat16, a *unit* of thread t is
+///
+///     16 bytes at k = 8*(t%4) + 32*unit     of the features t/4 and t/4 + 8, and of the row t/4
+///
+/// which makes two products. The warps that share the depth add their sums in shared memory.
+///
+/// In a bundle the knobs are the first family's. The others choose their own, for as many warps.
+struct GemvKnobs {
+  static constexpr std::string_view kind = "gemv";
+
+  int lanes;   ///< of a load of the weight
+  int unroll;  ///< the units that are loaded at once
+  int split;   ///< the warps that share the depth
+  int teams;   ///< how many times a block has that, each for other features
+  int tiles;   ///< of 16 features, for a warp; across the features, `lanes` decides that
+  int rows;    ///< of a block
+  bool mma;    ///< where the dtypes allow it; otherwise each thread multiplies by all rows, with FMA
+  bool early;  ///< the kernel starts, and prefetches, while the one before it finishes
+  int table_words;
+
+  void each_knob(auto visit) {
+    visit("lanes", lanes);
+    visit("unroll", unroll);
+    visit("split", split);
+    visit("teams", teams);
+    visit("tiles", tiles);
+    visit("rows", rows);
+    visit("mma", mma);
+    visit("early", early);
+    visit("table_words", table_words);
+  }
+};
+
+/// With `warps` in a block, or as many as suit it.
+GemvKnobs gemv_knobs(const Gemv& gemv, const GpuInfo& gpu, std::optional<int> warps = {});
+
+Offer choose_gemv(const Bundle& kernel, const GpuInfo& gpu);
+
+Lowered lower_gemv(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu);
+
+}  // namespace fusile::gpu
