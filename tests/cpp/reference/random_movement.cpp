@@ -131,7 +131,9 @@ ValueId Generator::reinterpreted(ValueId value) {
   const DType from = dtype(value);
   const DType to = from == DType::Bool || dice_.one_in(2) ? from : dice_.pick({DType::Int16, DType::Int32});
   const Expr count = floor_div(element_count(sizes(value)) * byte_size(from), byte_size(to));
-  if (count.hint() > kMaxElements) return value;
+  // A tensor that ends at a fence starts at a multiple of the wider size only if its length is one.
+  if (count.hint() > kMaxElements || !exact_div(element_count(sizes(value)) * byte_size(from), byte_size(to)))
+    return value;
   const Shape strides = dense_strides(sizes(value), dice_.permutation(sizes(value).size()));
   if (dice_.one_in(2)) return builder_.reinterpret(value, to, {count}, {strides, {{1}, 0}});
   return builder_.reinterpret(value, to, {2, floor_div(count, 3)}, {strides, {{1, 3}, 1}});
