@@ -11,6 +11,7 @@ namespace {
 
 /// Fewer multiply-adds than this take a library about as long as calling it does, and are not worth compiling.
 constexpr int64_t kMinMultiplyAdds = 1 << 15;
+constexpr int64_t kShortDepth = 256;
 
 /// A convolution that is a matrix product over the channels.
 bool has_one_tap(const Graph& graph, const Node& node) {
@@ -43,7 +44,9 @@ bool is_better_blocked(const Graph& graph, const Node& node, const TargetInfo& t
   const int side = activations_of(graph, node).value();
   const Node& weight = graph[base_of(graph, node.operands[1 - side])];
   const auto limit = target.max_gemv_rows.find(node.dtype);
-  return limit != target.max_gemv_rows.end() && node.sizes.end()[side - 2].hint() > limit->second &&
+  // Over a short depth, adding up each result's lanes takes as long as the products do.
+  const int64_t cost_of_row = depth_of(graph, node).hint() < kShortDepth ? 2 : 1;
+  return limit != target.max_gemv_rows.end() && cost_of_row * node.sizes.end()[side - 2].hint() > limit->second &&
          (weight.is<op::Input>() || weight.is<op::Result>());
 }
 

@@ -58,8 +58,8 @@ std::vector<cpu::Knobs> cpu_knobs(const Body& body) {
 
 Schedules cpu_samples(const Bundle& kernel) {
   if (is_gemv(kernel)) {
-    return {encode(cpu::GemvKnobs{4, 1, 1, 5, 7, false, 1}), encode(cpu::GemvKnobs{8, 2, 3, 16, 40, true, 1}),
-            encode(cpu::GemvKnobs{16, 4, 2, 100, 1000, true, 64})};
+    return {encode(cpu::GemvKnobs{4, 1, 1, 5, 7, 0, 1}), encode(cpu::GemvKnobs{8, 2, 3, 16, 40, 64, 1}),
+            encode(cpu::GemvKnobs{16, 4, 2, 100, 1000, 64, 64})};
   }
   if (!kernel.is_single()) return {encode(cpu::Horizontal{4, 1, false, 0}), encode(cpu::Horizontal{8, 100, true, 300})};
   Schedules schedules;

@@ -36,6 +36,13 @@ std::vector<TargetInfo::MatrixInstruction> matrix_instructions(const CpuInfo& pr
   return found;
 }
 
+/// A GEMV multiplies with float32 FMA, which keeps up with memory for about 8 rows.
+std::map<DType, int64_t> max_gemv_rows(const CpuInfo& processor) {
+  std::map<DType, int64_t> rows{{DType::Float32, 16}};
+  if (processor.has("avx512bf16")) rows[DType::BFloat16] = processor.has("amx-bf16") ? 8 : 16;
+  return rows;
+}
+
 }  // namespace
 
 bool CpuInfo::has(std::string_view feature) const {
@@ -60,6 +67,7 @@ TargetInfo describe(const CpuInfo& processor) {
           .core_cache_bytes = processor.core_cache_bytes,
           .shared_cache_bytes = processor.shared_cache_bytes,
           .matrix_instructions = matrix_instructions(processor, additions_per_second),
+          .max_gemv_rows = max_gemv_rows(processor),
           // A kernel so short that its launch counts runs on one core, so the launch is scaled as that core's work is.
           .launch_seconds = kLaunchSeconds / processor.cores,
           .bytes_per_second = kBytesPerSecond * processor.cores,

@@ -82,7 +82,7 @@ void vary_horizontal(const Bundle& kernel, const Schedule& schedule, const CpuIn
 }
 
 void vary_gemv(const Bundle& /*kernel*/, const Schedule& /*schedule*/, const CpuInfo& /*cpu*/, Neighbours& neighbours) {
-  neighbours.toggle("prefetch");
+  for (const int bytes : {0, 512, 2048}) neighbours.set("prefetch", bytes);
   neighbours.scale("width", 2, 1, 8);
   neighbours.scale("height", 2, 1, 8);
   neighbours.scale("features", 2, 16, 4096);

@@ -165,9 +165,10 @@ class GemvTask {
     return of_group.value(weight);
   }
 
-  void prefetch(const Access& load, Emitter ahead) {
-    if (!how_.prefetch || load.offset.mentions(Role::Data)) return;
-    code_.append({ins::Prefetch{load.buffer}, {}, {code_.index(ahead.at(gemv_.unrolled, 0).locate(load.offset))}});
+  void prefetch(const Access& load, const Emitter& points, int64_t bytes_ahead) {
+    if (how_.prefetch == 0 || load.offset.mentions(Role::Data)) return;
+    const Expr offset = points.at(gemv_.unrolled, 0).locate(load.offset) + bytes_ahead / gemv_.weight_bytes();
+    code_.append({ins::Prefetch{load.buffer}, {}, {code_.index(offset)}});
   }
 
   void multiply(const Tile& tile, std::span<const Reg> weights, const Expr& staged) {
@@ -177,32 +178,38 @@ class GemvTask {
     }
   }
 
-  Tile make_tile(const std::function<Reg(int row, int feature)>& initial) {
+  Tile make_tile() {
     Tile tile(how_.height);
-    for (int row = 0; row < how_.height; ++row) {
-      for (int i = 0; i < how_.width; ++i) tile[row].push_back(code_.variable(initial(row, i)));
+    for (std::vector<Reg>& row : tile) {
+      for (int i = 0; i < how_.width; ++i) row.push_back(code_.variable(zero()));
     }
     return tile;
   }
 
-  void for_each_tile(const std::function<void(const Expr& feature, const Expr& row_tile)>& visit) {
-    const auto each_row_tile = [&](const Expr& tile) {
-      code_.loop(0, row_tiles_, [&](const Expr& row_tile) { visit(tile * tile_features_, row_tile); });
-    };
-    code_.loop(0, ceil_div(used_features_, tile_features_), each_row_tile, 1, block_ / tile_features_);
+  void add_to_sums(const Expr& at, Reg value) {
+    code_.store(sums_, at, code_.apply(ScalarOp::Add, {code_.load(sums_, at), value}));
   }
 
+  Expr tile_count() const { return ceil_div(used_features_, tile_features_); }
+
+  void for_each_tile(const std::function<void(const Expr& number, const Expr& row_tile)>& visit) {
+    const auto each_row_tile = [&](const Expr& number) {
+      code_.loop(0, row_tiles_, [&](const Expr& row_tile) { visit(number, row_tile); });
+    };
+    code_.loop(0, tile_count(), each_row_tile, 1, block_ / tile_features_);
+  }
+
+  /// A tile's features lie far apart, and the next tile's follow them. So each is one long stream to the prefetchers.
   void sweep_along(size_t product, const Expr& chunk) {
-    for_each_tile([&](const Expr& feature, const Expr& row_tile) {
-      const Tile tile = make_tile([&](int, int) { return zero(); });
+    for_each_tile([&](const Expr& number, const Expr& row_tile) {
+      const Tile tile = make_tile();
       for_each_segment(chunk, [&](const Segment& segment) {
-        multiply_segment(gemv_.products[product], tile, first_feature_ + feature, row_tile, segment);
+        multiply_segment(gemv_.products[product], tile, first_feature_ + number, row_tile, segment);
       });
       for (int row = 0; row < how_.height; ++row) {
         for (int i = 0; i < how_.width; ++i) {
-          const Expr at = sum_at(product, row_tile * how_.height + row) + feature + i;
-          const Reg sum = code_.combine_lanes(ScalarOp::Add, code_.read(tile[row][i]));
-          code_.store(sums_, at, code_.apply(ScalarOp::Add, {code_.load(sums_, at), sum}));
+          add_to_sums(sum_at(product, row_tile * how_.height + row) + number + i * tile_count(),
+                      code_.combine_lanes(ScalarOp::Add, code_.read(tile[row][i])));
         }
       }
     });
@@ -217,15 +224,14 @@ class GemvTask {
     std::vector<Emitter> of_feature;
     std::vector<Reg> tables;
     for (int i = 0; i < how_.width; ++i) {
-      of_feature.push_back(gemv_.clamped(code_, of_group, gemv_.features, feature + i, how_.width));
+      of_feature.push_back(gemv_.clamped(code_, of_group, gemv_.features, feature + i * tile_count(), how_.width));
       of_feature[i].hoist();
       for (int64_t code = 0; small && code < codes_; ++code)
         tables.push_back(table_of(of_feature[i].at(gemv_.unrolled, code), *small, weight));
     }
     for_each_vector(segment, [&](const Expr& vector, Reg mask) {
       const Expr first = segment.first + vector * how_.lanes;
-      for (int i = 0; i < how_.width; ++i)
-        prefetch(product.load, of_group.at(gemv_.features, feature + how_.width + i).at(gemv_.line, first));
+      for (const Emitter& each : of_feature) prefetch(product.load, each.at(gemv_.line, first), how_.prefetch);
       for (int64_t code = 0; code < codes_; ++code) {
         std::vector<Reg> weights;
         for (int i = 0; i < how_.width; ++i) {
@@ -248,17 +254,14 @@ class GemvTask {
         const Expr steps = exact_div(segment.length, kStepsAcross)
                                ? kStepsAcross
                                : min(kStepsAcross, segment.length - round * kStepsAcross);
-        for_each_tile([&](const Expr& feature, const Expr& row_tile) {
-          const auto at = [&](int row, int i) {
-            return sum_at(product, row_tile * how_.height + row) + feature + i * how_.lanes + lane_;
-          };
-          const Tile tile = make_tile([&](int, int) { return zero(); });
+        for_each_tile([&](const Expr& number, const Expr& row_tile) {
+          const Expr feature = number * tile_features_;
+          const Tile tile = make_tile();
           multiply_steps(gemv_.products[product], tile, first_feature_ + feature, row_tile, segment,
                          round * kStepsAcross, steps);
           for (int row = 0; row < how_.height; ++row) {
-            for (int i = 0; i < how_.width; ++i)
-              code_.store(sums_, at(row, i),
-                          code_.apply(ScalarOp::Add, {code_.load(sums_, at(row, i)), code_.read(tile[row][i])}));
+            const Expr first = sum_at(product, row_tile * how_.height + row) + feature + lane_;
+            for (int i = 0; i < how_.width; ++i) add_to_sums(first + i * how_.lanes, code_.read(tile[row][i]));
           }
         });
       };
@@ -279,7 +282,7 @@ class GemvTask {
     const auto take_step = [&](const Expr& step) {
       const Expr position = segment.first + first + step;
       for (int64_t i = 0; i < tile_features_; i += kCacheLineBytes / gemv_.weight_bytes())
-        prefetch(product.load, of_group.at(gemv_.features, feature + i).at(gemv_.line, position + kStepsAcross));
+        prefetch(product.load, of_group.at(gemv_.features, feature + i).at(gemv_.line, position + kStepsAcross), 0);
       for (int64_t code = 0; code < codes_; ++code) {
         std::vector<Reg> weights;
         for (const Emitter& points : of_vector)
@@ -337,8 +340,7 @@ Lowered lower_gemv(const Bundle& kernel, const Schedule& schedule, const CpuInfo
   Lowered lowered;
   for (const Bundle::Family& family : kernel.families) {
     const Gemv gemv = find_gemv(family.body).value();
-    GemvKnobs how = lowered.launches.empty() ? first : gemv_knobs(gemv, cpu, cpu.lanes());
-    how.prefetch = first.prefetch;
+    const GemvKnobs how = lowered.launches.empty() ? first : gemv_knobs(gemv, cpu);
     const Expr blocks = ceil_div(gemv.count(gemv.features), GemvTask::block_of(gemv, how));
     const Expr tasks = gemv.count(gemv.outer) * blocks * min(gemv.count(gemv.rows), 1);
     const Expr points = gemv.body.points() * std::ssize(gemv.products);

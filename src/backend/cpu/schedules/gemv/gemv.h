@@ -14,7 +14,7 @@ namespace fusile::cpu {
 ///     x[8, 4096] @ w[1024, 4096].T      4 features by 4 rows, each a vector along the depth, added up at the end
 ///     x[8, 4096] @ w[4096, 1024]        4 vectors of features by 4 rows, for 16 steps of the depth at a time
 ///
-/// In a bundle the knobs are the first family's. The others choose their own, but for `prefetch` and `grain`.
+/// In a bundle the knobs are the first family's. The others choose their own, but for `grain`.
 struct GemvKnobs {
   static constexpr std::string_view kind = "gemv";
 
@@ -24,7 +24,7 @@ struct GemvKnobs {
   int height;
   int64_t features;  ///< of a task, which are rounded up to whole tiles and vectors
   int64_t chunk;     ///< about so much of the depth
-  bool prefetch;
+  int prefetch;      ///< the bytes ahead, or 0. Across the features, any other value fetches the next steps.
   int64_t grain;
 
   void each_knob(auto visit) {
@@ -38,7 +38,7 @@ struct GemvKnobs {
   }
 };
 
-GemvKnobs gemv_knobs(const Gemv& gemv, const CpuInfo& cpu, int lanes);
+GemvKnobs gemv_knobs(const Gemv& gemv, const CpuInfo& cpu);
 
 Offer choose_gemv(const Bundle& kernel, const CpuInfo& cpu);
 
