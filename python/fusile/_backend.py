@@ -16,6 +16,7 @@ from fusile._frontend import eager_fallback
 from fusile._frontend.attention import prefer_fused_attention
 from fusile._frontend.backward import Backward
 from fusile._frontend.decompositions import decompositions_for
+from fusile._frontend.few_rows import compile_by_rows
 from fusile._frontend.frozen_weights import Frozen
 from fusile._frontend.graph_pass import run_graph_pass
 from fusile._frontend.import_fx import compile_graph
@@ -84,7 +85,12 @@ class Backend:
 
     def build(self, module: fx.GraphModule, role: Role, options: Options, tuner: Tuner | None) -> Run:
         """What runs an ATen graph that no pass will change any more."""
-        compile_whole = functools.partial(self._compile_whole, role=role, options=options, tuner=tuner)
+
+        def compile_whole(whole: fx.GraphModule) -> Run:
+            within = functools.partial(self._compile_within, whole, role, options, tuner)
+            # A tuner holds the decisions for one program.
+            return compile_by_rows(whole.graph, within) if tuner is None and options.matmul != "aten" else within({})
+
         if role.gradients:
             backward = Backward(module, role.gradients, compile_whole)
             # Otherwise only the first call shows which of the gradients are needed.
@@ -97,12 +103,16 @@ class Backend:
             return leaving_unused_gradients_out(compile_whole(module))
         return compile_whole(module)
 
-    def _compile_whole(self, module: fx.GraphModule, role: Role, options: Options, tuner: Tuner | None) -> Run:
+    def _compile_within(
+        self, module: fx.GraphModule, role: Role, options: Options, tuner: Tuner | None, bounds: Mapping[object, int]
+    ) -> Run:
         log.debug("compiling %s", module.graph)
         start = time.perf_counter()
         verifier = Verifier(module) if options.verify else None
         try:
-            function = compile_graph(module, role, options, self._debug, tuner, verifier.watch if verifier else None)
+            function = compile_graph(
+                module, role, options, self._debug, bounds, tuner, verifier.watch if verifier else None
+            )
         except RuntimeError:
             log.error("failed to compile this graph:\n%s", module.print_readable(False, include_stride=True))
             raise

@@ -51,8 +51,7 @@ bool is_better_blocked(const Graph& graph, const Node& node, const TargetInfo& t
 }
 
 bool suits_gemv(const Graph& graph, const Node& node, const TargetInfo& target) {
-  return activations_of(graph, node) && !is_tiny(graph, node, target) &&
-         !(target.has_gemm_schedule(node.dtype) && is_better_blocked(graph, node, target));
+  return activations_of(graph, node) && !is_tiny(graph, node, target);
 }
 
 /// It names the choice in users' tuning files.

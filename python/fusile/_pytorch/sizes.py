@@ -1,7 +1,7 @@
 """The traced values of an ATen graph, and their symbolic sizes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ def is_static(tensor: torch.Tensor) -> bool:
     return _is_plain(tensor) and not symbolic_shapes.has_free_symbols(tensor)
 
 
-def example_of(value: object) -> object:
+def example_of(value: object) -> Any:
     """A symbolic number as it was in the traced call, or 2 if it depends on data. It adds no guard."""
     if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return value
@@ -37,7 +37,8 @@ class SymbolicSizes:
     _LIMIT = 2**63 - 1
     _DATA_DEPENDENT_HINT = 1024
 
-    def __init__(self) -> None:
+    def __init__(self, upper_bounds: Mapping[object, int]) -> None:
+        self._upper_bounds = upper_bounds
         self._shape_env: Any = None  # that of the symbolic integers seen so far
 
     def traced(self, value: object) -> object:
@@ -73,7 +74,7 @@ class SymbolicSizes:
         """The least value of an expression, the greatest, and a typical one."""
         bounds = self._shape_env.bound_sympy(size)
         least = int(bounds.lower) if bounds.lower > -self._LIMIT else -self._LIMIT - 1
-        most = int(bounds.upper) if bounds.upper < self._LIMIT else self._LIMIT
+        most = self._upper_bounds.get(size, int(bounds.upper) if bounds.upper < self._LIMIT else self._LIMIT)
         example = size.xreplace(self._shape_env.backed_var_to_val)
         hint = int(example) if example.is_number else self._DATA_DEPENDENT_HINT
         return least, most, min(max(hint, least), most)

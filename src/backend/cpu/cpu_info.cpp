@@ -38,7 +38,7 @@ std::vector<TargetInfo::MatrixInstruction> matrix_instructions(const CpuInfo& pr
 
 /// A GEMV multiplies with float32 FMA, which keeps up with memory for about 8 rows.
 std::map<DType, int64_t> max_gemv_rows(const CpuInfo& processor) {
-  std::map<DType, int64_t> rows{{DType::Float32, 16}};
+  std::map<DType, int64_t> rows{{DType::Float32, 32}};
   if (processor.has("avx512bf16")) rows[DType::BFloat16] = processor.has("amx-bf16") ? 8 : 16;
   return rows;
 }

@@ -14,6 +14,9 @@ constexpr int64_t kMinPieceBytes = 256;
 constexpr int64_t kLongPieceBytes = 1024;
 constexpr int64_t kMaxPieceBytes = 8192;
 constexpr int kPrefetchBytes = 512;
+/// With more rows, arithmetic takes the time. A tile's weights should then stay in the first-level cache for them all.
+constexpr int64_t kManyRows = 12;
+constexpr int64_t kTileBytes = 24 << 10;
 
 }  // namespace
 
@@ -24,8 +27,9 @@ GemvKnobs gemv_knobs(const Gemv& gemv, const CpuInfo& cpu) {
   const int64_t outer = std::max<int64_t>(gemv.count(gemv.outer).hint(), 1);
   // Three quarters of the registers hold sums, and the rest the operands.
   const int sums = cpu.vector_registers() * 3 / 4;
-  // More streams read faster, if no tables or second codes compete for the registers.
-  const int width = sums < 24 ? (rows <= 2 ? 4 : 2) : rows <= 2 && gemv.unrolled.empty() && !gemv.across ? 8 : 4;
+  int width = sums >= 24 || rows <= 2 ? 4 : 2;
+  // More streams read faster, and many rows need more use of each activation. But codes take registers too.
+  if (sums >= 24 && gemv.unrolled.empty() && !gemv.across) width = rows <= 2 ? 8 : rows > kManyRows ? 6 : 4;
   const auto height = static_cast<int>(divide_up(rows, divide_up(rows, sums / width)));
   int lanes = cpu.lanes();
   // Short groups would leave lanes idle.
@@ -36,7 +40,10 @@ GemvKnobs gemv_knobs(const Gemv& gemv, const CpuInfo& cpu) {
   const int bytes = gemv.weight_bytes();
   const int64_t block =
       gemv.across ? std::clamp(share, kMinPieceBytes / bytes, kMaxPieceBytes / bytes) : std::min(share, kMaxFeatures);
-  const int64_t chunk = keep_bytes(target) / 2 / (rows * byte_size(gemv.dtype()));
+  int64_t chunk = keep_bytes(target) / 2 / (rows * byte_size(gemv.dtype()));
+  if (rows > kManyRows) chunk = std::min(chunk, kTileBytes / width / bytes);
+  const int64_t depth = std::max<int64_t>(gemv.count(gemv.depth).hint(), 1);
+  if (depth > chunk) chunk = divide_up(depth, divide_up(depth, chunk));
   const int prefetch = gemv.across && block * bytes >= kLongPieceBytes ? 0 : kPrefetchBytes;
   return {lanes, width, height, std::clamp<int64_t>(features, 1, std::max<int64_t>(block, 1)), chunk, prefetch, kGrain};
 }
