@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <optional>
 #include "kernel/code/code.h"
+#include "support/text.h"
 
 namespace fusile::gpu {
 
@@ -18,6 +19,14 @@ struct Launch {
   int cluster = 1;  ///< consecutive blocks in each; it divides `blocks`
   /// Whether the launch supplies the shared memory, which may then be more than `kMaxSharedBytes`.
   bool has_dynamic_shared = false;
+  /// If not 0, so few blocks on a multiprocessor are enough. The compiler then spends registers on loading early.
+  int resident_blocks = 0;
+  /// Whether it has so much arithmetic on narrow values that packed_lanes.h pays.
+  bool packs_lanes = false;
+
+  std::string bounds(int block_threads) const {
+    return text("__launch_bounds__(", block_threads, resident_blocks > 0 ? text(", ", resident_blocks) : "", ") ");
+  }
 
   bool starts_early() const {
     return std::ranges::any_of(

@@ -4,13 +4,11 @@
 
 #include "backend/gpu/gpu_info.h"
 #include "backend/gpu/nvidia/intrinsics.h"
+#include "backend/gpu/packed_lanes.h"
 #include "support/error.h"
 
 namespace fusile::gpu {
 namespace {
-
-/// A GPU thread has no vector registers, so a register is one C++ name or literal for each lane.
-using Lanes = std::vector<std::string>;
 
 /// How consecutive lanes travel in one access. Elements under 32 bits share words, which is how registers hold them.
 struct Packing {
@@ -40,11 +38,12 @@ class FunctionPrinter {
         is_inline_(linkage == Linkage::Inline),
         code_(launch.code),
         dialect_(dialect),
-        registers_(code_.instructions.size()) {}
+        registers_(code_.instructions.size()),
+        packed_(code_, registers_, dialect) {}
 
   std::string print() && {
     const std::string cluster = launch_.cluster > 1 ? text("__cluster_dims__(", launch_.cluster, ", 1, 1) ") : "";
-    const std::string kernel = text("extern \"C\" __global__ void __launch_bounds__(", launch_.threads, ") ", cluster);
+    const std::string kernel = text("extern \"C\" __global__ void ", launch_.bounds(launch_.threads), cluster);
     open(text(is_inline_ ? "__device__ __forceinline__ void " : kernel, launch_.name, "(", join(parameters()), ")"));
     declare_buffers();
     for (reg_ = 0; reg_ < code_.instructions.size(); ++reg_) {
@@ -109,7 +108,13 @@ class FunctionPrinter {
   void emit(const ins::Apply& op) {
     const DType from = type_of(instruction().operands.back()).dtype;
     if (op.op == ScalarOp::Cast && is_half(dtype()) && lanes() > 1) return round_in_pairs(from);
+    packed_.follow(reg_);
+    const bool widens = op.op == ScalarOp::Cast && dtype() == DType::Float32;
     for (int lane = 0; lane < lanes(); ++lane) {
+      if (const auto quickly = widens ? packed_.widened(instruction().operands[0], lane) : std::nullopt) {
+        define(*quickly);
+        continue;
+      }
       Lanes operands;
       for (int i = 0; i < instruction().operands.size(); ++i) operands.push_back(operand(i, lane));
       define(dialect_.apply(op.op, operands, from, dtype()));
@@ -119,8 +124,9 @@ class FunctionPrinter {
   void round_in_pairs(DType from) {
     for (int lane = 0; lane < lanes(); lane += 2) {
       const std::string pair = text("w", reg_, "_", lane);
-      line("const unsigned ", pair, " = ", dialect_.round_pair(operand(0, lane), operand(0, lane + 1), from, dtype()),
-           ";");
+      const auto quickly = launch_.packs_lanes ? packed_.pair(instruction().operands[0], dtype(), lane) : std::nullopt;
+      line("const unsigned ", pair, " = ",
+           quickly ? *quickly : dialect_.round_pair(operand(0, lane), operand(0, lane + 1), from, dtype()), ";");
       define(pair);
       define(pair + " >> 16");
     }
@@ -150,6 +156,10 @@ class FunctionPrinter {
       // Unpacking under the mask would wait for the words, before the next load has started.
       line("const ", pack, " ", name, " = ", mask.size() == 1 ? text(mask[0], " ? ", words, " : ", pack, "{}") : words,
            ";");
+      const bool has_words =
+          launch_.packs_lanes && mask.size() <= 1 && is_integer(dtype()) && packing.lanes_per_word == 4;
+      for (int word = 0; has_words && word < packing.words(); ++word)
+        packed_.add_word(reg_, text(name, ".at[", word, ']'));
       for (int lane = 0; lane < packing.lanes; ++lane) {
         std::string bits = text(name, ".at[", lane / packing.lanes_per_word, "]");
         if (packing.lanes_per_word > 1) {
@@ -305,6 +315,7 @@ class FunctionPrinter {
   const Code& code_;
   Dialect& dialect_;
   std::vector<Lanes> registers_;
+  PackedLanes packed_;
   Reg reg_ = 0;
   size_t depth_ = 0;
   std::string text_;

@@ -62,6 +62,9 @@ int CodeBuilder::match_lanes(std::vector<Reg>& operands) {
 Reg CodeBuilder::apply(ScalarOp op, std::vector<Reg> operands) {
   if (op == ScalarOp::Copy) return operands[0];
   const int lanes = match_lanes(operands);
+  if (const auto* choice = std::get_if<ins::Constant>(&code_.instructions[operands[0]].op);
+      choice && op == ScalarOp::Select)
+    return operands[std::get<int64_t>(choice->value) != 0 ? 1 : 2];
   if (const Reg expanded = expander_ ? expander_(*this, op, operands) : kNoReg; expanded != kNoReg) return expanded;
   const DType dtype = is_comparison(op) ? DType::Bool : type(operands.back()).dtype;
   return share({ins::Apply{op}, {dtype, lanes}, std::move(operands)});

@@ -101,6 +101,7 @@ Reg CodeBuilder::compute(const Expr& value, DType dtype) {
 Reg CodeBuilder::less(const Expr& left, const Expr& right) {
   const Expr room = right - left - 1;
   if (known_at_most(0, room)) return kNoReg;
+  if (room.constant()) return constant(int64_t{0}, {DType::Bool});
   if (const auto lane = lane_in(room)) {
     // Dividing keeps the sign, and drops the lane when the boundary falls between vectors.
     const Expr whole_vectors = floor_div(room, lane->extent());

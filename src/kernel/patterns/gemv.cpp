@@ -178,7 +178,7 @@ std::optional<Gemv> find_gemv(const Body& body) {
     return std::ranges::all_of(product.narrow_factors, [&](TermId id) { return body.terms[id].dtype == narrow; });
   };
   if (is_half(narrow) && std::ranges::all_of(gemv.products, is_narrow)) gemv.narrow_dtype = narrow;
-  skip_exact_roundings(gemv.body);
+  fold_integers(gemv.body);
   return gemv;
 }
 

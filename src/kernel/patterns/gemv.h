@@ -26,7 +26,7 @@ struct Gemv {
     Access load;  ///< the largest that the weight is made from
   };
 
-  /// The same as was given, but with only such axes and roundings as make a difference.
+  /// The same as was given, but with only such axes and guards as make a difference.
   Body body;
   std::vector<Product> products = {};
   std::optional<DType> narrow_dtype = {};

@@ -85,6 +85,17 @@ std::optional<int> steps_after(const Body& body, const Ranges& ranges, TermId co
 
 }  // namespace
 
+void fold_integers(Body& body) {
+  const Ranges ranges = find_ranges(body);
+  for (size_t id = 0; id < ranges.size(); ++id) {
+    Term& term = body.terms[id];
+    const auto is_constant = [&](TermId operand) { return body.terms[operand].as<term::Constant>() != nullptr; };
+    const Range range = ranges[id].value_or(Range());
+    if (!is_float(term.dtype) && range.min == range.max && std::ranges::all_of(term.operands, is_constant))
+      term = {term::Constant{range.min}, term.dtype};
+  }
+}
+
 void skip_exact_roundings(Body& body) {
   const Ranges ranges = find_ranges(body);
   for (Term& term : body.terms) {

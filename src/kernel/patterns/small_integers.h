@@ -2,9 +2,12 @@
 
 #include "kernel/body/body.h"
 
-// Quantised weights are small integers at first, which makes two shortcuts exact.
+// Quantised weights are small integers at first, which makes some shortcuts exact.
 
 namespace fusile {
+
+/// Turns operations on small constants, such as the test of a shift's count, into constants.
+void fold_integers(Body& body);
 
 /// Has each widening of a 16-bit float skip the rounding to it, where that is proven to change nothing.
 void skip_exact_roundings(Body& body);

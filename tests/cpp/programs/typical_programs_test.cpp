@@ -24,6 +24,7 @@ class Builder : public GraphBuilder {
  public:
   explicit Builder(Device device) : device_(device) {}
 
+  Device device() const { return device_; }
   ValueId input(DType dtype, const Shape& sizes) {
     return GraphBuilder::input(inputs_++, dtype, device_, sizes, contiguous_strides(sizes));
   }
@@ -43,6 +44,47 @@ class Builder : public GraphBuilder {
 
 DType any_dtype(Dice& dice) {
   return dice.pick({DType::Float32, DType::BFloat16, DType::UInt8, DType::Bool, DType::Float64});
+}
+
+/// [features, depth], from codes of 8 bits or of 4, with a zero point and a scale for each group.
+ValueId quantised_weight(Builder& graph, Dice& dice, DType dtype, const Shape& groups, bool has_nibbles) {
+  using enum ScalarOp;
+  const Device device = graph.device();
+  const Shape bytes{groups[0], groups[1], groups[2], 1};
+  ValueId codes = graph.input(dice.one_in(3) ? DType::Int8 : DType::UInt8, bytes);
+  const auto with = [&](ScalarOp op, int64_t number) {
+    return graph.apply(op, {codes, graph.constant(number, graph[codes].dtype, device, bytes)});
+  };
+  if (has_nibbles) codes = graph.cat({with(And, 15), with(Shr, 4)}, 3);
+  const Shape sizes = graph[codes].sizes;
+  const ValueId zero = graph.constant(dice.one_in(2) ? 8.0 : 0.3, DType::Float32, device, sizes);
+  const ValueId wide = graph.cast(graph.cast(codes, dtype), DType::Float32);
+  const ValueId centred = graph.cast(graph.apply(dice.one_in(2) ? Sub : Add, {wide, zero}), dtype);
+  const ValueId weight = graph.cast(graph.times(centred, graph.input(dtype, {groups[0], groups[1], 1, 1})), dtype);
+  return graph.reshape(weight, {groups[0], groups[1] * groups[2] * (has_nibbles ? 2 : 1)});
+}
+
+/// A few rows, perhaps after a norm, times several weights of equal or unequal widths.
+Graph gemvs(Dice& dice, Device device) {
+  Builder graph(device);
+  const DType dtype = dice.pick({DType::Float32, DType::BFloat16, DType::Float16});
+  const int64_t rows = dice.pick({1, 1, 2, 5, 11});
+  const int64_t groups = dice.between(1, 5);
+  const int64_t length = dice.pick({16, 32, 19});
+  const bool has_nibbles = dice.one_in(2);
+  const int64_t depth = groups * length * (has_nibbles ? 2 : 1);
+  ValueId x = graph.input(dtype, {rows, depth});
+  if (dice.one_in(2))
+    x = graph.cast(graph.times(x, graph.reduce(ScalarOp::Max, graph.cast(x, DType::Float32), {1})), dtype);
+  for (int count = dice.between(1, 3); count > 0; --count) {
+    const int64_t features = dice.pick({16, 16, 37});
+    const ValueId weight =
+        dice.one_in(4)
+            ? graph.input(dtype, {depth, features})
+            : graph.permute(quantised_weight(graph, dice, dtype, {features, groups, length}, has_nibbles), {1, 0});
+    graph.output(graph.add({op::Dot{}, dtype, device, {rows, features}, {x, weight}}));
+  }
+  return std::move(graph).finish();
 }
 
 /// A permutation with a broadcast on each side of it, and an output in each layout.
@@ -163,6 +205,7 @@ TEST_P(BothTargets, BundlePiecesAndLookAlikes) { check(pieces, 12, "horizontal")
 TEST_P(BothTargets, BundleTwinsOfEverySchedule) { check(duplicate_outputs, 48, "horizontal"); }
 
 TEST_P(BothTargets, TotalColumnsInThePassOverRows) { check(rows_and_columns, 24, "reduction"); }
+TEST_P(BothTargets, MultiplyFewRowsByQuantisedWeights) { check(gemvs, 30, "gemv"); }
 TEST_P(BothTargets, SumSoftmaxOnline) { check(softmax, 18, "reduction"); }
 
 TEST_P(BothTargets, ScheduleColumnSumsOfAnEmptyBatch) {
@@ -209,6 +252,7 @@ TEST(TilesAndBundles, CompileForEveryArchitecture) {
     for (int seed = 0; seed < 4; ++seed) {
       Dice dice(architecture + seed);
       EXPECT_NO_THROW(CheckedProgram((seed % 2 == 0 ? pieces : permutation)(dice, {Device::Kind::Cuda}), target));
+      EXPECT_NO_THROW(CheckedProgram(gemvs(dice, {Device::Kind::Cuda}), with_random_schedules(target, seed)));
     }
   }
 }

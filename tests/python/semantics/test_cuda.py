@@ -177,7 +177,7 @@ def odd_gradients(x, up, bias, down):
 
 
 @pytest.mark.parametrize("fn", [odd_linear_layers, odd_gradients])
-@pytest.mark.parametrize(("rows", "is_padded"), [(8191, True), (16, False)])
+@pytest.mark.parametrize(("rows", "is_padded"), [(8191, True), (40, False)])
 def test_large_products_are_padded_and_keep_eagers_values_and_strides(fn, rows, is_padded, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSILE_DUMP", str(tmp_path))
     # Sums of these are exact in any order.

@@ -252,11 +252,6 @@ std::string Dialect::cast(const std::string& value, DType from, DType to) {
   }
   if (is_half(to)) return round_pair(value, "0", from, to);
   if (to == DType::Bool) return text(value, " != 0");
-  // The conversion unit is several times slower than memory for bytes, so they are put into a float's low bits.
-  if (to == DType::Float32 && from == DType::UInt8)
-    return text("(__uint_as_float(0x4b000000u | ", value, ") - 0x1p23f)");
-  if (to == DType::Float32 && from == DType::Int8)
-    return text("(__uint_as_float(0x4b400000 + ", value, ") - 0x1.8p23f)");
   return text("(", register_type(to), ")", value);
 }
 
@@ -265,6 +260,21 @@ std::string Dialect::round_pair(const std::string& low, const std::string& high,
   need(brain ? kRoundBFloat16 : kRoundFloat16);
   return text(brain ? "round_bfloat16(" : "round_float16(", cast(low, from, DType::Float32), ", ",
               cast(high, from, DType::Float32), ")");
+}
+
+std::string Dialect::fma_pair(DType dtype, const std::string& a, const std::string& b, const std::string& c) {
+  const auto in_float32 = [&](const char* shift) {
+    const auto half = [&](char name) {
+      return cast(text("(unsigned short)(", name, shift, ')'), dtype, DType::Float32);
+    };
+    return text("fmaf(", half('a'), ", ", half('b'), ", ", half('c'), ')');
+  };
+  const std::string slowly = round_pair(in_float32(""), in_float32(" >> 16"), DType::Float32, dtype);
+  need(text("__device__ inline unsigned fma_", dtype,
+            "(unsigned a, unsigned b, unsigned c) {\n#if __CUDA_ARCH__ >= 800\n", "  asm(\"fma.rn.", dtype,
+            R"(x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));)", "\n  return a;\n#else\n  return ", slowly,
+            ";\n#endif\n}\n"));
+  return text("fma_", dtype, '(', a, ", ", b, ", ", c, ')');
 }
 
 std::string Dialect::float_operation(ScalarOp op, std::span<const std::string> operands, DType dtype) {

@@ -12,7 +12,7 @@
 #define __noinline__
 #define __forceinline__ inline
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __cluster_dims__(x, y, z)
 #define blockIdx (Coordinate{current->block})
 #define threadIdx (Coordinate{current->number})
@@ -59,6 +59,13 @@ static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x
 static float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 static long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 static double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
+
+static unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+  const unsigned long long bytes = low | static_cast<unsigned long long>(high) << 32;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (choices >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
 
 // The generated source has these two only as PTX.
 static float rough_exp(float x) { return exp2f(x * 1.44269504F); }

@@ -339,7 +339,8 @@ Lowered lower_gemv(const Bundle& kernel, const Schedule& schedule, const CpuInfo
   const auto first = decode<GemvKnobs>(schedule);
   Lowered lowered;
   for (const Bundle::Family& family : kernel.families) {
-    const Gemv gemv = find_gemv(family.body).value();
+    Gemv gemv = find_gemv(family.body).value();
+    skip_exact_roundings(gemv.body);
     const GemvKnobs how = lowered.launches.empty() ? first : gemv_knobs(gemv, cpu);
     const Expr blocks = ceil_div(gemv.count(gemv.features), GemvTask::block_of(gemv, how));
     const Expr tasks = gemv.count(gemv.outer) * blocks * min(gemv.count(gemv.rows), 1);

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "backend/gpu/schedules/reduction/thread_group.h"
+#include "kernel/patterns/small_integers.h"
 #include "support/text.h"
 
 namespace fusile::gpu {
@@ -27,6 +28,7 @@ struct Layout {
   Layout(const Gemv& gemv, const GemvKnobs& knobs, const GpuInfo& gpu) : how(knobs) {
     how.mma &= gemv.narrow_dtype && gpu.architecture >= 80;
     how.early &= gpu.starts_kernels_early;
+    how.resident = std::clamp(gpu.threads_per_multiprocessor / threads(), 1, how.resident);
     features_of_thread = gemv.across ? how.lanes : 2 * how.tiles;
     codes = static_cast<int>(gemv.count(gemv.unrolled).hint());
     depth_lanes = gemv.across ? static_cast<int>(std::bit_ceil<unsigned>(divide_up(4, codes))) : how.lanes;
@@ -84,6 +86,7 @@ class GemvBlock {
     code_.loop(0, trips, [&](const Expr& trip) {
       std::vector<Unit> units;
       for (int i = 0; i < how_.unroll; ++i) units.push_back(load_unit(trip * per_trip + warp_ * how_.unroll + i, true));
+      for (int i = 0; how_.prefetch && i < how_.unroll; ++i) prefetch((trip + 1) * per_trip + warp_ * how_.unroll + i);
       for (Unit& unit : units) multiply(unit);
     });
     const Expr rest = ceil_div(pieces_, kQuarters) - trips * per_trip;
@@ -363,7 +366,7 @@ Lowered lower_gemv(const Bundle& kernel, const Schedule& schedule, const GpuInfo
   Lowered lowered;
   if (!kernel.is_single()) lowered.dispatch = {kWarpThreads * first.split * first.teams, first.table_words, false};
   for (const Bundle::Family& family : kernel.families) {
-    const Gemv gemv = find_gemv(family.body).value();
+    Gemv gemv = find_gemv(family.body).value();
     GemvKnobs how = lowered.launches.empty() ? first : gemv_knobs(gemv, gpu, first.split * first.teams);
     how.early = first.early;
     Layout layout(gemv, how, gpu);
@@ -371,11 +374,13 @@ Lowered lower_gemv(const Bundle& kernel, const Schedule& schedule, const GpuInfo
       std::tie(how.lanes, how.tiles, how.mma) = std::tuple(2, 1, false);
       layout = Layout(gemv, how, gpu);
     }
+    if (!layout.how.mma) skip_exact_roundings(gemv.body);
     CodeBuilder code(signature_of(gemv.body, family.assumptions));
     GemvBlock block(gemv, layout, code);
     block.emit();
     const std::string name = lowered.dispatch ? text("family", lowered.launches.size()) : "fusile_gemv";
-    lowered.launches.push_back({name, std::move(code).finish(), block.blocks(), layout.threads(), 1, true});
+    lowered.launches.push_back(
+        {name, std::move(code).finish(), block.blocks(), layout.threads(), 1, true, layout.how.resident, true});
     if (lowered.dispatch) lowered.dispatch->units.push_back(block.blocks());
   }
   return lowered;

@@ -29,6 +29,8 @@ struct GemvKnobs {
   bool mma;    ///< where the dtypes allow it; otherwise each thread multiplies by all rows, with FMA
   bool early;  ///< the kernel starts, and prefetches, while the one before it finishes
   int table_words;
+  int resident = 1;       ///< the blocks that a multiprocessor must have registers for
+  bool prefetch = false;  ///< each trip of the loop asks for the next one's weights
 
   void each_knob(auto visit) {
     visit("lanes", lanes);
@@ -40,6 +42,8 @@ struct GemvKnobs {
     visit("mma", mma);
     visit("early", early);
     visit("table_words", table_words);
+    visit("resident", resident);
+    visit("prefetch", prefetch);
   }
 };
 

@@ -25,7 +25,7 @@ std::string print_dispatcher(const std::string& name, std::span<const Launch> fa
                              bool interleaved) {
   const int cluster = families[0].cluster;
   std::string source = text("\nstruct Table { union { void* pointer; long long number; } at[", words, "]; };\n",
-                            "extern \"C\" __global__ void __launch_bounds__(", threads, ") ",
+                            "extern \"C\" __global__ void ", families[0].bounds(threads),
                             cluster > 1 ? text("__cluster_dims__(", cluster, ", 1, 1) ") : "", name,
                             "(const __grid_constant__ Table table) {\n");
   if (interleaved) {
