@@ -75,6 +75,7 @@ fuzz: .venv/.has-build
 bench: .venv/.has-dev .venv/.has-bench install
 	.venv/bin/python benchmarks/measure.py kernels --device $(DEVICE)
 	.venv/bin/python benchmarks/measure.py models --device $(DEVICE) --backends fusile inductor aot_eager
+	.venv/bin/python benchmarks/measure.py products --device $(DEVICE) --only 'row_*' --dtype bfloat16
 	.venv/bin/python benchmarks/operators.py --device $(DEVICE)
 	.venv/bin/python benchmarks/permutations.py --device $(DEVICE)
 	.venv/bin/python benchmarks/widths.py --device $(DEVICE) --plot build/widths.png

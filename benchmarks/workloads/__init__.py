@@ -8,11 +8,12 @@ import importlib
 import inspect
 
 
-def select(suite, globs=("*",)):
+def select(suite, globs=("*",), device="cpu"):
     """The public functions of the module `suite` whose names match one of `globs`, by name."""
     module = importlib.import_module(f"{__name__}.{suite}")
     return {
         name: value
         for name, value in vars(module).items()
         if inspect.isfunction(value) and name[0] != "_" and any(fnmatch.fnmatch(name, glob) for glob in globs)
+        if getattr(value, "device", device) == device
     }

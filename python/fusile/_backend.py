@@ -111,7 +111,7 @@ class Backend:
         verifier = Verifier(module) if options.verify else None
         try:
             function = compile_graph(
-                module, role, options, self._debug, bounds, tuner, verifier.watch if verifier else None
+                module, role, options, self._debug, tuner, verifier.watch if verifier else None, bounds
             )
         except RuntimeError:
             log.error("failed to compile this graph:\n%s", module.print_readable(False, include_stride=True))

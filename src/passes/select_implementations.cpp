@@ -11,7 +11,8 @@ namespace {
 
 /// Fewer multiply-adds than this take a library about as long as calling it does, and are not worth compiling.
 constexpr int64_t kMinMultiplyAdds = 1 << 15;
-constexpr int64_t kShortDepth = 256;
+/// Adding up the lanes of one result of a GEMV takes as long as so much of its depth.
+constexpr int64_t kDepthOfFinalSum = 128;
 
 /// A convolution that is a matrix product over the channels.
 bool has_one_tap(const Graph& graph, const Node& node) {
@@ -39,19 +40,29 @@ bool is_tiny(const Graph& graph, const Node& node, const TargetInfo& target) {
          known_at_most(element_count(node.sizes) * depth_of(graph, node), target.max_plain_multiply_adds);
 }
 
+/// Whether the value is computed from a narrower one, as a quantised weight is.
+bool is_expanded(const Graph& graph, ValueId value) {
+  const auto bytes_under = [&](ValueId id) { return graph[base_of(graph, id)].hinted_bytes(); };
+  for (ValueId source = base_of(graph, value); bytes_under(source) >= bytes_under(value);) {
+    const Node& node = graph[source];
+    if (!node.is<op::Apply>() && !node.is<op::Gather>() && !node.is<op::Cat>()) return false;
+    source = base_of(graph, *std::ranges::max_element(node.operands, {}, bytes_under));
+  }
+  return true;
+}
+
 /// For a node of a GEMV's shape: whether it has so many rows that arithmetic takes the time, and no weight to expand.
 bool is_better_blocked(const Graph& graph, const Node& node, const TargetInfo& target) {
   const int side = activations_of(graph, node).value();
-  const Node& weight = graph[base_of(graph, node.operands[1 - side])];
   const auto limit = target.max_gemv_rows.find(node.dtype);
-  // Over a short depth, adding up each result's lanes takes as long as the products do.
-  const int64_t cost_of_row = depth_of(graph, node).hint() < kShortDepth ? 2 : 1;
+  const int64_t cost_of_row = 1 + kDepthOfFinalSum / depth_of(graph, node).hint();
   return limit != target.max_gemv_rows.end() && cost_of_row * node.sizes.end()[side - 2].hint() > limit->second &&
-         (weight.is<op::Input>() || weight.is<op::Result>());
+         !is_expanded(graph, node.operands[1 - side]);
 }
 
 bool suits_gemv(const Graph& graph, const Node& node, const TargetInfo& target) {
-  return activations_of(graph, node) && !is_tiny(graph, node, target);
+  if (!activations_of(graph, node) || is_tiny(graph, node, target)) return false;
+  return !target.has_gemm_schedule(node.dtype) || !is_better_blocked(graph, node, target);
 }
 
 /// It names the choice in users' tuning files.

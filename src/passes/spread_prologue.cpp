@@ -19,14 +19,23 @@ constexpr int kMaxWorkPerElement = 32;
 PrologueSpreader::PrologueSpreader(const Graph& graph, const std::vector<bool>& is_gemv)
     : graph_(graph), is_prologue_(graph.size()) {
   const std::vector<int> uses = count_uses(graph);
-  std::vector<int> uses_in_prologues(graph.size());
+  std::vector<int> uses_in_prologue(graph.size());
+  // A value that feeds different activations, as a residual stream does, belongs to neither.
+  std::vector<ValueId> owners(graph.size(), -1);
+  const auto claim = [&](ValueId value, ValueId owner) {
+    if (owners[value] < 0) owners[value] = owner;
+    if (owners[value] == owner) ++uses_in_prologue[value];
+  };
   for (ValueId value = graph.size() - 1; value >= 0; --value) {
     const Node& node = graph[value];
     if (uses[value] == 0) continue;
-    if (is_gemv[value]) ++uses_in_prologues[node.operands[activations_of(graph, node).value()]];
+    if (is_gemv[value]) {
+      const ValueId activations = node.operands[activations_of(graph, node).value()];
+      claim(activations, base_of(graph, activations));
+    }
     const bool is_step = node.is<op::Apply>() || node.is<op::View>() || node.is<op::Reduce>();
-    is_prologue_[value] = is_step && uses_in_prologues[value] == uses[value];
-    for (const ValueId operand : node.operands) uses_in_prologues[operand] += is_prologue_[value] ? 1 : 0;
+    is_prologue_[value] = is_step && uses_in_prologue[value] == uses[value];
+    for (size_t k = 0; is_prologue_[value] && k < node.operands.size(); ++k) claim(node.operands[k], owners[value]);
   }
 }
 

@@ -25,7 +25,7 @@ class PrologueSpreader {
   ValueId copy(Rewriter& out, ValueId value, const Shape& sizes, const Shape& map);
 
   const Graph& graph_;
-  /// By value: whether it is a step that nothing needs but the activations of GEMVs.
+  /// By value: whether it is a step that nothing needs but one tensor of activations, which only GEMVs read.
   std::vector<bool> is_prologue_;
   std::map<std::string, ValueId> copies_;
 };

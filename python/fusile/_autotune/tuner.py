@@ -28,12 +28,12 @@ class Tuner:
         self._seconds, self._log_path = options.search_seconds, options.tuning_log
         self._file = None if options.tuning_file is None else TuningFile(options.tuning_file)
 
-    def decide(self, graph: str, hardware: str, search: Search, apply_whole: Callable[..., bool]) -> list[Decision]:
+    def decide(self, graph: str, hardware: str, search: Search, mostly_apply: Callable[..., bool]) -> list[Decision]:
         decisions = decisions_on(hardware, self.decided)
         if decisions is None and self._file is not None:
             decisions = decisions_on(hardware, self._file.decisions_for(graph))
             if decisions is None:
-                decisions = next(filter(apply_whole, self._file.older_decisions(hardware)), None)
+                decisions = next(filter(mostly_apply, self._file.older_decisions(hardware)), None)
         self.decided[hardware] = self._search_once(graph, hardware, search) if decisions is None else decisions
         return self.decided[hardware]
 

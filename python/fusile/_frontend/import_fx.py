@@ -64,13 +64,13 @@ def compile_graph(
     role: Role,
     options: Options,
     debug: Debug,
-    bounds: Mapping[object, int],
     tuner: Tuner | None = None,
     watch: Callable[[Importer, dict[fx.Node, Any]], None] | None = None,
+    bounds: Mapping[object, int] | None = None,
 ) -> Function:
     """Reports know a node by its position in the graph. `watch` sees what each became, before that is compiled."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    sizes = SymbolicSizes(bounds)
+    sizes = SymbolicSizes(bounds or {})
     inputs = [sizes.traced(node.meta.get("val", ...)) for node in placeholders]
     importer = Importer(sizes.describe, inputs)
     values: dict[fx.Node, Any] = dict(zip(placeholders, importer.inputs, strict=True))

@@ -53,7 +53,7 @@ TargetInfo describe(const GpuInfo& gpu) {
           .shared_cache_bytes = gpu.cache_bytes,
           .matrix_instructions = matrix_instructions(gpu, cycles_per_second),
           .max_plain_multiply_adds = kMaxPlainMultiplyAdds,
-          .max_gemv_rows = {{DType::Float16, 16}, {DType::BFloat16, 16}, {DType::Float32, 8}},
+          .max_gemv_rows = {{DType::Float16, 16}, {DType::BFloat16, 16}, {DType::Float32, 16}},
           .launch_seconds = kLaunchSeconds,
           .bytes_per_second = gpu.bytes_per_second,
           .additions_per_second = cycles_per_second * kAdditionsPerCycle,

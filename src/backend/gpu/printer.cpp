@@ -234,7 +234,7 @@ class FunctionPrinter {
     if (!mask.empty()) close();
   }
 
-  void emit(const ins::Prefetch& op) { line(dialect_.prefetch(text("b", op.buffer, " + ", operand(0)))); }
+  void emit(const ins::Prefetch& /*op*/) {}
   void emit(const ins::AwaitLaunch& /*op*/) { line(dialect_.await_launch()); }
   static void emit(const ins::Lookup& /*op*/) { FUSILE_FAIL("a CPU instruction in a GPU kernel"); }
 

@@ -4,7 +4,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include "autotune/autotune.h"
 #include "frontend/torch/host/host.h"
 #include "fuse/cost.h"
@@ -94,15 +93,14 @@ Planner plan_with(nb::handle tuner, Interruption interruption) {
       }
       return as_records(decisions);
     };
-    const auto apply_whole = [&](nb::handle records) {
+    const auto mostly_apply = [&](nb::handle records) {
       const Decisions decisions = from_records(records);
       const nb::gil_scoped_release without_gil;
       const CompileOptions quietly{options.targets, [] {}, options.matmul, false};
-      return std::ranges::any_of(graph.nodes, &Node::is<op::Dot>) &&
-             autotune::replay(graph, quietly, decisions, model).unapplied.empty();
+      return 2 * autotune::replay(graph, quietly, decisions, model).unapplied.size() < decisions.size();
     };
-    const Decisions decisions =
-        from_records(tuner.attr("decide")(identity, hardware, nb::cpp_function(search), nb::cpp_function(apply_whole)));
+    const Decisions decisions = from_records(
+        tuner.attr("decide")(identity, hardware, nb::cpp_function(search), nb::cpp_function(mostly_apply)));
 
     autotune::Replay replay = [&] {
       const nb::gil_scoped_release without_gil;

@@ -151,6 +151,12 @@ def test_a_gated_block_is_two_kernels(norm, linear, rows, dtype, seed, device):
         assert schedules_of(model, x) == ["gemv", "gemv"]
 
 
+def test_each_block_of_a_residual_stream_is_two_kernels(device):
+    blocks = [GatedBlock(nn.RMSNorm, nn.Linear) for _ in range(6)]
+    model = nn.Sequential(*blocks, nn.RMSNorm(512), nn.Linear(512, 1000)).to(device, torch.bfloat16)
+    assert schedules_of(model, torch.randn(1, 512, device=device).bfloat16()) == ["gemv"] * 13
+
+
 def test_products_of_one_operand_share_a_launch_whatever_their_widths(device):
     norm, layers = nn.RMSNorm(1024).to(device), [nn.Linear(1024, n).to(device) for n in (1024, 256, 256)]
 

@@ -63,13 +63,13 @@ def test_one_kernel_serves_all_sizes():
         assert torch.equal(compiled(x, w, b), F.linear(x, w, b).relu() @ w)
 
 
-@pytest.mark.parametrize(("rows", "schedule"), [(1, "reduction"), (40, "matmul")])
-def test_the_bias_activation_and_residual_share_its_kernel(rows, schedule):
+@pytest.mark.parametrize(("rows", "schedules"), [(1, ["gemv"]), (40, ["pointwise", "matmul"])])
+def test_the_bias_activation_and_residual_share_its_kernel(rows, schedules):
     def layer(x, weight, bias):
         return x + F.gelu(F.linear(x * 2, weight, bias))
 
     report = fusile.explain(layer, integers(rows, 256), integers(256, 256), integers(256), options=GENERATED)
-    assert [kernel.schedule for kernel in report.kernels] == ["pointwise", schedule]
+    assert [kernel.schedule for kernel in report.kernels] == schedules
     assert report.fallbacks == []
 
 

@@ -97,8 +97,7 @@ __device__ inline float rough_sigmoid(float x) {
 #endif
 )";
 
-constexpr const char* kLaunches = R"(#ifdef __CUDA_ARCH__
-__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
+constexpr const char* kAwaitLaunch = R"(#ifdef __CUDA_ARCH__
 __device__ inline void await_launch() { asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory"); }
 #endif
 )";
@@ -354,13 +353,8 @@ std::string Dialect::combine_atomically(ScalarOp op, const std::string& element,
               combined, ")) != seen;) seen = found;");
 }
 
-std::string Dialect::prefetch(const std::string& address) {
-  need(kLaunches);
-  return text("prefetch(", address, ");");
-}
-
 std::string Dialect::await_launch() {
-  need(kLaunches);
+  need(kAwaitLaunch);
   return "await_launch();";
 }
 

@@ -30,7 +30,6 @@ class Dialect {
   /// A statement that combines `value` into the lvalue `element`, which other threads may be updating too.
   std::string combine_atomically(ScalarOp op, const std::string& element, const std::string& value, DType dtype);
   /// Statements for the instructions of those names. `mma` takes four float lvalues, and then PTX's A and B as words.
-  std::string prefetch(const std::string& address);
   std::string await_launch();
   std::string mma(DType dtype, std::span<const std::string> arguments);
   /// A statement that stops the kernel with a device-side assertion.

@@ -74,7 +74,6 @@ void vary_gemv(const Bundle& /*kernel*/, const Schedule& schedule, const GpuInfo
   neighbours.scale("split", 2, 1, kMaxBlockThreads / kWarpThreads / how.teams);
   neighbours.scale("teams", 2, 1, kMaxBlockThreads / kWarpThreads / how.split);
   neighbours.scale("resident", 2, 1, 4);
-  neighbours.toggle("prefetch");
   neighbours.scale("tiles", 2, 1, 4);
   neighbours.scale("lanes", 2, 2, kWidestAccess);
 }

@@ -139,7 +139,6 @@ struct Shuffle : std::suspend_always {
 };
 
 // Kernels run one at a time.
-static void prefetch(const void*) {}
 static void await_launch() {}
 
 /// What each thread brings to `mma.sync`. A thread may be one product ahead of others that have yet to read its words.

@@ -10,8 +10,6 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kMaxWarps = 32;
-/// What a multiprocessor should be waiting for, to cover the latency of memory.
-constexpr int64_t kBytesPerMultiprocessor = 64 << 10;
 /// More weights than this in one trip of the loop take NVRTC long, and spill.
 constexpr int64_t kMaxWeightsPerTrip = 128;
 
@@ -31,7 +29,7 @@ GemvKnobs gemv_knobs(const Gemv& gemv, const GpuInfo& gpu, std::optional<int> wa
   } else {
     while (how.lanes > 2 && known_at_most(gemv.count(gemv.line), how.lanes / 2)) how.lanes /= 2;
     // Each warp reads the activations for itself, so more rows need more features to pay for that.
-    if (rows * products > 8 && products == 1 && features >= int64_t{24} * gpu.multiprocessors) how.tiles = 2;
+    if (rows > 8 && products == 1 && features >= int64_t{24} * gpu.multiprocessors) how.tiles = 2;
   }
   const int64_t of_thread = gemv.across ? how.lanes : 2 * how.tiles;
   const int64_t depth_of_thread = gemv.across ? std::max<int64_t>(4, codes) : how.lanes * codes;
@@ -40,13 +38,24 @@ GemvKnobs gemv_knobs(const Gemv& gemv, const GpuInfo& gpu, std::optional<int> wa
   how.unroll =
       static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(kMaxWeightsPerTrip / weights_per_unit, 1, 4)));
 
-  const int64_t warp_bytes = kWarpThreads * how.unroll * weights_per_unit / codes * gemv.weight_bytes();
-  const int64_t wanted = kBytesPerMultiprocessor * gpu.multiprocessors / warp_bytes;
+  // With few registers for sums, more blocks hide the latency better than longer trips do.
+  const bool is_light = how.mma && !gemv.across && rows <= 8;
+  if (is_light) how.unroll = std::min(how.unroll, products == 1 ? 2 : 1);
+
+  // If all blocks are resident at once, they had better fill the multiprocessors, or some would get more than others.
   const int64_t teams = divide_up(std::max<int64_t>(features, 1), 8 * of_thread);
-  const int most = warps.value_or(gemv.across ? kMaxWarps : 2 * kWarps);
-  how.split = std::min(power_of_two(std::max<int64_t>(wanted / teams, kWarps), most), power_of_two(units, most));
+  const int64_t wanted = teams > 2 * gpu.multiprocessors ? kWarps
+                         : teams > gpu.multiprocessors   ? 2 * kWarps
+                                                         : kMaxWarps;
+  const int most = warps.value_or(gemv.across && rows <= 8 ? kMaxWarps : 2 * kWarps);
+  how.split = std::min(power_of_two(wanted, most), power_of_two(divide_up(units, 2), most));
   while (how.unroll > 1 && how.unroll * how.split > units) how.unroll /= 2;
   how.teams = std::max(warps.value_or(kWarps / 2) / how.split, 1);
+  if (how.split * how.teams <= kWarps) {
+    how.resident = is_light ? 3 : 2;
+  } else {
+    how.resident = teams > gpu.multiprocessors && rows <= 8 ? 2 : 1;
+  }
   return how;
 }
 

@@ -75,10 +75,7 @@ class GemvBlock {
   Expr blocks() const { return element_count(grid_); }
 
   void emit() {
-    if (how_.early) {
-      for (int i = 0; i < how_.unroll; ++i) prefetch(warp_ * how_.unroll + i);
-      code_.append({ins::AwaitLaunch{}});
-    }
+    if (how_.early) code_.append({ins::AwaitLaunch{}});
     for (const std::vector<TermId>& pass : gemv_.norms) emit_norms(pass);
     place_thread();
     const int64_t per_trip = int64_t{how_.split} * how_.unroll;
@@ -86,7 +83,6 @@ class GemvBlock {
     code_.loop(0, trips, [&](const Expr& trip) {
       std::vector<Unit> units;
       for (int i = 0; i < how_.unroll; ++i) units.push_back(load_unit(trip * per_trip + warp_ * how_.unroll + i, true));
-      for (int i = 0; how_.prefetch && i < how_.unroll; ++i) prefetch((trip + 1) * per_trip + warp_ * how_.unroll + i);
       for (Unit& unit : units) multiply(unit);
     });
     const Expr rest = ceil_div(pieces_, kQuarters) - trips * per_trip;
@@ -126,23 +122,6 @@ class GemvBlock {
     Emitter result = gemv_.clamped(code_, outer_, gemv_.rows, block_[2] * how_.rows + within, how_.rows);
     for (const auto& [norm, buffer] : totals_) result.bind(norm, code_.load(buffer, rows_ == 1 ? 0 : within));
     return result;
-  }
-
-  /// A hint never reads stale data, so it may come before the wait, whoever writes the weight.
-  void prefetch(const Expr& unit) {
-    const auto [group, piece] =
-        divide(min(unit * kQuarters + quarter_, pieces_ - 1), ceil_div(line_, layout_.depth_lanes));
-    const Emitter of_group = outer_.at(gemv_.groups, group).at(gemv_.unrolled, 0);
-    for (const Gemv::Product& product : gemv_.products) {
-      const int count = gemv_.across ? layout_.depth_lanes : layout_.features_of_thread;
-      for (int i = 0; i < count && !product.load.offset.mentions(Role::Data); ++i) {
-        const Expr feature = first_feature() + feature_of(gemv_.across ? 0 : i);
-        const Expr position = min(piece * layout_.depth_lanes + (gemv_.across ? i : 0), line_ - 1);
-        Emitter points =
-            gemv_.clamped(code_, of_group, gemv_.features, feature, layout_.features()).at(gemv_.line, position);
-        code_.append({ins::Prefetch{product.load.buffer}, {}, {code_.index(points.locate(product.load.offset))}});
-      }
-    }
   }
 
   /// The block's threads form a team for each row.

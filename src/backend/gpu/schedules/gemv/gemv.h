@@ -27,10 +27,9 @@ struct GemvKnobs {
   int tiles;   ///< of 16 features, for a warp; across the features, `lanes` decides that
   int rows;    ///< of a block
   bool mma;    ///< where the dtypes allow it; otherwise each thread multiplies by all rows, with FMA
-  bool early;  ///< the kernel starts, and prefetches, while the one before it finishes
+  bool early;  ///< the kernel is launched while the one before it runs, and waits for that
   int table_words;
-  int resident = 1;       ///< the blocks that a multiprocessor must have registers for
-  bool prefetch = false;  ///< each trip of the loop asks for the next one's weights
+  int resident = 1;  ///< the blocks that a multiprocessor must have registers for
 
   void each_knob(auto visit) {
     visit("lanes", lanes);
@@ -43,7 +42,6 @@ struct GemvKnobs {
     visit("early", early);
     visit("table_words", table_words);
     visit("resident", resident);
-    visit("prefetch", prefetch);
   }
 };
 
