@@ -18,6 +18,19 @@ constexpr double kTiledShare = 0.9;
 /// Arithmetic mostly hides behind memory traffic, or the reverse. This much of the lesser still shows.
 constexpr double kExposedShare = 0.25;
 
+/// Each entry of the batch computes the weight again, even if they all share it.
+double gemv_work(const Gemv& gemv) {
+  const std::vector<bool> is_weight = gemv.weight_terms();
+  double work = total_work(gemv.body);
+  for (size_t id = 0; id < is_weight.size(); ++id) {
+    const Term& term = gemv.body.terms[id];
+    AxisSet axes = term.axes;
+    for (const int axis : gemv.outer) axes |= AxisSet{1} << axis;
+    if (is_weight[id]) work += work_of(term) * (point_count(gemv.body, axes) - point_count(gemv.body, term.axes));
+  }
+  return work;
+}
+
 }  // namespace
 
 double distinct_bytes(const Body& body) {
@@ -31,7 +44,7 @@ double distinct_bytes(const Body& body) {
 }
 
 Features features_of(const Body& body) {
-  if (const std::optional<Gemv> gemv = find_gemv(body)) return {distinct_bytes(body), 0, 0, total_work(gemv->body)};
+  if (const std::optional<Gemv> gemv = find_gemv(body)) return {distinct_bytes(body), 0, 0, gemv_work(*gemv)};
   // A matrix product packs its factors, and then walks its results.
   const std::optional<Gemm> gemm = find_gemm(body);
   const std::vector<int> order =

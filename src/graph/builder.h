@@ -64,6 +64,10 @@ class GraphBuilder {
   ValueId reinterpret(ValueId value, DType dtype, Shape sizes, op::Reinterpret how);
 
   ValueId call(op::Call call, std::vector<ValueId> operands);
+  /// Gives a Call its region.
+  void define_as(ValueId call, std::shared_ptr<const Graph> region) {
+    graph_.nodes[call].regions = {std::move(region)};
+  }
   ValueId result(ValueId call, DType dtype, Device device, Shape sizes, op::Result which);
 
   /// A node as it is, but for what the passes rely on: no view of a view, and copies before updates. It is not shared.

@@ -132,7 +132,8 @@ struct Dot {
 /// Opaque; Result nodes are the region's outputs.
 struct Hoisted {};
 
-/// An operator that the host runs. Its own dtype is Opaque; Result nodes are what it returns.
+/// An operator that the host runs. Its own dtype is Opaque; Result nodes are what it returns. A quantised product has a
+/// region around a Dot, which computes its one result from its operands, until `select_implementations` has chosen.
 struct Call {
   std::string name;
   std::shared_ptr<const LibraryCall> callee;

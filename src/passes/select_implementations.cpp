@@ -2,6 +2,7 @@
 
 #include "graph/dot.h"
 #include "graph/gemv.h"
+#include "graph/rewrite.h"
 #include "passes/passes.h"
 #include "support/hash.h"
 #include "support/text.h"
@@ -13,6 +14,7 @@ namespace {
 constexpr int64_t kMinMultiplyAdds = 1 << 15;
 /// Adding up the lanes of one result of a GEMV takes as long as so much of its depth.
 constexpr int64_t kDepthOfFinalSum = 128;
+constexpr int64_t kCostOfGathering = 4;
 
 /// A convolution that is a matrix product over the channels.
 bool has_one_tap(const Graph& graph, const Node& node) {
@@ -40,22 +42,20 @@ bool is_tiny(const Graph& graph, const Node& node, const TargetInfo& target) {
          known_at_most(element_count(node.sizes) * depth_of(graph, node), target.max_plain_multiply_adds);
 }
 
-/// Whether the value is computed from a narrower one, as a quantised weight is.
-bool is_expanded(const Graph& graph, ValueId value) {
-  const auto bytes_under = [&](ValueId id) { return graph[base_of(graph, id)].hinted_bytes(); };
-  for (ValueId source = base_of(graph, value); bytes_under(source) >= bytes_under(value);) {
-    const Node& node = graph[source];
-    if (!node.is<op::Apply>() && !node.is<op::Gather>() && !node.is<op::Cat>()) return false;
-    source = base_of(graph, *std::ranges::max_element(node.operands, {}, bytes_under));
-  }
-  return true;
+/// Whether the value is read through indices or through a view that has no strides, as after `roll`.
+bool is_gathered(const Graph& graph, ValueId value) {
+  const Node& base = graph[base_of(graph, value)];
+  const auto* view = graph[value].as<op::View>();
+  const Shape index = index_variables(Role::Dim, graph[value].sizes);
+  return base.is<op::Gather>() || (view != nullptr && !as_strided(flatten_index(view->map, base.sizes), index));
 }
 
 /// For a node of a GEMV's shape: whether it has so many rows that arithmetic takes the time, and no weight to expand.
 bool is_better_blocked(const Graph& graph, const Node& node, const TargetInfo& target) {
   const int side = activations_of(graph, node).value();
   const auto limit = target.max_gemv_rows.find(node.dtype);
-  const int64_t cost_of_row = 1 + kDepthOfFinalSum / depth_of(graph, node).hint();
+  const int64_t cost_of_row = (is_gathered(graph, node.operands[1 - side]) ? kCostOfGathering : 1) +
+                              kDepthOfFinalSum / depth_of(graph, node).hint();
   return limit != target.max_gemv_rows.end() && cost_of_row * node.sizes.end()[side - 2].hint() > limit->second &&
          !is_expanded(graph, node.operands[1 - side]);
 }
@@ -95,6 +95,43 @@ std::optional<std::string> reason_to_call(const Graph& graph, const Node& node, 
   return "the library is about as fast here; matmul='generated' overrules that, and tuning measures it";
 }
 
+/// Whether the Call's region is to be generated in its place.
+bool is_worth_inlining(const Node& call, Matmul wish, const Targets& targets, FusionPolicy& policy) {
+  if (!call.is<op::Call>() || call.regions.empty() || wish == Matmul::Library) return false;
+  const Graph& region = *call.regions[0];
+  const Node& dot = *std::ranges::find_if(region.nodes, &Node::is<op::Dot>);
+  if (!activations_of(region, dot)) return false;
+  const Shape sizes{dot.sizes[0], dot.sizes[1], depth_of(region, dot)};
+  const double seconds =
+      static_cast<double>(element_count(sizes).hint()) / targets(dot.device)->info().additions_per_second;
+  const std::string subject = text(call.as<op::Call>()->name, " [", join(hinted(sizes)), ']');
+  return wish == Matmul::Generated || policy.should_fuse(FusionPolicy::Kind::Dot, true, seconds, [&] {
+    return FusionPolicy::Identity{fingerprint(subject), subject};
+  });
+}
+
+ValueId inline_region(Rewriter& out, const Node& call) {
+  const Graph& region = *call.regions[0];
+  std::vector<ValueId> renamed;
+  for (Node node : region.nodes) {
+    for (ValueId& operand : node.operands) operand = renamed[operand];
+    const auto* input = node.as<op::Input>();
+    renamed.push_back(input != nullptr ? out.renamed(call.operands[input->position]) : out.add(std::move(node)));
+  }
+  return renamed[region.signature.outputs[0].value];
+}
+
+void inline_quantised_products(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy) {
+  if (std::ranges::all_of(graph.nodes, [](const Node& node) { return !node.is<op::Call>() || node.regions.empty(); }))
+    return;
+  graph = Rewriter::run(graph, [&](Rewriter& out, ValueId value, Node& node) -> std::optional<ValueId> {
+    if (node.is<op::Call>()) node.regions.clear();
+    if (!node.is<op::Result>()) return {};
+    const Node& call = graph[graph[value].operands[0]];
+    return is_worth_inlining(call, wish, targets, policy) ? std::optional(inline_region(out, call)) : std::nullopt;
+  });
+}
+
 }  // namespace
 
 bool becomes_gemv(const Graph& graph, const Node& node, const Targets& targets) {
@@ -102,6 +139,7 @@ bool becomes_gemv(const Graph& graph, const Node& node, const Targets& targets) 
 }
 
 Graph& select_implementations(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy) {
+  inline_quantised_products(graph, wish, targets, policy);
   const std::vector<int> uses = count_uses(graph);
   for (ValueId value = 0; value < graph.size(); ++value) {
     const Node& node = graph[value];

@@ -12,7 +12,7 @@ from fusile._pytorch import Run
 from fusile._pytorch.calls import operators
 from fusile._pytorch.sizes import example_of, is_known
 
-_PRODUCTS = frozenset(operators("mm addmm bmm baddbmm"))
+_PRODUCTS = frozenset(operators("mm addmm bmm baddbmm _weight_int8pack_mm _scaled_mm"))
 _MAX_ROWS = 32
 # A smaller weight is not worth compiling twice.
 _MIN_WEIGHT_ELEMENTS = 1 << 16
@@ -26,8 +26,7 @@ def compile_by_rows(graph: fx.Graph, build: Callable[[Mapping[object, int]], Run
         if node.target not in _PRODUCTS or not isinstance(rows := node.meta["val"].size(-2), torch.SymInt):
             continue
         factor, symbol = rows.node.expr.as_coeff_Mul()
-        weight: Any = node.args[-1]
-        is_large = is_known(weight.meta["val"].numel() >= _MIN_WEIGHT_ELEMENTS)
+        is_large = any(is_known(each.meta["val"].numel() >= _MIN_WEIGHT_ELEMENTS) for each in node.all_input_nodes)
         if is_large and symbol in positions and example_of(rows) <= _MAX_ROWS and not is_known(rows <= _MAX_ROWS):
             bound = _MAX_ROWS // int(factor)
             return _choosing(positions[symbol], bound, build({symbol: bound}), functools.cache(lambda: build({})))

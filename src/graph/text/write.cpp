@@ -43,7 +43,7 @@ std::string write_statements(const Graph& graph) {
     if (node.is<op::Result>() && node.as<op::Result>()->may_alias) result += " aliases";
     for (const ValueId operand : node.operands) result += text(" %", operand);
     if (node.eager_strides) result += text(" prefer [", join(*node.eager_strides), ']');
-    for (const auto& region : node.regions) result += text(" {\n", write_statements(*region), '}');
+    if (node.is<op::Hoisted>()) result += text(" {\n", write_statements(*node.regions[0]), '}');
     result += '\n';
   }
   result += to_text(graph.signature);
@@ -53,7 +53,7 @@ std::string write_statements(const Graph& graph) {
 }
 
 bool needs_version_2(const Node& node) {
-  return node.is<op::Dot>() || is_gemv(node) || !node.regions.empty() ||
+  return node.is<op::Dot>() || is_gemv(node) || node.is<op::Hoisted>() ||
          (node.is<op::Input>() && node.as<op::Input>()->is_invariant);
 }
 

@@ -97,6 +97,35 @@ def test_a_weight_is_expanded_as_it_is_read(name, rows, dtype, seed, device):
     assert [step.get("schedule") for step in functions[0].steps] == ["gemv"]
 
 
+def test_a_code_may_have_only_one_value():
+    def fn(x, packed, scale):
+        return F.linear(x, ((packed.int() >> 8).float() - 8) * scale)
+
+    arguments = torch.rand(4, 256), torch.randint(256, (256, 256), dtype=torch.uint8), torch.rand(256, 1)
+    torch.testing.assert_close(compile_whole(fn)(*arguments), fn(*arguments))
+
+
+def recurrence(x, weight):
+    weight = weight.sigmoid().log()
+    for _ in range(6):
+        x = (x @ weight).tanh()
+    return x
+
+
+@pytest.mark.parametrize(
+    ("fn", "rows"),
+    [
+        (lambda x, weight: x.view(32, 4, 512) @ weight.sigmoid().expand(32, 512, 512), 128),
+        (lambda x, weight: x @ weight.sigmoid().log(), 32),
+        (lambda x, weight: x @ (weight[0] * weight[:, :1]).sigmoid(), 8),
+        (recurrence, 1),
+    ],
+)
+def test_a_costly_weight_is_stored_if_it_would_be_computed_many_times(fn, rows):
+    report = fusile.explain(fn, torch.randn(rows, 512), torch.randn(512, 512), options={"matmul": "generated"})
+    assert [kernel.schedule for kernel in report.kernels if "aten.sigmoid.default" in kernel.ops] == ["pointwise"]
+
+
 def test_a_code_past_the_end_of_a_table_is_an_error_only_where_it_occurs():
     def fn(x, packed, table):
         return F.linear(x, table[nibbles(packed).long()] * 2)
@@ -214,3 +243,36 @@ def test_a_long_chain_waits_for_each_result(mode, device):
     for _ in range(20):
         x = torch.randint(1000, (4, 1024), device=device).half()
         assert torch.equal(compiled(x), fn(x))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_pytorchs_int8_product_is_generated_for_few_rows(dtype, device):
+    def fn(x, weight, scales):
+        return torch._weight_int8pack_mm(x, weight, scales)
+
+    weight = torch.randint(-128, 128, (640, 512), dtype=torch.int8, device=device)
+    x, scales = torch.randn(40, 512, dtype=dtype, device=device), (torch.rand(640, device=device) / 100).to(dtype)
+    few = x[:3], weight, scales
+    assert_as_accurate_as_eager(compile_whole(fn)(*few), fn(*few), few[0].double() @ weight.double().T * scales)
+    assert schedules_of(fn, *few) == ["gemv"]
+    for report in (fusile.explain(fn, x, weight, scales), fusile.explain(fn, *few, options={"matmul": "aten"})):
+        assert (report.kernels, report.fallbacks) == ([], ["aten._weight_int8pack_mm.default"])
+
+
+def test_a_product_of_bytes_is_exact():
+    x, weight = (torch.randint(-128, 128, size, dtype=torch.int8) for size in ((1, 1001), (300, 1001)))
+    for right in (weight.T, weight.T.contiguous()):
+        assert torch.equal(compile_whole(lambda x, y: torch._int_mm(x, y))(x, right), torch._int_mm(x, right))
+        assert schedules_of(lambda x, y: torch._int_mm(x, y), x, right) == ["gemv"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_float8_product_is_scaled_before_its_bias(dtype):
+    def fn(x, weight, scales, bias):
+        return torch._scaled_mm(x, weight.T, bias=bias, scale_a=scales[0], scale_b=scales[1], out_dtype=dtype)
+
+    x, weight = torch.randn(4, 512).to(torch.float8_e4m3fn), torch.randn(256, 512).to(torch.float8_e5m2)
+    arguments = x, weight, torch.tensor([0.3, 0.7]), torch.randn(256, dtype=dtype)
+    exact = x.double() @ weight.double().T * arguments[2].double().prod() + arguments[3]
+    assert_as_accurate_as_eager(compile_whole(fn)(*arguments), fn(*arguments), exact)
+    assert schedules_of(fn, *arguments) == ["gemv"]

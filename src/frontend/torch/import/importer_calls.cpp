@@ -1,6 +1,7 @@
 // The part of the Importer that turns a call into primitives, or else leaves it to a library.
 #include <algorithm>
 
+#include "frontend/aten/quantised.h"
 #include "frontend/torch/host/shim_call.h"
 #include "frontend/torch/import/importer.h"
 #include "support/error.h"
@@ -34,6 +35,17 @@ bool has_dropout_on_host(const Callee& callee, const aten::Operator& op) {
   if (parameter == callee.parameters.end() || !op.name.starts_with("_scaled_dot_product_efficient")) return false;
   const auto* chance = std::get_if<double>(&op.arguments[parameter - callee.parameters.begin()].value);
   return chance == nullptr || *chance != 0;
+}
+
+/// Whether the operands are the operator's tensors, as its schema lists them. Keywords may come in any order.
+bool has_tensors_in_order(const aten::Operator& op, std::span<const Value* const> operands) {
+  for (const aten::Argument& argument : op.arguments) {
+    const auto* tensor = std::get_if<aten::Tensor>(&argument.value);
+    if (tensor == nullptr) continue;
+    if (operands.empty() || !tensor_in(operands[0]) || tensor_in(operands[0])->value != tensor->value) return false;
+    operands = operands.subspan(1);
+  }
+  return operands.empty();
 }
 
 /// Why no kernel does the call's work.
@@ -92,6 +104,7 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
   if (traced_integer != nullptr && !returns_sequence) bind_size(*python, traced_integer->value, to_int());
 
   std::shared_ptr<const LibraryCall> runner = python;
+  std::shared_ptr<const Graph> definition;
   if (callee.name == kSeeds) runner = std::make_shared<DrawSeeds>();
   if (const auto op = python->bindings.empty() ? as_operator(callee, arguments, keywords, results) : std::nullopt) {
     graph_.begin_operator(callee.name, origin_);
@@ -100,9 +113,11 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
     python->only_queues_work &= !has_dropout_on_host(callee, *op);
     if (!op->results.empty() && std::ranges::all_of(placeholders.operands, tensor_in))
       runner = fastest_call(*op, python);
+    if (has_tensors_in_order(*op, placeholders.operands)) definition = aten::definition_of(*op);
   }
-  return add_results(add_call(callee, *python, std::move(runner), placeholders), callee, *python, results,
-                     placeholders);
+  const ValueId call = add_call(callee, *python, std::move(runner), placeholders);
+  if (definition != nullptr) graph_.define_as(call, std::move(definition));
+  return add_results(call, callee, *python, results, placeholders);
 }
 
 std::shared_ptr<PythonCall> Importer::python_call(const Callee& callee, const nb::tuple& arguments,

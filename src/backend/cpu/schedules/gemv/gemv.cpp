@@ -162,7 +162,7 @@ class GemvTask {
         min(small.range.min + mod(CodeBuilder::lane(SmallCode::kValues) - small.range.min, SmallCode::kValues),
             small.range.max);
     of_group.bind(small.term, code_.cast(code_.index(value), gemv_.body.terms[small.term].dtype));
-    return of_group.value(weight);
+    return code_.widen(of_group.value(weight), SmallCode::kValues);
   }
 
   void prefetch(const Access& load, const Emitter& points, int64_t bytes_ahead) {

@@ -361,6 +361,8 @@ Lowered lower_gemv(const Bundle& kernel, const Schedule& schedule, const GpuInfo
     lowered.launches.push_back(
         {name, std::move(code).finish(), block.blocks(), layout.threads(), 1, true, layout.how.resident, true});
     if (lowered.dispatch) lowered.dispatch->units.push_back(block.blocks());
+    // The dispatcher takes the first family's bounds.
+    lowered.launches[0].resident_blocks = std::min(lowered.launches[0].resident_blocks, layout.how.resident);
   }
   return lowered;
 }
