@@ -10,7 +10,9 @@ std::optional<ScalarOp> op_of(const Instruction& instruction) {
   return apply != nullptr ? std::optional(apply->op) : std::nullopt;
 }
 
-std::string twice(double value, DType dtype) { return text(to_bits(value, dtype) * 0x10001, 'u'); }
+constexpr DType kPaired = DType::BFloat16;
+
+std::string twice(double value) { return text(to_bits(value, kPaired) * 0x10001, 'u'); }
 
 }  // namespace
 
@@ -39,31 +41,29 @@ std::optional<std::string> PackedLanes::widened(Reg bytes, int lane) const {
 
 std::optional<std::string> PackedLanes::pair(Reg value, DType to, int lane) const {
   if (const auto bytes = bytes_.find(value); bytes != bytes_.end()) {
-    const bool is_signed = at(value).type.dtype == DType::Int8 && bytes->second.mask >= 128;
-    if (to == DType::BFloat16 && bytes->second.mask >= 128)
+    if (to != kPaired || bytes->second.mask >= 128)
       return dialect_.round_pair(widened(value, lane).value(), widened(value, lane + 1).value(), DType::Float32, to);
-    const double base = to == DType::BFloat16 ? 128 : 1024;
-    const std::string biased = text("__byte_perm(", bytes->second.words[lane / 4], is_signed ? " ^ 0x80808080u" : "",
-                                    ", ", to_bits(base, to) >> 8, ", ", lane % 4 == 0 ? 0x4140 : 0x4342, ')');
-    return dialect_.fma_pair(to, biased, twice(1, to), twice(-base - (is_signed ? 128 : 0), to));
+    const std::string biased = text("__byte_perm(", bytes->second.words[lane / 4], ", ", to_bits(128.0, kPaired) >> 8,
+                                    ", ", lane % 4 == 0 ? 0x4140 : 0x4342, ')');
+    return dialect_.fma_pair(biased, twice(1), twice(-128));
   }
   const std::optional<ScalarOp> op = op_of(at(value));
-  if (op != ScalarOp::Add && op != ScalarOp::Sub && op != ScalarOp::Mul) return {};
-  const std::optional<std::string> left = narrow_pair(at(value).operands[0], to, lane);
-  const std::optional<std::string> right = narrow_pair(at(value).operands[1], to, lane);
+  if (to != kPaired || (op != ScalarOp::Add && op != ScalarOp::Sub && op != ScalarOp::Mul)) return {};
+  const std::optional<std::string> left = narrow_pair(at(value).operands[0], lane);
+  const std::optional<std::string> right = narrow_pair(at(value).operands[1], lane);
   if (at(value).type.dtype != DType::Float32 || !left || !right) return {};
-  if (op == ScalarOp::Mul) return dialect_.fma_pair(to, *left, *right, twice(-0.0, to));
-  return dialect_.fma_pair(to, *right, twice(op == ScalarOp::Add ? 1 : -1, to), *left);
+  if (op == ScalarOp::Mul) return dialect_.fma_pair(*left, *right, twice(-0.0));
+  return dialect_.fma_pair(*right, twice(op == ScalarOp::Add ? 1 : -1), *left);
 }
 
-std::optional<std::string> PackedLanes::narrow_pair(Reg reg, DType dtype, int lane) const {
+std::optional<std::string> PackedLanes::narrow_pair(Reg reg, int lane) const {
   if (const auto* constant = std::get_if<ins::Constant>(&at(reg).op)) {
-    if (convert(constant->value, dtype) != constant->value) return {};
-    return twice(std::get<double>(constant->value), dtype);
+    if (convert(constant->value, kPaired) != constant->value) return {};
+    return twice(std::get<double>(constant->value));
   }
   const bool is_splat = std::holds_alternative<ins::Splat>(at(reg).op);
   const Instruction& cast = at(is_splat ? at(reg).operands[0] : reg);
-  if (op_of(cast) != ScalarOp::Cast || at(cast.operands[0]).type.dtype != dtype) return {};
+  if (op_of(cast) != ScalarOp::Cast || at(cast.operands[0]).type.dtype != kPaired) return {};
   const Lanes& halves = registers_[cast.operands[0]];
   return text('(', halves[is_splat ? 0 : lane], " | (unsigned)", halves[is_splat ? 0 : lane + 1], " << 16)");
 }

@@ -10,7 +10,7 @@ namespace fusile::gpu {
 /// A GPU thread has no vector registers, so a register is one C++ name or literal for each lane.
 using Lanes = std::vector<std::string>;
 
-/// Spells operations on four bytes or two 16-bit floats at once, where that gives the same bits. Expanding a 4-bit
+/// Spells operations on four bytes or two bfloat16 values at once, where that gives the same bits. Expanding a 4-bit
 /// weight so takes half the instructions:
 ///
 ///     word >> 4 & 0x0f0f0f0f                 four codes
@@ -39,8 +39,8 @@ class PackedLanes {
   };
 
   const Instruction& at(Reg reg) const { return code_.instructions[reg]; }
-  /// A float32 operand that is known to be exact in `dtype`.
-  std::optional<std::string> narrow_pair(Reg reg, DType dtype, int lane) const;
+  /// A float32 operand that is known to be exact in bfloat16.
+  std::optional<std::string> narrow_pair(Reg reg, int lane) const;
 
   const Code& code_;
   const std::vector<Lanes>& registers_;

@@ -28,6 +28,17 @@ constexpr const char* kRoundBFloat16 = R"(__device__ inline unsigned round_bfloa
 }
 )";
 
+constexpr const char* kFmaBFloat16 = R"(__device__ inline unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
+#if __CUDA_ARCH__ >= 800
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+#else
+  const auto low = [](unsigned x) { return __uint_as_float(x << 16); };
+  return round_bfloat16(fmaf(low(a), low(b), low(c)), fmaf(low(a >> 16), low(b >> 16), low(c >> 16)));
+#endif
+}
+)";
+
 constexpr const char* kRoundFloat16 = R"(#ifdef __CUDA_ARCH__
 __device__ inline unsigned round_float16(float low, float high) {
   unsigned pair;
@@ -261,19 +272,10 @@ std::string Dialect::round_pair(const std::string& low, const std::string& high,
               cast(high, from, DType::Float32), ")");
 }
 
-std::string Dialect::fma_pair(DType dtype, const std::string& a, const std::string& b, const std::string& c) {
-  const auto in_float32 = [&](const char* shift) {
-    const auto half = [&](char name) {
-      return cast(text("(unsigned short)(", name, shift, ')'), dtype, DType::Float32);
-    };
-    return text("fmaf(", half('a'), ", ", half('b'), ", ", half('c'), ')');
-  };
-  const std::string slowly = round_pair(in_float32(""), in_float32(" >> 16"), DType::Float32, dtype);
-  need(text("__device__ inline unsigned fma_", dtype,
-            "(unsigned a, unsigned b, unsigned c) {\n#if __CUDA_ARCH__ >= 800\n", "  asm(\"fma.rn.", dtype,
-            R"(x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));)", "\n  return a;\n#else\n  return ", slowly,
-            ";\n#endif\n}\n"));
-  return text("fma_", dtype, '(', a, ", ", b, ", ", c, ')');
+std::string Dialect::fma_pair(const std::string& a, const std::string& b, const std::string& c) {
+  need(kRoundBFloat16);
+  need(kFmaBFloat16);
+  return text("fma_bf16(", a, ", ", b, ", ", c, ')');
 }
 
 std::string Dialect::float_operation(ScalarOp op, std::span<const std::string> operands, DType dtype) {
