@@ -20,6 +20,7 @@ def command(capfd):
     """In this process, which spares importing PyTorch each time."""
 
     def run(*words):
+        capfd.readouterr()  # what other libraries have logged
         status = _fusile.main(list(map(str, words)), "")
         return status, "".join(capfd.readouterr())
 
