@@ -58,7 +58,7 @@ Source source_of(const Graph& graph, ValueId weight) {
   std::set<ValueId> waiting{base_of(graph, weight)};
   for (int steps = 0; !waiting.empty(); ++steps) {
     const Node& node = graph[waiting.extract(*waiting.rbegin()).value()];
-    if (count_of(node) * kMaxCodesPerWord < count_of(top) || node.is<op::Constant>() || node.is<op::Iota>()) continue;
+    if (count_of(node) * kMaxCodesPerWord < count_of(top) || is_factory(node)) continue;
     if (steps < kMaxSteps && is_inline(node)) {
       source.work += node.is<op::Apply>() ? info(node.as<op::Apply>()->op).work : 1;
       for (const ValueId operand : node.operands) {
@@ -98,9 +98,8 @@ bool is_worth_streaming(const Graph& graph, ValueId weight, Repeats repeats) {
 bool is_expanded(const Graph& graph, ValueId value) { return source_of(graph, value).is_narrow; }
 
 std::optional<int> activations_of(const Graph& graph, const Node& dot) {
-  const auto is_computed = [&](ValueId id) { return graph[id].is<op::Constant>() || graph[id].is<op::Iota>(); };
   if (!dot.is<op::Dot>() || dot.as<op::Dot>()->window || dot.dtype == DType::Float64) return {};
-  if (is_computed(dot.operands[0]) || is_computed(dot.operands[1])) return {};
+  if (is_factory(graph[dot.operands[0]]) || is_factory(graph[dot.operands[1]])) return {};
   const int64_t depth = graph[dot.operands[0]].sizes.back().hint();
   for (const int side : {0, 1}) {
     const Expr& rows = dot.sizes.end()[side - 2];

@@ -147,6 +147,7 @@ struct Call {
   std::string reason = {};             ///< for reports: why no kernel does this
   bool only_queues_work = false;       ///< it neither waits for its device nor works on the host
   bool draws_seeds = false;            ///< it fills its result, of any length, from the host's random generator
+  bool is_slow = false;                ///< its region, as a GEMV, is faster
 };
 
 /// One result of the Call or the Hoisted that is its operand. The program sees to it that the result has `strides`.
@@ -189,6 +190,9 @@ struct Node {
 
 /// Whether each element depends on a whole row of the operand. Such a node is computed once, never at each use.
 inline bool accumulates(const Node& node) { return node.is<op::Reduce>() || node.is<op::Scan>(); }
+
+/// Whether it is made from its index alone, so that it lies nowhere in memory.
+inline bool is_factory(const Node& node) { return node.is<op::Constant>() || node.is<op::Iota>(); }
 
 /// What the caller sees, fixed before any pass runs.
 struct GraphSignature {

@@ -16,6 +16,9 @@ class Rewriter : public GraphBuilder {
   /// The new name of an earlier value.
   ValueId renamed(ValueId old) const { return renamed_[old]; }
 
+  /// Copies in the region of one of the old graph's nodes, and returns its one output.
+  ValueId inline_region(const Node& old);
+
  private:
   using GraphBuilder::GraphBuilder;
 

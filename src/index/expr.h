@@ -91,6 +91,9 @@ Expr mod(const Expr& dividend, const Expr& divisor);
 Expr ceil_div(const Expr& dividend, const Expr& divisor);
 /// The same for plain counts.
 constexpr int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
+constexpr int64_t round_up(int64_t count, int64_t multiple) { return divide_up(count, multiple) * multiple; }
+/// The size of the fewest equal parts of at most `most`.
+constexpr int64_t even_part(int64_t count, int64_t most) { return divide_up(count, divide_up(count, most)); }
 /// Both at once.
 struct Division {
   Expr quotient;

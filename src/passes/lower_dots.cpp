@@ -96,8 +96,8 @@ ValueId sums_of(GraphBuilder& out, const Node& node, const TargetInfo& target) {
   for (const auto& [value, map] : is_convolution(node) ? of_convolution(out, node, index) : of_matrices(node, index))
     spread.push_back(out.cast(out.view(value, sizes, map), math_dtype(node.dtype)));
   // A blocked schedule reads its operands from memory.
-  const auto is_computed = [&](ValueId id) { return out[id].is<op::Constant>() || out[id].is<op::Iota>(); };
-  const bool is_blocked = target.has_gemm_schedule(node.dtype) && std::ranges::none_of(spread, is_computed);
+  const bool is_blocked =
+      target.has_gemm_schedule(node.dtype) && !is_factory(out[spread[0]]) && !is_factory(out[spread[1]]);
   const ValueId sums =
       is_blocked ? out.sum_of_products(spread[0], spread[1], rank) : out.reduce(Add, out.apply(Mul, spread), {rank});
   if (is_convolution(node) && node.eager_strides && node.eager_strides->at(1) == 1) {

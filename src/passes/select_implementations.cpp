@@ -27,12 +27,11 @@ bool has_one_tap(const Graph& graph, const Node& node) {
 
 /// Why no blocked schedule serves the node, if none does.
 std::optional<std::string> obstacle_to_blocking(const Graph& graph, const Node& node, const TargetInfo& target) {
-  const auto is_computed = [&](ValueId id) { return graph[id].is<op::Constant>() || graph[id].is<op::Iota>(); };
   if (!target.has_gemm_schedule(node.dtype))
     return text("Fusile generates no large product of ", node.dtype, " on this device");
   if (is_convolution(node) && !has_one_tap(graph, node))
     return "Fusile generates only 1x1 convolutions without padding or groups";
-  if (is_computed(node.operands[0]) || is_computed(node.operands[1])) return "an operand is a constant";
+  if (is_factory(graph[node.operands[0]]) || is_factory(graph[node.operands[1]])) return "an operand is a constant";
   return {};
 }
 
@@ -105,20 +104,10 @@ bool is_worth_inlining(const Node& call, Matmul wish, const Targets& targets, Fu
   const double seconds =
       static_cast<double>(element_count(sizes).hint()) / targets(dot.device)->info().additions_per_second;
   const std::string subject = text(call.as<op::Call>()->name, " [", join(hinted(sizes)), ']');
-  return wish == Matmul::Generated || policy.should_fuse(FusionPolicy::Kind::Dot, true, seconds, [&] {
-    return FusionPolicy::Identity{fingerprint(subject), subject};
-  });
-}
-
-ValueId inline_region(Rewriter& out, const Node& call) {
-  const Graph& region = *call.regions[0];
-  std::vector<ValueId> renamed;
-  for (Node node : region.nodes) {
-    for (ValueId& operand : node.operands) operand = renamed[operand];
-    const auto* input = node.as<op::Input>();
-    renamed.push_back(input != nullptr ? out.renamed(call.operands[input->position]) : out.add(std::move(node)));
-  }
-  return renamed[region.signature.outputs[0].value];
+  return wish == Matmul::Generated ||
+         policy.should_fuse(FusionPolicy::Kind::Dot, call.as<op::Call>()->is_slow, seconds, [&] {
+           return FusionPolicy::Identity{fingerprint(subject), subject};
+         });
 }
 
 void inline_quantised_products(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy) {
@@ -128,7 +117,7 @@ void inline_quantised_products(Graph& graph, Matmul wish, const Targets& targets
     if (node.is<op::Call>()) node.regions.clear();
     if (!node.is<op::Result>()) return {};
     const Node& call = graph[graph[value].operands[0]];
-    return is_worth_inlining(call, wish, targets, policy) ? std::optional(inline_region(out, call)) : std::nullopt;
+    return is_worth_inlining(call, wish, targets, policy) ? std::optional(out.inline_region(call)) : std::nullopt;
   });
 }
 

@@ -12,7 +12,8 @@ from fusile._pytorch import Run
 from fusile._pytorch.calls import operators
 from fusile._pytorch.sizes import example_of, is_known
 
-_PRODUCTS = frozenset(operators("mm addmm bmm baddbmm _weight_int8pack_mm _scaled_mm"))
+_QUANTISED = "_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _scaled_mm"
+_PRODUCTS = frozenset(operators(f"mm addmm bmm baddbmm {_QUANTISED}"))
 _MAX_ROWS = 32
 # A smaller weight is not worth compiling twice.
 _MIN_WEIGHT_ELEMENTS = 1 << 16

@@ -6,6 +6,7 @@ import torch
 
 from fusile._pytorch.tensors import with_real_tensors
 
+INT4_BLOCK = {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 0)
 CLAMP_SATURATES = False
 with with_real_tensors():
     FLOAT8_SATURATES = bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isfinite())

@@ -10,60 +10,90 @@ std::optional<ScalarOp> op_of(const Instruction& instruction) {
   return apply != nullptr ? std::optional(apply->op) : std::nullopt;
 }
 
-constexpr DType kPaired = DType::BFloat16;
-
-std::string twice(double value) { return text(to_bits(value, kPaired) * 0x10001, 'u'); }
+std::string twice(double value, DType dtype) { return text(to_bits(value, dtype) * 0x10001, 'u'); }
 
 }  // namespace
 
 void PackedLanes::follow(Reg apply) {
   const std::optional<ScalarOp> op = op_of(at(apply));
-  const std::vector<Reg>& operands = at(apply).operands;
-  const auto* constant = std::get_if<ins::Constant>(&at(operands.back()).op);
-  const bool shifts = op == ScalarOp::Shr && at(apply).type.dtype == DType::UInt8;
-  if (!bytes_.contains(operands[0]) || constant == nullptr || (op != ScalarOp::And && !shifts)) return;
+  const Reg operand = at(apply).operands[0];
+  const auto* constant = std::get_if<ins::Constant>(&at(at(apply).operands.back()).op);
+  const DType dtype = at(apply).type.dtype;
+  const bool shifts = op == ScalarOp::Shr;
+  if (constant == nullptr || (op != ScalarOp::And && !shifts)) return;
   const int64_t number = std::get<int64_t>(constant->value);
-  Bytes result = bytes_.at(operands[0]);
-  result.mask = shifts ? result.mask >> number : result.mask & number;
-  for (std::string& word : result.words)
-    word = text('(', word, shifts ? text(" >> ", number) : "", " & ", result.mask * 0x01010101, "u)");
-  bytes_[apply] = std::move(result);
+  if (dtype == DType::Int32) {
+    Field field = !shifts && fields_.contains(operand) ? fields_.at(operand) : Field{operand};
+    shifts ? field.shift = number : field.mask &= number;
+    fields_[apply] = field;
+  } else if (bytes_.contains(operand) && (!shifts || dtype == DType::UInt8)) {
+    Bytes result = bytes_.at(operand);
+    result.mask = shifts ? result.mask >> number : result.mask & number;
+    for (std::string& word : result.words)
+      word = text('(', word, shifts ? text(" >> ", number) : "", " & ", result.mask * 0x01010101, "u)");
+    bytes_[apply] = std::move(result);
+  }
 }
 
-/// The conversion unit is several times slower than memory, so the byte goes into the low bits of 2**23.
-std::optional<std::string> PackedLanes::widened(Reg bytes, int lane) const {
-  if (!bytes_.contains(bytes)) return {};
-  const bool is_signed = at(bytes).type.dtype == DType::Int8;
-  return text("(__uint_as_float(__byte_perm(", bytes_.at(bytes).words[lane / 4], is_signed ? " ^ 0x80808080u" : "",
-              ", 0x4b000000u, ", 0x7440 + lane % 4, ")) - ", literal(0x1p23 + (is_signed ? 128 : 0), DType::Float32),
-              ')');
+/// The conversion unit is several times slower than memory, so the integer goes into the low bits of 2**23.
+std::optional<std::string> PackedLanes::widened(Reg value, int lane) const {
+  const auto without_bias = [](const std::string& bits, double offset) {
+    return text("(__uint_as_float(", bits, ") - ", literal(0x1p23 + offset, DType::Float32), ')');
+  };
+  if (fields_.contains(value) && fields_.at(value).mask >> 23 == 0)
+    return without_bias(text(registers_[value][lane], " | 0x4b000000u"), 0);
+  if (!bytes_.contains(value)) return {};
+  const bool is_signed = at(value).type.dtype == DType::Int8;
+  return without_bias(text("__byte_perm(", bytes_.at(value).words[lane / 4], is_signed ? " ^ 0x80808080u" : "",
+                           ", 0x4b000000u, ", 0x7440 + lane % 4, ')'),
+                      is_signed ? 128 : 0);
+}
+
+/// Likewise into the low bits of a 16-bit float, where they fit.
+std::optional<std::string> PackedLanes::integer_pair(Reg value, DType to, int lane) const {
+  const int64_t bias = to == DType::BFloat16 ? 128 : 1024;
+  const auto without_bias = [&](const std::string& bits, int64_t offset) {
+    return dialect_.fma_pair(bits, twice(1, to), twice(static_cast<double>(-bias - offset), to), to);
+  };
+  const auto one = static_cast<double>(bias);
+  if (const auto bytes = bytes_.find(value); bytes != bytes_.end() && bytes->second.mask < bias) {
+    const bool is_signed = at(value).type.dtype == DType::Int8 && bytes->second.mask >= 128;
+    return without_bias(text("__byte_perm(", bytes->second.words[lane / 4], is_signed ? " ^ 0x80808080u" : "", ", ",
+                             to_bits(one, to) >> 8, ", ", lane % 4 == 0 ? 0x4140 : 0x4342, ')'),
+                        is_signed ? 128 : 0);
+  }
+  if (fields_.contains(value)) {
+    const auto& [words, shift, mask] = fields_.at(value);
+    if (mask >= 0 && mask < bias && mask << shift % 16 >> 16 == 0) {
+      return without_bias(
+          text("__byte_perm(", registers_[words][lane], ", ", registers_[words][lane + 1], ", ",
+               shift < 16 ? 0x5410 : 0x7632, ") >> ", shift % 16, " & ", mask * 0x10001, "u | ", twice(one, to)),
+          0);
+    }
+  }
+  const std::optional<std::string> low = widened(value, lane);
+  return low ? std::optional(dialect_.round_pair(*low, widened(value, lane + 1).value(), DType::Float32, to)) : low;
 }
 
 std::optional<std::string> PackedLanes::pair(Reg value, DType to, int lane) const {
-  if (const auto bytes = bytes_.find(value); bytes != bytes_.end()) {
-    if (to != kPaired || bytes->second.mask >= 128)
-      return dialect_.round_pair(widened(value, lane).value(), widened(value, lane + 1).value(), DType::Float32, to);
-    const std::string biased = text("__byte_perm(", bytes->second.words[lane / 4], ", ", to_bits(128.0, kPaired) >> 8,
-                                    ", ", lane % 4 == 0 ? 0x4140 : 0x4342, ')');
-    return dialect_.fma_pair(biased, twice(1), twice(-128));
-  }
+  if (at(value).type.dtype != DType::Float32) return integer_pair(value, to, lane);
   const std::optional<ScalarOp> op = op_of(at(value));
-  if (to != kPaired || (op != ScalarOp::Add && op != ScalarOp::Sub && op != ScalarOp::Mul)) return {};
-  const std::optional<std::string> left = narrow_pair(at(value).operands[0], lane);
-  const std::optional<std::string> right = narrow_pair(at(value).operands[1], lane);
-  if (at(value).type.dtype != DType::Float32 || !left || !right) return {};
-  if (op == ScalarOp::Mul) return dialect_.fma_pair(*left, *right, twice(-0.0));
-  return dialect_.fma_pair(*right, twice(op == ScalarOp::Add ? 1 : -1), *left);
+  if (op != ScalarOp::Add && op != ScalarOp::Sub && op != ScalarOp::Mul) return {};
+  const std::optional<std::string> left = narrow_pair(at(value).operands[0], to, lane);
+  const std::optional<std::string> right = narrow_pair(at(value).operands[1], to, lane);
+  if (!left || !right) return {};
+  if (op == ScalarOp::Mul) return dialect_.fma_pair(*left, *right, twice(-0.0, to), to);
+  return dialect_.fma_pair(*right, twice(op == ScalarOp::Add ? 1 : -1, to), *left, to);
 }
 
-std::optional<std::string> PackedLanes::narrow_pair(Reg reg, int lane) const {
+std::optional<std::string> PackedLanes::narrow_pair(Reg reg, DType dtype, int lane) const {
   if (const auto* constant = std::get_if<ins::Constant>(&at(reg).op)) {
-    if (convert(constant->value, kPaired) != constant->value) return {};
-    return twice(std::get<double>(constant->value));
+    if (convert(constant->value, dtype) != constant->value) return {};
+    return twice(std::get<double>(constant->value), dtype);
   }
   const bool is_splat = std::holds_alternative<ins::Splat>(at(reg).op);
   const Instruction& cast = at(is_splat ? at(reg).operands[0] : reg);
-  if (op_of(cast) != ScalarOp::Cast || at(cast.operands[0]).type.dtype != kPaired) return {};
+  if (op_of(cast) != ScalarOp::Cast || at(cast.operands[0]).type.dtype != dtype) return {};
   const Lanes& halves = registers_[cast.operands[0]];
   return text('(', halves[is_splat ? 0 : lane], " | (unsigned)", halves[is_splat ? 0 : lane + 1], " << 16)");
 }

@@ -45,6 +45,7 @@ struct Settings {
   DType default_float = DType::Float32;  ///< what a Python float promotes an integer tensor to
   bool float8_saturates = false;         ///< this differs between releases of PyTorch
   bool clamp_saturates = false;          ///< so does this: whether a bound that no element can pass may be out of range
+  int int4_block = 0;                    ///< the features that the CPU's packed int4 weights keep together, if known
   bool divides_by_reciprocal = true;     ///< on a GPU, by a number, as all but one `_foreach_` operator do
   std::shared_ptr<const DotLibrary> library = {};  ///< the fallback of matrix products and convolutions
 };

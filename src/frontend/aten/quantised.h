@@ -4,8 +4,14 @@
 
 namespace fusile::aten {
 
-/// For a product of quantised matrices: a graph around a Dot that computes the same from the call's tensors, in their
-/// order. The call stays as the Dot's fallback. Nothing for any other call, or where PyTorch's own kernel is faster.
-std::shared_ptr<const Graph> definition_of(Operator call);
+/// A graph around a Dot that computes what a call does, from the call's tensors in their order.
+struct Definition {
+  std::shared_ptr<const Graph> graph;
+  bool is_faster;  ///< than PyTorch's own kernel, as a GEMV
+};
+
+/// For a product of quantised matrices, whose call stays as the Dot's fallback. Nothing for any other call, nor for one
+/// that eager may refuse.
+std::optional<Definition> definition_of(Operator call);
 
 }  // namespace fusile::aten

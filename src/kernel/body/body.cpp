@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <bit>
 #include "support/overloaded.h"
 #include "support/text.h"
 
@@ -77,6 +78,18 @@ AxisSet axes_in(const Expr& expr) {
     if (variable.role() == Role::Axis) result |= AxisSet{1} << variable.id();
   }
   return result;
+}
+
+std::vector<int> listed(AxisSet set) {
+  std::vector<int> axes;
+  for (; set != 0; set &= set - 1) axes.push_back(std::countr_zero(set));
+  return axes;
+}
+
+AxisSet set_of(std::span<const int> axes) {
+  AxisSet set = 0;
+  for (const int axis : axes) set |= AxisSet{1} << axis;
+  return set;
 }
 
 void find_depths(Body& body) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <memory>
+#include <span>
 #include "kernel/body/group.h"
 #include "kernel/target_info.h"
 
@@ -17,6 +18,8 @@ constexpr TermId kNoTerm = -1;
 
 /// Bit i stands for axis i.
 using AxisSet = uint64_t;
+std::vector<int> listed(AxisSet set);
+AxisSet set_of(std::span<const int> axes);
 
 /// What a term computes. Expressions are in Role::Axis and Role::Size variables, and in Role::Data variables whose id
 /// is that of a CheckedIndex among the term's operands.

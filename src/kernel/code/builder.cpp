@@ -52,6 +52,12 @@ Reg CodeBuilder::share(Instruction instruction) {
 
 Reg CodeBuilder::constant(Scalar value, Type type) { return share({ins::Constant{convert(value, type.dtype)}, type}); }
 
+std::optional<int64_t> CodeBuilder::integer_in(Reg reg) const {
+  const auto* fixed = std::get_if<ins::Constant>(&code_.instructions[reg].op);
+  if (fixed == nullptr || !std::holds_alternative<int64_t>(fixed->value)) return {};
+  return std::get<int64_t>(fixed->value);
+}
+
 int CodeBuilder::match_lanes(std::vector<Reg>& operands) {
   int lanes = 1;
   for (const Reg operand : operands) lanes = std::max(lanes, type(operand).lanes);
@@ -62,9 +68,12 @@ int CodeBuilder::match_lanes(std::vector<Reg>& operands) {
 Reg CodeBuilder::apply(ScalarOp op, std::vector<Reg> operands) {
   if (op == ScalarOp::Copy) return operands[0];
   const int lanes = match_lanes(operands);
-  if (const auto* choice = std::get_if<ins::Constant>(&code_.instructions[operands[0]].op);
-      choice && op == ScalarOp::Select)
-    return operands[std::get<int64_t>(choice->value) != 0 ? 1 : 2];
+  // What tests a shift's count is constant once the axis of a packed code is unrolled.
+  const std::optional<int64_t> first = integer_in(operands[0]);
+  const std::optional<int64_t> last = integer_in(operands.back());
+  if (first && op == ScalarOp::Select) return operands[*first != 0 ? 1 : 2];
+  if (first && last && op == ScalarOp::Le) return constant(int64_t{*first <= *last}, {DType::Bool, lanes});
+  if (first && last && op == ScalarOp::And) return constant(*first & *last, type(operands[0]));
   if (const Reg expanded = expander_ ? expander_(*this, op, operands) : kNoReg; expanded != kNoReg) return expanded;
   const DType dtype = is_comparison(op) ? DType::Bool : type(operands.back()).dtype;
   return share({ins::Apply{op}, {dtype, lanes}, std::move(operands)});
@@ -72,6 +81,8 @@ Reg CodeBuilder::apply(ScalarOp op, std::vector<Reg> operands) {
 
 Reg CodeBuilder::cast(Reg value, DType dtype) {
   if (type(value).dtype == dtype) return value;
+  if (const std::optional<int64_t> known = integer_in(value); known && is_integer(dtype))
+    return constant(*known, {dtype, type(value).lanes});
   return share({ins::Apply{ScalarOp::Cast}, {dtype, type(value).lanes}, {value}});
 }
 

@@ -78,6 +78,7 @@ class CodeBuilder {
 
  private:
   Reg share(Instruction instruction);
+  std::optional<int64_t> integer_in(Reg reg) const;
   Reg index_math(ScalarOp op, Reg left, Reg right);
   int match_lanes(std::vector<Reg>& operands);
   Reg compute(const Expr& value, DType dtype);

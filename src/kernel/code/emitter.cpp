@@ -52,6 +52,13 @@ Emitter Emitter::at(std::span<const int> axes, const Expr& position, Reg mask) c
   return inner;
 }
 
+Emitter Emitter::clamped(std::span<const int> axes, const Expr& position, const Expr& step) const {
+  if (axes.empty()) return *this;
+  Expr extent = 1;
+  for (const int axis : axes) extent = extent * body_->axes[axis].extent;
+  return at(axes, exact_div(extent, step) ? position : code_->name(code_->index(min(position, extent - 1)), extent));
+}
+
 void Emitter::hoist() {
   std::vector<bool> ready(values_.size());
   for (TermId id = 0; id < values_.size(); ++id) {

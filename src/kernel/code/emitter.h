@@ -32,6 +32,8 @@ class Emitter {
   /// An emitter further in, where `axes` (outermost first) stand at the flattened `position`. It reuses what this one
   /// has computed so far. Points that `mask` excludes touch no memory and never fault. Masks add up.
   Emitter at(std::span<const int> axes, const Expr& position, Reg mask = kNoReg) const;
+  /// The same, but past the end the last position is taken again. `step` divides the number of those that are visited.
+  Emitter clamped(std::span<const int> axes, const Expr& position, const Expr& step) const;
 
   /// Computes every term that needs no further axis and no unbound reduction, so that inner loops need not.
   void hoist();

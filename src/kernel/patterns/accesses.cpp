@@ -57,10 +57,8 @@ double typical_stride(const Body& body, const Access& access, int axis) {
 }
 
 std::vector<int> by_stride(const Body& body, const Access& access, AxisSet set) {
-  std::vector<int> axes;
-  for (int axis = 0; axis < body.axes.size(); ++axis) {
-    if ((set >> axis & 1) != 0) axes.push_back(axis);
-  }
+  std::vector<int> axes = listed(set);
+  std::erase_if(axes, [&](int axis) { return axis >= body.axes.size(); });
   std::ranges::stable_sort(axes, std::greater(), [&](int axis) { return typical_stride(body, access, axis); });
   return axes;
 }

@@ -15,14 +15,6 @@ constexpr int64_t kMaxUnrolled = 16;
 
 bool is_gemv_sum(const Term& term) { return term.as<term::Reduce>() != nullptr && term.as<term::Reduce>()->is_gemv; }
 
-std::vector<int> listed(const Body& body, AxisSet set) {
-  std::vector<int> axes;
-  for (int axis = 0; axis < body.axes.size(); ++axis) {
-    if ((set >> axis & 1) != 0) axes.push_back(axis);
-  }
-  return axes;
-}
-
 void mark_operands(const Body& body, std::vector<bool>& marked) {
   for (auto id = static_cast<TermId>(marked.size()) - 1; id >= 0; --id) {
     if (!marked[id]) continue;
@@ -101,13 +93,11 @@ bool find_kept_axes(Gemv& gemv) {
   }
   const Access& load = gemv.products[0].load;
   const AxisSet features = of_weights & ~of_rows;
-  gemv.rows = listed(body, of_rows & ~of_weights);
+  gemv.rows = listed(of_rows & ~of_weights);
   // A weight that is repeated over a batch, as keys are over heads, adds rows.
   while (!known_at_most(gemv.count(gemv.rows), kMaxGemvRows)) gemv.rows.erase(gemv.rows.begin());
-  AxisSet outer = kept & ~features;
-  for (const int axis : gemv.rows) outer &= ~(AxisSet{1} << axis);
-  gemv.outer = listed(body, outer);
-  gemv.features = listed(body, features & ~load.axes);
+  gemv.outer = listed(kept & ~features & ~set_of(gemv.rows));
+  gemv.features = listed(features & ~load.axes);
   std::ranges::copy(by_stride(body, load, features & load.axes), std::back_inserter(gemv.features));
   return (features & load.axes) != 0;
 }
@@ -117,9 +107,9 @@ bool find_depth_axes(Gemv& gemv) {
   const Access& load = gemv.products[0].load;
   const std::vector<int> moving = by_stride(body, load, body.reduced_axes() & load.axes);
   if (moving.empty()) return false;
-  gemv.depth = listed(body, body.reduced_axes());
+  gemv.depth = listed(body.reduced_axes());
   gemv.line = {moving.back()};
-  for (const int axis : listed(body, body.reduced_axes() & ~load.axes)) {
+  for (const int axis : listed(body.reduced_axes() & ~load.axes)) {
     const std::optional<int64_t> codes = (gemv.count(gemv.unrolled) * body.axes[axis].extent).constant();
     (codes && *codes <= kMaxUnrolled ? gemv.unrolled : gemv.groups).push_back(axis);
   }
@@ -135,13 +125,6 @@ std::vector<bool> Gemv::weight_terms() const {
   for (const Product& product : products) marked[product.factors[1]] = true;
   mark_operands(body, marked);
   return marked;
-}
-
-Emitter Gemv::clamped(CodeBuilder& code, const Emitter& from, std::span<const int> axes, const Expr& position,
-                      const Expr& step) const {
-  const Expr extent = count(axes);
-  if (axes.empty()) return from;
-  return from.at(axes, exact_div(extent, step) ? position : code.name(code.index(min(position, extent - 1)), extent));
 }
 
 std::vector<Reg> Gemv::by_code(CodeBuilder& code, const Emitter& from, TermId activation, const Expr& first, int lanes,

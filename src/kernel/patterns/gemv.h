@@ -49,10 +49,6 @@ struct Gemv {
   /// By term: whether one of the weights is made from it.
   std::vector<bool> weight_terms() const;
 
-  /// `from` at a position along `axes`, or at the last one if that is past the end. No position is, if the number of
-  /// positions is a multiple of `step`.
-  Emitter clamped(CodeBuilder& code, const Emitter& from, std::span<const int> axes, const Expr& position,
-                  const Expr& step) const;
   /// An activation at so many positions of the line from `first` on: a vector for each point of the unrolled axes.
   std::vector<Reg> by_code(CodeBuilder& code, const Emitter& from, TermId activation, const Expr& first, int lanes,
                            Reg mask) const;

@@ -9,8 +9,10 @@ namespace {
 /// Accesses that agree on a run of this many bytes already use whole cache lines.
 constexpr int64_t kLongRunBytes = 128;
 
-int64_t round_up(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(value, 1))); }
-int64_t round_down(int64_t value) {
+int64_t power_above(int64_t value) {
+  return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(value, 1)));
+}
+int64_t power_below(int64_t value) {
   return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1)));
 }
 
@@ -18,7 +20,7 @@ int64_t round_down(int64_t value) {
 int64_t fit(const Expr& extent, int64_t wanted) {
   const int64_t hint = std::max<int64_t>(extent.hint(), 1);
   if (extent.constant() && 2 * hint <= 3 * wanted) return hint;
-  const int64_t length = std::min(wanted, round_up(hint));
+  const int64_t length = std::min(wanted, power_above(hint));
   const auto covered = [&](int64_t step) { return (hint + step - 1) / step * step; };
   return length >= 64 && 8 * covered(length / 2) < 7 * covered(length) ? length / 2 : length;
 }
@@ -56,11 +58,11 @@ Tiles::Lengths fit_tile(const Body& body, const Transposition& transposition, in
   const auto take = [&](int dimension, int64_t wanted) {
     lengths[dimension] = fit(whole.extent(dimension), wanted);
     // To the nearest power of two, so that the tile ends up within a factor of 1.5 of what was asked for.
-    points = round_down(points * 3 / 2 / lengths[dimension]);
+    points = power_below(points * 3 / 2 / lengths[dimension]);
   };
   take(Tiles::kCommon, points);
   // The common axes count towards the width, though a side should keep enough points for a vector.
-  width = std::min(round_down(width * 3 / 2 / lengths[Tiles::kCommon]), points);
+  width = std::min(power_below(width * 3 / 2 / lengths[Tiles::kCommon]), points);
   width = std::max<int64_t>(width, std::min<int64_t>(points, 8));
   // A short side goes first, and leaves its share to the other.
   const int first = whole.extent(1 - side).hint() < points / width ? 1 - side : side;

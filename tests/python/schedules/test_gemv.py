@@ -8,6 +8,7 @@ from torch import nn
 import fusile
 from eager import compile_whole
 from fusile._backend import Backend, Debug
+from products import assert_as_accurate_as_eager, schedules_of
 from watched import Watched, library_calls
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -18,19 +19,6 @@ def no_gradients():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
-
-
-def assert_as_accurate_as_eager(actual, expected, exact):
-    assert (actual.dtype, actual.shape, actual.stride()) == (expected.dtype, expected.shape, expected.stride())
-    # cuBLAS and MKL add up in other orders, whose errors in float32 differ by a small factor.
-    allowed = 4 if actual.dtype == torch.float32 else 1.05
-    assert (actual.double() - exact).norm() <= allowed * (expected.double() - exact).norm()
-
-
-def schedules_of(fn, *arguments, **keywords):
-    report = fusile.explain(fn, *arguments, **keywords)
-    assert report.fallbacks == []
-    return [kernel.schedule for kernel in report.kernels]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -72,6 +60,16 @@ PROLOGUES = {
     "table": lambda q, s, table: (table[nibbles(q).long()] * s).flatten(1),
     "float8": lambda q, s, _: ((q & 0xBF).view(torch.float8_e4m3fn).to(s.dtype) * s).flatten(1),
     "across": lambda q, s, _: (nibbles(q) * s).flatten(1).T,
+    "words across": lambda q, s, _: (
+        (
+            (q.view(torch.int32)[..., None] >> torch.arange(0, 32, 4, device=q.device, dtype=torch.int32) & 15).flatten(
+                -2
+            )
+            * s
+        )
+        .flatten(1)
+        .T
+    ),
 }
 
 
@@ -243,36 +241,3 @@ def test_a_long_chain_waits_for_each_result(mode, device):
     for _ in range(20):
         x = torch.randint(1000, (4, 1024), device=device).half()
         assert torch.equal(compiled(x), fn(x))
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_pytorchs_int8_product_is_generated_for_few_rows(dtype, device):
-    def fn(x, weight, scales):
-        return torch._weight_int8pack_mm(x, weight, scales)
-
-    weight = torch.randint(-128, 128, (640, 512), dtype=torch.int8, device=device)
-    x, scales = torch.randn(40, 512, dtype=dtype, device=device), (torch.rand(640, device=device) / 100).to(dtype)
-    few = x[:3], weight, scales
-    assert_as_accurate_as_eager(compile_whole(fn)(*few), fn(*few), few[0].double() @ weight.double().T * scales)
-    assert schedules_of(fn, *few) == ["gemv"]
-    for report in (fusile.explain(fn, x, weight, scales), fusile.explain(fn, *few, options={"matmul": "aten"})):
-        assert (report.kernels, report.fallbacks) == ([], ["aten._weight_int8pack_mm.default"])
-
-
-def test_a_product_of_bytes_is_exact():
-    x, weight = (torch.randint(-128, 128, size, dtype=torch.int8) for size in ((1, 1001), (300, 1001)))
-    for right in (weight.T, weight.T.contiguous()):
-        assert torch.equal(compile_whole(lambda x, y: torch._int_mm(x, y))(x, right), torch._int_mm(x, right))
-        assert schedules_of(lambda x, y: torch._int_mm(x, y), x, right) == ["gemv"]
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_float8_product_is_scaled_before_its_bias(dtype):
-    def fn(x, weight, scales, bias):
-        return torch._scaled_mm(x, weight.T, bias=bias, scale_a=scales[0], scale_b=scales[1], out_dtype=dtype)
-
-    x, weight = torch.randn(4, 512).to(torch.float8_e4m3fn), torch.randn(256, 512).to(torch.float8_e5m2)
-    arguments = x, weight, torch.tensor([0.3, 0.7]), torch.randn(256, dtype=dtype)
-    exact = x.double() @ weight.double().T * arguments[2].double().prod() + arguments[3]
-    assert_as_accurate_as_eager(compile_whole(fn)(*arguments), fn(*arguments), exact)
-    assert schedules_of(fn, *arguments) == ["gemv"]

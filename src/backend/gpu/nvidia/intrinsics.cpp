@@ -39,6 +39,14 @@ constexpr const char* kFmaBFloat16 = R"(__device__ inline unsigned fma_bf16(unsi
 }
 )";
 
+constexpr const char* kFmaFloat16 = R"(#ifdef __CUDA_ARCH__
+__device__ inline unsigned fma_f16(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+#endif
+)";
+
 constexpr const char* kRoundFloat16 = R"(#ifdef __CUDA_ARCH__
 __device__ inline unsigned round_float16(float low, float high) {
   unsigned pair;
@@ -272,10 +280,10 @@ std::string Dialect::round_pair(const std::string& low, const std::string& high,
               cast(high, from, DType::Float32), ")");
 }
 
-std::string Dialect::fma_pair(const std::string& a, const std::string& b, const std::string& c) {
-  need(kRoundBFloat16);
-  need(kFmaBFloat16);
-  return text("fma_bf16(", a, ", ", b, ", ", c, ')');
+std::string Dialect::fma_pair(const std::string& a, const std::string& b, const std::string& c, DType dtype) {
+  if (dtype == DType::BFloat16) need(kRoundBFloat16);
+  need(dtype == DType::BFloat16 ? kFmaBFloat16 : kFmaFloat16);
+  return text("fma_", dtype, '(', a, ", ", b, ", ", c, ')');
 }
 
 std::string Dialect::float_operation(ScalarOp op, std::span<const std::string> operands, DType dtype) {

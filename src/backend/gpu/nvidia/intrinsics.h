@@ -21,8 +21,8 @@ class Dialect {
   std::string apply(ScalarOp op, std::span<const std::string> operands, DType dtype, DType result);
   /// Two values of dtype `from` rounded to the 16-bit float `to`, as the halves of an `unsigned`.
   std::string round_pair(const std::string& low, const std::string& high, DType from, DType to);
-  /// `a * b + c`, rounded once, on pairs of bfloat16. Either the product or the sum must be exact.
-  std::string fma_pair(const std::string& a, const std::string& b, const std::string& c);
+  /// `a * b + c`, rounded once, on pairs of 16-bit floats. Either the product or the sum must be exact.
+  std::string fma_pair(const std::string& a, const std::string& b, const std::string& c, DType dtype);
   /// A type that is loaded and stored in one access, with members `at[0]` to `at[count - 1]`.
   std::string pack_type(const std::string& element, int count);
   /// An `unsigned char*` to the shared memory that the launch supplies, aligned for the widest access.

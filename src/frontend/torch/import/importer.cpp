@@ -25,6 +25,7 @@ aten::Settings current_settings() {
           .default_float = dtype_from_python(torch.attr("get_default_dtype")()).value(),
           .float8_saturates = nb::cast<bool>(pytorch_helper("releases", "FLOAT8_SATURATES")),
           .clamp_saturates = nb::cast<bool>(pytorch_helper("releases", "CLAMP_SATURATES")),
+          .int4_block = nb::cast<int>(pytorch_helper("releases", "INT4_BLOCK")),
           .library = pytorch_dots()};
 }
 

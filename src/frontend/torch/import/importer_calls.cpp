@@ -104,7 +104,7 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
   if (traced_integer != nullptr && !returns_sequence) bind_size(*python, traced_integer->value, to_int());
 
   std::shared_ptr<const LibraryCall> runner = python;
-  std::shared_ptr<const Graph> definition;
+  std::optional<aten::Definition> definition;
   if (callee.name == kSeeds) runner = std::make_shared<DrawSeeds>();
   if (const auto op = python->bindings.empty() ? as_operator(callee, arguments, keywords, results) : std::nullopt) {
     graph_.begin_operator(callee.name, origin_);
@@ -116,7 +116,7 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
     if (has_tensors_in_order(*op, placeholders.operands)) definition = aten::definition_of(*op);
   }
   const ValueId call = add_call(callee, *python, std::move(runner), placeholders);
-  if (definition != nullptr) graph_.define_as(call, std::move(definition));
+  if (definition) graph_.define_as(call, definition->graph, definition->is_faster);
   return add_results(call, callee, *python, results, placeholders);
 }
 

@@ -75,6 +75,10 @@ static unsigned round_float16(float low, float high) {
   const auto round = [](float x) -> unsigned { return __builtin_bit_cast(unsigned short, static_cast<_Float16>(x)); };
   return round(low) | round(high) << 16;
 }
+static unsigned fma_f16(unsigned a, unsigned b, unsigned c) {
+  const auto at = [&](int bit) { return widen_float16(a >> bit) * widen_float16(b >> bit) + widen_float16(c >> bit); };
+  return round_float16(at(0), at(16));
+}
 
 struct Coordinate {
   unsigned x;

@@ -30,7 +30,7 @@ GemvKnobs gemv_knobs(const Gemv& gemv, const CpuInfo& cpu) {
   int width = sums >= 24 || rows <= 2 ? 4 : 2;
   // More streams read faster, and many rows need more use of each activation. But codes take registers too.
   if (sums >= 24 && gemv.unrolled.empty() && !gemv.across) width = rows <= 2 ? 8 : rows > kManyRows ? 6 : 4;
-  const auto height = static_cast<int>(divide_up(rows, divide_up(rows, sums / width)));
+  const auto height = static_cast<int>(even_part(rows, sums / width));
   int lanes = cpu.lanes();
   // Short groups would leave lanes idle.
   while (!gemv.across && lanes > 4 && known_at_most(gemv.count(gemv.line), lanes / 2)) lanes /= 2;
@@ -43,7 +43,7 @@ GemvKnobs gemv_knobs(const Gemv& gemv, const CpuInfo& cpu) {
   int64_t chunk = keep_bytes(target) / 2 / (rows * byte_size(gemv.dtype()));
   if (rows > kManyRows) chunk = std::min(chunk, kTileBytes / width / bytes);
   const int64_t depth = std::max<int64_t>(gemv.count(gemv.depth).hint(), 1);
-  if (depth > chunk) chunk = divide_up(depth, divide_up(depth, chunk));
+  if (depth > chunk) chunk = even_part(depth, chunk);
   const int prefetch = gemv.across && block * bytes >= kLongPieceBytes ? 0 : kPrefetchBytes;
   return {lanes, width, height, std::clamp<int64_t>(features, 1, std::max<int64_t>(block, 1)), chunk, prefetch, kGrain};
 }

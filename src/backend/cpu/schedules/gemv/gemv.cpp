@@ -10,10 +10,12 @@
 namespace fusile::cpu {
 namespace {
 
-/// Across the features, a tile's sums stay in registers for so many steps of the depth.
-constexpr int64_t kStepsAcross = 16;
-
-int64_t round_up(int64_t count, int64_t multiple) { return divide_up(count, multiple) * multiple; }
+/// Across the features, a tile's sums stay in registers for so many steps of the depth. Each step is a stream to the
+/// prefetchers, unless it follows the last in memory.
+int64_t steps_across(const Gemv& gemv) {
+  const double bytes = typical_stride(gemv.body, gemv.products[0].load, gemv.line[0]) * gemv.weight_bytes();
+  return bytes <= 4 * kCacheLineBytes ? 128 : 16;
+}
 
 /// One task. The depth is walked in *segments*: a group's line, or a piece of it if the line is longer than a chunk.
 class GemvTask {
@@ -35,6 +37,7 @@ class GemvTask {
         pieces_(ceil_div(line_, segment_)),
         segments_(gemv.count(gemv.groups) * pieces_),
         chunk_(std::clamp<int64_t>(segments_.range().max, 1, std::max<int64_t>(how.chunk / (segment_ * codes_), 1))),
+        steps_(std::min(steps_across(gemv), segment_)),
         outer_(gemv.body, code) {}
 
   static int64_t block_of(const Gemv& gemv, const GemvKnobs& how) {
@@ -87,8 +90,18 @@ class GemvTask {
     return ((vectors * codes_ + code) * how_.height + row) * how_.lanes;
   }
 
+  /// Features that share a word of codes take turns a vector at a time, so that the word comes from memory once.
+  Emitter at_features(const Emitter& from, const Expr& position, Reg mask = kNoReg) const {
+    const Expr words = gemv_.count(listed(set_of(gemv_.features) & gemv_.products[0].load.axes));
+    const std::optional<Expr> codes = exact_div(features_, words);
+    if (!gemv_.across || !codes || !exact_div(words, how_.lanes)) return from.at(gemv_.features, position, mask);
+    const auto [vector, lane] = divide(position, how_.lanes);
+    const auto [word, code] = divide(vector, *codes);
+    return from.at(gemv_.features, code * words + word * how_.lanes + lane, mask);
+  }
+
   Emitter at_row(const Expr& row, int step) {
-    Emitter result = gemv_.clamped(code_, outer_, gemv_.rows, row, step);
+    Emitter result = outer_.clamped(gemv_.rows, row, step);
     for (const auto& [norm, buffer] : totals_)
       result.bind(norm, code_.load(buffer, step == 1 ? row : min(row, rows_ - 1)));
     result.hoist();
@@ -224,7 +237,7 @@ class GemvTask {
     std::vector<Emitter> of_feature;
     std::vector<Reg> tables;
     for (int i = 0; i < how_.width; ++i) {
-      of_feature.push_back(gemv_.clamped(code_, of_group, gemv_.features, feature + i * tile_count(), how_.width));
+      of_feature.push_back(of_group.clamped(gemv_.features, feature + i * tile_count(), how_.width));
       of_feature[i].hoist();
       for (int64_t code = 0; small && code < codes_; ++code)
         tables.push_back(table_of(of_feature[i].at(gemv_.unrolled, code), *small, weight));
@@ -251,21 +264,19 @@ class GemvTask {
   void sweep_across(size_t product, const Expr& chunk) {
     for_each_segment(chunk, [&](const Segment& segment) {
       const auto take_steps = [&](const Expr& round) {
-        const Expr steps = exact_div(segment.length, kStepsAcross)
-                               ? kStepsAcross
-                               : min(kStepsAcross, segment.length - round * kStepsAcross);
+        const Expr steps = exact_div(segment.length, steps_) ? steps_ : min(steps_, segment.length - round * steps_);
         for_each_tile([&](const Expr& number, const Expr& row_tile) {
           const Expr feature = number * tile_features_;
           const Tile tile = make_tile();
-          multiply_steps(gemv_.products[product], tile, first_feature_ + feature, row_tile, segment,
-                         round * kStepsAcross, steps);
+          multiply_steps(gemv_.products[product], tile, first_feature_ + feature, row_tile, segment, round * steps_,
+                         steps);
           for (int row = 0; row < how_.height; ++row) {
             const Expr first = sum_at(product, row_tile * how_.height + row) + feature + lane_;
             for (int i = 0; i < how_.width; ++i) add_to_sums(first + i * how_.lanes, code_.read(tile[row][i]));
           }
         });
       };
-      code_.loop(0, ceil_div(segment.length, kStepsAcross), take_steps, 1, divide_up(segment_, kStepsAcross));
+      code_.loop(0, ceil_div(segment.length, steps_), take_steps, 1, divide_up(segment_, steps_));
     });
   }
 
@@ -276,13 +287,13 @@ class GemvTask {
     for (int i = 0; i < how_.width; ++i) {
       const Expr position = feature + i * how_.lanes + lane_;
       const Reg mask = exact_div(features_, tile_features_) ? kNoReg : code_.less(position, features_);
-      of_vector.push_back(of_group.at(gemv_.features, position, mask));
+      of_vector.push_back(at_features(of_group, position, mask));
       of_vector[i].hoist();
     }
     const auto take_step = [&](const Expr& step) {
       const Expr position = segment.first + first + step;
       for (int64_t i = 0; i < tile_features_; i += kCacheLineBytes / gemv_.weight_bytes())
-        prefetch(product.load, of_group.at(gemv_.features, feature + i).at(gemv_.line, position + kStepsAcross), 0);
+        prefetch(product.load, at_features(of_group, feature + i).at(gemv_.line, position + steps_), 0);
       for (int64_t code = 0; code < codes_; ++code) {
         std::vector<Reg> weights;
         for (const Emitter& points : of_vector)
@@ -291,7 +302,7 @@ class GemvTask {
         multiply(tile, weights, staged_at(segment, row_tile, 0, vector, code) + within);
       }
     };
-    code_.loop(0, steps, take_step, 1, kStepsAcross);
+    code_.loop(0, steps, take_step, 1, steps_);
   }
 
   void emit_epilogue(const Expr& row) {
@@ -299,7 +310,7 @@ class GemvTask {
     const auto finish = [&](const Expr& vector) {
       const Expr within = vector * how_.lanes + lane_;
       const Reg mask = exact_div(features_, how_.lanes) ? kNoReg : code_.less(within, used_features_);
-      Emitter points = of_row.at(gemv_.features, first_feature_ + within, mask);
+      Emitter points = at_features(of_row, first_feature_ + within, mask);
       for (size_t product = 0; product < gemv_.products.size(); ++product)
         points.bind(gemv_.products[product].sum, code_.load(sums_, sum_at(product, row) + within));
       points.store_all();
@@ -323,6 +334,7 @@ class GemvTask {
   const Expr pieces_;      ///< of a line
   const Expr segments_;
   const int64_t chunk_;  ///< in segments
+  const int64_t steps_;
 
   Emitter outer_;
   Expr first_feature_;

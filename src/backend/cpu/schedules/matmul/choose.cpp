@@ -16,9 +16,6 @@ constexpr int64_t kMaxOwnColumns = 64;
 /// The products that are worth a thread.
 constexpr int64_t kGrain = 1 << 17;
 
-/// The size of the fewest equal parts of at most `most`.
-int64_t even_part(int64_t count, int64_t most) { return divide_up(count, divide_up(count, most)); }
-
 /// A kernel outlives its example. One for a middling size does well at all sizes, and one for a small size does not.
 int64_t typical_count(const Body& body, std::span<const int> axes) {
   constexpr int64_t kMiddling = 128;

@@ -19,7 +19,7 @@ struct Dimension {
   Dimension(const Body& body, std::vector<int> its_axes, int64_t wanted, int64_t multiple)
       : axes(std::move(its_axes)),
         extent(element_count(extents(body, axes))),
-        block((wanted + multiple - 1) / multiple * multiple),
+        block(round_up(wanted, multiple)),
         blocks(ceil_div(extent, block)) {}
 
   /// How much of a block lies within the extent.
@@ -101,20 +101,13 @@ class MatmulWriter {
     return code.allocate(Code::Buffer::Space::Local, DType::Float32, elements);
   }
 
-  /// Past the end, the last position is taken again. `multiple` divides the number of positions that are visited.
-  static Expr clamped(CodeBuilder& code, const Dimension& dimension, const Expr& position, int64_t multiple) {
-    if (exact_div(dimension.extent, multiple)) return position;
-    return code.name(code.index(min(position, dimension.extent - 1)), dimension.extent);
-  }
-
   void pack(CodeBuilder& code, const Emitter& outer, const Block& block, int buffer, const Expr& start) const {
     const Expr first_column = block.column * columns_.block;
     const Expr first_depth = block.depth * depth_.block;
     const Expr depth = depth_.used(block.depth);
     if (of_columns_.runs_along_depth) {
       const auto read = [&](const Expr& panel, const Expr& column, const Expr& depths) {
-        const Emitter at =
-            outer.at(columns_.axes, clamped(code, columns_, first_column + panel * width_ + column, width_));
+        const Emitter at = outer.clamped(columns_.axes, first_column + panel * width_ + column, width_);
         const Reg mask = code.less(first_depth + depths, depth_.extent);
         return code.widen(at.at(depth_.axes, first_depth + depths, mask).value(of_columns_.load.id), lanes_);
       };
@@ -173,7 +166,7 @@ class MatmulWriter {
     if (of_rows_.runs_along_depth) {
       std::vector<Emitter> rows;
       for (int row = 0; row < how_.height; ++row)
-        rows.push_back(outer.at(rows_.axes, clamped(code, rows_, first_row + row, how_.height)));
+        rows.push_back(outer.clamped(rows_.axes, first_row + row, how_.height));
       return [this, rows, first_depth](int row, const Expr& k) {
         return rows[row].at(depth_.axes, first_depth + k).value(of_rows_.load.id);
       };

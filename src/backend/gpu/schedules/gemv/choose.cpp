@@ -22,7 +22,7 @@ GemvKnobs gemv_knobs(const Gemv& gemv, const GpuInfo& gpu, std::optional<int> wa
   const int64_t products = std::ssize(gemv.products);
   GemvKnobs how{.lanes = kWidestAccess / gemv.weight_bytes(), .tiles = 1, .early = gpu.starts_kernels_early};
   how.mma = gemv.narrow_dtype && gpu.architecture >= 80;
-  how.rows = static_cast<int>(how.mma ? rows : divide_up(rows, divide_up(rows, 8)));
+  how.rows = static_cast<int>(how.mma ? rows : even_part(rows, 8));
   if (gemv.across) {
     how.lanes = std::min(how.lanes, rows > 8 ? 4 : 8);
     while (how.lanes > 2 && features < int64_t{6} * how.lanes * gpu.multiprocessors) how.lanes /= 2;

@@ -119,7 +119,7 @@ class GemvBlock {
   Expr first_feature() const { return block_[1] * layout_.features(); }
 
   Emitter at_row(const Expr& within) {
-    Emitter result = gemv_.clamped(code_, outer_, gemv_.rows, block_[2] * how_.rows + within, how_.rows);
+    Emitter result = outer_.clamped(gemv_.rows, block_[2] * how_.rows + within, how_.rows);
     for (const auto& [norm, buffer] : totals_) result.bind(norm, code_.load(buffer, rows_ == 1 ? 0 : within));
     return result;
   }
@@ -166,8 +166,7 @@ class GemvBlock {
       of_feature_.push_back(outer_.at(gemv_.features, position, code_.less(position, features_)));
     }
     for (int i = 0; !gemv_.across && i < layout_.features_of_thread; ++i)
-      of_feature_.push_back(
-          gemv_.clamped(code_, outer_, gemv_.features, first_feature() + feature_of(i), layout_.features()));
+      of_feature_.push_back(outer_.clamped(gemv_.features, first_feature() + feature_of(i), layout_.features()));
     const int sums = how_.mma ? layout_.features_of_thread / 2 : layout_.features_of_thread;
     sums_.resize(gemv_.products.size() * of_row_.size() * sums);
     for (Reg& sum : sums_) sum = code_.variable(code_.constant(int64_t{0}, {gemv_.dtype(), how_.mma ? 4 : 1}));
@@ -191,11 +190,10 @@ class GemvBlock {
       const Emitter of_group = of_feature.at(gemv_.groups, group);
       if (!gemv_.across) unit.weights.push_back(of_group.at(gemv_.line, positions, in_line));
       for (int lane = 0; gemv_.across && lane < layout_.depth_lanes; ++lane)
-        unit.weights.push_back(gemv_.clamped(code_, of_group, gemv_.line, unit.first + lane, layout_.depth_lanes));
+        unit.weights.push_back(of_group.clamped(gemv_.line, unit.first + lane, layout_.depth_lanes));
     }
     const std::vector<bool> is_weight = gemv_.weight_terms();
-    AxisSet unrolled = 0;
-    for (const int axis : gemv_.unrolled) unrolled |= AxisSet{1} << axis;
+    const AxisSet unrolled = set_of(gemv_.unrolled);
     for (TermId id = 0; id < is_weight.size(); ++id) {
       const Term& term = gemv_.body.terms[id];
       if (!is_weight[id] || term.as<term::Load>() == nullptr || (term.axes & unrolled) != 0) continue;
