@@ -114,7 +114,7 @@ class Archive {
   FUSILE_FIELDS(RuntimeAssert, violation, message)
   FUSILE_FIELDS(KernelImage::Family, function, members, buffer_count, size_count, tasks, weight)
   FUSILE_FIELDS(KernelImage::Launch, families, module, buffers, local_bytes, grain, band, threads, words, interleaved,
-                starts_early)
+                starts_early, early_buffers)
   FUSILE_FIELDS(Assumptions::Size, divisor, range)
   FUSILE_FIELDS(Assumptions, alignments, narrow_indices, sizes)
   FUSILE_FIELDS(KernelSignature::Size, range, shapes_a_reduction, shapes_a_tile)
@@ -123,7 +123,7 @@ class Archive {
   FUSILE_FIELDS(SavedVariant, assumptions, image)
   FUSILE_FIELDS(SavedKernel, signature, variants)
   FUSILE_FIELDS(ExecutionPlan::Tensor, storage, dtype, numbers, whole)
-  FUSILE_FIELDS(ExecutionPlan::Memory, source, device, elements, holder, used_by_kernels, written, viewed)
+  FUSILE_FIELDS(ExecutionPlan::Memory, source, device, elements, holder, used_by_kernels, written, viewed, is_constant)
   FUSILE_FIELDS(ExecutionPlan::Launch, kernel, buffers, byte_offsets, sizes, name)
   FUSILE_FIELDS(ExecutionPlan::Step, work, allocates, frees, asserts, probes, recycled)
   FUSILE_FIELDS(ExecutionPlan, storages, inputs, asserts, mutated_inputs, read_inputs, steps, allocates_last, outputs)

@@ -43,7 +43,8 @@ struct ExecutionPlan {
     Tensor holder;
     bool used_by_kernels = false;
     bool written = false;
-    bool viewed = false;  ///< as a tensor that is not `whole`
+    bool viewed = false;       ///< as a tensor that is not `whole`
+    bool is_constant = false;  ///< an input that no step writes
   };
 
   struct Launch {

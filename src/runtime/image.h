@@ -55,6 +55,7 @@ struct KernelImage {
     int table_words = 0;        ///< GPU: if not 0, the arguments go in a table of this length
     bool interleaved = false;   ///< GPU: each thread looks up its member, and not each block
     bool starts_early = false;  ///< GPU: it may start while the kernel before it runs, and itself waits for that
+    std::vector<int> early_buffers = {};  ///< those that it reads before then
   };
 
   Device device;

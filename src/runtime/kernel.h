@@ -21,6 +21,8 @@ class Launcher {
   virtual void* stream(Device device) = 0;
   /// Uninitialised memory, aligned to 64 bytes, that stays valid for the work that this step starts.
   virtual void* scratch(Device device, int64_t bytes) = 0;
+  /// Asked just before each launch on a GPU: whether no unfinished work can be writing these buffers of the kernel.
+  virtual bool are_settled(Device /*device*/, std::span<const int> /*buffers*/) { return false; }
 };
 
 /// An image that its device has loaded. It may run on many threads at once.

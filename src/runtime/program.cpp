@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 
+#include <optional>
 #include <set>
+#include <utility>
 #include "runtime/overlap.h"
 #include "support/error.h"
 
@@ -18,6 +20,36 @@ bool same_addresses(const Geometry& left, const Geometry& right) {
   }
   return true;
 }
+
+/// The host, as one call's kernels see it.
+class CallLauncher final : public Launcher {
+ public:
+  CallLauncher(const ExecutionPlan& plan, Host& host) : plan_(plan), host_(host) {}
+
+  int thread_count() override { return host_.thread_count(); }
+  void parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& work) override {
+    host_.parallel_for(count, work);
+  }
+  void* stream(Device device) override { return host_.stream(device); }
+  void* scratch(Device device, int64_t bytes) override { return host_.scratch(device, bytes); }
+
+  /// The call's first kernel starts only when all earlier work is done. From then on, only the call itself writes.
+  bool are_settled(Device device, std::span<const int> buffers) override {
+    const auto is_constant = [&](int buffer) { return plan_.storages[launch_->buffers.at(buffer)].is_constant; };
+    return std::exchange(last_device_, device) == device && std::ranges::all_of(buffers, is_constant);
+  }
+
+  Launcher& for_step(const ExecutionPlan::Launch& launch) {
+    launch_ = &launch;
+    return *this;
+  }
+
+ private:
+  const ExecutionPlan& plan_;
+  Host& host_;
+  const ExecutionPlan::Launch* launch_ = nullptr;
+  std::optional<Device> last_device_;
+};
 
 /// The state of one call. The vectors at the end are reused from step to step.
 class Execution {
@@ -134,7 +166,7 @@ class Execution {
     variants.signature().scale(variant.assumptions, sizes, size_arguments_);
 
     const Handle event = host_.begin_step(step_number_, launch.name);
-    variant.kernel->run(buffers_, size_arguments_, host_);
+    variant.kernel->run(buffers_, size_arguments_, launcher_.for_step(launch));
     host_.release_scratch();
   }
 
@@ -188,6 +220,7 @@ class Execution {
   std::span<int64_t> sizes_;
   std::vector<Live> storages_;
   size_t step_number_ = 0;
+  CallLauncher launcher_{plan_, host_};
 
   std::vector<int64_t> numbers_;
   std::vector<int64_t> size_arguments_;

@@ -130,8 +130,9 @@ Schedules gpu_samples(const Bundle& kernel, const gpu::GpuTarget& target) {
   if (is_gemv(kernel)) {
     const auto words = static_cast<int>(target.choose(kernel).knobs.at("table_words"));
     return {encode(gpu::GemvKnobs{4, 1, 2, 1, 2, 8, true, false, words}),
-            encode(gpu::GemvKnobs{8, 2, 1, 2, 1, 16, true, true, words, 2}),
-            encode(gpu::GemvKnobs{2, 2, 4, 1, 1, 3, false, true, words})};
+            encode(gpu::GemvKnobs{8, 2, 1, 3, 1, 16, true, true, words, 2, true}),
+            encode(gpu::GemvKnobs{2, 2, 4, 1, 1, 3, false, true, words}),
+            encode(gpu::GemvKnobs{2, 1, 2, 1, 1, 5, false, false, words, 1, true})};
   }
   if (!kernel.is_single()) return gpu_bundle_samples(kernel, target);
   if (body.scan() != kNoTerm) return {encode(Scan{1, 32, 2}), encode(Scan{4, 16, 1}), encode(Scan{32, 2, 3})};

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 #include "kernel/code/code.h"
 #include "support/text.h"
 
@@ -31,6 +32,16 @@ struct Launch {
   bool starts_early() const {
     return std::ranges::any_of(
         code.instructions, [](const Instruction& each) { return std::holds_alternative<ins::AwaitLaunch>(each.op); });
+  }
+
+  /// The arguments that it loads before it has waited.
+  std::set<int> early_buffers() const {
+    std::set<int> buffers;
+    for (const Instruction& each : code.instructions) {
+      if (std::holds_alternative<ins::AwaitLaunch>(each.op)) return buffers;
+      if (const auto* load = std::get_if<ins::Load>(&each.op)) buffers.insert(load->buffer);
+    }
+    return {};
   }
 };
 

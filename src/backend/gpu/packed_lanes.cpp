@@ -1,5 +1,6 @@
 #include "backend/gpu/packed_lanes.h"
 
+#include <cmath>
 #include "support/text.h"
 
 namespace fusile::gpu {
@@ -50,10 +51,10 @@ std::optional<std::string> PackedLanes::widened(Reg value, int lane) const {
 }
 
 /// Likewise into the low bits of a 16-bit float, where they fit.
-std::optional<std::string> PackedLanes::integer_pair(Reg value, DType to, int lane) const {
+std::optional<std::string> PackedLanes::integer_pair(Reg value, DType to, int lane, int64_t minus) const {
   const int64_t bias = to == DType::BFloat16 ? 128 : 1024;
   const auto without_bias = [&](const std::string& bits, int64_t offset) {
-    return dialect_.fma_pair(bits, twice(1, to), twice(static_cast<double>(-bias - offset), to), to);
+    return dialect_.fma_pair(bits, twice(1, to), twice(static_cast<double>(-bias - offset - minus), to), to);
   };
   const auto one = static_cast<double>(bias);
   if (const auto bytes = bytes_.find(value); bytes != bytes_.end() && bytes->second.mask < bias) {
@@ -71,7 +72,7 @@ std::optional<std::string> PackedLanes::integer_pair(Reg value, DType to, int la
           0);
     }
   }
-  const std::optional<std::string> low = widened(value, lane);
+  const std::optional<std::string> low = minus == 0 ? widened(value, lane) : std::nullopt;
   return low ? std::optional(dialect_.round_pair(*low, widened(value, lane + 1).value(), DType::Float32, to)) : low;
 }
 
@@ -82,6 +83,16 @@ std::optional<std::string> PackedLanes::pair(Reg value, DType to, int lane) cons
   const std::optional<std::string> left = narrow_pair(at(value).operands[0], to, lane);
   const std::optional<std::string> right = narrow_pair(at(value).operands[1], to, lane);
   if (!left || !right) return {};
+  // A small, whole zero point comes off with the bias.
+  const auto* constant = std::get_if<ins::Constant>(&at(at(value).operands[1]).op);
+  const Instruction& widening = at(at(value).operands[0]);
+  if (op == ScalarOp::Sub && constant != nullptr && op_of(widening) == ScalarOp::Cast) {
+    const double zero = std::get<double>(constant->value);
+    const Instruction& code = at(widening.operands[0]);
+    if (zero >= 0 && zero <= 128 && zero == std::trunc(zero) && op_of(code) == ScalarOp::Cast) {
+      if (auto both = integer_pair(code.operands[0], to, lane, static_cast<int64_t>(zero))) return both;
+    }
+  }
   if (op == ScalarOp::Mul) return dialect_.fma_pair(*left, *right, twice(-0.0, to), to);
   return dialect_.fma_pair(*right, twice(op == ScalarOp::Add ? 1 : -1, to), *left, to);
 }

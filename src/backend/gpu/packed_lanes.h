@@ -14,8 +14,8 @@ using Lanes = std::vector<std::string>;
 /// weight so takes half the instructions:
 ///
 ///     word >> 4 & 0x0f0f0f0f                 four codes
-///     byte_perm(that, 0x43434343) - 128      two of them in bfloat16, whose low bits count in ones from 128 on
-///     (that - 8) * scale                     each step rounded once, which through float32 comes to the same
+///     byte_perm(that, 0x43434343)            two of them in bfloat16, whose low bits count in ones from 128 on
+///     (that - 136) * scale                   each step rounded once, which through float32 comes to the same
 ///
 /// The printer still names each lane, and NVRTC drops those that nothing uses.
 class PackedLanes {
@@ -46,7 +46,8 @@ class PackedLanes {
   };
 
   const Instruction& at(Reg reg) const { return code_.instructions[reg]; }
-  std::optional<std::string> integer_pair(Reg value, DType to, int lane) const;
+  /// Of `value - minus`.
+  std::optional<std::string> integer_pair(Reg value, DType to, int lane, int64_t minus = 0) const;
   /// A float32 operand that is known to be exact in `dtype`.
   std::optional<std::string> narrow_pair(Reg reg, DType dtype, int lane) const;
 

@@ -30,6 +30,16 @@ KernelImage::Family family_of(const Bundle::Family& family, std::string function
           static_cast<int>(family.body.sizes.size()), tasks};
 }
 
+/// Of all members of a family, whose buffers start at `first`. Returns where they end.
+int add_early_buffers(KernelImage::Launch& launch, const Launch& function, int first) {
+  const KernelImage::Family& family = launch.families.back();
+  const std::set<int> buffers = function.early_buffers();
+  for (int member = 0; member < family.members; ++member, first += family.buffer_count) {
+    for (const int buffer : buffers) launch.early_buffers.push_back(first + buffer);
+  }
+  return first;
+}
+
 void add_launches(KernelImage& image, const Bundle& kernel, Lowered& lowered) {
   for (Launch& launch : lowered.launches) {
     launch.name += name_suffix(kernel.body());
@@ -37,6 +47,7 @@ void add_launches(KernelImage& image, const Bundle& kernel, Lowered& lowered) {
                               .local_bytes = dynamic_shared_bytes(launch),
                               .threads = launch.threads,
                               .starts_early = launch.starts_early()});
+    add_early_buffers(image.launches.back(), launch, 0);
   }
   image.source = print(lowered.launches);
 }
@@ -48,11 +59,13 @@ void add_dispatcher(KernelImage& image, const Bundle& kernel, const Lowered& low
                              .table_words = table_words,
                              .interleaved = interleaved,
                              .starts_early = lowered.launches[0].starts_early()};
+  int buffers = 0;
   for (size_t id = 0; id < kernel.families.size(); ++id) {
     const Launch& function = lowered.launches[id];
     FUSILE_CHECK((interleaved || function.threads == threads) && function.cluster == lowered.launches[0].cluster);
     launch.families.push_back(family_of(kernel.families[id], name, units[id]));
     launch.families.back().weight = interleaved ? function.blocks : 0;
+    buffers = add_early_buffers(launch, function, buffers);
     launch.local_bytes = std::max(launch.local_bytes, dynamic_shared_bytes(function));
   }
   image.launches = {launch};

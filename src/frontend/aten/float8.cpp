@@ -14,11 +14,12 @@ Value shifted(Value x, int left) { return apply(left > 0 ? ScalarOp::Shl : Scala
 }  // namespace
 
 Value from_float8(Value x) {
-  const Value code = x.bitcast(DType::UInt8).to(DType::Int16);
-  // E5M2 is the upper byte of a float16. E4M3 has one exponent bit less, and so a bias that is smaller by 8.
+  const Value code = x.bitcast(DType::Int8).to(DType::Int16);
+  // E5M2 is the upper byte of a float16. E4M3 has one exponent bit less, and so a bias that is smaller by 8. Its sign
+  // is copied into that bit, which the mask clears. NaN then reads as 480.
   if (x.dtype() == DType::Float8E5M2) return shifted(code, 8).bitcast(DType::Float16).widened();
-  const Value scaled = (shifted(code & kSign, 8) | shifted(code & kNan, 7)).bitcast(DType::Float16);
-  return where((code & kNan) == kNan, std::numeric_limits<double>::quiet_NaN(), scaled * 256);
+  const Value value = (shifted(code, 7) & ~0x4000).bitcast(DType::Float16) * 256;
+  return where(abs(value) == 480, std::numeric_limits<double>::quiet_NaN(), value);
 }
 
 Value to_float8(Value x, DType dtype, bool saturates) {

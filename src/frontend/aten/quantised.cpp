@@ -78,7 +78,8 @@ Formula int4_weights_in_tiles(const Call& call) {
                           .reshape({tiles[0], tiles[1], 8, 4, tiles[3], 2, 4})
                           .permute({0, 2, 1, 4, 6, 3, 5})
                           .reshape({8 * tiles[0], 32 * tiles[1] * tiles[3]});
-  return {product(x, from_int4(call, codes).to(x.dtype()))};
+  // Eager's kernel is as fast for the fewest rows, and slows down with each further one.
+  return {product(x, from_int4(call, codes).to(x.dtype())), x.size(0).hint() > 4};
 }
 
 /// A block of features has a run of bytes for each step of the depth. Its first half is in their low nibbles.

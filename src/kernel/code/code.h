@@ -46,7 +46,8 @@ struct Coordinate {
 struct Ramp {};
 /// (scalar) in every lane.
 struct Splat {};
-/// (vector) or (vector, vector): the chosen lanes of the two end to end. One lane gives a scalar.
+/// (vector) or (vector, vector): the chosen lanes of the two end to end. One lane gives a scalar. A GPU
+/// takes any number of vectors or scalars.
 struct Shuffle {
   std::vector<int> lanes;
 };
@@ -57,7 +58,8 @@ struct Lookup {};
 /// rows t/4 and t/4 + 8, and the column t/4, each at the same quarter t%4 of the depth. Its sums are those of its rows
 /// in the columns 2*(t%4) and the next. All 32 threads take part.
 struct Mma {};
-/// GPU: lets the next kernel start, and waits for the last one to finish. It comes before any load or store.
+/// GPU: lets the next kernel start, and waits for the last one to finish. It comes before any store. The kernel
+/// starts early only if what it loads before this cannot be changing.
 struct AwaitLaunch {};
 /// As in the graph, except that an integer Div or Rem never divides by 0, or a signed minimum by -1.
 struct Apply {

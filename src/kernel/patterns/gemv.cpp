@@ -118,7 +118,21 @@ bool find_depth_axes(Gemv& gemv) {
   return true;
 }
 
+/// The line and then the unrolled axes, if they are the last of the depth.
+std::optional<std::vector<int>> tail_of_depth(const Gemv& gemv) {
+  std::vector<int> tail = gemv.line;
+  tail.insert(tail.end(), gemv.unrolled.begin(), gemv.unrolled.end());
+  return std::equal(tail.rbegin(), tail.rend(), gemv.depth.rbegin()) ? std::optional(tail) : std::nullopt;
+}
+
 }  // namespace
+
+bool Gemv::has_plain_activations() const {
+  const auto is_loaded = [&](const Product& product) {
+    return body.terms[product.narrow_factors[0]].as<term::Load>() != nullptr;
+  };
+  return std::ranges::all_of(products, is_loaded) && tail_of_depth(*this);
+}
 
 std::vector<bool> Gemv::weight_terms() const {
   std::vector<bool> marked(body.terms.size());
@@ -130,18 +144,16 @@ std::vector<bool> Gemv::weight_terms() const {
 std::vector<Reg> Gemv::by_code(CodeBuilder& code, const Emitter& from, TermId activation, const Expr& first, int lanes,
                                Reg mask) const {
   const auto codes = static_cast<int>(count(unrolled).hint());
-  std::vector<int> tail = line;
-  tail.insert(tail.end(), unrolled.begin(), unrolled.end());
+  const std::optional<std::vector<int>> tail = tail_of_depth(*this);
   std::vector<Reg> values;
-  if (mask != kNoReg || !std::has_single_bit<unsigned>(codes) ||
-      !std::equal(tail.rbegin(), tail.rend(), depth.rbegin())) {
+  if (mask != kNoReg || !std::has_single_bit<unsigned>(codes) || !tail) {
     const Emitter points = from.at(line, first + CodeBuilder::lane(lanes), mask);
     for (int i = 0; i < codes; ++i) values.push_back(code.widen(points.at(unrolled, i).value(activation), lanes));
     return values;
   }
   // The codes alternate in the activations, so one consecutive vector is dealt out among them.
   const Reg all =
-      code.widen(from.at(tail, first * codes + CodeBuilder::lane(lanes * codes)).value(activation), lanes * codes);
+      code.widen(from.at(*tail, first * codes + CodeBuilder::lane(lanes * codes)).value(activation), lanes * codes);
   for (int i = 0; i < codes; ++i) {
     std::vector<int> chosen(lanes);
     for (int lane = 0; lane < lanes; ++lane) chosen[lane] = lane * codes + i;

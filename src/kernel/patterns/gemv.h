@@ -46,6 +46,8 @@ struct Gemv {
   Expr count(std::span<const int> axes) const { return element_count(extents(body, axes)); }
   DType dtype() const { return body.terms[products[0].sum].dtype; }
   int weight_bytes() const { return byte_size(body.buffers[products[0].load.buffer].dtype); }
+  /// Whether the activations are loaded as they lie, in vectors, with no work but dealing them out among the codes.
+  bool has_plain_activations() const;
   /// By term: whether one of the weights is made from it.
   std::vector<bool> weight_terms() const;
 

@@ -155,11 +155,11 @@ bool is_capturing(void* stream) {
   return status != 0;
 }
 
-void launch(void* function, const Entry& entry, unsigned blocks, unsigned threads, void** arguments, void* stream) {
-  const EarlyStart early;
+void launch(void* function, const Entry& entry, unsigned blocks, unsigned threads, void** arguments, void* stream,
+            bool early) {
+  const EarlyStart attribute;
   const auto shared_bytes = static_cast<unsigned>(entry.dynamic_shared_bytes);
-  const LaunchConfig config{{blocks, 1, 1}, {threads, 1, 1}, shared_bytes,
-                            stream,         &early,          entry.starts_early ? 1U : 0U};
+  const LaunchConfig config{{blocks, 1, 1}, {threads, 1, 1}, shared_bytes, stream, &attribute, early ? 1U : 0U};
   check(driver().launch(&config, function, arguments, nullptr), "launching a kernel");
 }
 

@@ -59,6 +59,7 @@ void copy_and_wait(void* to, const void* from, size_t bytes, void* stream);
 bool is_capturing(void* stream);
 
 /// Queues a launch and returns. The arguments are copied. The function's context must be current.
-void launch(void* function, const Entry& entry, unsigned blocks, unsigned threads, void** arguments, void* stream);
+void launch(void* function, const Entry& entry, unsigned blocks, unsigned threads, void** arguments, void* stream,
+            bool early);
 
 }  // namespace fusile::gpu

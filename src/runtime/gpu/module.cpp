@@ -37,9 +37,9 @@ class LoadedModule {
   LoadedModule(const LoadedModule&) = delete;
   LoadedModule& operator=(const LoadedModule&) = delete;
 
-  void start(int entry, unsigned blocks, unsigned threads, void** arguments, void* stream) {
+  void start(int entry, unsigned blocks, unsigned threads, void** arguments, void* stream, bool early) {
     if (is_capturing(stream)) is_captured_ = true;
-    launch(functions_[entry], entries_[entry], blocks, threads, arguments, stream);
+    launch(functions_[entry], entries_[entry], blocks, threads, arguments, stream, early);
   }
 
  private:

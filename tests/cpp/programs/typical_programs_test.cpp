@@ -240,6 +240,45 @@ TEST(TilesAndBundles, ReductionsShareALaunchUnderEachOfTheirSchedules) {
   EXPECT_TRUE(log.untried().empty());
 }
 
+/// For a chain of three GEMVs on a GPU that can start kernels early: which of their launches do.
+std::vector<bool> early_launches(const std::function<ValueId(Builder&, ValueId)>& last_weight) {
+  Builder graph({Device::Kind::Cuda});
+  const auto product = [&](ValueId x, ValueId weight) {
+    return graph.add({op::Dot{}, DType::Float32, graph.device(), {1, 2048}, {x, graph.permute(weight, {1, 0})}});
+  };
+  ValueId x = graph.input(DType::Float32, {1, 2048});
+  for (int i = 0; i < 2; ++i) x = product(x, graph.input(DType::Float32, {2048, 2048}));
+  graph.output(product(x, last_weight(graph, graph.input(DType::Float32, {2048, 2048}))));
+  const Graph chain = std::move(graph).finish();
+
+  std::vector<bool> launches;
+  const auto load = [&](const std::string& /*code*/, const std::vector<gpu::Entry>& entries) -> gpu::Module {
+    return [&launches, entries](int entry, unsigned, unsigned, void**, void*, bool early) {
+      if (entries[entry].name.starts_with("fusile_gemv")) launches.push_back(early);
+    };
+  };
+  gpu::GpuInfo hopper{90, 132, 2048, 1e9, 3e12};
+  hopper.starts_kernels_early = true;
+  Dice dice(0);
+  FencedHost host(1, FencedBlock::Side::Front);
+  CheckedProgram(chain, std::make_shared<gpu::GpuTarget>(hopper, std::identity(), load))
+      .run(host, reference::random_inputs(chain, {}, dice));
+  return launches;
+}
+
+TEST(Gemvs, StartEarlyOnlyWhereNothingCanBeWritingTheWeight) {
+  EXPECT_EQ(early_launches([](Builder&, ValueId weight) { return weight; }), (std::vector{false, true, true}));
+  const auto computed = [](Builder& graph, ValueId weight) {
+    return graph.add({op::Scan{ScalarOp::Add, 1}, DType::Float32, graph.device(), {2048, 2048}, {weight}});
+  };
+  EXPECT_FALSE(early_launches(computed).at(2));
+  const auto overwritten = [](Builder& graph, ValueId weight) {
+    graph.signature().mutations.push_back({weight, graph.input(DType::Float32, {2048, 2048})});
+    return weight;
+  };
+  EXPECT_FALSE(early_launches(overwritten).at(2));
+}
+
 TEST(TilesAndBundles, CompileForEveryArchitecture) {
   for (const int architecture : {75, 80, 90}) {
     const auto compile = [&](const std::string& source) { return gpu::compile_module(source, architecture); };

@@ -74,6 +74,9 @@ void vary_gemv(const Bundle& /*kernel*/, const Schedule& schedule, const GpuInfo
   neighbours.scale("split", 2, 1, kMaxBlockThreads / kWarpThreads / how.teams);
   neighbours.scale("teams", 2, 1, kMaxBlockThreads / kWarpThreads / how.split);
   neighbours.scale("resident", 2, 1, 4);
+  GemvKnobs other = how;
+  other.staged = !how.staged;
+  neighbours.add(encode(other));
   neighbours.scale("tiles", 2, 1, 4);
   neighbours.scale("lanes", 2, 2, kWidestAccess);
 }

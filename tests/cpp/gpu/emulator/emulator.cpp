@@ -132,7 +132,7 @@ std::shared_ptr<const Target> make_emulator() {
       clusters.push_back(cluster_of(source, entry.name));
       bounds.push_back(checked_bound(source, entries, bounds.size()));
     }
-    return [=](int entry, unsigned blocks, unsigned threads, void** arguments, void* /*stream*/) {
+    return [=](int entry, unsigned blocks, unsigned threads, void** arguments, void* /*stream*/, bool /*early*/) {
       FUSILE_CHECK(threads <= bounds[entry], "a launch has more threads than its kernel was compiled for");
       const auto shared_bytes = static_cast<size_t>(entries[entry].dynamic_shared_bytes);
       emulator->launch(first + entry, {blocks, threads, clusters[entry], shared_bytes}, arguments);

@@ -1,68 +1,23 @@
 #include "backend/gpu/schedules/gemv/gemv.h"
 
 #include <algorithm>
-#include <bit>
 
-#include "backend/gpu/schedules/reduction/thread_group.h"
+#include "backend/gpu/schedules/gemv/activations.h"
 #include "kernel/patterns/small_integers.h"
 #include "support/text.h"
 
 namespace fusile::gpu {
 namespace {
 
-/// As in `ins::Mma`.
-constexpr int kGroups = 8;
-constexpr int kQuarters = 4;
-constexpr int kNormLanes = 8;
-
-/// The lanes of a vector, which cost a GPU nothing to take apart.
-std::vector<Reg> scalars_of(CodeBuilder& code, Reg vector, int lanes) {
-  std::vector<Reg> scalars(lanes, vector);
-  for (int lane = 0; lane < lanes && code.type(vector).lanes > 1; ++lane)
-    scalars[lane] = code.shuffle({vector}, {lane});
-  return scalars;
-}
-
-/// How the work is cut, with the knobs brought within what the body and the device allow.
-struct Layout {
-  Layout(const Gemv& gemv, const GemvKnobs& knobs, const GpuInfo& gpu) : how(knobs) {
-    how.mma &= gemv.narrow_dtype && gpu.architecture >= 80;
-    how.early &= gpu.starts_kernels_early;
-    how.resident = std::clamp(gpu.threads_per_multiprocessor / threads(), 1, how.resident);
-    features_of_thread = gemv.across ? how.lanes : 2 * how.tiles;
-    codes = static_cast<int>(gemv.count(gemv.unrolled).hint());
-    depth_lanes = gemv.across ? static_cast<int>(std::bit_ceil<unsigned>(divide_up(4, codes))) : how.lanes;
-    const auto shared_bytes = [&] {
-      return std::ssize(gemv.products) * how.split * how.rows * features() * byte_size(gemv.dtype());
-    };
-    const int step = how.mma ? kGroups : 1;
-    how.rows =
-        static_cast<int>(divide_up(std::clamp<int64_t>(gemv.count(gemv.rows).range().max, 1, how.rows), step)) * step;
-    while (how.rows > step && shared_bytes() > gpu.shared_bytes - kMaxSharedBytes / 8) how.rows -= step;
-    fits = shared_bytes() <= gpu.shared_bytes - kMaxSharedBytes / 8;
-  }
-
-  int features() const { return how.teams * kGroups * features_of_thread; }  ///< of a block
-  int threads() const { return kWarpThreads * how.split * how.teams; }
-
-  GemvKnobs how;
-  int features_of_thread;
-  int codes;        ///< the points of the unrolled axes
-  int depth_lanes;  ///< how much of the line a thread has in one unit
-  bool fits;
-};
-
 class GemvBlock {
  public:
-  GemvBlock(const Gemv& gemv, const Layout& layout, CodeBuilder& code)
+  GemvBlock(const Gemv& gemv, const GemvLayout& layout, CodeBuilder& code)
       : gemv_(gemv),
         layout_(layout),
         how_(layout.how),
         code_(code),
         rows_(gemv.count(gemv.rows)),
         features_(gemv.count(gemv.features)),
-        line_(gemv.count(gemv.line)),
-        pieces_(gemv.count(gemv.groups) * ceil_div(line_, layout.depth_lanes)),
         grid_{gemv.count(gemv.outer), ceil_div(features_, layout.features()), ceil_div(rows_, how_.rows)},
         block_(unflatten_index(code.coordinate(ins::Coordinate::Kind::Block, element_count(grid_)), grid_)),
         thread_(code.coordinate(ins::Coordinate::Kind::Thread, layout.threads())),
@@ -70,26 +25,34 @@ class GemvBlock {
         warp_(mod(floor_div(thread_, kWarpThreads), how_.split)),
         group_(mod(floor_div(thread_, kQuarters), kGroups)),
         quarter_(mod(thread_, kQuarters)),
-        outer_(Emitter(gemv.body, code).at(gemv.outer, block_[0])) {}
+        outer_(Emitter(gemv.body, code).at(gemv.outer, block_[0])),
+        activations_(gemv, layout, code, outer_, block_[2] * how_.rows) {}
 
   Expr blocks() const { return element_count(grid_); }
 
   void emit() {
-    if (how_.early) code_.append({ins::AwaitLaunch{}});
-    for (const std::vector<TermId>& pass : gemv_.norms) emit_norms(pass);
-    place_thread();
     const int64_t per_trip = int64_t{how_.split} * how_.unroll;
-    const Expr trips = exact_div(line_, layout_.depth_lanes) ? floor_div(pieces_, kQuarters * per_trip) : 0;
+    const Expr trips =
+        exact_div(layout_.line, layout_.depth_lanes) ? floor_div(layout_.pieces, kQuarters * per_trip) : 0;
+    const auto prepare = [&] {
+      if (how_.early) code_.append({ins::AwaitLaunch{}});
+      activations_.prepare();
+    };
+    // The first weights are then on their way during the wait and the norms. Unstaged rows need their norms earlier.
+    const bool loads_first = known_less(0, trips) && (how_.staged || gemv_.norms.empty());
+    if (!loads_first) prepare();
+    place_thread();
     code_.loop(0, trips, [&](const Expr& trip) {
       std::vector<Unit> units;
-      for (int i = 0; i < how_.unroll; ++i) units.push_back(load_unit(trip * per_trip + warp_ * how_.unroll + i, true));
+      for (int i = 0; i < how_.unroll; ++i)
+        units.push_back(load_unit(trip * per_trip + warp_ * how_.unroll + i, false));
+      if (loads_first) code_.when(code_.less(trip, 1), prepare);
       for (Unit& unit : units) multiply(unit);
     });
-    const Expr rest = ceil_div(pieces_, kQuarters) - trips * per_trip;
-    const bool is_whole = exact_div(line_, layout_.depth_lanes) && exact_div(pieces_, kQuarters);
+    const Expr rest = layout_.units() - trips * per_trip;
     if (rest != 0) {
       const auto take_one = [&](const Expr& trip) {
-        Unit unit = load_unit(trips * per_trip + trip * how_.split + warp_, is_whole);
+        Unit unit = load_unit(trips * per_trip + trip * how_.split + warp_, true);
         multiply(unit);
       };
       code_.loop(0, ceil_div(rest - warp_, how_.split), take_one, 1, ceil_div(rest, how_.split));
@@ -100,16 +63,10 @@ class GemvBlock {
  private:
   /// A thread's piece of the depth, with the weight's loads under way.
   struct Unit {
-    Expr group;
-    Expr first;  ///< along the line
-    Reg mask;    ///< of the depth's lanes
+    GemvLayout::Piece piece;
     /// Along the depth, one for each feature. Across the features, one for each lane of the depth.
     std::vector<Emitter> weights = {};
   };
-  /// A factor at a unit's points, as [code][lane].
-  using Fragment = std::vector<Reg>;
-
-  int shared(DType dtype, int64_t elements) { return code_.allocate(Code::Buffer::Space::Shared, dtype, elements); }
 
   /// Within the block.
   Expr feature_of(int number) const {
@@ -118,49 +75,14 @@ class GemvBlock {
   }
   Expr first_feature() const { return block_[1] * layout_.features(); }
 
-  Emitter at_row(const Expr& within) {
-    Emitter result = outer_.clamped(gemv_.rows, block_[2] * how_.rows + within, how_.rows);
-    for (const auto& [norm, buffer] : totals_) result.bind(norm, code_.load(buffer, rows_ == 1 ? 0 : within));
-    return result;
-  }
-
-  /// The block's threads form a team for each row.
-  void emit_norms(std::span<const TermId> pass) {
-    const int64_t rows = std::min<int64_t>(rows_.range().max, how_.rows);
-    const auto teams = static_cast<int>(std::bit_ceil<uint64_t>(rows));
-    const int size = layout_.threads() / teams;
-    ThreadGroup team(code_, size, teams, false);
-    const Emitter of_row = at_row(min(team.number(), rows - 1));
-    const Expr depth = gemv_.count(gemv_.depth);
-    for (const TermId norm : pass) {
-      const Term& term = gemv_.body.terms[norm];
-      const ScalarOp op = term.as<term::Reduce>()->combine;
-      const Reg total = code_.variable(code_.constant(identity_of(op, term.dtype), {term.dtype, kNormLanes}));
-      const auto add = [&](const Expr& step) {
-        const Expr position = (step * size + team.member()) * kNormLanes + CodeBuilder::lane(kNormLanes);
-        const Reg mask = code_.less(position, depth);
-        const Reg before = code_.read(total);
-        const Reg after = code_.apply(op, {before, of_row.at(gemv_.depth, position, mask).value(term.operands[0])});
-        code_.write(total, mask == kNoReg ? after : code_.apply(ScalarOp::Select, {mask, after, before}));
-      };
-      code_.loop(0, ceil_div(depth, size * kNormLanes), add, 4);
-      const Reg combined = team.combine(op, code_.combine_lanes(op, code_.read(total)));
-      // The rows past the last one read its total.
-      const int buffer = totals_[norm] = shared(term.dtype, std::max(teams, how_.rows));
-      const Reg is_last = code_.less(rows - 2, team.number());
-      code_.when(code_.less(team.member(), 1), [&] {
-        code_.store(buffer, team.number(), combined);
-        code_.when(code_.both(is_last, code_.less(team.number(), rows)), [&] {
-          for (int row = teams; row < how_.rows; ++row) code_.store(buffer, row, combined);
-        });
-      });
-    }
-    code_.append({ins::Barrier{}});
+  /// Within the block. With `mma`, a thread has one of each 8 rows.
+  Expr row_of(size_t number) const {
+    return how_.mma ? static_cast<int64_t>(number) * kGroups + group_ : static_cast<int64_t>(number);
   }
 
   void place_thread() {
-    for (int row = 0; row < how_.rows; row += how_.mma ? kGroups : 1)
-      of_row_.push_back(at_row(row + (how_.mma ? group_ : 0)));
+    for (size_t row = 0; row < how_.rows / (how_.mma ? kGroups : 1); ++row)
+      of_row_.push_back(activations_.at_row(row_of(row)));
     if (gemv_.across) {
       const Expr position = first_feature() + feature_of(0) + CodeBuilder::lane(how_.lanes);
       of_feature_.push_back(outer_.at(gemv_.features, position, code_.less(position, features_)));
@@ -178,19 +100,16 @@ class GemvBlock {
     return sums_[(product * of_row_.size() + row) * sums + (how_.mma ? feature / 2 : feature)];
   }
 
-  Unit load_unit(const Expr& number, bool is_whole) {
-    const Expr wanted = number * kQuarters + quarter_;
-    const Expr piece = is_whole ? wanted : code_.name(code_.index(min(wanted, pieces_ - 1)), pieces_);
-    const auto [group, within] = divide(piece, ceil_div(line_, layout_.depth_lanes));
-    Unit unit{group, within * layout_.depth_lanes, kNoReg};
-    const Expr positions = unit.first + CodeBuilder::lane(layout_.depth_lanes);
-    const Reg in_line = exact_div(line_, layout_.depth_lanes) ? kNoReg : code_.less(positions, line_);
-    if (!is_whole) unit.mask = code_.both(in_line, code_.less(wanted, pieces_));
+  Unit load_unit(const Expr& number, bool may_be_last) {
+    Unit unit{layout_.piece(code_, number, quarter_, may_be_last)};
+    const GemvLayout::Piece& piece = unit.piece;
+    const int lanes = layout_.depth_lanes;
     for (const Emitter& of_feature : of_feature_) {
-      const Emitter of_group = of_feature.at(gemv_.groups, group);
-      if (!gemv_.across) unit.weights.push_back(of_group.at(gemv_.line, positions, in_line));
-      for (int lane = 0; gemv_.across && lane < layout_.depth_lanes; ++lane)
-        unit.weights.push_back(of_group.clamped(gemv_.line, unit.first + lane, layout_.depth_lanes));
+      const Emitter of_group = of_feature.at(gemv_.groups, piece.group);
+      if (!gemv_.across)
+        unit.weights.push_back(of_group.at(gemv_.line, piece.first + CodeBuilder::lane(lanes), piece.in_line));
+      for (int lane = 0; gemv_.across && lane < lanes; ++lane)
+        unit.weights.push_back(of_group.clamped(gemv_.line, piece.first + lane, lanes));
     }
     const std::vector<bool> is_weight = gemv_.weight_terms();
     const AxisSet unrolled = set_of(gemv_.unrolled);
@@ -200,14 +119,6 @@ class GemvBlock {
       for (Emitter& points : unit.weights) points.value(id);
     }
     return unit;
-  }
-
-  /// Points past the end of the depth count as zero, in both factors.
-  Fragment masked(Fragment fragment, const Unit& unit) {
-    if (unit.mask == kNoReg) return fragment;
-    const std::vector<Reg> masks = scalars_of(code_, unit.mask, layout_.depth_lanes);
-    for (size_t i = 0; i < fragment.size(); ++i) fragment[i] = or_zero(code_, masks[i % masks.size()], fragment[i]);
-    return fragment;
   }
 
   /// By feature.
@@ -220,29 +131,23 @@ class GemvBlock {
         for (size_t lane = 0; lane < lanes.size(); ++lane) fragments[gemv_.across ? lane : i].push_back(lanes[lane]);
       }
     }
-    for (Fragment& fragment : fragments) fragment = masked(fragment, unit);
+    for (Fragment& fragment : fragments) fragment = layout_.masked(code_, fragment, unit.piece);
     return fragments;
   }
 
-  Fragment activations_of(const Unit& unit, const Emitter& of_row, TermId activation) {
-    const int lanes = layout_.depth_lanes;
-    const Reg in_line = exact_div(line_, lanes) ? kNoReg : code_.less(unit.first + CodeBuilder::lane(lanes), line_);
-    Fragment fragment;
-    for (const Reg vector :
-         gemv_.by_code(code_, of_row.at(gemv_.groups, unit.group), activation, unit.first, lanes, in_line))
-      std::ranges::copy(scalars_of(code_, vector, lanes), std::back_inserter(fragment));
-    return masked(fragment, unit);
+  Fragment activations_of(const Unit& unit, size_t row, TermId activation) const {
+    return how_.staged ? activations_.load(activation, unit.piece.unit, row_of(row), quarter_)
+                       : activations_.compute(activation, unit.piece, of_row_[row]);
   }
 
   void multiply(Unit& unit) {
     std::map<std::pair<TermId, size_t>, Fragment> activations;
     for (size_t product = 0; product < gemv_.products.size(); ++product) {
-      const auto [activation, weight] =
-          how_.mma ? gemv_.products[product].narrow_factors : gemv_.products[product].factors;
+      const auto [activation, weight] = layout_.factors(gemv_.products[product]);
       const std::vector<Fragment> weights = weights_of(unit, weight);
       for (size_t row = 0; row < of_row_.size(); ++row) {
         Fragment& right = activations[{activation, row}];
-        if (right.empty()) right = activations_of(unit, of_row_[row], activation);
+        if (right.empty()) right = activations_of(unit, row, activation);
         for (int feature = 0; feature < layout_.features_of_thread; feature += how_.mma ? 2 : 1) {
           const Reg sum = sum_of(product, row, feature);
           if (how_.mma) add_by_mma(sum, {&weights[feature], &weights[feature + 1], &right});
@@ -271,7 +176,8 @@ class GemvBlock {
 
   /// Returns the buffer of all warps' sums.
   int share_sums() {
-    const int buffer = shared(gemv_.dtype(), shared_at(gemv_.products.size(), 0, 0, 0).hint());
+    const int buffer =
+        code_.allocate(Code::Buffer::Space::Shared, gemv_.dtype(), shared_at(gemv_.products.size(), 0, 0, 0).hint());
     for (size_t product = 0; product < gemv_.products.size(); ++product) {
       for (int row = 0; row < of_row_.size(); ++row) {
         for (int feature = 0; feature < layout_.features_of_thread; ++feature) {
@@ -294,14 +200,14 @@ class GemvBlock {
 
   /// A thread for each result.
   void emit_epilogue(int sums) {
-    const int64_t rows = std::min<int64_t>(rows_.range().max, how_.rows);
+    const int64_t rows = layout_.live_rows;
     code_.loop(0, divide_up(rows * layout_.features(), layout_.threads()), [&](const Expr& step) {
       const Division place = divide(step * layout_.threads() + thread_, layout_.features());
       const Expr& row = place.quotient;
       const Expr feature = first_feature() + place.remainder;
       const Reg has_row = code_.both(code_.less(row, rows), code_.less(block_[2] * how_.rows + row, rows_));
       code_.when(code_.both(has_row, code_.less(feature, features_)), [&] {
-        Emitter point = at_row(row).at(gemv_.features, feature);
+        Emitter point = activations_.at_row(row).at(gemv_.features, feature);
         for (size_t product = 0; product < gemv_.products.size(); ++product) {
           std::vector<Reg> parts(how_.split);
           for (int warp = 0; warp < how_.split; ++warp)
@@ -314,14 +220,12 @@ class GemvBlock {
   }
 
   const Gemv& gemv_;
-  const Layout& layout_;
+  const GemvLayout& layout_;
   const GemvKnobs& how_;
   CodeBuilder& code_;
   const Expr rows_;
   const Expr features_;
-  const Expr line_;
-  const Expr pieces_;  ///< of the depth, each a thread's part of a unit
-  const Shape grid_;   ///< outer, features and rows
+  const Shape grid_;  ///< outer, features and rows
   const Shape block_;
   const Expr thread_;
   const Expr team_;
@@ -330,7 +234,7 @@ class GemvBlock {
   const Expr quarter_;
   const Emitter outer_;
 
-  std::map<TermId, int> totals_;  ///< the shared buffer of each norm, by row
+  GemvActivations activations_;
   std::vector<Emitter> of_row_;
   std::vector<Emitter> of_feature_;
   std::vector<Reg> sums_;
@@ -344,12 +248,11 @@ Lowered lower_gemv(const Bundle& kernel, const Schedule& schedule, const GpuInfo
   if (!kernel.is_single()) lowered.dispatch = {kWarpThreads * first.split * first.teams, first.table_words, false};
   for (const Bundle::Family& family : kernel.families) {
     Gemv gemv = find_gemv(family.body).value();
-    GemvKnobs how = lowered.launches.empty() ? first : gemv_knobs(gemv, gpu, first.split * first.teams);
-    how.early = first.early;
-    Layout layout(gemv, how, gpu);
+    GemvKnobs how = lowered.launches.empty() ? first : gemv_knobs_beside(first, gemv, gpu);
+    GemvLayout layout(gemv, how, gpu);
     if (!layout.fits) {
       std::tie(how.lanes, how.tiles, how.mma) = std::tuple(2, 1, false);
-      layout = Layout(gemv, how, gpu);
+      layout = GemvLayout(gemv, how, gpu);
     }
     if (!layout.how.mma) skip_exact_roundings(gemv.body);
     CodeBuilder code(signature_of(gemv.body, family.assumptions));

@@ -14,9 +14,12 @@ namespace fusile::gpu {
 ///
 ///     16 bytes at k = 8*(t%4) + 32*unit     of the features t/4 and t/4 + 8, and of the row t/4
 ///
-/// which makes two products. The warps that share the depth add their sums in shared memory.
+/// which makes two products. The warps that share the depth add their sums in shared memory. Activations that take
+/// work, such as a norm's results, are *staged*: computed once for the block, in the order that its threads will read
+/// them.
 ///
-/// In a bundle the knobs are the first family's. The others choose their own, for as many warps.
+/// In a bundle the knobs are the first family's. The others share its `split`, `teams` and `early`, and choose the
+/// rest.
 struct GemvKnobs {
   static constexpr std::string_view kind = "gemv";
 
@@ -29,7 +32,8 @@ struct GemvKnobs {
   bool mma;    ///< where the dtypes allow it; otherwise each thread multiplies by all rows, with FMA
   bool early;  ///< the kernel is launched while the one before it runs, and waits for that
   int table_words;
-  int resident = 1;  ///< the blocks that a multiprocessor must have registers for
+  int resident = 1;     ///< the blocks that a multiprocessor must have registers for
+  bool staged = false;  ///< a block computes the activations once, into shared memory, if they fit
 
   void each_knob(auto visit) {
     visit("lanes", lanes);
@@ -42,11 +46,12 @@ struct GemvKnobs {
     visit("early", early);
     visit("table_words", table_words);
     visit("resident", resident);
+    visit("staged", staged);
   }
 };
 
-/// With `warps` in a block, or as many as suit it.
-GemvKnobs gemv_knobs(const Gemv& gemv, const GpuInfo& gpu, std::optional<int> warps = {});
+/// For a further family of a bundle.
+GemvKnobs gemv_knobs_beside(const GemvKnobs& first, const Gemv& gemv, const GpuInfo& gpu);
 
 Offer choose_gemv(const Bundle& kernel, const GpuInfo& gpu);
 

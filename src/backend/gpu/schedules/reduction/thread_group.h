@@ -9,8 +9,8 @@ namespace fusile::gpu {
 /// The threads of a block that reduce one row together.
 class ThreadGroup {
  public:
-  /// A block holds `teams` teams of `size` threads, both powers of two. A team's threads are consecutive, unless
-  /// `interleaved` makes neighbouring threads belong to neighbouring teams.
+  /// A block holds `teams` teams of `size` threads, a power of two. A team's threads are consecutive, unless
+  /// `interleaved` makes neighbouring threads belong to neighbouring teams, whose number is then one too.
   ThreadGroup(CodeBuilder& code, int size, int teams, bool interleaved);
 
   /// Which team of the block this thread is in, and which member of it.
