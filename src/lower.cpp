@@ -88,6 +88,7 @@ Plan make_plan_with(FusionPolicy& policy, Graph graph, const CompileOptions& opt
   after("pack_filters.graph", pack_filters(graph));
   after("split_biases.graph", split_biases(graph));
   after("channels_last.graph", prefer_channels_last(graph));
+  after("pack_weights.graph", pack_weights(graph, targets));
   after("hoist_constants.graph", hoist_constants(graph, targets));
   after("detach_hoisted.graph", detach_hoisted(graph, hoisted));
   after("lowered.graph", lower_dots(graph, targets));

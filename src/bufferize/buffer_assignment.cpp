@@ -4,7 +4,7 @@
 #include <map>
 
 #include "bufferize/concat_in_place.h"
-#include "graph/gemv.h"
+#include "graph/prologues.h"
 
 namespace fusile {
 namespace {
@@ -54,9 +54,18 @@ class BufferAssigner {
     } else {
       placer_.settle(value, placer_.new_place(node, placer_.natural_strides(node)), Materialization::Optional);
     }
-    // A blocked product reads each element of its factors many times.
-    if (node.is<op::Reduce>() && node.as<op::Reduce>()->is_dot && !is_gemv(node)) {
-      for (const ValueId factor : graph_[node.operands[0]].operands) placer_.require(factor);
+    if (is_blocked_sum(node)) require_sources(graph_[node.operands[0]].operands);
+  }
+
+  /// What a blocked product's prologues read, it reads many times.
+  void require_sources(std::vector<ValueId> factors) {
+    std::set<ValueId> seen;
+    while (!factors.empty()) {
+      const ValueId value = base_of(graph_, factors.back());
+      factors.pop_back();
+      if (!seen.insert(value).second || is_factory(graph_[value])) continue;
+      if (streamed_[value] < 0) placer_.require(value);
+      if (streamed_[value] >= 0) std::ranges::copy(graph_[value].operands, std::back_inserter(factors));
     }
   }
 
@@ -192,6 +201,7 @@ class BufferAssigner {
 
   Graph& graph_;
   std::vector<int> uses_;
+  std::vector<ValueId> streamed_ = find_streamed(graph_);
   PartialUpdates edits_;
   Placer placer_;
   Assembler assembler_;

@@ -1,7 +1,7 @@
 #include "bufferize/concat_in_place.h"
 
 #include <algorithm>
-#include "graph/gemv.h"
+#include "graph/prologues.h"
 
 namespace fusile {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "bufferize/placer.h"
 #include "bufferize/update_step.h"
-#include "graph/gemv.h"
+#include "graph/prologues.h"
 
 namespace fusile {
 namespace {
@@ -148,12 +148,8 @@ class UpdateFinder {
            });
   }
 
-  /// The products of a matrix product exist only inside its sum.
-  ValueId computed_with(ValueId reader) const {
-    if (streamed_[reader] >= 0) return streamed_[reader];
-    const auto* sum = uses_[reader].size() == 1 ? graph_[uses_[reader][0].user].as<op::Reduce>() : nullptr;
-    return sum != nullptr && sum->is_dot ? uses_[reader][0].user : reader;
-  }
+  /// The products of a matrix product exist only inside its sum, and so do its prologues.
+  ValueId computed_with(ValueId reader) const { return streamed_[reader] >= 0 ? streamed_[reader] : reader; }
 
   /// The slices that an edit writes, if it is a Cat.
   std::vector<Place> written_slices(ValueId value, const PartialUpdate& edit) const {

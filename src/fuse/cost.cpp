@@ -47,8 +47,7 @@ Features features_of(const Body& body) {
   if (const std::optional<Gemv> gemv = find_gemv(body)) return {distinct_bytes(body), 0, 0, gemv_work(*gemv)};
   // A matrix product packs its factors, and then walks its results.
   const std::optional<Gemm> gemm = find_gemm(body);
-  const std::vector<int> order =
-      gemm && gemm->reuses_both() ? gemm->operands[gemm->inner_operand(body)].axes : memory_order(body);
+  const std::vector<int> order = gemm && gemm->reuses_both() ? gemm->own[gemm->inner_factor()] : memory_order(body);
   Features features{distinct_bytes(body), 0, 0, total_work(body)};
   const auto count = [&](const Access& access, double scattered_share, double distant_share) {
     const int64_t stride = order.empty() ? 0 : hinted_stride(body, access, order.back());

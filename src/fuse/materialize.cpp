@@ -13,8 +13,8 @@
 #include <bit>
 #include <utility>
 
-#include "graph/gemv.h"
 #include "graph/growth.h"
+#include "graph/prologues.h"
 #include "support/hash.h"
 #include "support/text.h"
 

@@ -251,6 +251,14 @@ ValueId GraphBuilder::reduce(ScalarOp combine, ValueId value, std::vector<int> d
   return share({op::Reduce{combine, std::move(dims)}, node.dtype, node.device, std::move(sizes), {value}});
 }
 
+ValueId GraphBuilder::zero_padded(ValueId value, int dim, const Expr& padding) {
+  if (padding == 0) return value;
+  Shape sizes = graph_[value].sizes;
+  sizes[dim] = padding;
+  const ValueId zeros = constant(0.0, graph_[value].dtype, graph_[value].device, sizes);
+  return cat({zeros, value, zeros}, dim);
+}
+
 ValueId GraphBuilder::sum_of_products(ValueId left, ValueId right, int dim, bool is_gemv) {
   const ValueId products = apply(ScalarOp::Mul, {left, right});
   Node sum = graph_[products];

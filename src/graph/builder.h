@@ -54,6 +54,8 @@ class GraphBuilder {
   ValueId gather(ValueId source, std::vector<ValueId> indices, op::Gather how);
   /// The pieces have one dtype and rank.
   ValueId cat(std::vector<ValueId> pieces, int dim);
+  /// With so many zeros at both ends of the dimension.
+  ValueId zero_padded(ValueId value, int dim, const Expr& padding);
   ValueId reduce(ScalarOp combine, ValueId value, std::vector<int> dims);
   /// The sum along `dim` of the products of two tensors of equal sizes, as a matrix product.
   ValueId sum_of_products(ValueId left, ValueId right, int dim, bool is_gemv = false);

@@ -39,6 +39,12 @@ inline DotLibrary::Habits habits_of(const Graph& graph, const Node& node) {
 
 inline bool is_convolution(const Node& node) { return node.is<op::Dot>() && node.as<op::Dot>()->window; }
 
+/// A convolution of each channel with a filter of its own.
+inline bool is_depthwise(const Graph& graph, const Node& node) {
+  return is_convolution(node) && node.as<op::Dot>()->window->groups == node.sizes[1] &&
+         graph[node.operands[0]].sizes[1] == node.sizes[1];
+}
+
 /// How many products each element of a Dot's result sums. Not for a transposed convolution, nor for packed filters.
 inline Expr depth_of(const Graph& graph, const Node& dot) {
   const Shape& right = graph[dot.operands[1]].sizes;

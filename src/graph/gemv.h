@@ -14,12 +14,4 @@ inline bool is_gemv(const Node& node) { return node.is<op::Reduce>() && node.as<
 /// Which operand of a Dot holds the activations, if the Dot has the shape of a GEMV.
 std::optional<int> activations_of(const Graph& graph, const Node& dot);
 
-/// Whether the value is computed from a narrower one, as a quantised weight is.
-bool is_expanded(const Graph& graph, ValueId value);
-
-/// By value: the last reduction that reads it, if it exists only within the loops of GEMVs, and else -1. Such are the
-/// steps that compute a weight, unless they would be repeated at too high a cost, and those of the activations that
-/// have been spread over the product's domain.
-std::vector<ValueId> find_streamed(const Graph& graph);
-
 }  // namespace fusile

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <map>
+#include "index/expr.h"
 #include "support/dtype.h"
 
 namespace fusile {
@@ -28,6 +29,9 @@ struct TargetInfo {
     bool has_schedule = false;  ///< the back end generates a blocked product with it
   };
   std::vector<MatrixInstruction> matrix_instructions = {};
+  /// A blocked product reads a factor in panels of up to so many elements, in whole vectors.
+  int64_t panel_elements = 0;
+  int64_t vector_elements = 1;
   /// A plain reduction makes this many multiply-adds in less time than the host takes to call a library.
   int64_t max_plain_multiply_adds = 0;
   /// By dtype: with more rows than this, a blocked product beats a GEMV on a weight that lies in memory.
@@ -65,6 +69,18 @@ struct TargetInfo {
     return std::ranges::any_of(matrix_instructions, [&](const MatrixInstruction& each) {
       return each.operands == operands && each.has_schedule;
     });
+  }
+  /// Whether a library has no faster instruction than the blocked schedule does.
+  bool has_fastest_schedule(DType operands) const {
+    return std::ranges::any_of(matrix_instructions, [&](const MatrixInstruction& each) {
+      return each.operands == operands && each.has_schedule &&
+             each.multiply_adds_per_second >= multiply_adds_per_second(operands);
+    });
+  }
+
+  /// The width of the panels for so many columns.
+  int64_t panel_for(int64_t columns) const {
+    return even_part(divide_up(columns, vector_elements), panel_elements / vector_elements) * vector_elements;
   }
 };
 

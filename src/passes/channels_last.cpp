@@ -32,6 +32,12 @@ bool has_channels_last_filters(const Graph& graph, const Node& convolution) {
                                             strides != contiguous_strides(filters.sizes));
 }
 
+/// A generated one is fastest with its vectors along the channels, of which there are many and a round number.
+bool works_in_channels_last(const Graph& graph, const Node& node) {
+  if (!is_convolution(node)) return false;
+  return node.as<op::Dot>()->fallback ? habits_of(graph, node).works_in_channels_last : node.sizes.size() >= 4;
+}
+
 /// The dimension of a view that runs along `dim` of its operand.
 int dim_in_view(const Node& view, int dim) {
   const Expr& entry = view.as<op::View>()->map[dim];
@@ -45,7 +51,7 @@ int dim_in_view(const Node& view, int dim) {
 /// Whether the convolution gives channels-last from now on.
 bool convert(const Graph& graph, Node& node, bool converts_all) {
   std::optional<op::Dot::Fallback>& fallback = std::get<op::Dot>(node.op).fallback;
-  if (!fallback) return converts_all && node.sizes.size() == 4;
+  if (!fallback) return converts_all && works_in_channels_last(graph, node);
   if (!(converts_all && habits_of(graph, node).works_in_channels_last) && !has_channels_last_filters(graph, node))
     return false;
   fallback->operand_strides[0] = channels_last(graph[node.operands[0]].sizes);
@@ -77,7 +83,7 @@ bool pays(const Graph& graph) {
   int64_t saved = 0;
   for (ValueId value = 0; value < graph.size(); ++value) {
     const Node& node = graph[value];
-    if (uses[value] == 0 || !habits_of(graph, node).works_in_channels_last) continue;
+    if (uses[value] == 0 || !works_in_channels_last(graph, node)) continue;
     const ValueId image = base_of(graph, node.operands[0]);
     const int64_t elements = element_count(graph[node.operands[0]].sizes).hint() + element_count(node.sizes).hint();
     if (is_seen[image]) {
@@ -86,7 +92,8 @@ bool pays(const Graph& graph) {
       saved += elements;
     }
     const Shape& filters = graph[node.operands[1]].sizes;
-    if (!has_channels_last_filters(graph, node) && filters[1] != 1 && filters[2] * filters[3] != 1)
+    const bool is_called = node.as<op::Dot>()->fallback.has_value();
+    if (is_called && !has_channels_last_filters(graph, node) && filters[1] != 1 && filters[2] * filters[3] != 1)
       saved -= element_count(filters).hint();
   }
   return saved > 0;

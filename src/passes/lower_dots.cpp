@@ -36,13 +36,6 @@ Operands of_matrices(const Node& node, const Shape& index) {
   return operands;
 }
 
-ValueId zero_padded(GraphBuilder& out, ValueId image, int dim, const Expr& padding) {
-  Shape sizes = out[image].sizes;
-  sizes[dim] = padding;
-  const ValueId zeros = out.constant(0.0, out[image].dtype, out[image].device, sizes);
-  return padding == 0 ? image : out.cat({zeros, image, zeros}, dim);
-}
-
 Operands of_convolution(GraphBuilder& out, const Node& node, const Shape& index) {
   const op::Dot::Window& window = node.as<op::Dot>()->window.value();
   const Shape filters = out[node.operands[1]].sizes;
@@ -52,7 +45,7 @@ Operands of_convolution(GraphBuilder& out, const Node& node, const Shape& index)
   bool is_thinned = false;
   for (int dim = 2; dim < std::ssize(filters); ++dim) {
     const Expr& stride = window.strides[dim - 2];
-    image.value = zero_padded(out, image.value, dim, window.padding[dim - 2]);
+    image.value = out.zero_padded(image.value, dim, window.padding[dim - 2]);
     const bool skips = filters[dim] == 1 && stride != 1;
     if (skips) image.value = out.slice(image.value, dim, 0, node.sizes[dim], stride);
     image.map.push_back(skips ? index[dim] : index[dim] * stride + taps[dim - 1] * window.dilation[dim - 2]);

@@ -36,6 +36,9 @@ Graph& split_biases(Graph& graph);
 /// follow. What the caller and other library calls see does not change, and kernels convert for them as they store.
 Graph& prefer_channels_last(Graph& graph);
 
+/// Lays the invariant weights of generated products out in the panels that their schedule reads.
+Graph& pack_weights(Graph& graph, const Targets& targets);
+
 /// Moves what depends on invariant inputs alone, and is worth keeping, into the region of a Hoisted node.
 Graph& hoist_constants(Graph& graph, const Targets& targets);
 

@@ -2,6 +2,7 @@
 
 #include "graph/dot.h"
 #include "graph/gemv.h"
+#include "graph/prologues.h"
 #include "graph/rewrite.h"
 #include "passes/passes.h"
 #include "support/hash.h"
@@ -15,22 +16,14 @@ constexpr int64_t kMinMultiplyAdds = 1 << 15;
 /// Adding up the lanes of one result of a GEMV takes as long as so much of its depth.
 constexpr int64_t kDepthOfFinalSum = 128;
 constexpr int64_t kCostOfGathering = 4;
-
-/// A convolution that is a matrix product over the channels.
-bool has_one_tap(const Graph& graph, const Node& node) {
-  const op::Dot::Window& window = node.as<op::Dot>()->window.value();
-  const Shape& filters = graph[node.operands[1]].sizes;
-  const auto is_zero = [](const Expr& padding) { return padding == 0; };
-  return !window.output_padding && window.groups == 1 && std::ranges::all_of(window.padding, is_zero) &&
-         element_count({filters.begin() + 2, filters.end()}) == 1 && graph[node.operands[0]].sizes[1] == filters[1];
-}
+constexpr int64_t kMinSide = 8;
 
 /// Why no blocked schedule serves the node, if none does.
 std::optional<std::string> obstacle_to_blocking(const Graph& graph, const Node& node, const TargetInfo& target) {
   if (!target.has_gemm_schedule(node.dtype))
     return text("Fusile generates no large product of ", node.dtype, " on this device");
-  if (is_convolution(node) && !has_one_tap(graph, node))
-    return "Fusile generates only 1x1 convolutions without padding or groups";
+  if (is_convolution(node) && node.as<op::Dot>()->window->output_padding)
+    return "Fusile generates no transposed convolution";
   if (is_factory(graph[node.operands[0]]) || is_factory(graph[node.operands[1]])) return "an operand is a constant";
   return {};
 }
@@ -64,6 +57,22 @@ bool suits_gemv(const Graph& graph, const Node& node, const TargetInfo& target) 
   return !target.has_gemm_schedule(node.dtype) || !is_better_blocked(graph, node, target);
 }
 
+/// Whether the blocked schedule is at least as fast as a library: the product must fill its tiles, and the library must
+/// have no better instruction.
+bool suits_blocking(const Graph& graph, const Node& node, const TargetInfo& target) {
+  if (!target.has_gemm_schedule(node.dtype)) return false;
+  if (is_depthwise(graph, node)) return true;
+  if (!target.has_fastest_schedule(node.dtype)) return false;
+  const int64_t width = is_convolution(node) ? floor_div(node.sizes[1], node.as<op::Dot>()->window->groups).hint()
+                                             : node.sizes.back().hint();
+  const int64_t height = is_convolution(node)
+                             ? element_count(node.sizes).hint() / std::max<int64_t>(node.sizes[1].hint(), 1)
+                             : node.sizes.end()[-2].hint();
+  const bool fills_tiles =
+      std::min(width, height) >= kMinSide && (is_convolution(node) ? width : std::max(width, height)) >= 2 * kMinSide;
+  return fills_tiles || (habits_of(graph, node).is_slow && !is_convolution(node));
+}
+
 /// It names the choice in users' tuning files.
 FusionPolicy::Identity identify(const Graph& graph, const Node& node) {
   const std::string name = node.as<op::Dot>()->fallback.value().library->call(graph, node).name;
@@ -89,7 +98,7 @@ std::optional<std::string> reason_to_call(const Graph& graph, const Node& node, 
   if (wish == Matmul::Generated) return {};
   if (work.hint() < kMinMultiplyAdds) return "it is too small to be worth compiling";
   const double seconds = static_cast<double>(work.hint()) / target.multiply_adds_per_second(node.dtype);
-  const bool is_faster = habits_of(graph, node).is_slow || (is_gemv && !is_better_blocked(graph, node, target));
+  const bool is_faster = suits_blocking(graph, node, target) || (is_gemv && !is_better_blocked(graph, node, target));
   if (policy.should_fuse(FusionPolicy::Kind::Dot, is_faster, seconds, [&] { return identify(graph, node); })) return {};
   return "the library is about as fast here; matmul='generated' overrules that, and tuning measures it";
 }

@@ -24,12 +24,15 @@ constexpr double kInstructionsPerSecond = 6e9;
 std::vector<TargetInfo::MatrixInstruction> matrix_instructions(const CpuInfo& processor, double additions_per_second) {
   // Without FMA, the blocked product multiplies and then adds.
   const bool has_fma = processor.has("fma");
-  std::vector<TargetInfo::MatrixInstruction> found{
-      {has_fma ? "fma" : "sse", DType::Float32, additions_per_second / (has_fma ? 1 : 2), true}};
+  std::vector<TargetInfo::MatrixInstruction> found;
+  // 16-bit floats are widened as they are packed.
+  for (const DType operands : {DType::Float32, DType::BFloat16, DType::Float16})
+    found.push_back({has_fma ? "fma" : "sse", operands, additions_per_second / (has_fma ? 1 : 2), true});
   for (const auto& [feature, operands, multiple] : {std::tuple("avx512bf16", DType::BFloat16, 2),
                                                     {"avx512vnni", DType::Int8, 4},
                                                     {"avxvnni", DType::Int8, 4},
                                                     {"amx-bf16", DType::BFloat16, 16},
+                                                    {"amx-fp16", DType::Float16, 16},
                                                     {"amx-int8", DType::Int8, 32}}) {
     if (processor.has(feature)) found.push_back({feature, operands, multiple * additions_per_second});
   }
@@ -38,7 +41,7 @@ std::vector<TargetInfo::MatrixInstruction> matrix_instructions(const CpuInfo& pr
 
 /// A GEMV multiplies with float32 FMA, which keeps up with memory for about 8 rows.
 std::map<DType, int64_t> max_gemv_rows(const CpuInfo& processor) {
-  std::map<DType, int64_t> rows{{DType::Float32, 32}};
+  std::map<DType, int64_t> rows{{DType::Float32, 32}, {DType::BFloat16, 32}, {DType::Float16, 32}};
   if (processor.has("avx512bf16")) rows[DType::BFloat16] = processor.has("amx-bf16") ? 8 : 16;
   return rows;
 }
@@ -67,6 +70,9 @@ TargetInfo describe(const CpuInfo& processor) {
           .core_cache_bytes = processor.core_cache_bytes,
           .shared_cache_bytes = processor.shared_cache_bytes,
           .matrix_instructions = matrix_instructions(processor, additions_per_second),
+          // An eighth of the registers hold a step of the panel.
+          .panel_elements = int64_t{processor.vector_registers()} / 8 * processor.lanes(),
+          .vector_elements = processor.lanes(),
           .max_gemv_rows = max_gemv_rows(processor),
           // A kernel so short that its launch counts runs on one core, so the launch is scaled as that core's work is.
           .launch_seconds = kLaunchSeconds / processor.cores,

@@ -92,6 +92,14 @@ AxisSet set_of(std::span<const int> axes) {
   return set;
 }
 
+void mark_operands(const Body& body, std::vector<bool>& marked) {
+  for (auto id = static_cast<TermId>(marked.size()) - 1; id >= 0; --id) {
+    if (!marked[id]) continue;
+    for (const TermId operand : body.terms[id].operands) marked[operand] = true;
+    if (body.terms[id].guard != kNoTerm) marked[body.terms[id].guard] = true;
+  }
+}
+
 void find_depths(Body& body) {
   const AxisSet all = body.axes.empty() ? 0 : ~AxisSet{0} >> (64 - body.axes.size());
   for (Term& term : body.terms) {

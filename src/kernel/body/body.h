@@ -145,6 +145,8 @@ struct Body {
 /// The term's expression, if it has one.
 Expr* expr_of(Term& term);
 AxisSet axes_in(const Expr& expr);
+/// By term: marks whatever the marked terms are computed from.
+void mark_operands(const Body& body, std::vector<bool>& marked);
 /// Sets what each term varies along, and how many reductions it waits for.
 void find_depths(Body& body);
 

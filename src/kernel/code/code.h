@@ -53,6 +53,9 @@ struct Shuffle {
 };
 /// CPU: (table, indices): of a table of 16 lanes of 32 bits, those that the low four bits of the int32 indices choose.
 struct Lookup {};
+/// CPU: (vector of floats) as it is, computed before any later load. Where the registers are all but full, LLVM's
+/// scheduler may otherwise put loads first, and spill them.
+struct Pin {};
 /// GPU: a warp's matrix product of [16, 16] by [16, 8] 16-bit floats, added to float32 sums. Its operands are scalars:
 /// four of each of two rows, four of a column, and then four sums, whose new values are its lanes. Thread t has the
 /// rows t/4 and t/4 + 8, and the column t/4, each at the same quarter t%4 of the depth. Its sums are those of its rows
@@ -124,7 +127,7 @@ struct Instruction {
   std::variant<ins::Constant, ins::Size, ins::Coordinate, ins::Ramp, ins::Splat, ins::Shuffle, ins::Apply,
                ins::IndexMath, ins::Load, ins::Store, ins::Prefetch, ins::Variable, ins::Read, ins::Write, ins::Loop,
                ins::If, ins::End, ins::Check, ins::Barrier, ins::PeerLoad, ins::WarpExchange, ins::Lookup, ins::Mma,
-               ins::AwaitLaunch>
+               ins::AwaitLaunch, ins::Pin>
       op;
   Type type = {};
   std::vector<Reg> operands = {};

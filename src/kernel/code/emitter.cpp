@@ -43,6 +43,10 @@ Emitter Emitter::at(std::span<const int> axes, const Expr& position, Reg mask) c
   for (size_t i = 0; i < axes.size(); ++i) {
     inner.position_[axes[i]] = index[i];
     moved |= AxisSet{1} << axes[i];
+    // A division by a size could trap, so compilers leave it in whichever loop first needs it.
+    if (i > 0 && !body_->axes[axes[i]].extent.constant() && !position.mentions(Role::Lane)) {
+      for (const size_t part : {i - 1, i}) code_->index(index[part]);
+    }
   }
   for (size_t term = 0; term < values_.size(); ++term) {
     if ((body_->terms[term].axes & moved) != 0) inner.values_[term] = kNoReg;

@@ -5,13 +5,158 @@
 namespace fusile {
 namespace {
 
+/// Each has a block of sums in the cache.
+constexpr size_t kMaxProducts = 3;
+/// Own axes of so many points leave few lanes idle, so they need not run on into the next axis.
+constexpr int64_t kManyPositions = 256;
+constexpr int64_t kWholeVectors = 16;
+constexpr int64_t kShortStride = 4;
+
 bool is_sum(const Term& term) { return term.as<term::Reduce>() != nullptr; }
+
+Access first_store(const Body& body) { return {body.stores[0].buffer, body.stores[0].offset, body.stores[0].axes}; }
+
+/// A pad is a choice at each of its edges, and the guard of the load within is true just where all of them choose it.
+void simplify_padding(Body& body) {
+  const auto is_zero = [&](TermId id) {
+    const auto* constant = body.terms[id].as<term::Constant>();
+    return constant != nullptr && to_bits(constant->value, body.terms[id].dtype) == 0;
+  };
+  std::vector<TermId> padded(body.terms.size(), kNoTerm);
+  for (TermId id = 0; id < body.terms.size(); ++id) {
+    Term& term = body.terms[id];
+    if (term.as<term::Load>() != nullptr && term.guard != kNoTerm) padded[id] = id;
+    if (!term.applies(ScalarOp::Select) || body.terms[term.operands[0]].as<term::NonNegative>() == nullptr) continue;
+    for (const int side : {1, 2}) {
+      const TermId load = padded[term.operands[side]];
+      if (load == kNoTerm || !is_zero(term.operands[3 - side])) continue;
+      term.operands = {body.terms[load].guard, load, term.operands[3 - side]};
+      padded[id] = load;
+      break;
+    }
+  }
+}
+
+std::optional<Gemm::Factor> factor_at(const Body& body, TermId value) {
+  std::vector<bool> is_source(body.terms.size());
+  is_source[value] = true;
+  mark_operands(body, is_source);
+  Gemm::Factor factor{value, {.bytes = -1}, false};
+  for (const Access& access : accesses(body)) {
+    if (!access.is_store && is_source[access.id] && access.bytes > factor.load.bytes) factor.load = access;
+  }
+  return body.terms[value].stage == 0 && factor.load.bytes >= 0 ? std::optional(factor) : std::nullopt;
+}
+
+bool find_products(Gemm& gemm) {
+  const Body& body = gemm.body;
+  const auto axes_of = [&](const Gemm::Factor& factor) { return body.terms[factor.value].axes; };
+  for (TermId id = 0; id < body.terms.size(); ++id) {
+    const auto* sum = body.terms[id].as<term::Reduce>();
+    if (sum == nullptr) continue;
+    const Term& multiplication = body.terms[body.terms[id].operands[0]];
+    if (!sum->is_dot || sum->is_gemv || !multiplication.applies(ScalarOp::Mul)) return false;
+    const auto left = factor_at(body, multiplication.operands[0]);
+    const auto right = factor_at(body, multiplication.operands[1]);
+    if (!left || !right || gemm.products.size() == kMaxProducts) return false;
+    gemm.products.push_back({id, {*left, *right}});
+    if (axes_of(*left) != axes_of(gemm.factor(0)) || axes_of(*right) != axes_of(gemm.factor(1))) return false;
+  }
+  return true;
+}
+
+/// The line is the longest run of axes along which no address jumps and no guard changes.
+void find_depth_axes(Gemm& gemm) {
+  const Body& body = gemm.body;
+  const AxisSet depth = body.reduced_axes();
+  std::vector<Access> loads = accesses(body);
+  std::erase_if(loads, [&](const Access& access) { return (access.axes & depth) == 0; });
+  AxisSet guarded = 0;
+  for (const Term& term : body.terms) guarded |= term.as<term::NonNegative>() != nullptr ? term.axes : 0;
+  const auto& [first, second] = gemm.products[0].factors;
+  const std::vector<int> order = by_stride(body, (first.load.bytes > second.load.bytes ? first : second).load, depth);
+  std::vector<int> run;
+  for (const int axis : order) {
+    const std::array pair{run.empty() ? axis : run.back(), axis};
+    const auto goes_on = [&](const Access& load) { return is_linear(body, load, pair); };
+    if ((guarded & set_of(pair)) != 0 || !std::ranges::all_of(loads, goes_on)) run.clear();
+    run.push_back(axis);
+    if (gemm.count(run).hint() >= gemm.count(gemm.line).hint() || gemm.line.empty()) gemm.line = run;
+  }
+  std::ranges::copy_if(order, std::back_inserter(gemm.groups),
+                       [&](int axis) { return (set_of(gemm.line) >> axis & 1) == 0; });
+  for (Gemm::Product& product : gemm.products) {
+    for (Gemm::Factor& factor : product.factors) {
+      const int64_t stride = hinted_stride(body, factor.load, gemm.line.back());
+      // A window's pixels are as near as its taps, and make longer vectors. Codes that share a byte leave the
+      // activations a short stride.
+      const auto is_better = [&](int axis) {
+        const int64_t own = hinted_stride(body, factor.load, axis);
+        const bool is_longer = gemm.count(gemm.line).hint() < kWholeVectors &&
+                               body.axes[axis].extent.hint() >= 2 * gemm.count(gemm.line).hint();
+        return own > 0 && (own < stride || (own <= kShortStride && is_longer));
+      };
+      factor.runs_along_line =
+          stride > 0 && stride <= kShortStride && std::ranges::none_of(listed(factor.load.axes & ~depth), is_better);
+    }
+  }
+}
+
+/// Vectors must not run across a jump in the factor's address, unless nothing better can be had.
+bool act_as_one(const Gemm& gemm, int side, std::span<const int> axes) {
+  const Gemm::Factor& factor = gemm.factor(side);
+  if (is_linear(gemm.body, factor.load, axes)) return true;
+  const Access store = first_store(gemm.body);
+  const int64_t positions = gemm.count(axes.subspan(1)).hint();
+  const bool has_linear_results = is_linear(gemm.body, store, axes);
+  if (factor.runs_along_line) {
+    // Its positions are scalars, but for the results'. Scattering those costs little beside long sums or idle tiles.
+    const int64_t depth = gemm.count(gemm.line).hint() * gemm.count(gemm.groups).hint();
+    return has_linear_results || stride_along(gemm.body, store, axes.back()) != 1 ||
+           positions < std::min(depth / 2, kManyPositions);
+  }
+  const bool has_whole_vectors = exact_div(gemm.body.axes[axes.back()].extent, kWholeVectors).has_value();
+  return has_linear_results && (has_whole_vectors || (gemm.slides(side) && positions < kManyPositions));
+}
+
+void find_kept_axes(Gemm& gemm) {
+  const Body& body = gemm.body;
+  const std::array varying{body.terms[gemm.factor(0).value].axes, body.terms[gemm.factor(1).value].axes};
+  AxisSet outer = ~body.reduced_axes();
+  for (const int side : {0, 1}) {
+    std::vector<int>& axes = gemm.own[side] =
+        by_stride(body, gemm.factor(side).load, varying[side] & ~varying[1 - side] & outer);
+    while (!act_as_one(gemm, side, axes)) axes.erase(axes.begin());
+    outer &= ~set_of(axes);
+  }
+  gemm.outer = by_stride(body, accesses(body).back(), outer);
+}
 
 }  // namespace
 
-int Gemm::inner_operand(const Body& body) const {
-  const Access store{body.stores[0].buffer, body.stores[0].offset, body.stores[0].axes};
-  return !operands[0].axes.empty() && stride_along(body, store, operands[0].axes.back()) == 1 ? 0 : 1;
+int Gemm::inner_factor() const {
+  return !own[0].empty() && stride_along(body, first_store(body), own[0].back()) == 1 ? 0 : 1;
+}
+
+bool Gemm::slides(int side) const {
+  const Access& load = factor(side).load;
+  const std::vector<int> kept = listed(load.axes & ~body.reduced_axes());
+  const auto overlaps = [&](int tap) {
+    const double step = typical_stride(body, load, tap);
+    const double reach = step * static_cast<double>(body.axes[tap].extent.hint());
+    return std::ranges::any_of(kept, [&](int axis) {
+      const double stride = typical_stride(body, load, axis);
+      return stride < reach && step < stride * static_cast<double>(body.axes[axis].extent.hint());
+    });
+  };
+  return std::ranges::any_of(listed(load.axes & body.reduced_axes()), overlaps);
+}
+
+bool Gemm::is_plain(int side) const {
+  return std::ranges::all_of(products, [&](const Product& product) {
+    const Term& term = body.terms[product.factors[side].value];
+    return term.as<term::Load>() != nullptr && term.operands.empty();
+  });
 }
 
 bool has_dot(const Body& body) {
@@ -21,33 +166,18 @@ bool has_dot(const Body& body) {
 
 std::optional<Gemm> find_gemm(const Body& body) {
   const AxisSet depth = body.reduced_axes();
-  if (!has_dot(body) || depth == 0 || std::ranges::count_if(body.terms, is_sum) > 1) return {};
+  if (!has_dot(body) || depth == 0) return {};
   if (std::ranges::any_of(body.stores, [&](const Body::Store& store) { return (store.axes & depth) != 0; })) return {};
-
-  Gemm gemm{static_cast<TermId>(std::ranges::find_if(body.terms, is_sum) - body.terms.begin())};
-  if (body.terms[gemm.sum].as<term::Reduce>()->is_gemv) return {};
-  const Term& multiplication = body.terms[body.terms[gemm.sum].operands[0]];
-  if (!multiplication.applies(ScalarOp::Mul)) return {};
-  const std::vector<Access> all = accesses(body);
-  for (const int side : {0, 1}) {
-    const auto load = std::ranges::find_if(
-        all, [&](const Access& access) { return !access.is_store && access.id == multiplication.operands[side]; });
-    if (load == all.end() || !body.terms[load->id].operands.empty()) return {};
-    gemm.operands[side].load = *load;
-  }
-
-  auto& [first, second] = gemm.operands;
-  AxisSet outer = ~depth;
-  for (Gemm::Operand& factor : gemm.operands) {
-    std::vector<int>& axes = factor.axes =
-        by_stride(body, factor.load, factor.load.axes & (first.load.axes ^ second.load.axes) & ~depth);
-    while (!is_linear(body, factor.load, axes)) axes.erase(axes.begin());
-    for (const int axis : axes) outer &= ~(AxisSet{1} << axis);
-  }
-  gemm.outer = by_stride(body, all.back(), outer);
-  gemm.depth = by_stride(body, (first.load.bytes > second.load.bytes ? first : second).load, depth);
-  for (Gemm::Operand& factor : gemm.operands)
-    factor.runs_along_depth = stride_along(body, factor.load, gemm.depth.back()) == 1;
+  Gemm gemm{body};
+  simplify_padding(gemm.body);
+  if (!find_products(gemm)) return {};
+  find_depth_axes(gemm);
+  find_kept_axes(gemm);
+  // Only the blocked schedule shares a factor.
+  const auto shares_one = [&](const Gemm::Product& product) {
+    return product.factors[0].value == gemm.factor(0).value || product.factors[1].value == gemm.factor(1).value;
+  };
+  if (gemm.products.size() > 1 && (!gemm.reuses_both() || !std::ranges::all_of(gemm.products, shares_one))) return {};
   return gemm;
 }
 

@@ -6,26 +6,44 @@
 
 namespace fusile {
 
-/// A body that is a matrix product, and then anything on each of its results. In `bmm`, the axes (b, m, n, k) are
+/// A body of matrix products or convolutions over the same axes, and then anything on each of their results.
 ///
-///     outer {b},  the factors' own axes {m} and {n},  depth {k}
+///                            outer    the factors' own axes    groups      line
+///     bmm                    {b}      {m}, {n}                 {}          {k}
+///     a 3x3 convolution      {}       {oc}, {n, y, x}          {ky, kx}    {ic}
+///     a depthwise one        {c}      {}, {n, y, x}            {ky}        {kx}
+///
+/// The groups and the line together are the *depth*, along which the sums run.
 struct Gemm {
-  struct Operand {
-    Access load;
-    /// The axes that only this factor varies along, as far as they act as one. There are none in a single row.
-    std::vector<int> axes;
-    bool runs_along_depth;  ///< in memory
+  struct Factor {
+    TermId value;
+    Access load;           ///< the largest that it is made from
+    bool runs_along_line;  ///< in memory
+  };
+  struct Product {
+    TermId sum;
+    std::array<Factor, 2> factors;
   };
 
-  TermId sum;
-  std::array<Operand, 2> operands;
-  std::vector<int> depth;
-  std::vector<int> outer;
+  /// The same as was given, but that a padded factor is one choice between its load and zero.
+  Body body;
+  std::vector<Product> products = {};
+  std::vector<int> outer = {};
+  /// By factor: the axes that only it varies along, as far as they act as one. There are none in a single row.
+  std::array<std::vector<int>, 2> own = {};
+  std::vector<int> groups = {};
+  std::vector<int> line = {};  ///< they act as one
 
+  Expr count(std::span<const int> axes) const { return element_count(extents(body, axes)); }
+  const Factor& factor(int side) const { return products[0].factors[side]; }
   /// Whether each element of both factors is used more than once.
-  bool reuses_both() const { return !operands[0].axes.empty() && !operands[1].axes.empty(); }
+  bool reuses_both() const { return !own[0].empty() && !own[1].empty(); }
   /// The factor along whose axes the first store is consecutive, or else the second.
-  int inner_operand(const Body& body) const;
+  int inner_factor() const;
+  /// Whether the factor is a window that slides over its tensor, so that its elements recur along the depth.
+  bool slides(int side) const;
+  /// Whether the factor of each product is float32 in memory.
+  bool is_plain(int side) const;
 };
 
 /// Whether one of the body's reductions is a matrix product.

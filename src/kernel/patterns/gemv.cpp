@@ -15,14 +15,6 @@ constexpr int64_t kMaxUnrolled = 16;
 
 bool is_gemv_sum(const Term& term) { return term.as<term::Reduce>() != nullptr && term.as<term::Reduce>()->is_gemv; }
 
-void mark_operands(const Body& body, std::vector<bool>& marked) {
-  for (auto id = static_cast<TermId>(marked.size()) - 1; id >= 0; --id) {
-    if (!marked[id]) continue;
-    for (const TermId operand : body.terms[id].operands) marked[operand] = true;
-    if (body.terms[id].guard != kNoTerm) marked[body.terms[id].guard] = true;
-  }
-}
-
 /// A body has each reduction vary along all the kept axes, even a norm that is the same for all features.
 /// Likewise a load in a piece of a Cat varies with its guard, of which it has no need if it stays within its buffer.
 void narrow_axes(Body& body) {

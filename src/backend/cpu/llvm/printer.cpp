@@ -153,6 +153,12 @@ class Printer {
 
   IrValue write(const ins::Lookup& /*lookup*/) { return write_lookup(ir_, processor_, operand(0), operand(1)); }
 
+  IrValue write(const ins::Pin& /*pin*/) {
+    if (instruction().type.lanes > processor_.lanes()) return operand(0);
+    return ir_.define(result_type(),
+                      text("call ", result_type(), R"( asm sideeffect "", "=v,0"()", operand(0), ") nounwind"));
+  }
+
   IrValue write(const ins::Apply& apply) {
     const DType dtype = operand_type(0).dtype;
     if (apply.op == ScalarOp::Cast) return write_cast(ir_, processor_, operand(0), dtype, instruction().type.dtype);

@@ -6,6 +6,7 @@
 #include "backend/cpu/schedules/gemv/gemv.h"
 #include "backend/cpu/schedules/horizontal.h"
 #include "backend/cpu/schedules/matmul/matmul.h"
+#include "backend/cpu/schedules/stencil.h"
 #include "backend/cpu/schedules/transpose/transpose.h"
 #include "kernel/patterns/axis_order.h"
 #include "kernel/patterns/online_softmax.h"
@@ -91,12 +92,18 @@ void vary_gemv(const Bundle& /*kernel*/, const Schedule& /*schedule*/, const Cpu
 
 void vary_matmul(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
   vary_grain(kernel, schedule, cpu, neighbours);
-  neighbours.add(encode(matmul_packing(kernel.body(), cpu, decode<Matmul>(schedule).packed == 0 ? 1 : 0)));
-  neighbours.toggle("shared");
+  neighbours.add(
+      encode(matmul_packing(find_gemm(kernel.body()).value(), cpu, decode<Matmul>(schedule).packed == 0 ? 1 : 0)));
+  for (const int64_t packer : {Matmul::kPackedByTask, Matmul::kPackedOnce}) neighbours.set("shared", packer);
   neighbours.toggle("prefetch");
   neighbours.scale("rows", 2, 24, 288);
-  neighbours.scale("columns", 2, 32, 128);
+  neighbours.scale("columns", 2, 32, 256);
   neighbours.scale("depth", 2, 64, 768);
+}
+
+void vary_stencil(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
+  vary_grain(kernel, schedule, cpu, neighbours);
+  neighbours.scale("height", 2, 2, 16);
 }
 
 void vary_transpose(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
@@ -135,6 +142,7 @@ constexpr auto kRows = std::to_array<ScheduleKinds<CpuInfo, Lowered>::Row>({
     {GemvKnobs::kind,  is_gemv,      choose_gemv,       vary_gemv,       lower_gemv},
     {Horizontal::kind, is_bundle,    choose_horizontal, vary_horizontal, lower_horizontal},
     {Matmul::kind,     is_matmul,    choose_matmul,     vary_matmul,     lower_matmul},
+    {Stencil::kind,    is_stencil,   choose_stencil,    vary_stencil,    lower_stencil},
     {Transpose::kind,  transposes,   choose_transpose,  vary_transpose,  lower_transpose},
     {"reduction",      reduces,      choose_plain,      vary_reduction,  plain<lower_reduction>},
     {"scatter",        scatters,     choose_plain,      vary_grain,      plain<lower_ordered>},

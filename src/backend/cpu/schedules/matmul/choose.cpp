@@ -1,26 +1,118 @@
 #include <algorithm>
+#include <numeric>
 
+#include <limits>
+#include <tuple>
 #include "backend/cpu/schedules/choose.h"
-#include "backend/cpu/schedules/matmul/matmul.h"
+#include "backend/cpu/schedules/matmul/packing.h"
 
 namespace fusile::cpu {
 namespace {
 
-/// A tile's rows, this deep at most, stay in the first-level cache.
-constexpr int64_t kMaxDepth = 384;
-constexpr int64_t kMaxSharedColumns = 128;
-constexpr int64_t kSharedRows = 48;
-/// A task that packs for itself takes as many rows as it can, to pack seldom.
-constexpr int64_t kMaxOwnRows = 288;
-constexpr int64_t kMaxOwnColumns = 64;
+/// Of a block. A tile's rows stay in the first-level cache.
+struct Limits {
+  int64_t depth;
+  int64_t rows;
+};
+/// A task that packs for itself takes many rows, to pack seldom. Across a weight's rows it takes few of those, which
+/// may all fall into a few sets of the cache. With columns that are ready, few rows keep the sums close.
+constexpr Limits kByTask{256, 288};
+constexpr Limits kByTaskAcross{160, 288};
+constexpr Limits kPackedOnce{256, 96};
+constexpr Limits kFromPanels{256, 144};
+constexpr int64_t kMaxHeight = 12;
+constexpr int64_t kMaxColumns = 256;
+/// For one element, in products.
+constexpr double kCostOfCopying = 8;
+constexpr double kCostOfTransposing = 24;
+constexpr double kCostOfGathering = 64;
 /// The products that are worth a thread.
 constexpr int64_t kGrain = 1 << 17;
 
 /// A kernel outlives its example. One for a middling size does well at all sizes, and one for a small size does not.
-int64_t typical_count(const Body& body, std::span<const int> axes) {
+int64_t typical_count(const Gemm& gemm, std::span<const int> axes) {
   constexpr int64_t kMiddling = 128;
-  const Expr count = element_count(extents(body, axes));
+  const Expr count = gemm.count(axes);
   return std::max<int64_t>({count.hint(), std::min(count.range().max, kMiddling), 1});
+}
+
+/// The width of the panels that a factor lies in already, as frozen weights do, or else 0.
+int64_t panel_width(const Gemm& gemm, int side, const CpuInfo& cpu) {
+  const Access& load = gemm.factor(side).load;
+  const int64_t width = hinted_stride(gemm.body, load, gemm.line.back());
+  const bool is_narrow = width % cpu.lanes() == 0 && width <= gemm.body.target->panel_elements;
+  return is_narrow && typical_stride(gemm.body, load, gemm.own[side].back()) == 1 ? width : 0;
+}
+
+/// What bringing one element of a factor into a block costs, in products.
+double cost_of_packing(const Gemm& gemm, int side, const CpuInfo& cpu, bool as_rows) {
+  const Gemm::Factor& factor = gemm.factor(side);
+  const std::vector<int>& axes = gemm.own[side];
+  if (as_rows ? can_read_in_place(gemm, side) : panel_width(gemm, side, cpu) > 0) return 0;
+  const int lanes = cpu.lanes();
+  if (factor.runs_along_line) {
+    const auto line = static_cast<double>(typical_count(gemm, gemm.line));
+    return (as_rows ? kCostOfCopying : kCostOfTransposing) * std::max(1.0, 2 * lanes / line);
+  }
+  const double stride = typical_stride(gemm.body, factor.load, axes.back());
+  const bool is_regular =
+      is_linear(gemm.body, factor.load, axes) || exact_div(gemm.body.axes[axes.back()].extent, lanes);
+  return is_regular && stride <= 4 ? kCostOfCopying * stride : kCostOfGathering;
+}
+
+/// The time with that factor for the columns, over that of the products alone.
+double relative_time(const Gemm& gemm, int side, const CpuInfo& cpu) {
+  const auto count = [&](std::span<const int> axes) { return static_cast<double>(typical_count(gemm, axes)); };
+  const double columns = count(gemm.own[side]);
+  const double busy_lanes = columns / static_cast<double>(round_up(typical_count(gemm, gemm.own[side]), cpu.lanes()));
+  const double of_columns = cost_of_packing(gemm, side, cpu, false) / count(gemm.own[1 - side]);
+  const double of_rows = cost_of_packing(gemm, 1 - side, cpu, true) / std::min<double>(columns, kMaxColumns);
+  const double of_results =
+      side == gemm.inner_factor() ? 0 : kCostOfTransposing / count(gemm.line) / count(gemm.groups);
+  return 1 / busy_lanes + of_columns + of_rows + of_results;
+}
+
+/// The most rows in a tile, such that the last tile wastes little.
+int64_t height_for(int64_t rows, int64_t most) {
+  const auto covered = [&](int64_t height) { return round_up(rows, height); };
+  most = std::min({most, kMaxHeight, rows});
+  return most > 4 && covered(most - 1) * 103 < covered(most) * 100 ? most - 1 : most;
+}
+
+/// Of the sums that one task has, in products. Each element that it reads of a factor costs as much as several.
+struct TaskCost {
+  double of_row;
+  double of_column;
+
+  double operator()(int64_t rows, int64_t columns) const {
+    const auto [height, width] = std::pair<double, double>(rows, columns);
+    return height * width + of_row * height + of_column * width;
+  }
+};
+
+/// The block whose tasks the cores finish soonest, among those that fit the cache.
+void choose_block(Matmul& how, const Gemm& gemm, const CpuInfo& cpu, const TaskCost& cost, int64_t most_rows) {
+  const int64_t rows = typical_count(gemm, gemm.own[1 - how.packed]);
+  const int64_t columns = typical_count(gemm, gemm.own[how.packed]);
+  const int64_t outer = typical_count(gemm, gemm.outer);
+  const int64_t width = how.lanes * how.vectors;
+  const bool has_vectors_of_rows =
+      gemm.inner_factor() != how.packed || !gemm.factor(1 - static_cast<int>(how.packed)).runs_along_line;
+  const int64_t unit = has_vectors_of_rows ? std::lcm(how.height, how.lanes) : how.height;
+  const int64_t floats = keep_bytes(*gemm.body.target) / byte_size(DType::Float32);
+  double best = std::numeric_limits<double>::infinity();
+  for (int64_t wide = width; wide == width || (wide < columns + width && wide <= kMaxColumns); wide += width) {
+    for (int64_t high = unit; high == unit || (high < rows + unit && high <= most_rows &&
+                                               wide * (high * std::ssize(gemm.products) + how.depth) <= floats);
+         high += unit) {
+      // The first thread has whole blocks, while the others may have some that are cut short.
+      const int64_t tasks = outer * divide_up(rows, high) * divide_up(columns, wide);
+      const double time =
+          static_cast<double>(divide_up(tasks, cpu.cores)) *
+          cost(std::min(high, round_up(rows, how.height)), std::min(wide, round_up(columns, how.lanes)));
+      if (time < best) std::tie(best, how.rows, how.columns) = std::tuple(time, high, wide);
+    }
+  }
 }
 
 }  // namespace
@@ -31,39 +123,49 @@ bool is_matmul(const Bundle& kernel) {
 }
 
 Offer choose_matmul(const Bundle& kernel, const CpuInfo& cpu) {
-  const Body& body = kernel.body();
-  const Gemm gemm = find_gemm(body).value();
-  const auto& [first, second] = gemm.operands;
-  // Packing one that runs along the depth takes a transpose.
-  if (first.runs_along_depth != second.runs_along_depth)
-    return encode(matmul_packing(body, cpu, first.runs_along_depth ? 1 : 0));
-  const int smaller = typical_count(body, first.axes) < typical_count(body, second.axes) ? 0 : 1;
-  return encode(matmul_packing(body, cpu, first.runs_along_depth ? smaller : gemm.inner_operand(body)));
+  const Gemm gemm = find_gemm(kernel.body()).value();
+  const int inner = gemm.inner_factor();
+  return encode(matmul_packing(
+      gemm, cpu, relative_time(gemm, inner, cpu) <= relative_time(gemm, 1 - inner, cpu) ? inner : 1 - inner));
 }
 
-Matmul matmul_packing(const Body& body, const CpuInfo& cpu, int packed) {
-  const Gemm gemm = find_gemm(body).value();
+Matmul matmul_packing(const Gemm& gemm, const CpuInfo& cpu, int packed) {
+  const TargetInfo& target = *gemm.body.target;
   const int lanes = cpu.lanes();
-  const Gemm::Operand& of_rows = gemm.operands[1 - packed];
-  const Gemm::Operand& of_columns = gemm.operands[packed];
-  const int64_t rows = typical_count(body, of_rows.axes);
-  const int64_t columns = typical_count(body, of_columns.axes);
+  const Gemm::Factor& of_rows = gemm.factor(1 - packed);
+  const Gemm::Factor& of_columns = gemm.factor(packed);
+  const int64_t rows = typical_count(gemm, gemm.own[1 - packed]);
+  const int64_t columns = typical_count(gemm, gemm.own[packed]);
+  const int64_t depth = typical_count(gemm, gemm.line) * typical_count(gemm, gemm.groups);
+  const int64_t given_width = panel_width(gemm, packed, cpu);
 
+  Matmul how{.packed = packed, .lanes = lanes, .grain = kGrain};
+  how.vectors = (given_width > 0 ? given_width : target.panel_for(columns)) / lanes;
   // Three quarters of the registers hold sums, and the rest the operands.
-  const int64_t sums = cpu.vector_registers() * 3 / 4;
-  Matmul how{
-      .packed = packed, .lanes = lanes, .vectors = even_part(divide_up(columns, lanes), sums / 6), .grain = kGrain};
-  how.height = std::min({sums / how.vectors, int64_t{12}, rows});
-  const int64_t cached_depth = keep_bytes(*body.target) / (kMaxSharedColumns * byte_size(DType::Float32));
-  how.depth = even_part(typical_count(body, gemm.depth), std::min(kMaxDepth, cached_depth));
-
-  const int64_t own_tasks = typical_count(body, gemm.outer) * divide_up(columns, kMaxOwnColumns);
-  const bool packs_once = rows <= kSharedRows || (rows <= kMaxOwnRows && own_tasks >= 8);
-  // More would go out to memory between being packed and being used.
-  how.shared = !packs_once && of_columns.load.bytes <= cached_bytes(*body.target) ? 1 : 0;
-  how.rows = how.shared != 0 ? kSharedRows : even_part(rows, kMaxOwnRows);
-  how.columns = even_part(columns, how.shared != 0 ? kMaxSharedColumns : kMaxOwnColumns);
-  how.prefetch = is_large_load(body, (how.shared != 0 ? of_rows : of_columns).load) ? 1 : 0;
+  how.height = height_for(rows, cpu.vector_registers() * 3 / 4 / how.vectors);
+  const auto block = [&](int64_t packer, const Limits& limits, const TaskCost& cost) {
+    how.shared = packer;
+    how.depth = even_part(depth, limits.depth);
+    choose_block(how, gemm, cpu, cost, limits.rows);
+  };
+  const double of_row = 3 * kCostOfCopying;
+  if (given_width > 0 && gemm.is_plain(packed)) {
+    // Narrow blocks read each panel from start to end.
+    block(Matmul::kInPlace, kFromPanels,
+          {can_read_in_place(gemm, 1 - packed) && rows <= 2 * kFromPanels.rows ? 0 : of_row, kCostOfCopying});
+  } else {
+    const bool is_strided = !of_columns.runs_along_line && given_width == 0;
+    block(Matmul::kPackedByTask, is_strided ? kByTaskAcross : kByTask,
+          {of_row, kCostOfCopying + cost_of_packing(gemm, packed, cpu, false)});
+    // More would go out to memory between being packed and being used.
+    const auto bytes =
+        static_cast<double>(typical_count(gemm, gemm.outer) * columns * depth * byte_size(DType::Float32));
+    const bool repacks = rows * std::ssize(gemm.products) > 2 * how.rows;
+    if (repacks && bytes <= 0.75 * streaming_bytes(target))
+      block(Matmul::kPackedOnce, kPackedOnce, {of_row, kCostOfCopying});
+  }
+  how.prefetch =
+      4 * std::max(of_rows.load.bytes, of_columns.load.bytes) > static_cast<double>(target.core_cache_bytes) ? 1 : 0;
   return how;
 }
 

@@ -1,0 +1,90 @@
+#include "backend/cpu/schedules/matmul/prefetching.h"
+
+#include <algorithm>
+
+#include "runtime/cpu/kernel.h"
+
+namespace fusile::cpu {
+namespace {
+
+/// Each takes a register for its address.
+constexpr int64_t kMaxStreams = 6;
+
+int64_t line_elements(const Body& body, const Access& access) {
+  return kCacheLineBytes / byte_size(body.buffers[access.buffer].dtype);
+}
+
+}  // namespace
+
+std::vector<Stream> fetch_factor(const Blocking& blocking, const Gemm::Factor& factor, bool gives_rows,
+                                 const Block& block, const Depth& depth, const Tile& tile) {
+  const Gemm& gemm = blocking.gemm;
+  std::vector<Stream> streams;
+  if (factor.load.offset.mentions(Role::Data)) return streams;
+  const Span& span = gives_rows ? block.rows : block.columns;
+  const Emitter of_group = block.outer.at(gemm.groups, depth.groups.first + tile.group);
+  const auto add = [&](const Expr& position, const Expr& step) {
+    const auto offset = [&gemm, &factor, place = of_group.at(span.axes(), span.first + position),
+                         first = depth.line.first + step](const Expr& trip) {
+      return place.at(gemm.line, first + trip * kUnroll).locate(factor.load.offset);
+    };
+    streams.push_back({factor.load.buffer, offset});
+  };
+  const int64_t tiles = blocking.strips() * blocking.panels();
+  const Expr number =
+      gives_rows ? tile.strip * blocking.panels() + tile.panel : tile.panel * blocking.strips() + tile.strip;
+  if (typical_stride(gemm.body, factor.load, span.axes().back()) != 1) {
+    const int64_t share = std::min(divide_up(span.block(), tiles), kMaxStreams);
+    const Expr first = gives_rows ? tile.strip * blocking.how.height + tile.panel * share : number * share;
+    // The taps of a filter lie between its steps.
+    for (int64_t i = 0; i < share; ++i) add(first + i, mod(tile.group, kUnroll));
+    return streams;
+  }
+  const int64_t elements = line_elements(gemm.body, factor.load);
+  const int64_t lines = divide_up(span.block(), elements);
+  const int64_t share = std::min(divide_up(lines * kUnroll, tiles), kMaxStreams);
+  for (int64_t i = 0; i < share; ++i) {
+    const auto [line, step] = divide(number * share + i, kUnroll);
+    add(mod(line, lines) * elements, step);
+  }
+  return streams;
+}
+
+std::vector<Stream> fetch_panels(const Blocking& blocking, const Panels& panels, const Tile& tile) {
+  constexpr int64_t kElements = kCacheLineBytes / sizeof(float);
+  const int64_t lines = divide_up(kUnroll * blocking.width, kElements);
+  const int64_t share = std::min(divide_up(lines, blocking.strips()), kMaxStreams);
+  const Expr start =
+      panels.start + (tile.group * blocking.columns.block + tile.panel * blocking.width) * blocking.line.block;
+  std::vector<Stream> streams;
+  for (int64_t i = 0; i < share; ++i) {
+    const Expr first = start + mod(tile.strip * share + i, lines) * kElements;
+    streams.push_back(
+        {panels.buffer, [first, width = blocking.width](const Expr& trip) { return first + trip * kUnroll * width; }});
+  }
+  return streams;
+}
+
+void prefetch_for_epilogue(CodeBuilder& code, const Blocking& blocking, const Block& block, const Expr& strip,
+                           const Expr& panel) {
+  const Body& body = blocking.gemm.body;
+  const bool transposes = blocking.transposes_results();
+  const Span& along = transposes ? block.rows : block.columns;
+  const Span& across = transposes ? block.columns : block.rows;
+  for (const Access& access : accesses(body)) {
+    const bool is_large = access.bytes >= static_cast<double>(body.target->core_cache_bytes) / 2;
+    if (!is_large || (access.axes & body.reduced_axes()) != 0 || access.offset.mentions(Role::Data)) continue;
+    const int64_t elements = line_elements(body, access);
+    const int64_t lines_along = divide_up(along.block(), elements);
+    const int64_t lines = divide_up(lines_along * across.block(), blocking.strips() * blocking.panels());
+    code.loop(0, lines, [&](const Expr& line) {
+      const auto [number, part] = divide((strip * blocking.panels() + panel) * lines + line, lines_along);
+      const Expr offset = block.outer.at(across.axes(), across.first + number)
+                              .at(along.axes(), along.first + part * elements)
+                              .locate(access.offset);
+      code.append({ins::Prefetch{access.buffer}, {}, {code.index(offset)}});
+    });
+  }
+}
+
+}  // namespace fusile::cpu

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "graph/graph.h"
+
+// A *prologue* is the work on a product's factor that is done as the factor is read, so that its result is never
+// stored.
+
+namespace fusile {
+
+/// A sum of products that is tiled. It reads each element of its factors many times.
+inline bool is_blocked_sum(const Node& node) {
+  const auto* sum = node.as<op::Reduce>();
+  return sum != nullptr && sum->is_dot && !sum->is_gemv;
+}
+
+/// Whether most of the value comes from memory, unlike an outer product.
+bool is_read_from_memory(const Graph& graph, ValueId value);
+
+/// Whether the value is computed from a narrower one, as a quantised weight is.
+bool is_expanded(const Graph& graph, ValueId value);
+
+/// By value: the last reduction that reads it, if it exists only within the loops of products, and else -1.
+///
+/// For a GEMV, such are the steps that compute a weight, unless they would be repeated at too high a cost, and those of
+/// the activations that have been spread over the product's domain. For a blocked sum they are what is nearly free
+/// while a block is packed: views, widening, padding and the expansion of a quantised weight.
+std::vector<ValueId> find_streamed(const Graph& graph);
+
+}  // namespace fusile

@@ -1,0 +1,132 @@
+// A blocked product reads one factor in panels. An invariant weight is put into those once. For [768, 3072] and panels
+// of 64, the product's operand becomes
+//
+//     view [d1 / 64, d0, d1 % 64] of a copy of [48, 768, 64]
+//
+// and the copy is hoisted. A convolution's filters become [panel, taps..., channel in, 64].
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+#include "graph/dot.h"
+#include "graph/prologues.h"
+#include "graph/rewrite.h"
+#include "passes/passes.h"
+
+namespace fusile {
+namespace {
+
+constexpr int kChannels = 1;
+
+/// `weight` with its dimension `columns` cut into panels, and the others in `order` within each.
+ValueId in_panels(GraphBuilder& out, ValueId weight, int columns, const std::vector<int>& order, int64_t width) {
+  const Node node = out[weight];
+  Shape padding = node.sizes;
+  padding[columns] = ceil_div(node.sizes[columns], width) * width - node.sizes[columns];
+  if (padding[columns] != 0) weight = out.cat({weight, out.constant(0.0, node.dtype, node.device, padding)}, columns);
+
+  const Shape index = index_variables(Role::Dim, node.sizes);
+  Shape sizes{ceil_div(node.sizes[columns], width)};
+  Shape back{floor_div(index[columns], width)};
+  for (const int dim : order) {
+    sizes.push_back(node.sizes[dim]);
+    back.push_back(index[dim]);
+  }
+  sizes.emplace_back(width);
+  back.push_back(mod(index[columns], width));
+
+  const Shape place = index_variables(Role::Dim, sizes);
+  Shape there(node.sizes.size());
+  there[columns] = place[0] * width + place.back();
+  for (size_t i = 0; i < order.size(); ++i) there[order[i]] = place[i + 1];
+  const ValueId copy = out.add({op::Apply{ScalarOp::Copy},
+                                node.dtype,
+                                node.device,
+                                sizes,
+                                {out.view(weight, sizes, there)},
+                                contiguous_strides(sizes)});
+  return out.view(copy, node.sizes, back);
+}
+
+/// The right operand in panels, if it fills them.
+std::optional<ValueId> packed(GraphBuilder& out, const Node& dot, const TargetInfo& target) {
+  const Shape sizes = out[dot.operands[1]].sizes;
+  const int rank = static_cast<int>(sizes.size());
+  const int columns = is_convolution(dot) ? 0 : rank - 1;
+  const Expr groups = is_convolution(dot) ? dot.as<op::Dot>()->window->groups : 1;
+  const std::optional<int64_t> count = floor_div(sizes[columns], groups).constant();
+  if (count.value_or(0) < target.vector_elements / 2 || (!is_convolution(dot) && rank > 2)) return {};
+  const int64_t width = target.panel_for(*count);
+  if (groups != 1 && *count % width != 0) return {};
+  std::vector<int> order;
+  for (int dim = 2; dim < rank; ++dim) order.push_back(dim);
+  order.push_back(is_convolution(dot) ? kChannels : 0);
+  return in_panels(out, dot.operands[1], columns, order, width);
+}
+
+ValueId with_innermost(GraphBuilder& out, ValueId value, int innermost) {
+  const Node node = out[value];
+  std::vector<int> order(node.sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::erase(order, innermost);
+  order.push_back(innermost);
+  return out.add(
+      {op::Apply{ScalarOp::Copy}, node.dtype, node.device, node.sizes, {value}, dense_strides(node.sizes, order)});
+}
+
+/// Whether a tap reads consecutive pixels from one row of the result into the next.
+bool keeps_rows(const Graph& graph, const Node& convolution) {
+  const Shape& strides = convolution.as<op::Dot>()->window->strides;
+  const Shape& image = graph[convolution.operands[0]].sizes;
+  return std::ranges::count(strides, 1) == std::ssize(strides) &&
+         std::equal(image.begin() + 3, image.end(), convolution.sizes.begin() + 3);
+}
+
+/// Packing an image repeats work for each tap. Where that would be slow, one copy prepares it: with the channels
+/// innermost if pixels would be gathered, and with its padding if there are few filters to share the cost.
+void prepare_image(GraphBuilder& out, const Graph& graph, const Node& old, Node& node, const TargetInfo& target) {
+  op::Dot::Window& window = std::get<op::Dot>(node.op).window.value();
+  const Shape& filters = graph[old.operands[1]].sizes;
+  if (2 * filters[1].hint() < target.vector_elements) return;
+  const int64_t pixels = element_count({old.sizes.begin() + 2, old.sizes.end()}).hint();
+  const bool gathers = !is_likely_channels_last(graph, old.operands[0]) &&
+                       (!keeps_rows(graph, old) || pixels < 2 * target.vector_elements);
+  const bool is_padded = std::ranges::count(window.padding, 0) < std::ssize(window.padding);
+  const bool is_narrow =
+      floor_div(filters[0], window.groups).hint() <= 2 * target.vector_elements && old.dtype == DType::Float32;
+  if (!gathers && !(is_padded && is_narrow && is_likely_channels_last(graph, old.operands[0]))) return;
+  for (int dim = 2; dim < std::ssize(filters); ++dim)
+    node.operands[0] = out.zero_padded(node.operands[0], dim, std::exchange(window.padding[dim - 2], 0));
+  node.operands[0] = with_innermost(out, node.operands[0], kChannels);
+}
+
+}  // namespace
+
+Graph& pack_weights(Graph& graph, const Targets& targets) {
+  const auto is_blocked = [&](const Node& node) {
+    return node.is<op::Dot>() && !node.as<op::Dot>()->fallback &&
+           targets(node.device)->info().has_gemm_schedule(node.dtype) && !becomes_gemv(graph, node, targets);
+  };
+  if (std::ranges::none_of(graph.nodes, is_blocked)) return graph;
+  const std::vector<bool> invariant = find_invariant(graph);
+  return graph = Rewriter::run(graph, [&](Rewriter& out, ValueId value, Node& node) -> std::optional<ValueId> {
+           const Node& old = graph[value];
+           if (!is_blocked(old)) return {};
+           if (is_depthwise(graph, old)) {
+             // A stencil's vectors run along the channels of its filters too.
+             if (is_likely_channels_last(graph, old.operands[0]))
+               node.operands[1] = with_innermost(out, node.operands[1], 0);
+             return {};
+           }
+           const TargetInfo& target = targets(node.device)->info();
+           if (is_convolution(old)) prepare_image(out, graph, old, node, target);
+           const bool gives_columns = !is_convolution(old) || node.operands[0] != out.renamed(old.operands[0]) ||
+                                      is_likely_channels_last(graph, value);
+           if (gives_columns && invariant[old.operands[1]] && !invariant[old.operands[0]] &&
+               !is_expanded(graph, old.operands[1]))
+             node.operands[1] = packed(out, node, target).value_or(node.operands[1]);
+           return {};
+         });
+}
+
+}  // namespace fusile
