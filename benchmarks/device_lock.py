@@ -23,12 +23,12 @@ def held():
 
 
 def share(path):
-    """Joins the processes that lock this file. Inductor's own tuning then holds the lock too."""
+    """Joins the processes that lock this file. Inductor's own tuning then holds the lock too, but Fusile's does not."""
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
     from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
     global _path
     _path = path
     torch.set_num_threads(1)
-    CachingAutotuner.benchmark_all_configs = held()(CachingAutotuner.benchmark_all_configs)
+    CachingAutotuner.bench = held()(CachingAutotuner.bench)
     AlgorithmSelectorCache.benchmark_choices = classmethod(held()(AlgorithmSelectorCache.benchmark_choices.__func__))

@@ -147,7 +147,7 @@ struct Call {
   std::string reason = {};             ///< for reports: why no kernel does this
   bool only_queues_work = false;       ///< it neither waits for its device nor works on the host
   bool draws_seeds = false;            ///< it fills its result, of any length, from the host's random generator
-  bool is_slow = false;                ///< its region, as a GEMV, is faster
+  bool prefers_region = false;         ///< that is faster, as a GEMV
 };
 
 /// One result of the Call or the Hoisted that is its operand. The program sees to it that the result has `strides`.

@@ -108,13 +108,13 @@ bool is_worth_inlining(const Node& call, Matmul wish, const Targets& targets, Fu
   if (!call.is<op::Call>() || call.regions.empty() || wish == Matmul::Library) return false;
   const Graph& region = *call.regions[0];
   const Node& dot = *std::ranges::find_if(region.nodes, &Node::is<op::Dot>);
-  if (!activations_of(region, dot)) return false;
+  if (activations_of(region, dot) != 0) return false;
   const Shape sizes{dot.sizes[0], dot.sizes[1], depth_of(region, dot)};
   const double seconds =
       static_cast<double>(element_count(sizes).hint()) / targets(dot.device)->info().additions_per_second;
   const std::string subject = text(call.as<op::Call>()->name, " [", join(hinted(sizes)), ']');
   return wish == Matmul::Generated ||
-         policy.should_fuse(FusionPolicy::Kind::Dot, call.as<op::Call>()->is_slow, seconds, [&] {
+         policy.should_fuse(FusionPolicy::Kind::Dot, call.as<op::Call>()->prefers_region, seconds, [&] {
            return FusionPolicy::Identity{fingerprint(subject), subject};
          });
 }

@@ -12,7 +12,7 @@ from fusile._pytorch import Run
 from fusile._pytorch.calls import operators
 from fusile._pytorch.sizes import example_of, is_known
 
-_QUANTISED = "_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _scaled_mm"
+_QUANTISED = "_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _int_mm _scaled_mm"
 _PRODUCTS = frozenset(operators(f"mm addmm bmm baddbmm {_QUANTISED}"))
 _MAX_ROWS = 32
 # A smaller weight is not worth compiling twice.
@@ -22,21 +22,26 @@ _MIN_WEIGHT_ELEMENTS = 1 << 16
 def compile_by_rows(graph: fx.Graph, build: Callable[[Mapping[object, int]], Run]) -> Run:
     """`build` compiles the graph, given upper bounds of some of its symbols."""
     inputs = enumerate(node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
-    positions = {size.node.expr: position for position, size in inputs if isinstance(size, torch.SymInt)}
-    for node in graph.nodes if positions else ():
+    sizes = {size.node.expr: (position, size) for position, size in inputs if isinstance(size, torch.SymInt)}
+    for node in graph.nodes if sizes else ():
         if node.target not in _PRODUCTS or not isinstance(rows := node.meta["val"].size(-2), torch.SymInt):
             continue
-        factor, symbol = rows.node.expr.as_coeff_Mul()
-        is_large = any(is_known(each.meta["val"].numel() >= _MIN_WEIGHT_ELEMENTS) for each in node.all_input_nodes)
-        if is_large and symbol in positions and example_of(rows) <= _MAX_ROWS and not is_known(rows <= _MAX_ROWS):
-            bound = _MAX_ROWS // int(factor)
-            return _choosing(positions[symbol], bound, build({symbol: bound}), functools.cache(lambda: build({})))
+        symbols = sorted(rows.node.expr.free_symbols, key=str)
+        if not set(symbols) <= set(sizes) or example_of(rows) > _MAX_ROWS or is_known(rows <= _MAX_ROWS):
+            continue
+        if any(example_of(each.meta["val"].numel()) >= _MIN_WEIGHT_ELEMENTS for each in node.all_input_nodes):
+            bounds = {symbol: example_of(sizes[symbol][1]) for symbol in symbols}
+            # The symbols grow in turns, for as long as the rows stay few.
+            for symbol in symbols * _MAX_ROWS:
+                bounds[symbol] += bool(rows.node.expr.subs({**bounds, symbol: bounds[symbol] + 1}) <= _MAX_ROWS)
+            by_position = [(sizes[symbol][0], bound) for symbol, bound in bounds.items()]
+            return _choosing(by_position, build(bounds), functools.cache(lambda: build({})))
     return build({})
 
 
-def _choosing(position: int, bound: int, for_few: Run, for_any: Callable[[], Run]) -> Run:
+def _choosing(bounds: list[tuple[int, int]], for_few: Run, for_any: Callable[[], Run]) -> Run:
     def run(arguments: list[Any]) -> object:
-        return (for_few if arguments[position] <= bound else for_any())(arguments)
+        return (for_few if all(arguments[position] <= bound for position, bound in bounds) else for_any())(arguments)
 
     vars(run)["_boxed_call"] = True
     return run

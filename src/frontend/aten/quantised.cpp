@@ -101,7 +101,8 @@ Formula int4_weights_in_blocks(const Call& call) {
 /// With several rows, the library's instructions for bytes win.
 Formula int8_product(const Call& call) {
   const Value x = call.tensor(0);
-  decline_unless(x.rank() == 2 && x.dtype() == DType::Int8 && call.tensor(1).dtype() == DType::Int8);
+  const bool is_unsigned = x.dtype() == DType::UInt8 && call.on_cpu();
+  decline_unless(x.rank() == 2 && (x.dtype() == DType::Int8 || is_unsigned) && call.tensor(1).dtype() == DType::Int8);
   if (!call.on_cpu()) decline_unless_aligned(call);
   decline_unless(call.on_cpu() || known_less(16, x.size(0)));
   return {product(x.to(DType::Int32), call.tensor(1).to(DType::Int32)), x.size(0) == 1};
@@ -129,7 +130,7 @@ Formula float8_product(const Call& call) {
   const bool by_row = !call.on_cpu() && call.dtype() == DType::BFloat16 && left.sizes() == Shape{sums.size(0), 1} &&
                       right.sizes() == Shape{1, sums.size(1)};
   decline_unless((by_tensor || by_row) && left.dtype() == DType::Float32 && right.dtype() == DType::Float32);
-  const Value scaled = sums * (by_tensor ? left.reshape({}) * right.reshape({}) : left * right);
+  const Value scaled = by_tensor ? sums * left.reshape({}) * right.reshape({}) : sums * left * right;
   decline_unless(!call.has(4) ||
                  (call.tensor(4).sizes() == Shape{sums.size(1)} && call.tensor(4).dtype() == call.dtype()));
   // A GPU's library reads float8 at the memory's rate already.

@@ -45,6 +45,7 @@ def test_torchaos_activations_are_quantised_as_in_eager():
     model, x = nn.Linear(1024, 2048).bfloat16(), torch.randn(1, 1024).bfloat16()
     quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
     torch.testing.assert_close(compile_whole(model)(x), model(x))
+    assert fusile.explain(model, x).fallbacks == []
 
 
 def test_a_pretrained_model_generates_eagers_tokens(device):

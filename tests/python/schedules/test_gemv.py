@@ -213,6 +213,21 @@ def test_a_symbolic_number_of_rows_is_compiled_again_only_past_32(device):
     assert library_calls(functions[0]) == []
 
 
+@pytest.mark.parametrize("rows_of", [lambda x: x, lambda x: x[1:, 0]], ids=["a product of sizes", "a size less one"])
+def test_any_expression_of_few_rows_reads_a_symbolic_weight_as_it_lies(rows_of, device):
+    def fn(x, weight, scale):
+        return F.linear(rows_of(x), weight.to(x.dtype) * scale[:, None])
+
+    weight, scale = torch.randint(-9, 9, (512, 640), dtype=torch.int8, device=device), torch.rand(512, device=device)
+    functions = []
+    compiled = torch.compile(fn, backend=Watched(functions.append), dynamic=True)
+    for batch, length, count in [(3, 2, 1), (4, 3, 1), (40, 3, 2)]:
+        x = torch.randn(batch, length, 640, device=device)
+        torch.testing.assert_close(compiled(x, weight, scale), fn(x, weight, scale), atol=1e-3, rtol=1e-4)
+        assert len(functions) == count
+    assert [step.get("schedule") for step in functions[0].steps] == ["gemv"]
+
+
 def test_a_weight_is_read_before_it_is_overwritten(device):
     def fn(x, cache, new):
         weight = cache.float() * 2

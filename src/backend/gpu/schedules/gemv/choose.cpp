@@ -109,6 +109,7 @@ GemvKnobs gemv_knobs_beside(const GemvKnobs& first, const Gemv& gemv, const GpuI
   GemvKnobs how = warp.how;
   std::tie(how.split, how.teams, how.early, how.resident) =
       std::tie(first.split, first.teams, first.early, first.resident);
+  how.staged = first.staged;
   return with_whole_trip(how, warp);
 }
 

@@ -18,8 +18,7 @@ namespace fusile::gpu {
 /// work, such as a norm's results, are *staged*: computed once for the block, in the order that its threads will read
 /// them.
 ///
-/// In a bundle the knobs are the first family's. The others share its `split`, `teams` and `early`, and choose the
-/// rest.
+/// In a bundle the knobs are the first family's. The others share its blocks and `staged`, and choose a warp's own.
 struct GemvKnobs {
   static constexpr std::string_view kind = "gemv";
 
