@@ -31,6 +31,13 @@ double gemv_work(const Gemv& gemv) {
   return work;
 }
 
+/// Axes of which the last is the one that the results' vectors run along.
+std::vector<int> vector_order(const Gemm& gemm) {
+  if (gemm.reuses_both()) return gemm.own[gemm.inner_factor()];
+  const std::optional<int> image = gemm.stencil_image();
+  return image ? by_stride(gemm.body, gemm.factor(*image).load, ~gemm.body.reduced_axes()) : memory_order(gemm.body);
+}
+
 }  // namespace
 
 double distinct_bytes(const Body& body) {
@@ -47,7 +54,7 @@ Features features_of(const Body& body) {
   if (const std::optional<Gemv> gemv = find_gemv(body)) return {distinct_bytes(body), 0, 0, gemv_work(*gemv)};
   // A matrix product packs its factors, and then walks its results.
   const std::optional<Gemm> gemm = find_gemm(body);
-  const std::vector<int> order = gemm && gemm->reuses_both() ? gemm->own[gemm->inner_factor()] : memory_order(body);
+  const std::vector<int> order = gemm ? vector_order(*gemm) : memory_order(body);
   Features features{distinct_bytes(body), 0, 0, total_work(body)};
   const auto count = [&](const Access& access, double scattered_share, double distant_share) {
     const int64_t stride = order.empty() ? 0 : hinted_stride(body, access, order.back());
@@ -61,7 +68,7 @@ Features features_of(const Body& body) {
     if (!gemm || (access.axes & body.reduced_axes()) == 0) count(access, 1, 1);
   }
   // A tile brings its two groups in line.
-  if (const auto transposition = features.scattered_bytes > 0 ? find_transposition(body) : std::nullopt) {
+  if (const auto transposition = features.scattered_bytes > 0 && !gemm ? find_transposition(body) : std::nullopt) {
     for (const Transposition::Side& side : transposition->sides) {
       for (const Access& access : side.accesses) count(access, -kTiledShare, -1);
     }

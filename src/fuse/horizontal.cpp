@@ -9,7 +9,6 @@
 #include <set>
 
 #include "kernel/patterns/axis_order.h"
-#include "kernel/patterns/gemm.h"
 #include "kernel/patterns/gemv.h"
 
 namespace fusile {

@@ -93,6 +93,7 @@ class RootChooser {
   /// From the last node to the first, so that each one knows everywhere that it would be computed.
   std::vector<bool> run() {
     measure_upstream();
+    find_epilogues();
     std::vector<bool> roots(graph_.size());
     for (ValueId value = graph_.size() - 1; value >= 0; --value) {
       std::vector<Evaluation> evaluations = std::move(evaluations_[value]);
@@ -142,6 +143,25 @@ class RootChooser {
         own |= uint64_t{1} << entry.id();
     }
     return own;
+  }
+
+  /// Where the results of two products meet, the earlier one's work ends. So a long sum of products is a chain of
+  /// epilogues, and does not keep all its terms for the last.
+  void find_epilogues() {
+    const std::vector<int> uses = count_uses(graph_);
+    std::vector<ValueId> product(graph_.size(), -1);
+    for (ValueId value = 0; value < graph_.size(); ++value) {
+      const Node& node = graph_[value];
+      if (is_blocked_sum(node)) product[value] = value;
+      if (uses[value] == 0 || (!node.is<op::Apply>() && !node.is<op::View>())) continue;
+      const auto product_in = [&](ValueId operand) { return uses[operand] == 1 ? product[operand] : -1; };
+      for (const ValueId operand : node.operands) product[value] = std::max(product[value], product_in(operand));
+      for (ValueId operand : node.operands) {
+        if (product_in(operand) < 0 || product_in(operand) == product[value]) continue;
+        if (widens(graph_[operand])) operand = graph_[operand].operands[0];
+        ends_epilogue_[base_of(graph_, operand)] = true;
+      }
+    }
   }
 
   void measure_upstream() {
@@ -229,6 +249,7 @@ class RootChooser {
     if (is_free(node) || std::ranges::any_of(evaluations, is_dots_product)) return false;
     if (std::ranges::any_of(evaluations, has_large_index)) return true;
     if (widens(node)) return false;
+    if (ends_epilogue_[value]) return true;
     if (evaluations.size() > kMaxEvaluations || std::ranges::any_of(evaluations, fills_its_kernel)) return true;
     return streamed_[value] >= 0 ? std::optional(false) : std::nullopt;
   }
@@ -290,6 +311,7 @@ class RootChooser {
   FusionPolicy& policy_;
   const std::vector<ValueId> streamed_ = find_streamed(graph_);
   std::vector<Upstream> upstream_;
+  std::vector<bool> ends_epilogue_ = std::vector<bool>(graph_.size());
   std::vector<std::vector<Evaluation>> evaluations_;
   /// By root: how many evaluations its kernel makes.
   std::vector<int> size_;

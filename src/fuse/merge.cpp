@@ -14,6 +14,7 @@
 #include "fuse/cost.h"
 #include "fuse/materialize.h"
 #include "graph/growth.h"
+#include "graph/prologues.h"
 #include "kernel/patterns/gemm.h"
 #include "kernel/patterns/gemv.h"
 #include "support/error.h"
@@ -169,7 +170,8 @@ class Merger {
       const auto own = std::ranges::lower_bound(steps_.values, member) - steps_.values.begin();
       for (const ValueId loaded : steps_.loads[own]) {
         const int64_t bytes = graph_[loaded].hinted_bytes();
-        if (step_of_[loaded] >= 0) shared[step_of_[loaded]] += 2 * bytes;
+        // A kernel has room for few products, and an epilogue is worth most to its own.
+        if (step_of_[loaded] >= 0) shared[step_of_[loaded]] += (is_blocked_sum(graph_[loaded]) ? 3 : 2) * bytes;
         const std::vector<ValueId>& readers = readers_[loaded];
         const auto position = std::ranges::lower_bound(readers, member);
         const auto first = position - std::min<ptrdiff_t>(position - readers.begin(), kSiblingWindow);
@@ -262,6 +264,15 @@ class Merger {
     return Refusal{objection != nullptr ? objection : "they were timed, and are faster apart"};
   }
 
+  bool computes_a_factor(std::span<const ValueId> members) const {
+    const auto is_member = [&](ValueId value) { return std::ranges::binary_search(members, value); };
+    return std::ranges::any_of(members, [&](ValueId member) {
+      return is_blocked_sum(graph_[member]) &&
+             std::ranges::any_of(steps_.loads[std::ranges::lower_bound(steps_.values, member) - steps_.values.begin()],
+                                 is_member);
+    });
+  }
+
   std::optional<Refusal> try_merge(int step, int other) {
     const GroupCost& ours = current_[step].cost;
     const GroupCost& theirs = current_[other].cost;
@@ -276,12 +287,14 @@ class Merger {
 
     std::vector<ValueId> members;
     std::ranges::merge(current_[step].step.values, current_[other].step.values, std::back_inserter(members));
+    if (computes_a_factor(members)) return Refusal{"a matrix product reads its factors from memory"};
     auto merged = consider(std::move(members));
     if (auto* refusal = std::get_if<Refusal>(&merged)) return std::move(*refusal);
     Candidate& candidate = std::get<Candidate>(merged);
     const Body& body = candidate.cost.source->body;
     if (has_dot(body) && !find_gemm(body) && !find_gemv(body))
-      return Refusal{"a matrix product takes in only elementwise work on its results"};
+      return Refusal{
+          "a matrix product takes in only elementwise work on its results, and totals that spare storing them"};
     if (multiplies_code(candidate.cost, ours, theirs)) return Refusal{"the kernel would be too large"};
     if (auto refusal = weigh(step, other, candidate.cost)) return refusal;
 

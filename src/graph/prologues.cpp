@@ -141,7 +141,8 @@ std::vector<ValueId> in_blocked_sums(const Graph& graph, const std::vector<int>&
       const bool is_product = graph[last_sum[value]].operands[0] == value;
       const bool is_free = is_product || is_free_to_pack(graph, node);
       if (!is_free && weight_size[value] == 0 && expands_cheaply(graph, value)) weight_size[value] = count_of(node);
-      const bool is_step = weight_size[value] > 0 && count_of(node) * kMaxCodesPerWord >= weight_size[value];
+      const bool is_step = weight_size[value] > 0 && (count_of(node) <= kMaxCodesPerWord ||
+                                                      count_of(node) * kMaxCodesPerWord >= weight_size[value]);
       if (!is_free && !is_step) last_sum[value] = -1;
     } else {
       last_sum[value] = -1;

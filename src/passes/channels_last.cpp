@@ -116,6 +116,21 @@ bool is_likely_channels_last(const Graph& graph, ValueId value) {
   return strides && strides->at(kChannels) == 1;
 }
 
+bool has_channels_innermost(const Graph& graph, ValueId value) {
+  const Node& view = graph[value];
+  const Node& node = graph[base_of(graph, value)];
+  const auto* dot = node.as<op::Dot>();
+  const Shape strides = node.is<op::Input>()              ? node.as<op::Input>()->strides
+                        : node.is<op::Result>()           ? node.as<op::Result>()->strides
+                        : dot != nullptr && dot->fallback ? dot->fallback->strides
+                                                          : node.eager_strides.value_or(contiguous_strides(node.sizes));
+  const Shape index = index_variables(Role::Dim, view.sizes);
+  if (view.sizes[kChannels] == 1) return false;
+  const std::optional<Linear> address =
+      linear_in(fusile::dot(view.is<op::View>() ? view.as<op::View>()->map : index, strides), index[kChannels]);
+  return address && address->coefficient == 1;
+}
+
 Graph& prefer_channels_last(Graph& graph) {
   if (std::ranges::none_of(graph.nodes, is_convolution)) return graph;
   const bool converts_all = pays(graph);

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 
+#include <numeric>
 #include "graph/dot.h"
 #include "graph/gemv.h"
 #include "graph/rewrite.h"
@@ -78,7 +79,13 @@ ValueId gemv_sums(Rewriter& out, const Graph& old, const Node& node, PrologueSpr
                              true);
 }
 
-ValueId sums_of(GraphBuilder& out, const Node& node, const TargetInfo& target) {
+/// A stencil's vectors run along its image, so its sums lie as that does.
+bool sums_in_channels_last(const Graph& graph, ValueId value) {
+  const Node& node = graph[value];
+  return is_convolution(node) && has_channels_innermost(graph, is_depthwise(graph, node) ? node.operands[0] : value);
+}
+
+ValueId sums_of(GraphBuilder& out, const Node& node, bool has_channels_last, const TargetInfo& target) {
   require(!is_convolution(node) ||
               (!node.as<op::Dot>()->window->output_padding && out[node.operands[1]].dtype != DType::Opaque),
           "a convolution that is transposed, or has packed filters, needs PyTorch to run it");
@@ -93,10 +100,11 @@ ValueId sums_of(GraphBuilder& out, const Node& node, const TargetInfo& target) {
       target.has_gemm_schedule(node.dtype) && !is_factory(out[spread[0]]) && !is_factory(out[spread[1]]);
   const ValueId sums =
       is_blocked ? out.sum_of_products(spread[0], spread[1], rank) : out.reduce(Add, out.apply(Mul, spread), {rank});
-  if (is_convolution(node) && node.eager_strides && node.eager_strides->at(1) == 1) {
-    Shape strides = *node.eager_strides;
-    strides.emplace_back(1);
-    out.prefer_strides(sums, strides);
+  if (has_channels_last) {
+    std::vector<int> order(sizes.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+    out.prefer_strides(sums, dense_strides(out[sums].sizes, order));
   }
   return sums;
 }
@@ -138,8 +146,9 @@ Graph& lower_dots(Graph& graph, const Targets& targets) {
            if (!node.is<op::Dot>()) return {};
            if (node.as<op::Dot>()->fallback) return call_library(out, node);
            return finished(out, node,
-                           is_gemv[value] ? gemv_sums(out, graph, graph[value], spreader)
-                                          : sums_of(out, node, targets(node.device)->info()));
+                           is_gemv[value]
+                               ? gemv_sums(out, graph, graph[value], spreader)
+                               : sums_of(out, node, sums_in_channels_last(graph, value), targets(node.device)->info()));
          });
 }
 

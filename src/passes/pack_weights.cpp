@@ -89,12 +89,12 @@ void prepare_image(GraphBuilder& out, const Graph& graph, const Node& old, Node&
   const Shape& filters = graph[old.operands[1]].sizes;
   if (2 * filters[1].hint() < target.vector_elements) return;
   const int64_t pixels = element_count({old.sizes.begin() + 2, old.sizes.end()}).hint();
-  const bool gathers = !is_likely_channels_last(graph, old.operands[0]) &&
+  const bool gathers = !has_channels_innermost(graph, old.operands[0]) &&
                        (!keeps_rows(graph, old) || pixels < 2 * target.vector_elements);
   const bool is_padded = std::ranges::count(window.padding, 0) < std::ssize(window.padding);
   const bool is_narrow =
       floor_div(filters[0], window.groups).hint() <= 2 * target.vector_elements && old.dtype == DType::Float32;
-  if (!gathers && !(is_padded && is_narrow && is_likely_channels_last(graph, old.operands[0]))) return;
+  if (!gathers && !(is_padded && is_narrow && has_channels_innermost(graph, old.operands[0]))) return;
   for (int dim = 2; dim < std::ssize(filters); ++dim)
     node.operands[0] = out.zero_padded(node.operands[0], dim, std::exchange(window.padding[dim - 2], 0));
   node.operands[0] = with_innermost(out, node.operands[0], kChannels);
@@ -114,14 +114,14 @@ Graph& pack_weights(Graph& graph, const Targets& targets) {
            if (!is_blocked(old)) return {};
            if (is_depthwise(graph, old)) {
              // A stencil's vectors run along the channels of its filters too.
-             if (is_likely_channels_last(graph, old.operands[0]))
+             if (has_channels_innermost(graph, old.operands[0]))
                node.operands[1] = with_innermost(out, node.operands[1], 0);
              return {};
            }
            const TargetInfo& target = targets(node.device)->info();
            if (is_convolution(old)) prepare_image(out, graph, old, node, target);
            const bool gives_columns = !is_convolution(old) || node.operands[0] != out.renamed(old.operands[0]) ||
-                                      is_likely_channels_last(graph, value);
+                                      has_channels_innermost(graph, value);
            if (gives_columns && invariant[old.operands[1]] && !invariant[old.operands[0]] &&
                !is_expanded(graph, old.operands[1]))
              node.operands[1] = packed(out, node, target).value_or(node.operands[1]);

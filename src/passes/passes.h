@@ -54,6 +54,9 @@ Graph& detach_hoisted(Graph& graph, std::optional<HoistedGraph>& hoisted);
 /// Whether the memory that `value` is computed from has its channels innermost, or will after `prefer_channels_last`.
 bool is_likely_channels_last(const Graph& graph, ValueId value);
 
+/// Whether `value` itself has, once that pass has run.
+bool has_channels_innermost(const Graph& graph, ValueId value);
+
 /// Whether the node is a Dot that is to be generated, and has few enough rows.
 bool becomes_gemv(const Graph& graph, const Node& node, const Targets& targets);
 

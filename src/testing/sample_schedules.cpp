@@ -5,6 +5,7 @@
 #include "backend/cpu/schedules/gemv/gemv.h"
 #include "backend/cpu/schedules/horizontal.h"
 #include "backend/cpu/schedules/matmul/matmul.h"
+#include "backend/cpu/schedules/stencil.h"
 #include "backend/cpu/schedules/transpose/transpose.h"
 #include "backend/gpu/schedules/choose.h"
 #include "backend/gpu/schedules/gemv/gemv.h"
@@ -65,8 +66,12 @@ Schedules cpu_samples(const Bundle& kernel) {
   Schedules schedules;
   for (int64_t i = 0; i < (cpu::is_matmul(kernel) ? 12 : 0); ++i) {
     schedules.push_back(encode(cpu::Matmul{i % 2, 4 << i % 3, 1 + i / 5, 1 + i % 5, 1 + 3 * i, 1 + 2 * i,
-                                           1 + 16 * (i % 3), i / 2 % 2, i / 4 % 2, 1}));
+                                           1 + 16 * (i % 3), i / 2 % 3, i / 4 % 2, 1}));
   }
+  if (!cpu::is_matmul(kernel) && cpu::is_stencil(kernel))
+    return {encode(cpu::Stencil{4, 1, 1}), encode(cpu::Stencil{8, 3, 1}), encode(cpu::Stencil{16, 8, 64})};
+  // No other schedule takes a product's totals.
+  if (!schedules.empty() && kernel.body().stores[0].combine) return schedules;
   for (const Tiles& tiles : sample_tiles(kernel.body(), cpu::kTileBytes)) {
     const auto i = std::ssize(schedules);
     schedules.push_back(encode(cpu::Transpose{tiles.lengths(), 4 << i % 3, 1 + i, i % 2 == 1, i < 2}));

@@ -24,7 +24,7 @@ fusile_tests(graph fusile_graph)
 fusile_tests(text fusile_graph fusile_reference)
 target_compile_definitions(text_tests PRIVATE FUSILE_TESTS_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
 
-fusile_tests(passes fusile_compile)
+fusile_tests(passes fusile_compile fusile_cpu)
 fusile_tests(fuse fusile_lower)
 fusile_tests(canonical fusile_lower fusile_cpu fusile_gpu fusile_reference)
 

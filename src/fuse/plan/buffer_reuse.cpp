@@ -6,7 +6,6 @@
 #include <numeric>
 #include <utility>
 
-#include "kernel/patterns/gemm.h"
 #include "runtime/host.h"
 
 namespace fusile {

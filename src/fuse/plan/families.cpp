@@ -5,7 +5,6 @@
 #include <unordered_map>
 
 #include "kernel/patterns/axis_order.h"
-#include "kernel/patterns/gemm.h"
 
 namespace fusile {
 namespace {

@@ -45,7 +45,7 @@ bool Body::has_reduction() const {
   return std::ranges::any_of(terms, [](const Term& term) { return term.as<term::Reduce>() != nullptr; });
 }
 
-bool Body::totals_columns() const { return std::ranges::any_of(stores, &Store::totals_columns); }
+bool Body::totals_columns() const { return std::ranges::any_of(stores, &Store::totals_columns) && !has_dot(*this); }
 
 std::vector<int> Body::ordered_axes() const {
   std::vector<int> result;
@@ -78,6 +78,12 @@ AxisSet axes_in(const Expr& expr) {
     if (variable.role() == Role::Axis) result |= AxisSet{1} << variable.id();
   }
   return result;
+}
+
+bool has_dot(const Body& body) {
+  return std::ranges::any_of(body.terms, [](const Term& term) {
+    return term.as<term::Reduce>() != nullptr && term.as<term::Reduce>()->is_dot;
+  });
 }
 
 std::vector<int> listed(AxisSet set) {

@@ -115,6 +115,7 @@ struct Body {
     std::optional<ScalarOp> combine = {};  ///< with the element that is there
 
     /// It combines its value over the kept axes, for each position along the reduced ones: see column_totals.h.
+    /// After a matrix product, it combines along the axes that its offset lacks: see `Gemm::totalled`.
     bool totals_columns() const { return combine && !scatters; }
   };
 
@@ -141,6 +142,9 @@ struct Body {
   bool is_ordered() const { return scatters() || scan() != kNoTerm; }
   bool is_pointwise() const { return !has_reduction() && !is_ordered(); }
 };
+
+/// Whether one of the body's reductions is a matrix product.
+bool has_dot(const Body& body);
 
 /// The term's expression, if it has one.
 Expr* expr_of(Term& term);

@@ -70,7 +70,7 @@ std::vector<ColumnView> column_views(const Group& group) {
 
 bool mark_column_totals(const ColumnView& view, Body& body) {
   const AxisOrder order = order_axes(body);
-  if (!body.has_reduction() || order.innermost_is_kept || order.kept.empty()) return false;
+  if (!has_dot(body) && (!body.has_reduction() || order.innermost_is_kept || order.kept.empty())) return false;
   for (size_t output = 0; output < view.combines.size(); ++output) {
     if (!view.combines[output]) continue;
     Body::Store& store = body.stores[output];
@@ -80,7 +80,8 @@ bool mark_column_totals(const ColumnView& view, Body& body) {
       if (view.group.outputs[output].strides[dim] == 0) distinct[dim] = 1;
     }
     const bool covers_all = std::popcount(store.axes) == body.axes.size();
-    if (!covers_all || axes_in(store.offset) != body.reduced_axes() || element_count(distinct) != order.row_length)
+    const bool is_placed = has_dot(body) || (covers_all && axes_in(store.offset) == body.reduced_axes());
+    if (!is_placed || element_count(distinct) != element_count(extents(body, listed(axes_in(store.offset)))))
       return false;
     store.combine = view.combines[output];
   }

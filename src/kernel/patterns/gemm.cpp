@@ -12,8 +12,6 @@ constexpr int64_t kManyPositions = 256;
 constexpr int64_t kWholeVectors = 16;
 constexpr int64_t kShortStride = 4;
 
-bool is_sum(const Term& term) { return term.as<term::Reduce>() != nullptr; }
-
 Access first_store(const Body& body) { return {body.stores[0].buffer, body.stores[0].offset, body.stores[0].axes}; }
 
 /// A pad is a choice at each of its edges, and the guard of the load within is true just where all of them choose it.
@@ -132,9 +130,26 @@ void find_kept_axes(Gemm& gemm) {
   gemm.outer = by_stride(body, accesses(body).back(), outer);
 }
 
+/// False if there are totals, but not such that one task can have all that goes into each.
+bool find_totalled(Gemm& gemm) {
+  const Body& body = gemm.body;
+  if (std::ranges::none_of(body.stores, &Body::Store::totals_columns)) return true;
+  for (const int side : {0, 1}) {
+    const AxisSet kept = set_of(gemm.outer) | set_of(gemm.own[1 - side]);
+    const auto totals_side = [&](const Body::Store& store) {
+      return store.totals_columns() && axes_in(store.offset) == kept && store.axes == (kept | set_of(gemm.own[side])) &&
+             !body.buffers[store.buffer].shares_memory;
+    };
+    const bool has_tasks = gemm.count(listed(kept)).hint() >= body.target->cores * body.target->panel_elements;
+    if (gemm.reuses_both() && has_tasks && std::ranges::all_of(body.stores, totals_side)) gemm.totalled = side;
+  }
+  return gemm.totalled.has_value();
+}
+
 }  // namespace
 
 int Gemm::inner_factor() const {
+  if (totalled) return 1 - *totalled;
   return !own[0].empty() && stride_along(body, first_store(body), own[0].back()) == 1 ? 0 : 1;
 }
 
@@ -152,16 +167,18 @@ bool Gemm::slides(int side) const {
   return std::ranges::any_of(listed(load.axes & body.reduced_axes()), overlaps);
 }
 
+std::optional<int> Gemm::stencil_image() const {
+  for (const int side : {0, 1}) {
+    if (own[1 - side].empty() && !own[side].empty() && slides(side)) return side;
+  }
+  return {};
+}
+
 bool Gemm::is_plain(int side) const {
   return std::ranges::all_of(products, [&](const Product& product) {
     const Term& term = body.terms[product.factors[side].value];
     return term.as<term::Load>() != nullptr && term.operands.empty();
   });
-}
-
-bool has_dot(const Body& body) {
-  return std::ranges::any_of(body.terms,
-                             [](const Term& term) { return is_sum(term) && term.as<term::Reduce>()->is_dot; });
 }
 
 std::optional<Gemm> find_gemm(const Body& body) {
@@ -173,6 +190,7 @@ std::optional<Gemm> find_gemm(const Body& body) {
   if (!find_products(gemm)) return {};
   find_depth_axes(gemm);
   find_kept_axes(gemm);
+  if (!find_totalled(gemm)) return {};
   // Only the blocked schedule shares a factor.
   const auto shares_one = [&](const Gemm::Product& product) {
     return product.factors[0].value == gemm.factor(0).value || product.factors[1].value == gemm.factor(1).value;

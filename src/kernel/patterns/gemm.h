@@ -33,6 +33,8 @@ struct Gemm {
   std::array<std::vector<int>, 2> own = {};
   std::vector<int> groups = {};
   std::vector<int> line = {};  ///< they act as one
+  /// The factor along whose own axes all the stores combine their values, so that the product is never stored.
+  std::optional<int> totalled = {};
 
   Expr count(std::span<const int> axes) const { return element_count(extents(body, axes)); }
   const Factor& factor(int side) const { return products[0].factors[side]; }
@@ -42,12 +44,11 @@ struct Gemm {
   int inner_factor() const;
   /// Whether the factor is a window that slides over its tensor, so that its elements recur along the depth.
   bool slides(int side) const;
+  /// The factor that slides, if the other has no axes of its own.
+  std::optional<int> stencil_image() const;
   /// Whether the factor of each product is float32 in memory.
   bool is_plain(int side) const;
 };
-
-/// Whether one of the body's reductions is a matrix product.
-bool has_dot(const Body& body);
 
 /// Nothing if the body has no matrix product, or does anything else along its depth.
 std::optional<Gemm> find_gemm(const Body& body);

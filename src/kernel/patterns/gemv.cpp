@@ -155,8 +155,10 @@ std::vector<Reg> Gemv::by_code(CodeBuilder& code, const Emitter& from, TermId ac
 }
 
 std::optional<Gemv> find_gemv(const Body& body) {
-  const auto is_along_depth = [&](const Body::Store& store) { return (store.axes & body.reduced_axes()) != 0; };
-  if (std::ranges::none_of(body.terms, is_gemv_sum) || std::ranges::any_of(body.stores, is_along_depth)) return {};
+  const auto is_beyond_it = [&](const Body::Store& store) {
+    return (store.axes & body.reduced_axes()) != 0 || store.combine;
+  };
+  if (std::ranges::none_of(body.terms, is_gemv_sum) || std::ranges::any_of(body.stores, is_beyond_it)) return {};
   Gemv gemv{body};
   narrow_axes(gemv.body);
   if (!find_terms(gemv) || !find_kept_axes(gemv) || !find_depth_axes(gemv)) return {};

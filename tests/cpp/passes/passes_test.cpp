@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <regex>
+#include "backend/cpu/target.h"
 #include "compile.h"
 #include "graph/dot.h"
 #include "graph/text/text_form.h"
@@ -53,16 +55,35 @@ const std::string kNormalisedConvolution = R"(%0 = cpu f32[1, 2, 5, 5] input 0 s
 %5 = cpu f32[1, 3, 3, 3] fma %3 %4 %4
 output %5 in storage 0 strides [27, 9, 3, 1] at 0)";
 
-TEST(Passes, AProductIsGeneratedWhereTheLibraryIsSlowUnlessTheUserChooses) {
-  const auto is_generated = [](bool is_slow, Matmul wish) {
-    Graph graph = with_library(kProduct, {.is_slow = is_slow});
-    FusionPolicy policy;
-    return !live_dot(select_implementations(graph, wish, native_target, policy)).as<op::Dot>()->fallback;
-  };
-  EXPECT_TRUE(is_generated(true, Matmul::Auto));
-  EXPECT_FALSE(is_generated(false, Matmul::Auto));
-  EXPECT_TRUE(is_generated(false, Matmul::Generated));
-  EXPECT_FALSE(is_generated(true, Matmul::Library));
+bool is_generated(const std::string& text, Matmul wish, DotLibrary::Habits habits = {},
+                  const char* features = "+avx2,+fma") {
+  Graph graph = with_library(text, habits);
+  FusionPolicy policy;
+  const auto target = cpu::make_target({"x86-64", features});
+  return !live_dot(select_implementations(
+                       graph, wish, [&](Device) { return target; }, policy))
+              .as<op::Dot>()
+              ->fallback;
+}
+
+TEST(Passes, AProductIsGeneratedIfItFillsItsTilesOrTheLibraryIsSlow) {
+  const std::string narrow = R"(%0 = cpu f32[4, 100000] input 0 strides [100000, 1]
+%1 = cpu f32[100000, 4] input 1 strides [4, 1]
+%2 = cpu f32[4, 4] dot %0 %1
+output %2 in storage 0 strides [4, 1] at 0)";
+  EXPECT_TRUE(is_generated(kProduct, Matmul::Auto));
+  EXPECT_FALSE(is_generated(kProduct, Matmul::Library));
+  EXPECT_FALSE(is_generated(narrow, Matmul::Auto));
+  EXPECT_TRUE(is_generated(narrow, Matmul::Auto, {.is_slow = true}));
+  EXPECT_TRUE(is_generated(narrow, Matmul::Generated));
+}
+
+TEST(Passes, ALibraryKeepsTheProductsThatItHasABetterInstructionFor) {
+  const std::string halves = std::regex_replace(kProduct, std::regex("f32"), "bf16");
+  EXPECT_TRUE(is_generated(halves, Matmul::Auto));
+  EXPECT_FALSE(is_generated(halves, Matmul::Auto, {.is_slow = true}, "+avx512f,+fma,+avx512bf16"));
+  EXPECT_FALSE(is_generated(halves, Matmul::Auto, {}, "+avx512f,+fma,+amx-bf16"));
+  EXPECT_TRUE(is_generated(kProduct, Matmul::Auto, {}, "+avx512f,+fma,+amx-bf16"));
 }
 
 TEST(Passes, RowsArePaddedOnlyForALibraryThatNeedsIt) {

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include <cmath>
+#include <numeric>
+#include <tuple>
 #include "support/error.h"
 
 namespace fusile::reference {
@@ -178,21 +180,53 @@ struct NodeEvaluator {
     return operand(0);
   }
 
+  using Factors = std::vector<std::array<Element, 2>>;
+
+  Factors of_matrices(const Numbers& index) const {
+    Numbers left = index;
+    Numbers right = index;
+    Factors factors;
+    for (int64_t k = 0; k < operand(0).sizes.back(); ++k) {
+      left.back() = right[right.size() - 2] = k;
+      factors.push_back({operand(0).at(left), operand(1).at(right)});
+    }
+    return factors;
+  }
+
+  /// The window's numbers are constants.
+  Factors of_window(const op::Dot::Window& window, const Numbers& index) const {
+    const Numbers& filters = operand(1).sizes;
+    const int64_t group = index[1] / (filters[0] / window.groups.hint());
+    Factors factors;
+    for (int64_t depth = 0; depth < std::reduce(filters.begin() + 1, filters.end(), int64_t{1}, std::multiplies());
+         ++depth) {
+      Numbers tap = index;
+      Numbers pixel = index;
+      bool is_inside = true;
+      int64_t rest = depth;
+      for (size_t dim = 2; dim < index.size(); rest /= filters[dim++]) {
+        tap[dim] = rest % filters[dim];
+        pixel[dim] = index[dim] * window.strides[dim - 2].hint() + tap[dim] * window.dilation[dim - 2].hint() -
+                     window.padding[dim - 2].hint();
+        is_inside &= pixel[dim] >= 0 && pixel[dim] < operand(0).sizes[dim];
+      }
+      std::tie(tap[0], tap[1], pixel[1]) = std::tuple(index[1], rest, group * filters[1] + rest);
+      factors.push_back({is_inside ? operand(0).at(pixel) : Element{0.0}, operand(1).at(tap)});
+    }
+    return factors;
+  }
+
   Values operator()(const op::Dot& how) const {
-    FUSILE_CHECK(!how.window && how.alpha == 1 && node.operands.size() == 2, "the oracle takes plain products");
+    FUSILE_CHECK(how.alpha == 1 && node.operands.size() == 2, "the oracle takes plain products");
     const DType wide = is_half(node.dtype) ? DType::Float32 : node.dtype;
     const auto cast = [](const Element& x, DType from, DType to) {
       return from == to ? x : apply(ScalarOp::Cast, std::array{x}, from, to);
     };
     const auto is_finite = [](const Element& x) { return std::isfinite(std::get<double>(x.value)); };
     return tabulate([&](const Numbers& index) {
-      Numbers left = index;
-      Numbers right = index;
       std::vector<Element> products;
-      for (int64_t k = 0; k < operand(0).sizes.back(); ++k) {
-        left.back() = right[right.size() - 2] = k;
-        const std::array factors{cast(operand(0).at(left), node.dtype, wide),
-                                 cast(operand(1).at(right), node.dtype, wide)};
+      for (auto factors : how.window ? of_window(*how.window, index) : of_matrices(index)) {
+        for (Element& factor : factors) factor = cast(factor, node.dtype, wide);
         products.push_back(apply(ScalarOp::Mul, factors, wide, wide));
         // FMA does not round a product, which so need not overflow.
         if (!is_finite(products.back()) && std::ranges::all_of(factors, is_finite)) return unspecified(node.dtype);

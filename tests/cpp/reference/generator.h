@@ -41,6 +41,7 @@ class Generator {
   ValueId conversion(ValueId value);
   ValueId reduction(ValueId value);
   ValueId multiplied(ValueId value);
+  ValueId convolved(ValueId image);
 
   // Steps that move elements: random_movement.cpp.
   int64_t room(ValueId value) const;

@@ -227,8 +227,34 @@ ValueId Generator::reduction(ValueId value) {
   }
 }
 
+/// The padding keeps the filters within an image of any size but 0.
+ValueId Generator::convolved(ValueId image) {
+  Shape result = sizes(image);
+  if (std::ranges::any_of(result, [](const Expr& size) { return !known_less(0, size) || !size.operands().empty(); }))
+    return image;
+  const bool is_depthwise = result[1].constant() && dice_.one_in(2);
+  op::Dot::Window window{.groups = is_depthwise ? result[1] : 1};
+  if (!is_depthwise) result[1] = any_size(room(image));
+  Shape filters{result[1], is_depthwise ? 1 : sizes(image)[1]};
+  for (size_t dim = 2; dim < result.size(); ++dim) {
+    const int64_t taps = dice_.between(1, 3);
+    const int64_t stride = dice_.pick({1, 1, 2});
+    const int64_t dilation = dice_.pick({1, 1, 2});
+    const int64_t reach = dilation * (taps - 1);
+    const int64_t padding = known_less(reach, result[dim]) && dice_.one_in(2) ? 0 : divide_up(reach, 2);
+    filters.emplace_back(taps);
+    window.strides.emplace_back(stride);
+    window.dilation.emplace_back(dilation);
+    window.padding.emplace_back(padding);
+    result[dim] = floor_div(result[dim] + 2 * padding - reach - 1, stride) + 1;
+  }
+  const ValueId other = partner(filters, dtype(image));
+  return builder_.add({op::Dot{window}, dtype(image), device_, result, {image, other}});
+}
+
 ValueId Generator::multiplied(ValueId value) {
   if (!is_float(dtype(value))) value = builder_.cast(value, DType::Float32);
+  if (sizes(value).size() > 2 && sizes(value).size() < 6 && dice_.one_in(2)) return convolved(value);
   if (sizes(value).size() == 1) value = builder_.reshape(value, {1, sizes(value)[0]});
   Shape result = sizes(value);
   Shape right = result;

@@ -11,20 +11,10 @@ import torch.nn.functional as F
 import fusile
 from eager import assert_like_eager, compile_whole
 from fusile._backend import Debug
+from products import assert_as_accurate_as_eager, integers, laid_out, schedules_of
 from watched import Watched, library_calls
 
 GENERATED = {"matmul": "generated"}
-
-
-def integers(*shape):
-    return torch.randint(-4, 5, shape).float()
-
-
-def laid_out(tensor, dice):
-    """With its dimensions in any order, and perhaps gaps between its rows."""
-    order = dice.sample(range(tensor.dim()), tensor.dim())
-    padded = torch.empty_permuted([size + dice.choice([0, 0, 3]) for size in tensor.shape], order)
-    return padded[tuple(map(slice, tensor.shape))].copy_(tensor)
 
 
 def products(a, b, bias, image, kernel):
@@ -71,6 +61,69 @@ def test_the_bias_activation_and_residual_share_its_kernel(rows, schedules):
     report = fusile.explain(layer, integers(rows, 256), integers(256, 256), integers(256), options=GENERATED)
     assert [kernel.schedule for kernel in report.kernels] == schedules
     assert report.fallbacks == []
+
+
+@pytest.mark.parametrize("seed", [None, 1, 2, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_products_of_one_factor_share_a_kernel(dtype, seed):
+    def gate(x, first, second):
+        return F.linear(x, first).relu() * F.linear(x, second)
+
+    arguments = [integers(*shape).to(dtype) / 4 for shape in [(70, 300), (130, 300), (130, 300)]]
+    graphs = []
+    compiled = torch.compile(gate, backend=Watched(graphs.append, Debug(seed, "matmul")), options=GENERATED)
+    assert_like_eager(gate, *arguments, compiled=compiled)
+    assert [step["schedule"] for step in graphs[0].steps] == ["matmul"]
+
+
+@pytest.mark.parametrize("seed", [None, 1, 2, 3, 4, 5])
+@pytest.mark.parametrize(
+    "total",
+    [lambda p: p.amin(-1), lambda p: p.abs().sum(-2), lambda p: (p > 3).sum(-1), lambda p: (p > 90).any(-2)],
+    ids=["least of a row", "sum of a column", "count", "any"],
+)
+def test_a_product_is_not_stored_for_its_totals(total, seed):
+    def fn(x, y):
+        return total(x @ y - y[..., 0, None, :])
+
+    x, y = integers(170, 101, 9), integers(170, 9, 107)
+    x[1, 100, 8] = torch.nan
+    graphs = []
+    compiled = torch.compile(fn, backend=Watched(graphs.append, Debug(seed, "matmul")), options=GENERATED)
+    assert_like_eager(fn, x, y, compiled=compiled)
+    assert [step["schedule"] for step in graphs[0].steps] == ["matmul"]
+
+
+def test_a_long_total_of_a_product_is_as_accurate_as_eagers():
+    def fn(x, y):
+        return (x @ y).sum(0)
+
+    x, y = torch.rand(4000, 40), torch.rand(40, 17_000)
+    assert_as_accurate_as_eager(compile_whole(fn)(x, y), fn(x, y), x.double().sum(0) @ y.double())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_many_rows_expand_a_quantised_weight_a_block_at_a_time(dtype):
+    def fn(x, packed, scale):
+        codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+        return F.linear(x, ((codes.to(x.dtype) - 8) * scale).flatten(1))
+
+    packed, scale = torch.randint(256, (200, 3, 64), dtype=torch.uint8), (integers(200, 3, 1) / 4).to(dtype)
+    x = integers(90, 384).to(dtype)
+    assert_like_eager(fn, x, packed, scale, compiled=compile_whole(fn, options=GENERATED))
+    assert schedules_of(fn, x, packed, scale, options=GENERATED) == ["matmul"]
+
+
+@pytest.mark.parametrize("features", [9, 64, 100, 200])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_frozen_weight_is_packed_again_when_it_changes(dtype, features):
+    layer, x = torch.nn.Linear(70, features).to(dtype), integers(50, 70).to(dtype)
+    compiled = compile_whole(layer, options={**GENERATED, "freeze": True})
+    with torch.no_grad():
+        for _ in range(2):
+            layer.weight.copy_(integers(features, 70))
+            layer.bias.copy_(integers(features))
+            assert torch.equal(compiled(x), layer(x))
 
 
 def test_a_long_sum_is_about_as_accurate_as_atens():

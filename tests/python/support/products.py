@@ -16,3 +16,14 @@ def schedules_of(fn, *arguments, **keywords):
     report = fusile.explain(fn, *arguments, **keywords)
     assert report.fallbacks == []
     return [kernel.schedule for kernel in report.kernels]
+
+
+def integers(*shape):
+    return torch.randint(-4, 5, shape).float()
+
+
+def laid_out(tensor, dice):
+    """With its dimensions in any order, and perhaps gaps between its rows."""
+    order = dice.sample(range(tensor.dim()), tensor.dim())
+    padded = torch.empty_permuted([size + dice.choice([0, 0, 3]) for size in tensor.shape], order)
+    return padded[tuple(map(slice, tensor.shape))].copy_(tensor)

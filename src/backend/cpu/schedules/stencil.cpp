@@ -25,16 +25,9 @@ struct StencilAxes {
   std::vector<int> unrolled;  ///< the taps that move the image as the tile's axis does
 };
 
-std::optional<int> sliding_side(const Gemm& gemm) {
-  for (const int side : {0, 1}) {
-    if (gemm.own[1 - side].empty() && !gemm.own[side].empty() && gemm.slides(side)) return side;
-  }
-  return {};
-}
-
 StencilAxes sort_axes(const Gemm& gemm) {
   const Body& body = gemm.body;
-  const int side = sliding_side(gemm).value();
+  const int side = gemm.stencil_image().value();
   const Access& image = gemm.factor(side).load;
   StencilAxes axes{.outer = by_stride(body, image, ~body.reduced_axes()),
                    .taps = by_stride(body, image, body.reduced_axes())};
@@ -136,7 +129,7 @@ class StencilWriter {
 
 bool is_stencil(const Bundle& kernel) {
   const std::optional<Gemm> gemm = find_gemm(kernel.body());
-  return gemm && sliding_side(*gemm);
+  return gemm && gemm->stencil_image();
 }
 
 Offer choose_stencil(const Bundle& kernel, const CpuInfo& cpu) {

@@ -46,25 +46,107 @@ Value product_with_addend(const Call& call) {
   return dot_of(call, {.alpha = call.real(4), .beta = call.real(3)}, {1, 2, 0});
 }
 
-Value convolution(const Call& call) {
-  const size_t pixel_dims = call.rank() - 2;
-  decline_unless(call.rank() > 2 && call.tensor(0).rank() == call.rank() && call.tensor(1).rank() == call.rank());
+/// Of the strides, padding and dilation from argument `first` on, then whether it is transposed, by how much, and
+/// groups.
+op::Dot::Window window_of(const Call& call, int first, int rank) {
+  const size_t pixel_dims = rank - 2;
   // One number stands for all dimensions.
   const auto by_dim = [&](int position) {
     const Shape given = call.integers(position);
     decline_unless(given.size() == 1 || given.size() == pixel_dims);
     return given.size() == 1 ? Shape(pixel_dims, given[0]) : given;
   };
-  op::Dot::Window window{by_dim(3), by_dim(4), by_dim(5), call.integer(8)};
-  if (call.flag(6)) window.output_padding = by_dim(7);
+  op::Dot::Window window{by_dim(first), by_dim(first + 1), by_dim(first + 2), call.integer(first + 5)};
+  if (call.flag(first + 3)) window.output_padding = by_dim(first + 4);
+  return window;
+}
+
+Value convolution(const Call& call) {
+  decline_unless(call.rank() > 2 && call.tensor(0).rank() == call.rank() && call.tensor(1).rank() == call.rank());
   if (call.has(2)) call.tensor(2).require_sizes({call.sizes()[1]});
-  return dot_of(call, {window}, call.has(2) ? std::vector{0, 1, 2} : std::vector{0, 1});
+  return dot_of(call, {window_of(call, 3, call.rank())}, call.has(2) ? std::vector{0, 1, 2} : std::vector{0, 1});
+}
+
+/// It is the convolution of the result's gradient with the mirrored filters.
+Value depthwise_image_gradient(const Call& call, Value gradient, op::Dot::Window window) {
+  const Value filters = call.tensor(2);
+  Shape mirrored = index_of(filters.sizes());
+  for (int dim = 2; dim < filters.rank(); ++dim) {
+    mirrored[dim] = filters.size(dim) - 1 - mirrored[dim];
+    Expr& padding = window.padding[dim - 2];
+    padding = window.dilation[dim - 2] * (filters.size(dim) - 1) - padding;
+    decline_unless(known_at_most(0, padding));
+  }
+  const Shape sizes = call.tensor(1).sizes();
+  return gradient.with(gradient.graph().add({op::Dot{window},
+                                             gradient.dtype(),
+                                             gradient.device(),
+                                             sizes,
+                                             {gradient.id(), filters.view(filters.sizes(), mirrored).id()}}));
+}
+
+/// Each tap is a sum of its own, and all share one pass over the image.
+Value depthwise_filter_gradient(const Call& call, Value gradient, const op::Dot::Window& window, const Dims& summed) {
+  const Shape sizes = call.tensor(2).sizes();
+  const Shape taps(sizes.begin() + 2, sizes.end());
+  Value image = call.tensor(1);
+  for (int dim = 2; dim < image.rank(); ++dim)
+    image = image.with(image.graph().zero_padded(image.id(), dim, window.padding[dim - 2]));
+  std::vector<Value> sums;
+  for (int64_t tap = 0; tap < element_count(taps).hint(); ++tap) {
+    Value shifted = image;
+    const Shape place = unflatten_index(tap, taps);
+    for (int dim = 2; dim < image.rank(); ++dim)
+      shifted = shifted.slice(dim, place[dim - 2] * window.dilation[dim - 2], gradient.size(dim));
+    sums.push_back(sum(gradient * shifted, summed).reshape({sizes[0], 1}));
+  }
+  return cat(sums, 1).reshape(sizes);
+}
+
+/// On the CPU, of a depthwise convolution with few taps and no stride.
+Values convolution_backward(const Call& call) {
+  constexpr int64_t kMaxTaps = 9;
+  const Value image = call.tensor(1);
+  const Value filters = call.tensor(2);
+  decline_unless(call.on_cpu() && image.rank() > 2 && filters.rank() == image.rank() &&
+                 call.tensor(0).rank() == image.rank());
+  const op::Dot::Window window = window_of(call, 4, image.rank());
+  const Expr& channels = window.groups;
+  decline_unless(!window.output_padding && image.size(1) == channels && filters.size(0) == channels &&
+                 filters.size(1) == 1);
+  decline_unless(floor_div(element_count(filters.sizes()), channels).constant().value_or(kMaxTaps + 1) <= kMaxTaps);
+  decline_unless(math_dtype(image.dtype()) == DType::Float32 && filters.dtype() == image.dtype() &&
+                 call.tensor(0).dtype() == image.dtype());
+  Shape sizes = image.sizes();
+  Dims summed = dim_range(1, image.rank());
+  summed[0] = 0;
+  for (int dim = 2; dim < image.rank(); ++dim) {
+    decline_unless(window.strides[dim - 2] == 1 && filters.size(dim).constant() &&
+                   known_at_most(0, window.padding[dim - 2]));
+    sizes[dim] += 2 * window.padding[dim - 2] - window.dilation[dim - 2] * (filters.size(dim) - 1);
+  }
+  decline_unless(!is_empty(sizes) && call.tensor(0).sizes() == sizes);
+
+  // It is read beside the image, so it had better lie as that does.
+  const Shape strides = dense_strides(sizes, stride_order(call.traced(1).meta.layout.strides));
+  const Value gradient = image.with(image.graph().add(
+      {op::Apply{ScalarOp::Copy}, image.dtype(), image.device(), sizes, {call.tensor(0).id()}, strides}));
+  const std::vector<bool> wanted = call.flags(10);
+  Values gradients;
+  if (wanted.at(0)) gradients.push_back(depthwise_image_gradient(call, gradient, window));
+  if (wanted.at(1)) gradients.push_back(depthwise_filter_gradient(call, gradient, window, summed));
+  if (wanted.at(2)) gradients.push_back(sum(gradient, summed).squeeze(summed));
+  decline_unless(gradients.size() == call.results().size());
+  return gradients;
 }
 
 }  // namespace
 
 Rules matmul_rules() {
-  return {{"mm bmm", product}, {"addmm baddbmm", product_with_addend}, {"convolution", convolution}};
+  return {{"mm bmm", product},
+          {"addmm baddbmm", product_with_addend},
+          {"convolution", convolution},
+          {"convolution_backward", convolution_backward}};
 }
 
 }  // namespace fusile::aten

@@ -25,7 +25,7 @@ int64_t group_block(const Gemm& gemm, int64_t depth, int64_t line) {
 Blocking::Blocking(const Gemm& its_gemm, const Matmul& its_knobs)
     : gemm(its_gemm),
       how(its_knobs),
-      of_columns(static_cast<int>(how.packed)),
+      of_columns(gemm.totalled ? gemm.inner_factor() : static_cast<int>(how.packed)),
       of_rows(1 - of_columns),
       lanes(static_cast<int>(how.lanes)),
       width(how.lanes * how.vectors),

@@ -106,9 +106,10 @@ void choose_block(Matmul& how, const Gemm& gemm, const CpuInfo& cpu, const TaskC
                                                wide * (high * std::ssize(gemm.products) + how.depth) <= floats);
          high += unit) {
       // The first thread has whole blocks, while the others may have some that are cut short.
-      const int64_t tasks = outer * divide_up(rows, high) * divide_up(columns, wide);
+      const int64_t in_turn = gemm.totalled ? divide_up(rows, high) : 1;
+      const int64_t tasks = outer * divide_up(rows, high) / in_turn * divide_up(columns, wide);
       const double time =
-          static_cast<double>(divide_up(tasks, cpu.cores)) *
+          static_cast<double>(divide_up(tasks, cpu.cores) * in_turn) *
           cost(std::min(high, round_up(rows, how.height)), std::min(wide, round_up(columns, how.lanes)));
       if (time < best) std::tie(best, how.rows, how.columns) = std::tuple(time, high, wide);
     }
@@ -126,7 +127,8 @@ Offer choose_matmul(const Bundle& kernel, const CpuInfo& cpu) {
   const Gemm gemm = find_gemm(kernel.body()).value();
   const int inner = gemm.inner_factor();
   return encode(matmul_packing(
-      gemm, cpu, relative_time(gemm, inner, cpu) <= relative_time(gemm, 1 - inner, cpu) ? inner : 1 - inner));
+      gemm, cpu,
+      gemm.totalled || relative_time(gemm, inner, cpu) <= relative_time(gemm, 1 - inner, cpu) ? inner : 1 - inner));
 }
 
 Matmul matmul_packing(const Gemm& gemm, const CpuInfo& cpu, int packed) {

@@ -51,24 +51,32 @@ class MatmulWriter {
     const Dimension& minor = has_rows_outside() ? blocking_.columns : blocking_.rows;
     const Shape grid{gemm_.count(gemm_.outer), major.blocks, minor.blocks};
     const Expr points = gemm_.body.points() * std::ssize(gemm_.products);
-    lowered.launches.push_back(
-        make_launch(signature, element_count(grid), points, [&](CodeBuilder& code, const Expr& task) {
-          const auto block_of = [&](const Expr& number) {
-            Shape place = unflatten_index(number, grid);
-            if (!has_rows_outside()) std::swap(place[1], place[2]);
-            return Block{Emitter(gemm_.body, code).at(gemm_.outer, place[0]),
-                         {blocking_.rows, place[1]},
-                         {blocking_.columns, place[2]}};
-          };
-          write_task(code, block_of(task), [&](const Expr& step) {
-            return block_of(code.name(code.index(min(task + step, element_count(grid) - 1)), element_count(grid)));
-          });
-        }));
+    // Totals are along the rows, so a task has all of those.
+    const Expr blocks = gemm_.totalled ? minor.blocks : 1;
+    const Expr tasks = grid[0] * grid[1] * (gemm_.totalled ? 1 : minor.blocks);
+    const auto write_task = [&](CodeBuilder& code, const Expr& task) {
+      const auto block_at = [&](Shape place) {
+        if (!has_rows_outside()) std::swap(place[1], place[2]);
+        return Block{Emitter(gemm_.body, code).at(gemm_.outer, place[0]),
+                     {blocking_.rows, place[1]},
+                     {blocking_.columns, place[2]}};
+      };
+      const auto block_of = [&](const Expr& number) { return block_at(unflatten_index(number, grid)); };
+      Epilogue epilogue(code, blocking_);
+      code.loop(0, blocks, [&](const Expr& number) {
+        const Expr own = task * blocks + number;
+        write_block(code, block_of(own), epilogue, [&](const Expr& step) {
+          return block_of(code.name(code.index(min(own + step, element_count(grid) - 1)), element_count(grid)));
+        });
+      });
+      if (gemm_.totalled) epilogue.store_totals(block_at({floor_div(task, grid[1]), mod(task, grid[1]), 0}));
+    };
+    lowered.launches.push_back(make_launch(signature, tasks, points, write_task));
     return lowered;
   }
 
  private:
-  /// The block of the task that comes so many after this one.
+  /// The block that comes so many after this one.
   using Later = std::function<Block(const Expr& tasks)>;
   /// The block of the depth that comes next, perhaps in the next task.
   struct Next {
@@ -78,27 +86,28 @@ class MatmulWriter {
 
   /// Consecutive tasks share the larger factor, which then comes from memory once, and to one thread.
   bool has_rows_outside() const {
-    return gemm_.factor(blocking_.of_rows).load.bytes > gemm_.factor(blocking_.of_columns).load.bytes;
+    return !gemm_.totalled &&
+           gemm_.factor(blocking_.of_rows).load.bytes > gemm_.factor(blocking_.of_columns).load.bytes;
   }
 
   int scratch_of(TermId factor) const {
     return static_cast<int>(gemm_.body.buffers.size() + std::distance(packed_.begin(), packed_.find(factor)));
   }
 
-  void write_task(CodeBuilder& code, const Block& block, const Later& later) const {
+  void write_block(CodeBuilder& code, const Block& block, Epilogue& epilogue, const Later& later) const {
     std::vector<int> sums;
     for (const Gemm::Product& product : gemm_.products) {
       sums.push_back(
           local_floats(code, keeps_one_strip() ? how_.height * blocking_.columns.block : blocking_.sum_elements()));
-      sum_block(code, product, block, later, sums);
+      sum_block(code, product, block, epilogue, later, sums);
     }
-    if (blocking_.transposes_results()) emit_transposed_epilogue(code, blocking_, block, sums);
+    epilogue.finish_block(block, sums);
   }
 
   /// Into the last of `sums`. Unless results are transposed, a strip is finished as soon as it has all its sums, so
   /// that its stores drain during the next one's arithmetic.
-  void sum_block(CodeBuilder& code, const Gemm::Product& product, const Block& block, const Later& later,
-                 std::span<const int> sums) const {
+  void sum_block(CodeBuilder& code, const Gemm::Product& product, const Block& block, Epilogue& epilogue,
+                 const Later& later, std::span<const int> sums) const {
     const Expr depth_blocks = blocking_.depth_blocks();
     const int64_t vectors =
         has_one_depth_block() ? 0 : blocking_.rows.block * blocking_.columns.block / blocking_.lanes;
@@ -122,8 +131,7 @@ class MatmulWriter {
           };
           add_tile(code, sum_tile(code, depth, count, operands_of), sums.back(), first_sum + panel * blocking_.width);
         });
-        if (!blocking_.transposes_results())
-          at_the_end([&] { emit_strip_epilogue(code, blocking_, block, strip, sums, first_sum); });
+        if (!blocking_.transposes_results()) at_the_end([&] { epilogue.finish_strip(block, strip, sums, first_sum); });
       };
       for_each_strip(code, blocking_, product.factors[blocking_.of_rows], block, depth, multiply_strip);
     });
