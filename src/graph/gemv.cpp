@@ -1,6 +1,7 @@
 #include "graph/gemv.h"
 
 #include <algorithm>
+
 #include "graph/prologues.h"
 
 namespace fusile {

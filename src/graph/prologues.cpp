@@ -118,8 +118,9 @@ bool is_free_to_pack(const Graph& graph, const Node& node) {
   const auto is_data = [&](ValueId piece) { return !graph[piece].is<op::Constant>(); };
   const bool pads =
       node.is<op::Cat>() && node.operands.size() <= 3 && std::ranges::count_if(node.operands, is_data) == 1;
-  const bool widens =
-      node.applies(ScalarOp::Cast) && node.dtype == DType::Float32 && is_half(graph[node.operands[0]].dtype);
+  const DType narrow = node.applies(ScalarOp::Cast) ? graph[node.operands[0]].dtype : DType::Opaque;
+  const bool widens = node.dtype == DType::Int32 ? narrow == DType::Int8 || narrow == DType::UInt8
+                                                 : node.dtype == DType::Float32 && is_half(narrow);
   return node.is<op::View>() || pads || widens;
 }
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
-#include <map>
 #include "index/expr.h"
 #include "support/dtype.h"
 
@@ -24,13 +24,14 @@ struct TargetInfo {
 
   struct MatrixInstruction {
     std::string_view name;
-    DType operands;
+    DType operands;  ///< of the Dot, so Int32 where bytes are summed
     double multiply_adds_per_second;
     bool has_schedule = false;  ///< the back end generates a blocked product with it
+    /// That reads a factor in panels of up to so many columns, each with so many steps of the depth side by side.
+    int64_t panel_columns = 0;
+    int64_t word_elements = 1;
   };
   std::vector<MatrixInstruction> matrix_instructions = {};
-  /// A blocked product reads a factor in panels of up to so many elements, in whole vectors.
-  int64_t panel_elements = 0;
   int64_t vector_elements = 1;
   /// A plain reduction makes this many multiply-adds in less time than the host takes to call a library.
   int64_t max_plain_multiply_adds = 0;
@@ -65,22 +66,20 @@ struct TargetInfo {
     return best > 0 ? best : additions_per_second;
   }
 
-  bool has_gemm_schedule(DType operands) const {
-    return std::ranges::any_of(matrix_instructions, [&](const MatrixInstruction& each) {
-      return each.operands == operands && each.has_schedule;
-    });
+  /// The fastest instruction that has a schedule, if any has.
+  const MatrixInstruction* gemm_instruction(DType operands) const {
+    const MatrixInstruction* best = nullptr;
+    for (const MatrixInstruction& each : matrix_instructions) {
+      const bool is_faster = best == nullptr || each.multiply_adds_per_second > best->multiply_adds_per_second;
+      if (each.operands == operands && each.has_schedule && is_faster) best = &each;
+    }
+    return best;
   }
+  bool has_gemm_schedule(DType operands) const { return gemm_instruction(operands) != nullptr; }
   /// Whether a library has no faster instruction than the blocked schedule does.
   bool has_fastest_schedule(DType operands) const {
-    return std::ranges::any_of(matrix_instructions, [&](const MatrixInstruction& each) {
-      return each.operands == operands && each.has_schedule &&
-             each.multiply_adds_per_second >= multiply_adds_per_second(operands);
-    });
-  }
-
-  /// The width of the panels for so many columns.
-  int64_t panel_for(int64_t columns) const {
-    return even_part(divide_up(columns, vector_elements), panel_elements / vector_elements) * vector_elements;
+    return has_gemm_schedule(operands) &&
+           gemm_instruction(operands)->multiply_adds_per_second >= multiply_adds_per_second(operands);
   }
 };
 

@@ -8,8 +8,8 @@
 // and whatever follows then fuse as they do after any reduction.
 
 #include <algorithm>
-
 #include <numeric>
+
 #include "graph/dot.h"
 #include "graph/gemv.h"
 #include "graph/rewrite.h"

@@ -3,11 +3,13 @@
 //
 //     view [d1 / 64, d0, d1 % 64] of a copy of [48, 768, 64]
 //
-// and the copy is hoisted. A convolution's filters become [panel, taps..., channel in, 64].
+// and the copy is hoisted. A convolution's filters become [panel, taps..., channel in, 64]. For an
+// instruction that takes pairs of bfloat16, it is [48, 384, 64, 2].
 
 #include <algorithm>
 #include <numeric>
 #include <utility>
+
 #include "graph/dot.h"
 #include "graph/prologues.h"
 #include "graph/rewrite.h"
@@ -18,8 +20,10 @@ namespace {
 
 constexpr int kChannels = 1;
 
-/// `weight` with its dimension `columns` cut into panels, and the others in `order` within each.
-ValueId in_panels(GraphBuilder& out, ValueId weight, int columns, const std::vector<int>& order, int64_t width) {
+/// `weight` with its dimension `columns` cut into panels, and the others in `order` within each. Of the last of those,
+/// `word` elements stay side by side.
+ValueId in_panels(GraphBuilder& out, ValueId weight, int columns, const std::vector<int>& order, int64_t width,
+                  int64_t word) {
   const Node node = out[weight];
   Shape padding = node.sizes;
   padding[columns] = ceil_div(node.sizes[columns], width) * width - node.sizes[columns];
@@ -32,13 +36,17 @@ ValueId in_panels(GraphBuilder& out, ValueId weight, int columns, const std::vec
     sizes.push_back(node.sizes[dim]);
     back.push_back(index[dim]);
   }
-  sizes.emplace_back(width);
-  back.push_back(mod(index[columns], width));
+  const int depth = order.back();
+  sizes.back() = floor_div(node.sizes[depth], word);
+  back.back() = floor_div(index[depth], word);
+  sizes.insert(sizes.end(), {width, word});
+  back.insert(back.end(), {mod(index[columns], width), mod(index[depth], word)});
 
   const Shape place = index_variables(Role::Dim, sizes);
   Shape there(node.sizes.size());
-  there[columns] = place[0] * width + place.back();
+  there[columns] = place[0] * width + place.end()[-2];
   for (size_t i = 0; i < order.size(); ++i) there[order[i]] = place[i + 1];
+  there[depth] = there[depth] * word + place.back();
   const ValueId copy = out.add({op::Apply{ScalarOp::Copy},
                                 node.dtype,
                                 node.device,
@@ -56,12 +64,15 @@ std::optional<ValueId> packed(GraphBuilder& out, const Node& dot, const TargetIn
   const Expr groups = is_convolution(dot) ? dot.as<op::Dot>()->window->groups : 1;
   const std::optional<int64_t> count = floor_div(sizes[columns], groups).constant();
   if (count.value_or(0) < target.vector_elements / 2 || (!is_convolution(dot) && rank > 2)) return {};
-  const int64_t width = target.panel_for(*count);
+  const TargetInfo::MatrixInstruction& instruction = *target.gemm_instruction(dot.dtype);
+  const int64_t lanes = std::min(target.vector_elements, instruction.panel_columns);
+  const int64_t width = even_part(divide_up(*count, lanes), instruction.panel_columns / lanes) * lanes;
   if (groups != 1 && *count % width != 0) return {};
   std::vector<int> order;
   for (int dim = 2; dim < rank; ++dim) order.push_back(dim);
   order.push_back(is_convolution(dot) ? kChannels : 0);
-  return in_panels(out, dot.operands[1], columns, order, width);
+  const bool has_words = exact_div(sizes[order.back()], instruction.word_elements).has_value();
+  return in_panels(out, dot.operands[1], columns, order, width, has_words ? instruction.word_elements : 1);
 }
 
 ValueId with_innermost(GraphBuilder& out, ValueId value, int innermost) {

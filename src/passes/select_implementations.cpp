@@ -17,10 +17,12 @@ constexpr int64_t kMinMultiplyAdds = 1 << 15;
 constexpr int64_t kDepthOfFinalSum = 128;
 constexpr int64_t kCostOfGathering = 4;
 constexpr int64_t kMinSide = 8;
+constexpr int64_t kResultsOfTask = 512;
+constexpr int64_t kShortDepth = 1024;
 
 /// Why no blocked schedule serves the node, if none does.
 std::optional<std::string> obstacle_to_blocking(const Graph& graph, const Node& node, const TargetInfo& target) {
-  if (!target.has_gemm_schedule(node.dtype))
+  if (!target.has_gemm_schedule(node.dtype) || (is_convolution(node) && !is_float(node.dtype)))
     return text("Fusile generates no large product of ", node.dtype, " on this device");
   if (is_convolution(node) && node.as<op::Dot>()->window->output_padding)
     return "Fusile generates no transposed convolution";
@@ -70,7 +72,10 @@ bool suits_blocking(const Graph& graph, const Node& node, const TargetInfo& targ
                              : node.sizes.end()[-2].hint();
   const bool fills_tiles =
       std::min(width, height) >= kMinSide && (is_convolution(node) ? width : std::max(width, height)) >= 2 * kMinSide;
-  return fills_tiles || (habits_of(graph, node).is_slow && !is_convolution(node));
+  // No task shares its sums, whereas a library also splits a long depth among its threads.
+  const bool fills_cores =
+      element_count(node.sizes).hint() >= kResultsOfTask * target.cores || depth_of(graph, node).hint() <= kShortDepth;
+  return (fills_tiles && fills_cores) || (habits_of(graph, node).is_slow && !is_convolution(node));
 }
 
 /// It names the choice in users' tuning files.
@@ -108,15 +113,16 @@ bool is_worth_inlining(const Node& call, Matmul wish, const Targets& targets, Fu
   if (!call.is<op::Call>() || call.regions.empty() || wish == Matmul::Library) return false;
   const Graph& region = *call.regions[0];
   const Node& dot = *std::ranges::find_if(region.nodes, &Node::is<op::Dot>);
-  if (activations_of(region, dot) != 0) return false;
+  const TargetInfo& target = targets(dot.device)->info();
+  const bool has_few_rows = activations_of(region, dot) == 0;
+  if (!has_few_rows && obstacle_to_blocking(region, dot, target)) return false;
+  const bool is_faster = has_few_rows ? call.as<op::Call>()->prefers_region : suits_blocking(region, dot, target);
   const Shape sizes{dot.sizes[0], dot.sizes[1], depth_of(region, dot)};
-  const double seconds =
-      static_cast<double>(element_count(sizes).hint()) / targets(dot.device)->info().additions_per_second;
+  const double seconds = static_cast<double>(element_count(sizes).hint()) / target.additions_per_second;
   const std::string subject = text(call.as<op::Call>()->name, " [", join(hinted(sizes)), ']');
-  return wish == Matmul::Generated ||
-         policy.should_fuse(FusionPolicy::Kind::Dot, call.as<op::Call>()->prefers_region, seconds, [&] {
-           return FusionPolicy::Identity{fingerprint(subject), subject};
-         });
+  return wish == Matmul::Generated || policy.should_fuse(FusionPolicy::Kind::Dot, is_faster, seconds, [&] {
+    return FusionPolicy::Identity{fingerprint(subject), subject};
+  });
 }
 
 void inline_quantised_products(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy) {

@@ -57,17 +57,29 @@ std::vector<cpu::Knobs> cpu_knobs(const Body& body) {
   return knobs;
 }
 
+/// Under every atom that suits, whether or not the processor has its instruction.
+Schedules matmul_samples(const Gemm& gemm) {
+  Schedules schedules;
+  for (int64_t number = 0; number < std::ssize(cpu::kAtoms); ++number) {
+    const cpu::Atom& atom = cpu::kAtoms[number];
+    for (int64_t i = 0; i < (suits(atom, gemm) ? 12 : 0); ++i) {
+      cpu::Matmul how{i % 2,     4 << i % 3, 1 + i / 5, 1 + i % 5, 1 + 3 * i, 1 + 2 * i, 1 + 16 * (i % 3),
+                      i / 2 % 3, i / 4 % 2,  1,         number};
+      if (number > 0 && (i % 3 > 0 || atom.has_tiles)) how.lanes = atom.lanes;
+      if (atom.has_tiles) std::tie(how.vectors, how.height) = std::pair(1 + i / 5 % 2, cpu::kSquare << i / 3 % 2);
+      schedules.push_back(encode(how));
+    }
+  }
+  return schedules;
+}
+
 Schedules cpu_samples(const Bundle& kernel) {
   if (is_gemv(kernel)) {
     return {encode(cpu::GemvKnobs{4, 1, 1, 5, 7, 0, 1}), encode(cpu::GemvKnobs{8, 2, 3, 16, 40, 64, 1}),
             encode(cpu::GemvKnobs{16, 4, 2, 100, 1000, 64, 64})};
   }
   if (!kernel.is_single()) return {encode(cpu::Horizontal{4, 1, false, 0}), encode(cpu::Horizontal{8, 100, true, 300})};
-  Schedules schedules;
-  for (int64_t i = 0; i < (cpu::is_matmul(kernel) ? 12 : 0); ++i) {
-    schedules.push_back(encode(cpu::Matmul{i % 2, 4 << i % 3, 1 + i / 5, 1 + i % 5, 1 + 3 * i, 1 + 2 * i,
-                                           1 + 16 * (i % 3), i / 2 % 3, i / 4 % 2, 1}));
-  }
+  Schedules schedules = cpu::is_matmul(kernel) ? matmul_samples(find_gemm(kernel.body()).value()) : Schedules();
   if (!cpu::is_matmul(kernel) && cpu::is_stencil(kernel))
     return {encode(cpu::Stencil{4, 1, 1}), encode(cpu::Stencil{8, 3, 1}), encode(cpu::Stencil{16, 8, 64})};
   // No other schedule takes a product's totals.

@@ -3,7 +3,7 @@
 #include <llvm-c/TargetMachine.h>
 #include <unistd.h>
 
-#include <tuple>
+#include <span>
 
 #include "backend/cpu/llvm/llvm_handle.h"
 #include "runtime/cpu/kernel.h"
@@ -20,22 +20,21 @@ constexpr double kLaunchSeconds = 2e-6;
 constexpr double kCachedBytesPerSecond = 100e9;
 constexpr double kInstructionsPerSecond = 6e9;
 
-/// The multiply-adds are the vendors' peaks, as multiples of a vector addition.
 std::vector<TargetInfo::MatrixInstruction> matrix_instructions(const CpuInfo& processor, double additions_per_second) {
+  std::vector<TargetInfo::MatrixInstruction> found;
+  const auto add = [&](std::string_view name, DType product, const Atom& atom, double rate) {
+    const int lanes = processor.lanes(atom);
+    found.push_back({name, product, rate * additions_per_second * lanes / processor.lanes(), atom.is_proven,
+                     int64_t{lanes} * processor.panel_vectors(atom), atom.elements()});
+  };
   // Without FMA, the blocked product multiplies and then adds.
   const bool has_fma = processor.has("fma");
-  std::vector<TargetInfo::MatrixInstruction> found;
-  // 16-bit floats are widened as they are packed.
-  for (const DType operands : {DType::Float32, DType::BFloat16, DType::Float16})
-    found.push_back({has_fma ? "fma" : "sse", operands, additions_per_second / (has_fma ? 1 : 2), true});
-  for (const auto& [feature, operands, multiple] : {std::tuple("avx512bf16", DType::BFloat16, 2),
-                                                    {"avx512vnni", DType::Int8, 4},
-                                                    {"avxvnni", DType::Int8, 4},
-                                                    {"amx-bf16", DType::BFloat16, 16},
-                                                    {"amx-fp16", DType::Float16, 16},
-                                                    {"amx-int8", DType::Int8, 32}}) {
-    if (processor.has(feature)) found.push_back({feature, operands, multiple * additions_per_second});
+  for (const DType product : {DType::Float32, DType::BFloat16, DType::Float16})
+    add(has_fma ? "fma" : "sse", product, kAtoms[0], has_fma ? 1 : 0.5);
+  for (const Atom& atom : std::span(kAtoms).subspan(1)) {
+    if (processor.has(atom.feature)) add(atom.feature, atom.product, atom, atom.rate);
   }
+  if (processor.has("amx-fp16")) found.push_back({"amx-fp16", DType::Float16, 16 * additions_per_second});
   return found;
 }
 
@@ -58,6 +57,8 @@ CpuInfo host_cpu() {
   // A virtual machine may hide its caches.
   if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) host.core_cache_bytes = bytes;
   if (const int64_t bytes = sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0) host.shared_cache_bytes = bytes;
+  while (host.features.find("+amx") != std::string::npos && !may_use_tiles())
+    host.features[host.features.find("+amx")] = '-';
   return host;
 }
 
@@ -70,8 +71,6 @@ TargetInfo describe(const CpuInfo& processor) {
           .core_cache_bytes = processor.core_cache_bytes,
           .shared_cache_bytes = processor.shared_cache_bytes,
           .matrix_instructions = matrix_instructions(processor, additions_per_second),
-          // An eighth of the registers hold a step of the panel.
-          .panel_elements = int64_t{processor.vector_registers()} / 8 * processor.lanes(),
           .vector_elements = processor.lanes(),
           .max_gemv_rows = max_gemv_rows(processor),
           // A kernel so short that its launch counts runs on one core, so the launch is scaled as that core's work is.

@@ -236,8 +236,7 @@ class FunctionPrinter {
 
   void emit(const ins::Prefetch& /*op*/) {}
   void emit(const ins::AwaitLaunch& /*op*/) { line(dialect_.await_launch()); }
-  static void emit(const ins::Pin& /*op*/) { FUSILE_FAIL("a CPU instruction in a GPU kernel"); }
-  static void emit(const ins::Lookup& /*op*/) { FUSILE_FAIL("a CPU instruction in a GPU kernel"); }
+  static void emit(const auto& /*other*/) { FUSILE_FAIL("a CPU instruction in a GPU kernel"); }
 
   void emit(const ins::Mma& /*op*/) {
     for (int lane = 0; lane < lanes(); ++lane) define(operand(12 + lane), /*is_mutable=*/true);

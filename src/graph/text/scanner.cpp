@@ -15,7 +15,13 @@ bool is_in_word(char letter) { return is_digit(letter) || (letter >= 'a' && lett
 size_t word_length(std::string_view rest) { return std::ranges::find_if_not(rest, is_in_word) - rest.begin(); }
 
 void limit_parts(size_t parts) {
-  require(parts <= Scanner::kMaxTerms, "the expression has more than ", Scanner::kMaxTerms, " parts");
+  require(parts <= kMaxExprParts, "the expression has more than ", kMaxExprParts, " parts");
+}
+
+/// In halves, since each addition copies its operands' terms.
+Expr total_of(std::span<const Expr> terms) {
+  const size_t half = terms.size() / 2;
+  return half == 0 ? terms[0] : total_of(terms.first(half)) + total_of(terms.subspan(half));
 }
 
 }  // namespace
@@ -107,21 +113,13 @@ std::string Scanner::string() {
   return result;
 }
 
-/// Products of sums are multiplied out, so a short text can stand for a huge expression.
-Expr Scanner::bounded(Expr value) {
-  limit_parts(value.parts());
-  return value;
-}
-
 Expr Scanner::sum(const Shape& dims, int depth) {
   if (depth == 0) atoms_ = 0;
   if (depth > kMaxNesting) throw Error(text("the expression is nested more than ", kMaxNesting, " deep"));
-  Expr total = product(dims, depth);
-  while (true) {
-    const bool adds = accept("+");
-    if (!adds && !accept("-")) return total;
-    total = bounded(adds ? total + product(dims, depth) : total - product(dims, depth));
-  }
+  Shape terms{product(dims, depth)};
+  for (bool adds = false; (adds = accept("+")) || accept("-");)
+    terms.push_back(adds ? product(dims, depth) : -product(dims, depth));
+  return total_of(terms);
 }
 
 Expr Scanner::product(const Shape& dims, int depth) {
@@ -132,9 +130,10 @@ Expr Scanner::product(const Shape& dims, int depth) {
     // An operand such as %3 follows some expressions.
     if (!multiplies && !divides && !(rest().starts_with("% ") && accept("%"))) return total;
     const Expr other = factor(dims, depth);
+    // Products of sums are multiplied out, so a short text can stand for a huge expression.
     if (multiplies) limit_parts(static_cast<size_t>(total.parts()) * other.parts());
     if (!multiplies && other.range().max <= 0) throw Error("a divisor must be positive");
-    total = bounded(multiplies ? total * other : divides ? floor_div(total, other) : mod(total, other));
+    total = multiplies ? total * other : divides ? floor_div(total, other) : mod(total, other);
   }
 }
 
@@ -158,7 +157,7 @@ Expr Scanner::atom(const Shape& dims, int depth) {
     expect(",");
     const Expr right = sum(dims, depth + 1);
     expect(")");
-    return bounded(is_least ? min(left, right) : max(left, right));
+    return is_least ? min(left, right) : max(left, right);
   }
   const std::string_view ahead = rest();
   if (ahead.size() < 2 || !is_digit(ahead[1]) || (ahead[0] != 's' && ahead[0] != 'd')) return integer();

@@ -13,7 +13,6 @@ namespace fusile {
 class Scanner {
  public:
   static constexpr int kMaxNesting = 64;
-  static constexpr size_t kMaxTerms = 1024;
 
   explicit Scanner(std::string_view source) : source_(source) {}
 
@@ -60,7 +59,6 @@ class Scanner {
   Expr product(const Shape& dims, int depth);
   Expr factor(const Shape& dims, int depth);
   Expr atom(const Shape& dims, int depth);
-  static Expr bounded(Expr value);
 
   std::string_view source_;
   size_t next_ = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <variant>
@@ -56,6 +57,25 @@ struct Lookup {};
 /// CPU: (vector of floats) as it is, computed before any later load. Where the registers are all but full, LLVM's
 /// scheduler may otherwise put loads first, and spill them.
 struct Pin {};
+/// CPU: (sums, left, right): the last two are int32 words that hold elements of these dtypes. Each lane adds the dot
+/// product of its two words.
+struct DotWords {
+  DType left;
+  DType right;
+};
+/// CPU: acts on AMX's eight registers, each a square of 16 by 16 words.
+struct Square {
+  enum class Kind : uint8_t {
+    Clear,
+    Load,      ///< (offset, pitch), scalars in the buffer's elements
+    Stream,    ///< as Load, for data that is not needed again soon
+    Store,     ///< as Load
+    Multiply,  ///< adds the product of the second square, as [row][step], and the third, as [step][column]
+  } kind;
+  std::array<int, 3> squares;
+  int buffer = 0;
+  DotWords elements = {};
+};
 /// GPU: a warp's matrix product of [16, 16] by [16, 8] 16-bit floats, added to float32 sums. Its operands are scalars:
 /// four of each of two rows, four of a column, and then four sums, whose new values are its lanes. Thread t has the
 /// rows t/4 and t/4 + 8, and the column t/4, each at the same quarter t%4 of the depth. Its sums are those of its rows
@@ -64,7 +84,8 @@ struct Mma {};
 /// GPU: lets the next kernel start, and waits for the last one to finish. It comes before any store. The kernel
 /// starts early only if what it loads before this cannot be changing.
 struct AwaitLaunch {};
-/// As in the graph, except that an integer Div or Rem never divides by 0, or a signed minimum by -1.
+/// As in the graph, except that an integer Div or Rem never divides by 0, or a signed minimum by -1. On the CPU a
+/// Bitcast may give other lanes.
 struct Apply {
   ScalarOp op;
 };
@@ -127,7 +148,7 @@ struct Instruction {
   std::variant<ins::Constant, ins::Size, ins::Coordinate, ins::Ramp, ins::Splat, ins::Shuffle, ins::Apply,
                ins::IndexMath, ins::Load, ins::Store, ins::Prefetch, ins::Variable, ins::Read, ins::Write, ins::Loop,
                ins::If, ins::End, ins::Check, ins::Barrier, ins::PeerLoad, ins::WarpExchange, ins::Lookup, ins::Mma,
-               ins::AwaitLaunch, ins::Pin>
+               ins::AwaitLaunch, ins::Pin, ins::DotWords, ins::Square>
       op;
   Type type = {};
   std::vector<Reg> operands = {};

@@ -11,6 +11,7 @@ constexpr size_t kMaxProducts = 3;
 constexpr int64_t kManyPositions = 256;
 constexpr int64_t kWholeVectors = 16;
 constexpr int64_t kShortStride = 4;
+constexpr int64_t kColumnsOfTask = 32;
 
 Access first_store(const Body& body) { return {body.stores[0].buffer, body.stores[0].offset, body.stores[0].axes}; }
 
@@ -39,7 +40,8 @@ std::optional<Gemm::Factor> factor_at(const Body& body, TermId value) {
   std::vector<bool> is_source(body.terms.size());
   is_source[value] = true;
   mark_operands(body, is_source);
-  Gemm::Factor factor{value, {.bytes = -1}, false};
+  const Term& term = body.terms[value];
+  Gemm::Factor factor{value, term.applies(ScalarOp::Cast) ? term.operands[0] : value, {.bytes = -1}};
   for (const Access& access : accesses(body)) {
     if (!access.is_store && is_source[access.id] && access.bytes > factor.load.bytes) factor.load = access;
   }
@@ -63,6 +65,14 @@ bool find_products(Gemm& gemm) {
   return true;
 }
 
+/// Whether the axis counts the elements of a 32-bit word, and the words run along a kept axis.
+bool fills_word(const Body& body, const Access& load, int axis) {
+  const int64_t steps = 4 / byte_size(body.buffers[load.buffer].dtype);
+  const auto has_words = [&](int kept) { return typical_stride(body, load, kept) == static_cast<double>(steps); };
+  return steps > 1 && body.axes[axis].extent == steps && hinted_stride(body, load, axis) == 1 &&
+         std::ranges::any_of(listed(load.axes & ~body.reduced_axes()), has_words);
+}
+
 /// The line is the longest run of axes along which no address jumps and no guard changes.
 void find_depth_axes(Gemm& gemm) {
   const Body& body = gemm.body;
@@ -76,7 +86,9 @@ void find_depth_axes(Gemm& gemm) {
   std::vector<int> run;
   for (const int axis : order) {
     const std::array pair{run.empty() ? axis : run.back(), axis};
-    const auto goes_on = [&](const Access& load) { return is_linear(body, load, pair); };
+    const auto goes_on = [&](const Access& load) {
+      return is_linear(body, load, pair) || fills_word(body, load, axis);
+    };
     if ((guarded & set_of(pair)) != 0 || !std::ranges::all_of(loads, goes_on)) run.clear();
     run.push_back(axis);
     if (gemm.count(run).hint() >= gemm.count(gemm.line).hint() || gemm.line.empty()) gemm.line = run;
@@ -94,8 +106,10 @@ void find_depth_axes(Gemm& gemm) {
                                body.axes[axis].extent.hint() >= 2 * gemm.count(gemm.line).hint();
         return own > 0 && (own < stride || (own <= kShortStride && is_longer));
       };
-      factor.runs_along_line =
-          stride > 0 && stride <= kShortStride && std::ranges::none_of(listed(factor.load.axes & ~depth), is_better);
+      if (gemm.line.size() > 1 && fills_word(body, factor.load, gemm.line.back()))
+        factor.word = body.axes[gemm.line.back()].extent.hint();
+      factor.runs_along_line = factor.word == 1 && stride > 0 && stride <= kShortStride &&
+                               std::ranges::none_of(listed(factor.load.axes & ~depth), is_better);
     }
   }
 }
@@ -140,7 +154,7 @@ bool find_totalled(Gemm& gemm) {
       return store.totals_columns() && axes_in(store.offset) == kept && store.axes == (kept | set_of(gemm.own[side])) &&
              !body.buffers[store.buffer].shares_memory;
     };
-    const bool has_tasks = gemm.count(listed(kept)).hint() >= body.target->cores * body.target->panel_elements;
+    const bool has_tasks = gemm.count(listed(kept)).hint() >= body.target->cores * kColumnsOfTask;
     if (gemm.reuses_both() && has_tasks && std::ranges::all_of(body.stores, totals_side)) gemm.totalled = side;
   }
   return gemm.totalled.has_value();
@@ -174,10 +188,16 @@ std::optional<int> Gemm::stencil_image() const {
   return {};
 }
 
-bool Gemm::is_plain(int side) const {
+DType Gemm::narrow_dtype(int side) const {
+  const auto dtype_of = [&](const Product& product) { return body.terms[product.factors[side].narrow].dtype; };
+  const DType first = dtype_of(products[0]);
+  return std::ranges::all_of(products, [&](const Product& each) { return dtype_of(each) == first; }) ? first : dtype();
+}
+
+bool Gemm::is_plain(int side, DType dtype) const {
   return std::ranges::all_of(products, [&](const Product& product) {
-    const Term& term = body.terms[product.factors[side].value];
-    return term.as<term::Load>() != nullptr && term.operands.empty();
+    const Term& term = body.terms[product.factors[side].narrow];
+    return term.as<term::Load>() != nullptr && term.operands.empty() && term.dtype == dtype;
   });
 }
 

@@ -17,8 +17,11 @@ namespace fusile {
 struct Gemm {
   struct Factor {
     TermId value;
-    Access load;           ///< the largest that it is made from
-    bool runs_along_line;  ///< in memory
+    TermId narrow;                 ///< what the value is a cast of, or else the value
+    Access load;                   ///< the largest that it is made from
+    bool runs_along_line = false;  ///< in memory
+    /// So many steps of the line lie side by side, and then come those of the next position, as in frozen weights.
+    int64_t word = 1;
   };
   struct Product {
     TermId sum;
@@ -46,8 +49,12 @@ struct Gemm {
   bool slides(int side) const;
   /// The factor that slides, if the other has no axes of its own.
   std::optional<int> stencil_image() const;
-  /// Whether the factor of each product is float32 in memory.
-  bool is_plain(int side) const;
+  /// The dtype of the sums.
+  DType dtype() const { return body.terms[products[0].sum].dtype; }
+  /// What the factor of every product has been widened from, or else the dtype of the sums.
+  DType narrow_dtype(int side) const;
+  /// Whether the factor of each product lies in memory, with this dtype.
+  bool is_plain(int side, DType dtype) const;
 };
 
 /// Nothing if the body has no matrix product, or does anything else along its depth.

@@ -8,6 +8,9 @@
 
 #include "runtime/cpu/kernel.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <bit>
@@ -157,6 +160,17 @@ int64_t first_task_of(int64_t share, int64_t shares, int64_t tasks) {
   return tasks * share / shares & -static_cast<int64_t>(step);
 }
 
-std::unique_ptr<Kernel> load(KernelImage image) { return std::make_unique<CpuKernel>(std::move(image)); }
+bool may_use_tiles() {
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  static const bool is_permitted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return is_permitted;
+}
+
+std::unique_ptr<Kernel> load(KernelImage image) {
+  // Another process may have compiled it.
+  may_use_tiles();
+  return std::make_unique<CpuKernel>(std::move(image));
+}
 
 }  // namespace fusile::cpu

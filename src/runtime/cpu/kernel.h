@@ -21,6 +21,9 @@ using EntryPoint = int32_t (*)(void* const* buffers, const int64_t* sizes, int64
 /// start on cache lines of such elements.
 int64_t first_task_of(int64_t share, int64_t shares, int64_t tasks);
 
+/// Asks Linux to save AMX's registers for this process, without which an instruction that uses them is fatal.
+bool may_use_tiles();
+
 std::unique_ptr<Kernel> load(KernelImage image);
 
 }  // namespace fusile::cpu

@@ -86,14 +86,18 @@ std::vector<Tensor> TestGroup::run(const Kernel& kernel, const std::vector<Tenso
   return outputs;
 }
 
-void TestGroup::expect_right(const Kernel& kernel, const std::vector<Tensor>& inputs, const Numbers& symbols) const {
+std::vector<reference::Values> TestGroup::expected(const std::vector<Tensor>& inputs, const Numbers& symbols) const {
   std::vector<ValueId> wanted;
   for (const Group::Output& output : group_.outputs) wanted.push_back(output.value);
-  const auto expected = reference::evaluate(group_.graph, wanted, inputs, symbols);
+  return reference::evaluate(group_.graph, wanted, inputs, symbols);
+}
+
+void TestGroup::expect_right(const Kernel& kernel, const std::vector<Tensor>& inputs, const Numbers& symbols) const {
+  const std::vector<reference::Values> values = expected(inputs, symbols);
   const std::vector<Tensor> outputs = run(kernel, inputs, symbols);
   for (size_t i = 0; i < outputs.size(); ++i) {
-    EXPECT_EQ(reference::mismatch(expected[i], outputs[i]), "")
-        << describe(group_.graph[wanted[i]]) << " with sizes " << join(symbols);
+    EXPECT_EQ(reference::mismatch(values[i], outputs[i]), "")
+        << describe(group_.graph[group_.outputs[i].value]) << " with sizes " << join(symbols);
   }
 }
 

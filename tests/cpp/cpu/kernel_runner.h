@@ -38,6 +38,7 @@ class TestGroup : public GraphBuilder {
   /// Ends the building. The outputs are contiguous.
   void store(const std::vector<ValueId>& outputs);
 
+  Bundle kernel() const { return {{{body_, 1, assumptions_}}}; }
   Schedule chosen() const;
   /// The heuristic's choice, and every sample.
   std::vector<Schedule> schedules() const;
@@ -46,6 +47,8 @@ class TestGroup : public GraphBuilder {
   std::vector<reference::Tensor> random_inputs(const reference::Numbers& symbols = {}) const;
   std::vector<reference::Tensor> run(const Kernel& kernel, const std::vector<reference::Tensor>& inputs,
                                      const reference::Numbers& symbols = {}, int threads = 3) const;
+  std::vector<reference::Values> expected(const std::vector<reference::Tensor>& inputs,
+                                          const reference::Numbers& symbols) const;
   /// Compares a kernel with the reference evaluator.
   void expect_right(const Kernel& kernel, const std::vector<reference::Tensor>& inputs,
                     const reference::Numbers& symbols = {}) const;
@@ -53,8 +56,6 @@ class TestGroup : public GraphBuilder {
   void expect_all_schedules_right(const std::vector<reference::Numbers>& symbol_sets = {{}}) const;
 
  private:
-  Bundle kernel() const { return {{{body_, 1, assumptions_}}}; }
-
   int arguments_ = 0;
   Group group_;
   Body body_;

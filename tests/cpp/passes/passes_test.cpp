@@ -79,11 +79,12 @@ output %2 in storage 0 strides [4, 1] at 0)";
 }
 
 TEST(Passes, ALibraryKeepsTheProductsThatItHasABetterInstructionFor) {
-  const std::string halves = std::regex_replace(kProduct, std::regex("f32"), "bf16");
-  EXPECT_TRUE(is_generated(halves, Matmul::Auto));
-  EXPECT_FALSE(is_generated(halves, Matmul::Auto, {.is_slow = true}, "+avx512f,+fma,+avx512bf16"));
-  EXPECT_FALSE(is_generated(halves, Matmul::Auto, {}, "+avx512f,+fma,+amx-bf16"));
-  EXPECT_TRUE(is_generated(kProduct, Matmul::Auto, {}, "+avx512f,+fma,+amx-bf16"));
+  const auto with = [](const char* dtype) { return std::regex_replace(kProduct, std::regex("f32"), dtype); };
+  const char* features = "+avx512f,+fma,+amx-bf16,+amx-fp16";
+  EXPECT_TRUE(is_generated(with("f16"), Matmul::Auto));
+  EXPECT_FALSE(is_generated(with("f16"), Matmul::Auto, {.is_slow = true}, features));
+  EXPECT_TRUE(is_generated(with("bf16"), Matmul::Auto, {}, features));
+  EXPECT_TRUE(is_generated(kProduct, Matmul::Auto, {}, features));
 }
 
 TEST(Passes, RowsArePaddedOnlyForALibraryThatNeedsIt) {

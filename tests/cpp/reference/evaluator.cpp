@@ -222,7 +222,14 @@ struct NodeEvaluator {
     const auto cast = [](const Element& x, DType from, DType to) {
       return from == to ? x : apply(ScalarOp::Cast, std::array{x}, from, to);
     };
-    const auto is_finite = [](const Element& x) { return std::isfinite(std::get<double>(x.value)); };
+    const auto is_finite = [](const Element& x) {
+      return !std::holds_alternative<double>(x.value) || std::isfinite(std::get<double>(x.value));
+    };
+    // The instructions for bfloat16 take subnormal factors and sums for zero, in eager too.
+    const auto may_be_flushed = [&](const Element& x) {
+      return node.dtype == DType::BFloat16 && std::get<double>(x.value) != 0 &&
+             std::abs(std::get<double>(x.value)) < 0x1p-100;
+    };
     return tabulate([&](const Numbers& index) {
       std::vector<Element> products;
       for (auto factors : how.window ? of_window(*how.window, index) : of_matrices(index)) {
@@ -230,6 +237,8 @@ struct NodeEvaluator {
         products.push_back(apply(ScalarOp::Mul, factors, wide, wide));
         // FMA does not round a product, which so need not overflow.
         if (!is_finite(products.back()) && std::ranges::all_of(factors, is_finite)) return unspecified(node.dtype);
+        if (may_be_flushed(products.back()) || std::ranges::any_of(factors, may_be_flushed))
+          return unspecified(node.dtype);
       }
       return cast(reduce(ScalarOp::Add, products, wide), wide, node.dtype);
     });

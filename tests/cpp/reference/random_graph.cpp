@@ -253,15 +253,18 @@ ValueId Generator::convolved(ValueId image) {
 }
 
 ValueId Generator::multiplied(ValueId value) {
-  if (!is_float(dtype(value))) value = builder_.cast(value, DType::Float32);
-  if (sizes(value).size() > 2 && sizes(value).size() < 6 && dice_.one_in(2)) return convolved(value);
+  const bool has_bytes = is_integer(dtype(value)) && device_ == kHost;
+  if (!is_float(dtype(value)))
+    value = builder_.cast(value, has_bytes ? dice_.pick({DType::Int8, DType::UInt8}) : DType::Float32);
+  if (!has_bytes && sizes(value).size() > 2 && sizes(value).size() < 6 && dice_.one_in(2)) return convolved(value);
   if (sizes(value).size() == 1) value = builder_.reshape(value, {1, sizes(value)[0]});
   Shape result = sizes(value);
   Shape right = result;
   right[right.size() - 2] = result.back();
   right.back() = result.back() = any_size(4 * room(value));
-  const ValueId other = partner(right, dtype(value));
-  return builder_.add({op::Dot{}, dtype(value), device_, result, {value, other}});
+  const DType wide = has_bytes ? DType::Int32 : dtype(value);
+  const ValueId other = builder_.cast(partner(right, has_bytes ? DType::Int8 : wide), wide);
+  return builder_.add({op::Dot{}, wide, device_, result, {builder_.cast(value, wide), other}});
 }
 
 }  // namespace fusile::reference

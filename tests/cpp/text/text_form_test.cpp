@@ -118,7 +118,7 @@ TEST(TextForm, WhatIsPastALimitIsRefused) {
   const std::string start = "fusile-graph 1\nsize s0 in [0, 9] like 1\nsize s1 in [0, 9] like 1\nrequire ";
   std::string power = "1";
   for (int i = 0; i < 60; ++i) power += "*(s0 + s1 + 1)";
-  EXPECT_THAT([&] { reprinted(start + power); }, ThrowsMessage<Error>(HasSubstr("more than 1024 parts")));
+  EXPECT_THAT([&] { reprinted(start + power); }, ThrowsMessage<Error>(HasSubstr("16384 parts")));
   EXPECT_THAT([&] { reprinted(start + std::string(100'000, '(')); },
               ThrowsMessage<Error>(HasSubstr("more than 64 deep")));
   EXPECT_THAT([] { reprinted(std::string(kMaxTextBytes + 1, '\n')); },

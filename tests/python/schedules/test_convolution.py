@@ -49,14 +49,16 @@ def test_any_window_and_schedule_give_the_exact_result(seed, kind):
     assert library_calls(graphs[0]) == []
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("seed", range(8))
-def test_frozen_filters_are_packed_once_and_again_when_they_change(seed):
-    fn, (image, filters, bias) = random_convolution(random.Random(100 + seed))
+def test_frozen_filters_are_packed_once_and_again_when_they_change(seed, dtype):
+    fn, arguments = random_convolution(random.Random(100 + seed))
+    image, filters, bias = (each.to(dtype) for each in arguments)
     filters = nn.Parameter(filters)
     compiled = compile_whole(lambda image: fn(image, filters, bias), options={**GENERATED, "freeze": True})
     with torch.no_grad():
         for _ in range(2):
-            assert torch.equal(compiled(image), fn(image, filters, bias))
+            assert torch.equal(compiled(image), fn(image.float(), filters.float(), bias.float()).to(dtype))
             filters.sub_(1)
 
 

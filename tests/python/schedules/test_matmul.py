@@ -114,14 +114,14 @@ def test_many_rows_expand_a_quantised_weight_a_block_at_a_time(dtype):
     assert schedules_of(fn, x, packed, scale, options=GENERATED) == ["matmul"]
 
 
-@pytest.mark.parametrize("features", [9, 64, 100, 200])
+@pytest.mark.parametrize(("depth", "features"), [(70, 9), (128, 64), (71, 100), (64, 200)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_frozen_weight_is_packed_again_when_it_changes(dtype, features):
-    layer, x = torch.nn.Linear(70, features).to(dtype), integers(50, 70).to(dtype)
+def test_a_frozen_weight_is_packed_again_when_it_changes(dtype, depth, features):
+    layer, x = torch.nn.Linear(depth, features).to(dtype), integers(50, depth).to(dtype)
     compiled = compile_whole(layer, options={**GENERATED, "freeze": True})
     with torch.no_grad():
         for _ in range(2):
-            layer.weight.copy_(integers(features, 70))
+            layer.weight.copy_(integers(features, depth))
             layer.bias.copy_(integers(features))
             assert torch.equal(compiled(x), layer(x))
 

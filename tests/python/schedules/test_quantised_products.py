@@ -19,7 +19,7 @@ def no_gradients():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_pytorchs_int8_product_is_generated_for_few_rows(dtype, device):
+def test_pytorchs_int8_product_is_generated(dtype, device):
     def fn(x, weight, scales):
         return torch._weight_int8pack_mm(x, weight, scales)
 
@@ -28,8 +28,13 @@ def test_pytorchs_int8_product_is_generated_for_few_rows(dtype, device):
     few = x[:3], weight, scales
     assert_as_accurate_as_eager(compile_whole(fn)(*few), fn(*few), few[0].double() @ weight.double().T * scales)
     assert schedules_of(fn, *few) == ["gemv"]
-    for report in (fusile.explain(fn, x, weight, scales), fusile.explain(fn, *few, options={"matmul": "aten"})):
-        assert (report.kernels, report.fallbacks) == ([], ["aten._weight_int8pack_mm.default"])
+    report = fusile.explain(fn, *few, options={"matmul": "aten"})
+    assert (report.kernels, report.fallbacks) == ([], ["aten._weight_int8pack_mm.default"])
+
+    many = x, weight, scales
+    assert_as_accurate_as_eager(compile_whole(fn)(*many), fn(*many), x.double() @ weight.double().T * scales)
+    kernels = fusile.explain(fn, *many, options=GENERATED).kernels
+    assert [kernel.schedule for kernel in kernels] == (["matmul"] if device == "cpu" else [])
 
 
 def int4_weight(features, depth, group, dtype, device):
@@ -88,6 +93,20 @@ def test_several_rows_of_bytes_are_generated_on_request(device):
     assert torch.equal(compile_whole(int_mm, options=GENERATED)(x, weight.T), int_mm(x, weight.T))
     assert schedules_of(int_mm, x, weight.T, options=GENERATED) == ["gemv"]
     assert fusile.explain(int_mm, x, weight.T).fallbacks == ["aten._int_mm.default"]
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("sizes", [(64, 256, 128), (101, 333, 70)])
+def test_many_rows_are_quantised_multiplied_and_scaled_in_two_kernels(sizes, is_frozen):
+    rows, depth, features = sizes
+    weight = torch.nn.Parameter(torch.randint(-128, 128, (features, depth), dtype=torch.int8), requires_grad=False)
+
+    def fn(x):
+        return torch._int_mm((x * 50).round().clamp(-128, 127).to(torch.int8), weight.T) * 0.5
+
+    x, options = torch.randn(rows, depth), {"freeze": is_frozen}
+    assert torch.equal(compile_whole(fn, options=options)(x), fn(x))
+    assert schedules_of(fn, x, options=options) == ["pointwise", "matmul"]
 
 
 def check_float8_product(scales, bias, dtype):

@@ -89,6 +89,10 @@ IrValue IrWriter::cast(std::string_view opcode, const IrValue& value, std::strin
   return define(type, text(opcode, ' ', value, " to ", type));
 }
 
+IrValue IrWriter::bitcast(const IrValue& value, const IrType& type) {
+  return define(type, text("bitcast ", value, " to ", type));
+}
+
 IrValue IrWriter::extract(const IrValue& vector, int lane) {
   if (vector.type.lanes == 1) return vector;
   return define({vector.type.element}, text("extractelement ", vector, ", i32 ", lane));

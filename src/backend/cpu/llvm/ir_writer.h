@@ -53,6 +53,7 @@ class IrWriter {
   IrValue compare(std::string_view predicate, const IrValue& left, const IrValue& right);
   IrValue select(const IrValue& condition, const IrValue& if_true, const IrValue& if_false);
   IrValue cast(std::string_view opcode, const IrValue& value, std::string element);
+  IrValue bitcast(const IrValue& value, const IrType& type);
   IrValue extract(const IrValue& vector, int lane);
   IrValue insert(const IrValue& vector, const IrValue& value, int lane);
   IrValue splat(const IrValue& scalar, int lanes);

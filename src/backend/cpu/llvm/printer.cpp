@@ -4,6 +4,8 @@
 #include <numeric>
 #include <optional>
 
+#include "backend/cpu/llvm/ir_atoms.h"
+#include "backend/cpu/llvm/ir_masks.h"
 #include "backend/cpu/llvm/ir_operations.h"
 #include "support/error.h"
 
@@ -40,6 +42,7 @@ class Printer {
     parameters.emplace_back(kOtherParameters);
     ir_.line(text("define internal i32 @", name, ".work(", join(parameters), ") nounwind {"));
     allocate_locals();
+    if (has_squares_) configure_squares(ir_);
     for (reg_ = 0; reg_ < std::ssize(values_); ++reg_) {
       values_[reg_] = std::visit([&](const auto& op) { return write(op); }, instruction().op);
     }
@@ -82,6 +85,7 @@ class Printer {
   /// Stack slots come first, where LLVM turns them into registers.
   void allocate_locals() {
     ir_.statement("%spare = alloca i64, align 64");
+    allocate_lanes(ir_);
     for (int id = parameter_count_; id < std::ssize(code_.buffers); ++id) {
       const Code::Buffer& local = code_.buffers[id];
       ir_.statement(
@@ -94,6 +98,12 @@ class Printer {
         ir_.statement(text(slot(reg_, type).name, " = alloca ", type));
       }
       if (const auto* store = std::get_if<ins::Store>(&op)) streams_ |= store->streaming;
+      const bool is_pure = std::holds_alternative<ins::Apply>(op) || std::holds_alternative<ins::IndexMath>(op) ||
+                           std::holds_alternative<ins::Splat>(op) || std::holds_alternative<ins::Shuffle>(op);
+      is_constant_.push_back(
+          std::holds_alternative<ins::Constant>(op) || std::holds_alternative<ins::Ramp>(op) ||
+          (is_pure && std::ranges::all_of(instruction().operands, [&](Reg reg) { return is_constant_[reg]; })));
+      has_squares_ |= std::holds_alternative<ins::Square>(op);
     }
   }
   static IrValue slot(Reg reg, const IrType& type) { return {pointer_to(type), text("%slot", reg)}; }
@@ -107,6 +117,7 @@ class Printer {
 
   void leave(Fault fault) {
     if (streams_) ir_.statement("fence seq_cst");
+    if (has_squares_) release_squares(ir_);
     ir_.statement(text("ret i32 ", static_cast<int>(fault)));
   }
 
@@ -159,10 +170,22 @@ class Printer {
                       text("call ", result_type(), R"( asm sideeffect "", "=v,0"()", operand(0), ") nounwind"));
   }
 
+  IrValue write(const ins::DotWords& dot) { return write_dot_words(ir_, dot, operand(0), operand(1), operand(2)); }
+
+  IrValue write(const ins::Square& square) {
+    std::vector<IrValue> memory;
+    if (!instruction().operands.empty()) {
+      memory = {ir_.cast("bitcast", element_pointer(square.buffer, instruction().operands[0]), "i8*"),
+                ir_.binary("mul", ir_.cast("sext", operand(1), "i64"), byte_size(code_.buffers[square.buffer].dtype))};
+    }
+    write_square(ir_, square, memory);
+    return {};
+  }
+
   IrValue write(const ins::Apply& apply) {
     const DType dtype = operand_type(0).dtype;
     if (apply.op == ScalarOp::Cast) return write_cast(ir_, processor_, operand(0), dtype, instruction().type.dtype);
-    if (apply.op == ScalarOp::Bitcast) return ir_.cast("bitcast", operand(0), result_type().element);
+    if (apply.op == ScalarOp::Bitcast) return ir_.bitcast(operand(0), result_type());
     std::vector<IrValue> operands;
     for (const Reg reg : instruction().operands) operands.push_back(values_[reg]);
     return write_operation(ir_, apply.op, dtype, operands);
@@ -211,6 +234,12 @@ class Printer {
                       text("getelementptr ", element_of(id), ", ", base, ", ", step));
   }
 
+  /// Of a load or a store of consecutive elements.
+  bool has_variable_mask(const Address& at, const IrType& type) const {
+    return at.mask && !at.scattered && type.lanes > 1 && type.lanes <= kMaxMaskedLanes &&
+           !is_constant_[instruction().operands.back()];
+  }
+
   /// A masked scalar goes to a spare stack slot when its mask is false, and so needs no branch.
   IrValue pointer_or_spare(const Address& at) {
     if (!at.mask) return at.pointer;
@@ -221,9 +250,14 @@ class Printer {
   IrValue write(const ins::Load& load) {
     const IrType type = memory_type(instruction().type);
     const IrValue zero{type, "zeroinitializer"};
-    const Address at = address(load.buffer, load.alignment, type, 0);
+    Address at = address(load.buffer, load.alignment, type, 0);
+    const int bytes = byte_size(instruction().type.dtype);
     IrValue value;
-    if (at.mask && type.lanes > 1) {
+    if (has_variable_mask(at, type) && !has_masked_moves(processor_, bytes)) {
+      value = load_by_lanes(ir_, type, at.pointer, *at.mask, reg_);
+    } else if (at.mask && type.lanes > 1) {
+      if (has_variable_mask(at, type) && type.lanes * bytes > 4 * processor_.lanes())
+        at.mask = opaque_mask(ir_, *at.mask);
       value = ir_.call(type, text("llvm.masked.", at.scattered ? "gather." : "load.", at.overload),
                        {at.pointer, at.alignment, *at.mask, zero});
     } else {
@@ -236,6 +270,10 @@ class Printer {
   IrValue write(const ins::Store& store) {
     const IrValue value = ir_.cast("zext", operand(0), element_of(store.buffer).element);
     const Address at = address(store.buffer, store.alignment, value.type, 1);
+    if (has_variable_mask(at, value.type) && !has_masked_moves(processor_, byte_size(operand_type(0).dtype))) {
+      store_by_lanes(ir_, value, at.pointer, *at.mask, reg_);
+      return {};
+    }
     if (at.mask && value.type.lanes > 1) {
       return ir_.call({"void"}, text("llvm.masked.", at.scattered ? "scatter." : "store.", at.overload),
                       {value, at.pointer, at.alignment, *at.mask});
@@ -306,7 +344,7 @@ class Printer {
 
   IrValue write(const ins::Check& check) {
     const IrType bits{text('i', operand(0).type.lanes)};
-    const IrValue passed = ir_.define(bits, text("bitcast ", operand(0), " to ", bits));
+    const IrValue passed = ir_.bitcast(operand(0), bits);
     enter_if(ir_.compare("icmp ne", passed, literal(bits, -1)));
     for (int k = 1; k < std::ssize(instruction().operands); ++k) {
       const IrValue detail = ir_.define({"i64*"}, text("getelementptr i64, i64* %details, i64 ", k - 1));
@@ -323,10 +361,12 @@ class Printer {
   const CpuInfo& processor_;
   IrWriter& ir_;
   std::vector<IrValue> values_;
-  int parameter_count_;  ///< of the buffers; the others are on the stack
-  Reg reg_ = 0;          ///< the instruction being printed
+  std::vector<bool> is_constant_;  ///< by register: LLVM will fold it
+  int parameter_count_;            ///< of the buffers; the others are on the stack
+  Reg reg_ = 0;                    ///< the instruction being printed
   std::vector<Reg> open_blocks_;
   bool streams_ = false;
+  bool has_squares_ = false;
 };
 
 }  // namespace

@@ -92,8 +92,13 @@ void vary_gemv(const Bundle& /*kernel*/, const Schedule& /*schedule*/, const Cpu
 
 void vary_matmul(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
   vary_grain(kernel, schedule, cpu, neighbours);
-  neighbours.add(
-      encode(matmul_packing(find_gemm(kernel.body()).value(), cpu, decode<Matmul>(schedule).packed == 0 ? 1 : 0)));
+  const Gemm gemm = find_gemm(kernel.body()).value();
+  const auto how = decode<Matmul>(schedule);
+  neighbours.add(encode(matmul_with(gemm, cpu, how.atom, how.packed == 0 ? 1 : 0)));
+  for (int64_t atom = 0; atom < std::ssize(kAtoms); ++atom) {
+    if (atom != how.atom && cpu.runs(kAtoms[atom]) && suits(kAtoms[atom], gemm))
+      neighbours.add(encode(matmul_with(gemm, cpu, atom, static_cast<int>(how.packed))));
+  }
   for (const int64_t packer : {Matmul::kPackedByTask, Matmul::kPackedOnce}) neighbours.set("shared", packer);
   neighbours.toggle("prefetch");
   neighbours.scale("rows", 2, 24, 288);

@@ -5,16 +5,13 @@
 
 namespace fusile::cpu {
 
-/// The steps of the line that a tile takes in one trip of its loop.
-constexpr int kUnroll = 4;
-
-/// Some axes as one, cut into blocks.
+/// Some axes as one, cut into blocks. The depth has at least one, since a sum of nothing must be stored too.
 struct Dimension {
-  Dimension(const Body& body, std::vector<int> its_axes, int64_t its_block)
+  Dimension(std::vector<int> its_axes, Expr its_extent, int64_t its_block, int64_t fewest = 0)
       : axes(std::move(its_axes)),
-        extent(element_count(extents(body, axes))),
+        extent(std::move(its_extent)),
         block(its_block),
-        blocks(ceil_div(extent, block)) {}
+        blocks(max(ceil_div(extent, block), fewest)) {}
 
   std::vector<int> axes;
   Expr extent;
@@ -28,7 +25,8 @@ struct Span {
       : dimension(&whole),
         number(its_number),
         first(number * whole.block),
-        used(exact_div(whole.extent, whole.block) ? whole.block : min(whole.block, whole.extent - first)) {}
+        used(exact_div(whole.extent, whole.block) == whole.blocks ? whole.block
+                                                                  : min(whole.block, whole.extent - first)) {}
 
   const std::vector<int>& axes() const { return dimension->axes; }
   int64_t block() const { return dimension->block; }
@@ -56,7 +54,16 @@ struct Block {
 
 /// A product's knobs, as the sizes of its blocks.
 struct Blocking {
-  Blocking(const Gemm& its_gemm, const Matmul& its_knobs);
+  Blocking(const Gemm& its_gemm, const Matmul& its_knobs, const CpuInfo& cpu);
+
+  /// Consecutive tasks share the larger factor, which then comes from memory once, and to one thread.
+  bool has_rows_outside() const {
+    return !gemm.totalled && gemm.factor(of_rows).load.bytes > gemm.factor(of_columns).load.bytes;
+  }
+  /// The blocks, in the order of the tasks.
+  Shape grid() const;
+  /// The rows and the columns at a place in the grid.
+  std::pair<Span, Span> spans_at(const Shape& place) const;
 
   /// All groups of a piece of the line come before the next piece, as the taps of a filter lie together.
   Depth depth(const Expr& number) const {
@@ -72,20 +79,26 @@ struct Blocking {
   /// The sums of a block have whole vectors of rows, so that they can be transposed.
   int64_t sum_elements() const { return round_up(rows.block, lanes) * columns.block; }
 
+  /// The steps of the line that a tile takes in one trip of its loop.
+  int64_t trip() const { return atom.has_tiles ? kSquare : 4; }
+  DType word_dtype() const { return atom.elements() == 1 ? gemm.dtype() : DType::Int32; }
+
   const Gemm& gemm;
   const Matmul& how;
-  int of_columns;  ///< which factor
+  const Atom& atom;
+  bool has_instruction;  ///< or else the atom takes its plain lowering
+  int of_columns;        ///< which factor
   int of_rows;
   int lanes;
   int64_t width;  ///< of a tile, and of a panel
   Dimension rows;
   Dimension columns;
-  Dimension line;
+  Dimension line;  ///< in words, the last of which are filled with zeros
   Dimension groups;
 };
 
-inline int local_floats(CodeBuilder& code, int64_t elements) {
-  return code.allocate(Code::Buffer::Space::Local, DType::Float32, elements);
+inline int local(CodeBuilder& code, DType dtype, int64_t elements) {
+  return code.allocate(Code::Buffer::Space::Local, dtype, elements);
 }
 
 }  // namespace fusile::cpu

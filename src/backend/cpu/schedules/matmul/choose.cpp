@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <numeric>
-
 #include <limits>
+#include <numeric>
 #include <tuple>
+
 #include "backend/cpu/schedules/choose.h"
 #include "backend/cpu/schedules/matmul/packing.h"
 
@@ -26,6 +26,8 @@ constexpr int64_t kMaxColumns = 256;
 constexpr double kCostOfCopying = 8;
 constexpr double kCostOfTransposing = 24;
 constexpr double kCostOfGathering = 64;
+/// Of a multiplication and an addition of int32, beside FMA.
+constexpr double kCostOfIntegers = 3;
 /// The products that are worth a thread.
 constexpr int64_t kGrain = 1 << 17;
 
@@ -37,39 +39,55 @@ int64_t typical_count(const Gemm& gemm, std::span<const int> axes) {
 }
 
 /// The width of the panels that a factor lies in already, as frozen weights do, or else 0.
-int64_t panel_width(const Gemm& gemm, int side, const CpuInfo& cpu) {
-  const Access& load = gemm.factor(side).load;
-  const int64_t width = hinted_stride(gemm.body, load, gemm.line.back());
-  const bool is_narrow = width % cpu.lanes() == 0 && width <= gemm.body.target->panel_elements;
-  return is_narrow && typical_stride(gemm.body, load, gemm.own[side].back()) == 1 ? width : 0;
+int64_t panel_width(const Gemm& gemm, const Atom& atom, int side, const CpuInfo& cpu) {
+  const Gemm::Factor& factor = gemm.factor(side);
+  const int64_t width = hinted_stride(gemm.body, factor.load, gemm.line.end()[factor.word > 1 ? -2 : -1]) / factor.word;
+  const bool is_narrow = width % cpu.lanes(atom) == 0 && width / cpu.lanes(atom) <= cpu.panel_vectors(atom);
+  const bool is_dense =
+      typical_stride(gemm.body, factor.load, gemm.own[side].back()) == static_cast<double>(factor.word);
+  return is_narrow && is_dense && factor.word == atom.elements() ? width : 0;
 }
 
-/// What bringing one element of a factor into a block costs, in products.
-double cost_of_packing(const Gemm& gemm, int side, const CpuInfo& cpu, bool as_rows) {
+/// The steps of the line, in words.
+int64_t typical_line(const Gemm& gemm, const Atom& atom) {
+  return round_up(divide_up(typical_count(gemm, gemm.line), atom.elements()), atom.has_tiles ? kSquare : 1);
+}
+
+/// How many times as fast as FMA the atom takes a step.
+double speed_of(const Atom& atom) { return static_cast<double>(atom.rate) / atom.elements(); }
+
+/// What bringing one word of a factor into a block costs, in products of words.
+double cost_of_packing(const Gemm& gemm, const Atom& atom, int side, const CpuInfo& cpu, bool as_rows) {
   const Gemm::Factor& factor = gemm.factor(side);
   const std::vector<int>& axes = gemm.own[side];
-  if (as_rows ? can_read_in_place(gemm, side) : panel_width(gemm, side, cpu) > 0) return 0;
-  const int lanes = cpu.lanes();
+  if (as_rows ? has_rows_in_place(gemm, atom, side) : panel_width(gemm, atom, side, cpu) > 0) return 0;
+  const int lanes = cpu.lanes(atom);
   if (factor.runs_along_line) {
-    const auto line = static_cast<double>(typical_count(gemm, gemm.line));
-    return (as_rows ? kCostOfCopying : kCostOfTransposing) * std::max(1.0, 2 * lanes / line);
+    const auto line = static_cast<double>(typical_line(gemm, atom));
+    return speed_of(atom) * (as_rows ? kCostOfCopying : kCostOfTransposing) * std::max(1.0, 2 * lanes / line);
   }
   const double stride = typical_stride(gemm.body, factor.load, axes.back());
   const bool is_regular =
       is_linear(gemm.body, factor.load, axes) || exact_div(gemm.body.axes[axes.back()].extent, lanes);
-  return is_regular && stride <= 4 ? kCostOfCopying * stride : kCostOfGathering;
+  return atom.rate * (is_regular && stride <= 4 ? kCostOfCopying * stride : kCostOfGathering) +
+         (as_rows && atom.has_tiles ? speed_of(atom) * kCostOfTransposing : 0);
 }
 
-/// The time with that factor for the columns, over that of the products alone.
-double relative_time(const Gemm& gemm, int side, const CpuInfo& cpu) {
+/// The time with that atom, and that factor for the columns, over that of the products alone with FMA.
+double relative_time(const Gemm& gemm, const Atom& atom, int side, const CpuInfo& cpu) {
   const auto count = [&](std::span<const int> axes) { return static_cast<double>(typical_count(gemm, axes)); };
-  const double columns = count(gemm.own[side]);
-  const double busy_lanes = columns / static_cast<double>(round_up(typical_count(gemm, gemm.own[side]), cpu.lanes()));
-  const double of_columns = cost_of_packing(gemm, side, cpu, false) / count(gemm.own[1 - side]);
-  const double of_rows = cost_of_packing(gemm, 1 - side, cpu, true) / std::min<double>(columns, kMaxColumns);
+  const auto idleness = [&](int of, int64_t unit) {
+    return static_cast<double>(round_up(typical_count(gemm, gemm.own[of]), unit)) / count(gemm.own[of]);
+  };
+  const auto line = static_cast<double>(typical_line(gemm, atom));
+  const double products = idleness(side, cpu.lanes(atom)) * idleness(1 - side, atom.has_tiles ? kSquare : 1);
+  const double of_columns = cost_of_packing(gemm, atom, side, cpu, false) / count(gemm.own[1 - side]);
+  const double of_rows =
+      cost_of_packing(gemm, atom, 1 - side, cpu, true) / std::min<double>(count(gemm.own[side]), kMaxColumns);
   const double of_results =
       side == gemm.inner_factor() ? 0 : kCostOfTransposing / count(gemm.line) / count(gemm.groups);
-  return 1 / busy_lanes + of_columns + of_rows + of_results;
+  const double of_step = line / count(gemm.line) / speed_of(atom) * cpu.lanes() / cpu.lanes(atom);
+  return of_step * (products + of_columns + of_rows) + of_results;
 }
 
 /// The most rows in a tile, such that the last tile wastes little.
@@ -123,42 +141,63 @@ bool is_matmul(const Bundle& kernel) {
   return gemm && gemm->reuses_both();
 }
 
+bool suits(const Atom& atom, const Gemm& gemm) {
+  if (atom.elements() == 1) return true;
+  if (gemm.dtype() != math_dtype(atom.product)) return false;
+  const auto count = [&](DType dtype) {
+    return std::ranges::count(std::array{gemm.narrow_dtype(0), gemm.narrow_dtype(1)}, dtype);
+  };
+  if (atom.product == DType::BFloat16) return count(DType::BFloat16) == 2;
+  const bool needs_sign = atom.element == DType::Int8 && !atom.has_tiles;
+  return count(DType::Int8) + count(DType::UInt8) == 2 && (!needs_sign || count(DType::Int8) > 0);
+}
+
 Offer choose_matmul(const Bundle& kernel, const CpuInfo& cpu) {
   const Gemm gemm = find_gemm(kernel.body()).value();
   const int inner = gemm.inner_factor();
-  return encode(matmul_packing(
-      gemm, cpu,
-      gemm.totalled || relative_time(gemm, inner, cpu) <= relative_time(gemm, 1 - inner, cpu) ? inner : 1 - inner));
+  std::tuple<double, int64_t, int> best{std::numeric_limits<double>::infinity(), 0, inner};
+  for (int64_t number = 0; number < std::ssize(kAtoms); ++number) {
+    const Atom& atom = kAtoms[number];
+    if (number > 0 && !(cpu.runs(atom) && suits(atom, gemm))) continue;
+    for (const int side : {inner, 1 - inner}) {
+      const double time =
+          relative_time(gemm, atom, side, cpu) * (number == 0 && !is_float(gemm.dtype()) ? kCostOfIntegers : 1);
+      if (time < std::get<0>(best) && (side == inner || !gemm.totalled)) best = {time, number, side};
+    }
+  }
+  return encode(matmul_with(gemm, cpu, std::get<1>(best), std::get<2>(best)));
 }
 
-Matmul matmul_packing(const Gemm& gemm, const CpuInfo& cpu, int packed) {
+Matmul matmul_with(const Gemm& gemm, const CpuInfo& cpu, int64_t number, int packed) {
   const TargetInfo& target = *gemm.body.target;
-  const int lanes = cpu.lanes();
+  const Atom& atom = kAtoms.at(number);
+  const int lanes = cpu.lanes(atom);
   const Gemm::Factor& of_rows = gemm.factor(1 - packed);
   const Gemm::Factor& of_columns = gemm.factor(packed);
   const int64_t rows = typical_count(gemm, gemm.own[1 - packed]);
   const int64_t columns = typical_count(gemm, gemm.own[packed]);
-  const int64_t depth = typical_count(gemm, gemm.line) * typical_count(gemm, gemm.groups);
-  const int64_t given_width = panel_width(gemm, packed, cpu);
+  const int64_t depth = typical_line(gemm, atom) * typical_count(gemm, gemm.groups);
+  const int64_t given_width = panel_width(gemm, atom, packed, cpu);
 
-  Matmul how{.packed = packed, .lanes = lanes, .grain = kGrain};
-  how.vectors = (given_width > 0 ? given_width : target.panel_for(columns)) / lanes;
+  Matmul how{.packed = packed, .lanes = lanes, .grain = kGrain * atom.rate, .atom = number};
+  how.vectors = given_width > 0 ? given_width / lanes : even_part(divide_up(columns, lanes), cpu.panel_vectors(atom));
   // Three quarters of the registers hold sums, and the rest the operands.
-  how.height = height_for(rows, cpu.vector_registers() * 3 / 4 / how.vectors);
+  const int64_t most_rows = cpu.vector_registers() * 3 / 4 / how.vectors - (biases_rows(gemm, atom) ? 1 : 0);
+  how.height = atom.has_tiles ? (rows > kSquare ? 2 : 1) * kSquare : height_for(rows, most_rows);
   const auto block = [&](int64_t packer, const Limits& limits, const TaskCost& cost) {
     how.shared = packer;
     how.depth = even_part(depth, limits.depth);
     choose_block(how, gemm, cpu, cost, limits.rows);
   };
   const double of_row = 3 * kCostOfCopying;
-  if (given_width > 0 && gemm.is_plain(packed)) {
+  if (given_width > 0 && has_columns_in_place(gemm, atom, packed)) {
     // Narrow blocks read each panel from start to end.
     block(Matmul::kInPlace, kFromPanels,
-          {can_read_in_place(gemm, 1 - packed) && rows <= 2 * kFromPanels.rows ? 0 : of_row, kCostOfCopying});
+          {has_rows_in_place(gemm, atom, 1 - packed) && rows <= 2 * kFromPanels.rows ? 0 : of_row, kCostOfCopying});
   } else {
     const bool is_strided = !of_columns.runs_along_line && given_width == 0;
     block(Matmul::kPackedByTask, is_strided ? kByTaskAcross : kByTask,
-          {of_row, kCostOfCopying + cost_of_packing(gemm, packed, cpu, false)});
+          {of_row, kCostOfCopying + cost_of_packing(gemm, atom, packed, cpu, false) / speed_of(atom)});
     // More would go out to memory between being packed and being used.
     const auto bytes =
         static_cast<double>(typical_count(gemm, gemm.outer) * columns * depth * byte_size(DType::Float32));

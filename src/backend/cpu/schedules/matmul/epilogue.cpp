@@ -12,8 +12,7 @@ Epilogue::Epilogue(CodeBuilder& code, const Blocking& blocking)
   if (!blocking.gemm.totalled) return;
   for (const Body::Store& store : body_.stores) {
     const auto cleared = [&] {
-      const int buffer =
-          code.allocate(Code::Buffer::Space::Local, body_.buffers[store.buffer].dtype, blocking.columns.block);
+      const int buffer = local(code, body_.buffers[store.buffer].dtype, blocking.columns.block);
       clear(store, buffer);
       return buffer;
     };
@@ -72,7 +71,7 @@ void Epilogue::finish_block(const Block& block, std::vector<int> sums) {
   const int64_t pitch = round_up(block.rows.block(), blocking_.lanes);
   const Matrices matrix{1, pitch, block.columns.block(), 1, 1, block.rows.used, block.columns.used};
   for (int& buffer : sums) {
-    const int transposed = local_floats(code_, matrix.buffer_elements(blocking_.lanes));
+    const int transposed = local(code_, blocking_.gemm.dtype(), matrix.buffer_elements(blocking_.lanes));
     const auto read = [&](const Expr& /*matrix*/, const Expr& row, const Expr& columns) {
       return code_.load(buffer, row * block.columns.block() + columns);
     };

@@ -17,7 +17,7 @@ namespace fusile::cpu {
 ///                                       from filters that are in panels already
 ///
 /// A task sums a block of rows by columns over the whole depth, and then computes the rest of the body on it. The order
-/// of each sum depends on `depth` alone. See blocking.h, packing.h and epilogue.h.
+/// of each sum depends on `depth` alone. See blocking.h, packing.h, micro_kernel.h and epilogue.h.
 struct Matmul {
   static constexpr std::string_view kind = "matmul";
   /// What packs the columns: each task for itself, a first launch for all tasks, or nothing.
@@ -30,13 +30,14 @@ struct Matmul {
   int64_t lanes;
   int64_t vectors;
   int64_t height;
-  /// A block, which is rounded up to whole tiles.
+  /// A block, which is rounded up to whole tiles. Its depth is in words.
   int64_t rows;
   int64_t columns;
   int64_t depth;
   int64_t shared;    ///< one of the three above
   int64_t prefetch;  ///< 1 if a block's tiles fetch the next block
   int64_t grain;
+  int64_t atom = 0;  ///< in kAtoms
 
   void each_knob(auto visit) {
     visit("packed", packed);
@@ -49,16 +50,20 @@ struct Matmul {
     visit("shared", shared);
     visit("prefetch", prefetch);
     visit("grain", grain);
+    visit("atom", atom);
   }
 };
 
 /// Whether the kernel is a product that uses each element of both operands more than once.
 bool is_matmul(const Bundle& kernel);
 
+/// Whether the atom's words can hold the factors.
+bool suits(const Atom& atom, const Gemm& gemm);
+
 Offer choose_matmul(const Bundle& kernel, const CpuInfo& cpu);
 
-/// The same, with the operand to pack given.
-Matmul matmul_packing(const Gemm& gemm, const CpuInfo& cpu, int packed);
+/// The same, with the atom and the operand to pack given.
+Matmul matmul_with(const Gemm& gemm, const CpuInfo& cpu, int64_t atom, int packed);
 
 Lowered lower_matmul(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu);
 

@@ -7,8 +7,8 @@
 namespace fusile::cpu {
 namespace {
 
-/// Each takes a register for its address.
-constexpr int64_t kMaxStreams = 6;
+/// Each takes a register for its address. A trip over squares is long enough to reload some.
+int64_t max_streams(const Blocking& blocking) { return blocking.atom.has_tiles ? 16 : 6; }
 
 int64_t line_elements(const Body& body, const Access& access) {
   return kCacheLineBytes / byte_size(body.buffers[access.buffer].dtype);
@@ -23,44 +23,47 @@ std::vector<Stream> fetch_factor(const Blocking& blocking, const Gemm::Factor& f
   if (factor.load.offset.mentions(Role::Data)) return streams;
   const Span& span = gives_rows ? block.rows : block.columns;
   const Emitter of_group = block.outer.at(gemm.groups, depth.groups.first + tile.group);
+  // Steps are elements here.
+  const int64_t steps = blocking.trip() * blocking.atom.elements();
   const auto add = [&](const Expr& position, const Expr& step) {
-    const auto offset = [&gemm, &factor, place = of_group.at(span.axes(), span.first + position),
-                         first = depth.line.first + step](const Expr& trip) {
-      return place.at(gemm.line, first + trip * kUnroll).locate(factor.load.offset);
+    const auto offset = [&gemm, &factor, steps, place = of_group.at(span.axes(), span.first + position),
+                         first = depth.line.first * blocking.atom.elements() + step](const Expr& trip) {
+      return place.at(gemm.line, first + trip * steps).locate(factor.load.offset);
     };
     streams.push_back({factor.load.buffer, offset});
   };
   const int64_t tiles = blocking.strips() * blocking.panels();
   const Expr number =
       gives_rows ? tile.strip * blocking.panels() + tile.panel : tile.panel * blocking.strips() + tile.strip;
-  if (typical_stride(gemm.body, factor.load, span.axes().back()) != 1) {
-    const int64_t share = std::min(divide_up(span.block(), tiles), kMaxStreams);
+  if (typical_stride(gemm.body, factor.load, span.axes().back()) != static_cast<double>(factor.word)) {
+    const int64_t share = std::min(divide_up(span.block(), tiles), max_streams(blocking));
     const Expr first = gives_rows ? tile.strip * blocking.how.height + tile.panel * share : number * share;
     // The taps of a filter lie between its steps.
-    for (int64_t i = 0; i < share; ++i) add(first + i, mod(tile.group, kUnroll));
+    for (int64_t i = 0; i < share; ++i) add(first + i, mod(tile.group, steps));
     return streams;
   }
-  const int64_t elements = line_elements(gemm.body, factor.load);
+  const int64_t elements = line_elements(gemm.body, factor.load) / factor.word;
+  const int64_t words = divide_up(steps, factor.word);
   const int64_t lines = divide_up(span.block(), elements);
-  const int64_t share = std::min(divide_up(lines * kUnroll, tiles), kMaxStreams);
+  const int64_t share = std::min(divide_up(lines * words, tiles), max_streams(blocking));
   for (int64_t i = 0; i < share; ++i) {
-    const auto [line, step] = divide(number * share + i, kUnroll);
-    add(mod(line, lines) * elements, step);
+    const auto [line, step] = divide(number * share + i, words);
+    add(mod(line, lines) * elements, step * factor.word);
   }
   return streams;
 }
 
 std::vector<Stream> fetch_panels(const Blocking& blocking, const Panels& panels, const Tile& tile) {
   constexpr int64_t kElements = kCacheLineBytes / sizeof(float);
-  const int64_t lines = divide_up(kUnroll * blocking.width, kElements);
-  const int64_t share = std::min(divide_up(lines, blocking.strips()), kMaxStreams);
+  const int64_t of_trip = blocking.trip() * blocking.width;
+  const int64_t lines = divide_up(of_trip, kElements);
+  const int64_t share = std::min(divide_up(lines, blocking.strips()), max_streams(blocking));
   const Expr start =
       panels.start + (tile.group * blocking.columns.block + tile.panel * blocking.width) * blocking.line.block;
   std::vector<Stream> streams;
   for (int64_t i = 0; i < share; ++i) {
     const Expr first = start + mod(tile.strip * share + i, lines) * kElements;
-    streams.push_back(
-        {panels.buffer, [first, width = blocking.width](const Expr& trip) { return first + trip * kUnroll * width; }});
+    streams.push_back({panels.buffer, [=](const Expr& trip) { return first + trip * of_trip; }});
   }
   return streams;
 }

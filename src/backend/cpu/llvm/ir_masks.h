@@ -1,0 +1,26 @@
+#pragma once
+
+#include "backend/cpu/cpu_info.h"
+#include "backend/cpu/llvm/ir_writer.h"
+
+// Loads and stores of consecutive elements under a mask that is known only at run time.
+namespace fusile::cpu {
+
+/// Their masks fit a general register.
+constexpr int kMaxMaskedLanes = 64;
+
+/// Whether the processor can mask elements of so many bytes. LLVM would otherwise test and move each lane in code of
+/// its own, which is slow to compile and to run.
+bool has_masked_moves(const CpuInfo& processor, int element_bytes);
+
+/// The same mask, of which LLVM can prove nothing. It cuts a wide load into registers, and LLVM 19 loads all of a piece
+/// if it finds only then that the piece's mask is false.
+IrValue opaque_mask(IrWriter& ir, const IrValue& mask);
+
+/// The stack slot that the next two need. It belongs in the function's first block.
+void allocate_lanes(IrWriter& ir);
+/// They move the whole vector if the mask allows, and else loop over its lanes. `name` is unique in the function.
+IrValue load_by_lanes(IrWriter& ir, const IrType& type, const IrValue& pointer, const IrValue& mask, int name);
+void store_by_lanes(IrWriter& ir, const IrValue& value, const IrValue& pointer, const IrValue& mask, int name);
+
+}  // namespace fusile::cpu
