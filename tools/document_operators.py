@@ -41,9 +41,8 @@ These count as wrong: {wrong}.
 ## Compiled
 
 Even these go to ATen for complex, sparse or quantized tensors, on other devices than the CPU and CUDA, and for a few
-kinds of argument, such as a mask for an index or a scatter on a GPU in deterministic mode. Matrix products and
-convolutions go there too, except for [some float32 ones on the CPU, and tiny products on a
-GPU](../guide/usage.md#matrix-products).
+kinds of argument, such as a mask for an index or a scatter on a GPU in deterministic mode. So do
+[some matrix products and convolutions](../guide/usage.md#matrix-products).
 
 {compiled}
 
