@@ -5,6 +5,7 @@ A lazy clone marks a storage as copy-on-write, and whatever asks for a pointer t
 the clone already gone, that copies nothing.
 """
 
+import contextlib
 import functools
 import logging
 import weakref
@@ -40,12 +41,10 @@ class Watch:
         self._writes = self._storage.writes
         self._stamp = _stamp_of(tensor)
         self._copy: torch.Tensor | None = None
+        self._is_lent = False
 
     def start(self, tensor: torch.Tensor) -> None:
-        # NumPy and other processes write without asking, and such storages cannot be resized.
-        storage = tensor.untyped_storage()
-        if storage.resizable() and not (tensor.is_cpu and storage.is_shared()):
-            torch._lazy_clone(tensor.detach())
+        self._is_lent = not _mark(tensor)
         self.excuse_reads(tensor)
 
     def excuse_reads(self, tensor: torch.Tensor) -> None:
@@ -60,8 +59,27 @@ class Watch:
         if self._copy is None:
             return not _is_marked(tensor) or self._writes != self._storage.writes
         # A capture cannot wait for the answer, and its replays would not ask again.
-        is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-        return not is_captured and not torch.equal(_bits_of(tensor), self._copy)
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            return False
+        if not torch.equal(_bits_of(tensor), self._copy):
+            return True
+        if self._is_lent:
+            self._storage.writes += not _is_marked(tensor)
+            if _mark(tensor):
+                self._writes, self._copy, self._is_lent = self._storage.writes, None, False
+        return False
+
+
+def _mark(tensor: torch.Tensor) -> bool:
+    """False if NumPy or another process could write without asking."""
+    storage = tensor.untyped_storage()
+    if tensor.is_cpu and storage.is_shared():
+        return False
+    # A storage that NumPy has been lent stays fixed in size. Each array of it is a user besides `tensor` and `storage`.
+    if storage.resizable() or torch._C._storage_Use_Count(storage._cdata) <= 2:
+        with contextlib.suppress(RuntimeError):  # the memory is not PyTorch's own
+            torch._lazy_clone(tensor.detach())
+    return _is_marked(tensor)
 
 
 def _stamp_of(tensor: torch.Tensor) -> object:

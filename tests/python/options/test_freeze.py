@@ -11,6 +11,7 @@ from torch import nn
 import fusile
 from eager import compile_whole
 from fusile._frontend.frozen_weights import Frozen
+from fusile._pytorch import watching
 from test_saving import reloaded
 
 FREEZE = {"freeze": True}
@@ -270,3 +271,32 @@ def test_a_write_through_an_older_numpy_array_is_noticed():
         compiled(x)
         array *= 0.5
         torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_a_weight_is_compared_only_while_numpy_holds_it(monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)).double().eval()
+    array, x = model[0].weight.detach().numpy(), torch.randn(1, 3, 8, 8).double()
+    compiled = torch.compile(model, backend="fusile", options={"freeze": True})
+    with torch.no_grad():
+        compiled(x)
+        array *= 0.5
+        del array
+        for _ in range(2):
+            torch.testing.assert_close(compiled(x), copy.deepcopy(model)(x))
+        with monkeypatch.context() as patch:
+            patch.setattr(watching, "_bits_of", None)
+            compiled(x)
+        through_numpy(model, x)
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_a_write_to_the_array_that_a_weight_was_made_from_is_noticed():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)).double().eval()
+    array, x = model[0].weight.detach().numpy().copy(), torch.randn(1, 3, 8, 8).double()
+    model[0].weight = torch.nn.Parameter(torch.from_numpy(array))
+    compiled = torch.compile(model, backend="fusile", options={"freeze": True})
+    with torch.no_grad():
+        for _ in range(4):
+            compiled(x)
+            torch.testing.assert_close(compiled(x), model(x))
+            array *= 0.5
