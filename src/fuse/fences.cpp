@@ -28,6 +28,7 @@ class EagerRun {
       if (node.eager_strides || node.origin < 0 || node.is<op::Result>()) is_result_[base_of(graph, value)] = true;
     }
     for (const GraphSignature::Output& output : graph.signature.outputs) last_use_[output.value] = end;
+    find_recomputed(graph);
     for (const GraphSignature::Mutation& mutation : graph.signature.mutations)
       last_use_[mutation.value] = mutation.value;
     for (ValueId value = end - 1; value >= 0; --value) {
@@ -54,7 +55,7 @@ class EagerRun {
   std::vector<int64_t> bytes_in_use() const {
     std::map<StorageId, std::pair<ValueId, ValueId>> lifetimes;
     for (ValueId value = 0; value < std::ssize(last_use_); ++value) {
-      if (!is_result_[value] || last_use_[value] < 0 || memory_of(value) < 0) continue;
+      if (!is_result_[value] || last_use_[value] < 0 || memory_of(value) < 0 || is_recomputed_[value]) continue;
       ValueId& last = lifetimes.try_emplace(memory_of(value), value, value).first->second.second;
       last = std::max(last, last_use_[value]);
     }
@@ -68,8 +69,27 @@ class EagerRun {
   }
 
  private:
+  /// A backward computes some of the forward's results again from one saved input. Eager's holds only one of the two.
+  /// Other graphs are at worst held to a lower peak than eager's. So far only the outputs have a last use.
+  void find_recomputed(const Graph& graph) {
+    constexpr ValueId kNone = -1;
+    constexpr ValueId kSeveral = -2;
+    std::vector<ValueId> sources;
+    for (ValueId value = 0; value < std::ssize(last_use_); ++value) {
+      const Node& node = graph[value];
+      ValueId source = node.is<op::Input>() ? value : node.is<op::Apply>() || is_factory(node) ? kNone : kSeveral;
+      for (const ValueId operand : node.operands) {
+        if (sources[operand] != kNone)
+          source = source == kNone || source == sources[operand] ? sources[operand] : kSeveral;
+      }
+      sources.push_back(source);
+      is_recomputed_.push_back(source >= 0 && last_use_[value] < 0);
+    }
+  }
+
   const BufferAssignment& assignment_;
   std::vector<bool> is_result_;
+  std::vector<bool> is_recomputed_;
   std::vector<ValueId> last_use_;  ///< -1 for a value that nothing uses
 };
 
