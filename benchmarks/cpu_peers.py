@@ -49,7 +49,7 @@ def sides(name, folder):
         request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
         calls[f"openvino {dtype}"] = lambda r=request: torch.from_numpy(r.infer(feed, share_outputs=True)[0])
     for side, call in calls.items():
-        assert "bfloat16" in side or agrees([call()], [fn(x)]), f"{side} is wrong on {name}"
+        assert "bfloat16" in side or agrees([call()], [fn(x)], False), f"{side} is wrong on {name}"
     return calls
 
 

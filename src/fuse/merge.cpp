@@ -292,7 +292,9 @@ class Merger {
     if (auto* refusal = std::get_if<Refusal>(&merged)) return std::move(*refusal);
     Candidate& candidate = std::get<Candidate>(merged);
     const Body& body = candidate.cost.source->body;
-    if (has_dot(body) && !find_gemm(body) && !find_gemv(body))
+    const std::optional<Gemm> gemm = find_gemm(body);
+    if (gemm && gemm->starves_cores()) return Refusal{"the product's totals are too few to keep the cores busy"};
+    if (has_dot(body) && !gemm && !find_gemv(body))
       return Refusal{
           "a matrix product takes in only elementwise work on its results, and totals that spare storing them"};
     if (multiplies_code(candidate.cost, ours, theirs)) return Refusal{"the kernel would be too large"};

@@ -37,6 +37,9 @@ inline DotLibrary::Habits habits_of(const Graph& graph, const Node& node) {
   return dot != nullptr && dot->fallback ? dot->fallback->library->habits(graph, node) : DotLibrary::Habits();
 }
 
+/// The dimension of an image's channels, and of those that a filter reads.
+constexpr int kChannels = 1;
+
 inline bool is_convolution(const Node& node) { return node.is<op::Dot>() && node.as<op::Dot>()->window; }
 
 /// A convolution of each channel with a filter of its own.
@@ -49,6 +52,14 @@ inline bool is_depthwise(const Graph& graph, const Node& node) {
 inline Expr depth_of(const Graph& graph, const Node& dot) {
   const Shape& right = graph[dot.operands[1]].sizes;
   return is_convolution(dot) ? element_count({right.begin() + 1, right.end()}) : graph[dot.operands[0]].sizes.back();
+}
+
+/// The same order of dimensions, but for one that is moved innermost.
+inline Shape strides_with_innermost(int dim, const Shape& sizes, const Shape& strides) {
+  std::vector<int> order = stride_order(strides);
+  std::erase(order, dim);
+  order.push_back(dim);
+  return dense_strides(sizes, order);
 }
 
 inline Shape channels_last(const Shape& sizes) { return dense_strides(sizes, std::array{0, 2, 3, 1}); }

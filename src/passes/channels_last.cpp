@@ -14,15 +14,6 @@ namespace fusile {
 namespace {
 
 constexpr int kNoDim = -1;
-constexpr int kChannels = 1;
-
-/// The same order of dimensions, but for one that is moved innermost.
-Shape with_innermost(int dim, const Shape& sizes, const Shape& strides) {
-  std::vector<int> order = stride_order(strides);
-  std::erase(order, dim);
-  order.push_back(dim);
-  return dense_strides(sizes, order);
-}
 
 /// The library then answers in channels-last, whatever the image's layout.
 bool has_channels_last_filters(const Graph& graph, const Node& convolution) {
@@ -139,7 +130,8 @@ Graph& prefer_channels_last(Graph& graph) {
     const bool is_converted = is_convolution(node) && convert(graph, node, converts_all);
     const int dim = channel_dims.emplace_back(is_converted ? kChannels : channel_dim_of(node, channel_dims));
     if (dim == kNoDim || node.is<op::View>()) continue;
-    node.eager_strides = with_innermost(dim, node.sizes, node.eager_strides.value_or(contiguous_strides(node.sizes)));
+    node.eager_strides =
+        strides_with_innermost(dim, node.sizes, node.eager_strides.value_or(contiguous_strides(node.sizes)));
   }
   return graph;
 }

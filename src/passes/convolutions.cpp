@@ -12,7 +12,6 @@ namespace {
 
 using enum ScalarOp;
 
-constexpr int kChannels = 1;
 
 /// `dot` without its addend, followed by the addition of `bias`, which has an element for each channel.
 ValueId with_bias_apart(GraphBuilder& out, Node dot, ValueId bias) {

@@ -7,7 +7,6 @@
 // instruction that takes pairs of bfloat16, it is [48, 384, 64, 2].
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "graph/dot.h"
@@ -18,7 +17,8 @@
 namespace fusile {
 namespace {
 
-constexpr int kChannels = 1;
+constexpr int64_t kFewChannels = 8;
+constexpr int64_t kWideVector = 16;
 
 /// `weight` with its dimension `columns` cut into panels, and the others in `order` within each. Of the last of those,
 /// `word` elements stay side by side.
@@ -77,12 +77,8 @@ std::optional<ValueId> packed(GraphBuilder& out, const Node& dot, const TargetIn
 
 ValueId with_innermost(GraphBuilder& out, ValueId value, int innermost) {
   const Node node = out[value];
-  std::vector<int> order(node.sizes.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::erase(order, innermost);
-  order.push_back(innermost);
-  return out.add(
-      {op::Apply{ScalarOp::Copy}, node.dtype, node.device, node.sizes, {value}, dense_strides(node.sizes, order)});
+  const Shape strides = strides_with_innermost(innermost, node.sizes, contiguous_strides(node.sizes));
+  return out.add({op::Apply{ScalarOp::Copy}, node.dtype, node.device, node.sizes, {value}, strides});
 }
 
 /// Whether a tap reads consecutive pixels from one row of the result into the next.
@@ -94,18 +90,26 @@ bool keeps_rows(const Graph& graph, const Node& convolution) {
 }
 
 /// Packing an image repeats work for each tap. Where that would be slow, one copy prepares it: with the channels
-/// innermost if pixels would be gathered, and with its padding if there are few filters to share the cost.
+/// innermost if pixels would be gathered, and with its padding if it can then be read as it lies. Where the
+/// channels are few, the filters follow, so that a row of taps with all its channels is one line of the depth.
 void prepare_image(GraphBuilder& out, const Graph& graph, const Node& old, Node& node, const TargetInfo& target) {
   op::Dot::Window& window = std::get<op::Dot>(node.op).window.value();
   const Shape& filters = graph[old.operands[1]].sizes;
-  if (2 * filters[1].hint() < target.vector_elements) return;
   const int64_t pixels = element_count({old.sizes.begin() + 2, old.sizes.end()}).hint();
-  const bool gathers = !has_channels_innermost(graph, old.operands[0]) &&
-                       (!keeps_rows(graph, old) || pixels < 2 * target.vector_elements);
+  const bool is_innermost = has_channels_innermost(graph, old.operands[0]);
+  const bool gathers = !is_innermost && (!keeps_rows(graph, old) || pixels < 2 * target.vector_elements);
   const bool is_padded = std::ranges::count(window.padding, 0) < std::ssize(window.padding);
-  const bool is_narrow =
-      floor_div(filters[0], window.groups).hint() <= 2 * target.vector_elements && old.dtype == DType::Float32;
-  if (!gathers && !(is_padded && is_narrow && has_channels_innermost(graph, old.operands[0]))) return;
+  // With wide vectors, whose loads have cheap masks, packing costs less than the copy unless the filters are few.
+  const bool is_packing_slow =
+      target.vector_elements < kWideVector || floor_div(filters[0], window.groups).hint() <= 2 * target.vector_elements;
+  const bool wants_padding = is_padded && is_innermost && is_packing_slow && old.dtype == DType::Float32;
+  if (filters[1].hint() < kFewChannels) {
+    const bool has_lines = window.groups == 1 && window.dilation.back() == 1 && filters.back().hint() > 1;
+    if (!has_lines || !(is_innermost || window.strides.back() != 1)) return;
+    node.operands[1] = with_innermost(out, node.operands[1], kChannels);
+  } else if (!gathers && !wants_padding) {
+    return;
+  }
   for (int dim = 2; dim < std::ssize(filters); ++dim)
     node.operands[0] = out.zero_padded(node.operands[0], dim, std::exchange(window.padding[dim - 2], 0));
   node.operands[0] = with_innermost(out, node.operands[0], kChannels);

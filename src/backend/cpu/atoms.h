@@ -23,8 +23,6 @@ struct Atom {
   int rate;
   /// It multiplies squares of 16 by 16 words, which it loads from memory into registers of its own.
   bool has_tiles;
-  /// Its tests have passed on hardware, without which the instruction is never emitted.
-  bool is_proven;
 
   int elements() const { return 4 / byte_size(element); }
 };
@@ -32,14 +30,14 @@ struct Atom {
 /// The first is for any sums, with their factors widened as they are packed. Schedules name an atom by its position.
 // clang-format off
 inline constexpr auto kAtoms = std::to_array<Atom>({
-    // feature     product          element        lanes rate tiles  proven
-    {"fma",        DType::Float32,  DType::Float32,   0,  1, false, true},
-    {"avx2",       DType::Int32,    DType::Int16,     8,  2, false, true},
-    {"avxvnni",    DType::Int32,    DType::Int8,      8,  4, false, true},
-    {"avx512vnni", DType::Int32,    DType::Int8,     16,  4, false, true},
-    {"avx512bf16", DType::BFloat16, DType::BFloat16, 16,  2, false, true},
-    {"amx-int8",   DType::Int32,    DType::Int8,     16, 32, true,  true},
-    {"amx-bf16",   DType::BFloat16, DType::BFloat16, 16, 16, true,  true},
+    // feature     product          element        lanes rate tiles
+    {"fma",        DType::Float32,  DType::Float32,   0,  1, false},
+    {"avx2",       DType::Int32,    DType::Int16,     8,  2, false},
+    {"avxvnni",    DType::Int32,    DType::Int8,      8,  4, false},
+    {"avx512vnni", DType::Int32,    DType::Int8,     16,  4, false},
+    {"avx512bf16", DType::BFloat16, DType::BFloat16, 16,  2, false},
+    {"amx-int8",   DType::Int32,    DType::Int8,     16, 32, true},
+    {"amx-bf16",   DType::BFloat16, DType::BFloat16, 16, 16, true},
 });
 // clang-format on
 

@@ -24,8 +24,10 @@ std::vector<TargetInfo::MatrixInstruction> matrix_instructions(const CpuInfo& pr
   std::vector<TargetInfo::MatrixInstruction> found;
   const auto add = [&](std::string_view name, DType product, const Atom& atom, double rate) {
     const int lanes = processor.lanes(atom);
-    found.push_back({name, product, rate * additions_per_second * lanes / processor.lanes(), atom.is_proven,
-                     int64_t{lanes} * processor.panel_vectors(atom), atom.elements()});
+    // Bytes that are widened are packed on each call, so nothing is gained by storing them in words.
+    found.push_back({name, product, rate * additions_per_second * lanes / processor.lanes(), true,
+                     int64_t{lanes} * processor.panel_vectors(atom),
+                     atom.element == DType::Int16 ? 1 : atom.elements()});
   };
   // Without FMA, the blocked product multiplies and then adds.
   const bool has_fma = processor.has("fma");

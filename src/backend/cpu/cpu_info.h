@@ -22,7 +22,6 @@ struct CpuInfo {
   /// How many float32 values a vector register holds.
   int lanes() const { return has("avx512f") ? 16 : has("avx") ? 8 : 4; }
   int vector_registers() const { return has("avx512f") ? 32 : 16; }
-  bool runs(const Atom& atom) const { return atom.is_proven && has(atom.feature); }
   int lanes(const Atom& atom) const { return atom.lanes > 0 ? atom.lanes : lanes(); }
   /// The most vectors in a row of a tile. An eighth of the registers hold a step of the columns.
   int panel_vectors(const Atom& atom) const { return atom.has_tiles ? 2 : vector_registers() / 8; }

@@ -91,6 +91,12 @@ Reg CodeBuilder::bitcast(Reg value, DType dtype) {
   return share({ins::Apply{ScalarOp::Bitcast}, {dtype, type(value).lanes}, {value}});
 }
 
+Reg CodeBuilder::reinterpret(Reg value, DType dtype) {
+  const Type old = type(value);
+  if (old.dtype == dtype) return value;
+  return share({ins::Apply{ScalarOp::Bitcast}, {dtype, old.lanes * byte_size(old.dtype) / byte_size(dtype)}, {value}});
+}
+
 Reg CodeBuilder::widen(Reg value, int lanes) {
   const Type old = type(value);
   if (old.lanes == lanes) return value;

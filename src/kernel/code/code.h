@@ -53,6 +53,7 @@ struct Shuffle {
   std::vector<int> lanes;
 };
 /// CPU: (table, indices): of a table of 16 lanes of 32 bits, those that the low four bits of the int32 indices choose.
+/// With AVX2 the table may be 32 bytes, 16 twice over, and the indices 32 bytes below 16.
 struct Lookup {};
 /// CPU: (vector of floats) as it is, computed before any later load. Where the registers are all but full, LLVM's
 /// scheduler may otherwise put loads first, and spill them.

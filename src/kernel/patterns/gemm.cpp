@@ -131,33 +131,26 @@ bool act_as_one(const Gemm& gemm, int side, std::span<const int> axes) {
   return has_linear_results && (has_whole_vectors || (gemm.slides(side) && positions < kManyPositions));
 }
 
-void find_kept_axes(Gemm& gemm) {
+/// False if there are totals, but not such that one task can have all that goes into each. No hint may decide that,
+/// since each variant of a kernel has others, and no other schedule takes such totals.
+bool find_kept_axes(Gemm& gemm) {
   const Body& body = gemm.body;
   const std::array varying{body.terms[gemm.factor(0).value].axes, body.terms[gemm.factor(1).value].axes};
-  AxisSet outer = ~body.reduced_axes();
+  const AxisSet kept = set_of(by_stride(body, first_store(body), ~body.reduced_axes()));
+  AxisSet outer = kept;
   for (const int side : {0, 1}) {
-    std::vector<int>& axes = gemm.own[side] =
-        by_stride(body, gemm.factor(side).load, varying[side] & ~varying[1 - side] & outer);
-    while (!act_as_one(gemm, side, axes)) axes.erase(axes.begin());
+    const AxisSet own = varying[side] & ~varying[1 - side] & kept;
+    const auto totals_side = [&](const Body::Store& store) {
+      return store.totals_columns() && store.axes == kept && axes_in(store.offset) == (kept & ~own) &&
+             !body.buffers[store.buffer].shares_memory;
+    };
+    if (std::ranges::all_of(body.stores, totals_side)) gemm.totalled = side;
+    std::vector<int>& axes = gemm.own[side] = by_stride(body, gemm.factor(side).load, own);
+    while (gemm.totalled != side && axes.size() > 1 && !act_as_one(gemm, side, axes)) axes.erase(axes.begin());
     outer &= ~set_of(axes);
   }
   gemm.outer = by_stride(body, accesses(body).back(), outer);
-}
-
-/// False if there are totals, but not such that one task can have all that goes into each.
-bool find_totalled(Gemm& gemm) {
-  const Body& body = gemm.body;
-  if (std::ranges::none_of(body.stores, &Body::Store::totals_columns)) return true;
-  for (const int side : {0, 1}) {
-    const AxisSet kept = set_of(gemm.outer) | set_of(gemm.own[1 - side]);
-    const auto totals_side = [&](const Body::Store& store) {
-      return store.totals_columns() && axes_in(store.offset) == kept && store.axes == (kept | set_of(gemm.own[side])) &&
-             !body.buffers[store.buffer].shares_memory;
-    };
-    const bool has_tasks = gemm.count(listed(kept)).hint() >= body.target->cores * kColumnsOfTask;
-    if (gemm.reuses_both() && has_tasks && std::ranges::all_of(body.stores, totals_side)) gemm.totalled = side;
-  }
-  return gemm.totalled.has_value();
+  return gemm.totalled ? gemm.reuses_both() : std::ranges::none_of(body.stores, &Body::Store::totals_columns);
 }
 
 }  // namespace
@@ -165,6 +158,10 @@ bool find_totalled(Gemm& gemm) {
 int Gemm::inner_factor() const {
   if (totalled) return 1 - *totalled;
   return !own[0].empty() && stride_along(body, first_store(body), own[0].back()) == 1 ? 0 : 1;
+}
+
+bool Gemm::starves_cores() const {
+  return totalled && count(outer).hint() * count(own[1 - *totalled]).hint() < body.target->cores * kColumnsOfTask;
 }
 
 bool Gemm::slides(int side) const {
@@ -209,8 +206,7 @@ std::optional<Gemm> find_gemm(const Body& body) {
   simplify_padding(gemm.body);
   if (!find_products(gemm)) return {};
   find_depth_axes(gemm);
-  find_kept_axes(gemm);
-  if (!find_totalled(gemm)) return {};
+  if (!find_kept_axes(gemm)) return {};
   // Only the blocked schedule shares a factor.
   const auto shares_one = [&](const Gemm::Product& product) {
     return product.factors[0].value == gemm.factor(0).value || product.factors[1].value == gemm.factor(1).value;

@@ -45,6 +45,8 @@ struct Gemm {
   bool reuses_both() const { return !own[0].empty() && !own[1].empty(); }
   /// The factor along whose axes the first store is consecutive, or else the second.
   int inner_factor() const;
+  /// Whether the totals are too few to be shared out.
+  bool starves_cores() const;
   /// Whether the factor is a window that slides over its tensor, so that its elements recur along the depth.
   bool slides(int side) const;
   /// The factor that slides, if the other has no axes of its own.

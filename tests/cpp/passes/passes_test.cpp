@@ -59,7 +59,7 @@ bool is_generated(const std::string& text, Matmul wish, DotLibrary::Habits habit
                   const char* features = "+avx2,+fma") {
   Graph graph = with_library(text, habits);
   FusionPolicy policy;
-  const auto target = cpu::make_target({"x86-64", features});
+  auto target = cpu::make_target({"x86-64", features});
   return !live_dot(select_implementations(
                        graph, wish, [&](Device) { return target; }, policy))
               .as<op::Dot>()

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import processes
 from fusile._frontend.decompositions import LONG_TAIL
 from fusile._fusile import lowered_operators
 
@@ -17,6 +18,24 @@ def test_a_sample_of_the_database_matches_eager(tmp_path):
     run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert run.returncode == 0, run.stdout
     assert results.read_text().count('"verdict": "right"') > 80
+
+
+def test_every_convolution_of_the_database_is_generated_and_matches_eager():
+    # Importing the database changes PyTorch's settings for good.
+    processes.run(f"""
+import sys
+sys.path.insert(0, {str(SUPPORT)!r})
+import opinfo, torch, watched
+
+for rank in (1, 2, 3):
+    entry, graphs = opinfo.ENTRIES[f"nn.functional.conv{{rank}}d"], []
+    samples = [((each.input, *each.args), each.kwargs) for each in entry.sample_inputs("cpu", torch.float32)]
+    backend = watched.Watched(graphs.append)
+    actual = opinfo.run_compiled(entry, samples, backend=backend, options={{"matmul": "generated"}})
+    for results in zip(samples, actual, opinfo.run_eagerly(entry, samples), strict=True):
+        opinfo.compare(entry, *results)
+    assert [watched.library_calls(graph) for graph in graphs] == [[]]
+""")
 
 
 def listed_under(heading):

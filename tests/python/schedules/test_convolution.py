@@ -69,7 +69,9 @@ def test_a_residual_block_is_a_kernel_for_each_convolution():
     block = nn.Sequential(*stage(32, 64, 3), *stage(64, 64, 3, groups=64), *stage(64, 32, 1)).eval()
     x = torch.randn(2, 32, 20, 20).contiguous(memory_format=torch.channels_last)
     with torch.no_grad():
-        assert schedules_of(lambda x: block(x) + x, x, options={"freeze": True}) == ["matmul", "stencil", "matmul"]
+        *padding, first, second, third = schedules_of(lambda x: block(x) + x, x, options={"freeze": True})
+        assert [first, second, third] == ["matmul", "stencil", "matmul"]
+        assert padding in ([], ["pointwise"])  # of the input, on some CPUs
         torch.testing.assert_close(compile_whole(block, options={"freeze": True})(x), block(x))
 
 
@@ -101,6 +103,17 @@ def test_a_nan_reaches_only_the_windows_that_hold_it():
     image = integers(1, 32, 9, 18)
     image[0, 5, 0, 17] = image[0, 31, 8, 0] = torch.nan
     assert_like_eager(fn, image, integers(32, 32, 3, 3) * 2 + 1, compiled=compile_whole(fn, options=GENERATED))
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize("window", [{"dilation": 0}, {"dilation": -1}, {"padding": -1}], ids=str)
+def test_a_window_that_eager_refuses_is_an_error(window, groups):
+    def fn(image, filters):
+        return F.conv2d(image, filters, groups=groups, **window)
+
+    for run in (fn, compile_whole(fn)):
+        with pytest.raises(RuntimeError, match=next(iter(window))):
+            run(integers(2, 16, 20, 20), integers(16, 16 // groups, 3, 3))
 
 
 def test_a_transposed_convolution_is_left_to_the_library():

@@ -94,6 +94,17 @@ def test_a_product_is_not_stored_for_its_totals(total, seed):
     assert [step["schedule"] for step in graphs[0].steps] == ["matmul"]
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_fused_total_is_right_at_sizes_that_would_not_have_been_fused(dim):
+    def fn(x, y):
+        return (x @ y).amax(dim)
+
+    compiled = compile_whole(fn, dynamic=True)
+    for rows, columns in [(5000, 4500), (301, 77), (40, 5), (3, 4000), (2, 2)]:
+        x, y = integers(rows, 24), integers(24, columns)
+        assert torch.equal(compiled(x, y), fn(x, y))
+
+
 def test_a_long_total_of_a_product_is_as_accurate_as_eagers():
     def fn(x, y):
         return (x @ y).sum(0)

@@ -88,6 +88,15 @@ def test_a_product_of_one_row_of_bytes_is_exact():
         assert schedules_of(int_mm, x, right) == ["gemv"]
 
 
+def test_a_product_of_bytes_over_a_sliding_window_is_exact():
+    def fn(x, weight):
+        windows = x.unfold(0, 40, 1)
+        return torch._int_mm(weight, windows.T.contiguous()), torch._int_mm(windows.contiguous(), weight.T.contiguous())
+
+    x, weight = (torch.randint(-128, 128, size, dtype=torch.int8) for size in ((3000,), (1, 40)))
+    torch.testing.assert_close(compile_whole(fn, options=GENERATED)(x, weight), fn(x, weight), atol=0, rtol=0)
+
+
 def test_several_rows_of_bytes_are_generated_on_request(device):
     x, weight = (torch.randint(-128, 128, (size, 1024), dtype=torch.int8, device=device) for size in (20, 304))
     assert torch.equal(compile_whole(int_mm, options=GENERATED)(x, weight.T), int_mm(x, weight.T))

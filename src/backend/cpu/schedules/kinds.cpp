@@ -96,7 +96,7 @@ void vary_matmul(const Bundle& kernel, const Schedule& schedule, const CpuInfo& 
   const auto how = decode<Matmul>(schedule);
   neighbours.add(encode(matmul_with(gemm, cpu, how.atom, how.packed == 0 ? 1 : 0)));
   for (int64_t atom = 0; atom < std::ssize(kAtoms); ++atom) {
-    if (atom != how.atom && cpu.runs(kAtoms[atom]) && suits(kAtoms[atom], gemm))
+    if (atom != how.atom && cpu.has(kAtoms[atom].feature) && suits(kAtoms[atom], gemm))
       neighbours.add(encode(matmul_with(gemm, cpu, atom, static_cast<int>(how.packed))));
   }
   for (const int64_t packer : {Matmul::kPackedByTask, Matmul::kPackedOnce}) neighbours.set("shared", packer);
@@ -129,6 +129,11 @@ void vary_pointwise(const Bundle& kernel, const Schedule& schedule, const CpuInf
   if (flatter.inner_axes <= std::ssize(kernel.body().axes)) neighbours.add(encode(flatter));
 }
 
+/// Only `matmul` takes a product's totals.
+bool is_reduction(const Bundle& kernel) {
+  const Body& body = kernel.body();
+  return reduces(kernel) && (!has_dot(body) || std::ranges::none_of(body.stores, &Body::Store::totals_columns));
+}
 bool scatters(const Bundle& kernel) { return kernel.body().scatters(); }
 bool is_pointwise(const Bundle& kernel) { return kernel.body().is_pointwise(); }
 
@@ -149,7 +154,7 @@ constexpr auto kRows = std::to_array<ScheduleKinds<CpuInfo, Lowered>::Row>({
     {Matmul::kind,     is_matmul,    choose_matmul,     vary_matmul,     lower_matmul},
     {Stencil::kind,    is_stencil,   choose_stencil,    vary_stencil,    lower_stencil},
     {Transpose::kind,  transposes,   choose_transpose,  vary_transpose,  lower_transpose},
-    {"reduction",      reduces,      choose_plain,      vary_reduction,  plain<lower_reduction>},
+    {"reduction",      is_reduction, choose_plain,      vary_reduction,  plain<lower_reduction>},
     {"scatter",        scatters,     choose_plain,      vary_grain,      plain<lower_ordered>},
     {"scan",           scans,        choose_plain,      vary_grain,      plain<lower_ordered>},
     {"pointwise",      is_pointwise, choose_plain,      vary_pointwise,  plain<lower_pointwise>},

@@ -85,7 +85,6 @@ class StencilWriter {
  private:
   /// Returns the buffer of the sums.
   int sum_tile(CodeBuilder& code, const std::function<Emitter(int)>& at_position) const {
-    const auto& [left, right] = gemm_.products[0].factors;
     std::vector<Reg> sums(height_);
     for (Reg& sum : sums) sum = code.variable(code.constant(0.0, {DType::Float32, lanes_}));
     code.loop(0, gemm_.count(axes_.taps), [&](const Expr& tap) {
@@ -95,7 +94,8 @@ class StencilWriter {
         Reg sum = code.read(sums[i]);
         for (int64_t unrolled = 0; unrolled < gemm_.count(axes_.unrolled).hint(); ++unrolled) {
           Emitter point = of_tap.at(axes_.unrolled, unrolled);
-          sum = code.apply(ScalarOp::Fma, {point.value(left.value), point.value(right.value), sum});
+          sum =
+              code.apply(ScalarOp::Fma, {point.value(gemm_.factor(0).value), point.value(gemm_.factor(1).value), sum});
         }
         code.write(sums[i], sum);
       }
@@ -129,7 +129,7 @@ class StencilWriter {
 
 bool is_stencil(const Bundle& kernel) {
   const std::optional<Gemm> gemm = find_gemm(kernel.body());
-  return gemm && gemm->stencil_image();
+  return gemm && gemm->dtype() == DType::Float32 && gemm->stencil_image();
 }
 
 Offer choose_stencil(const Bundle& kernel, const CpuInfo& cpu) {

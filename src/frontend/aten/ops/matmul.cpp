@@ -57,6 +57,11 @@ op::Dot::Window window_of(const Call& call, int first, int rank) {
     return given.size() == 1 ? Shape(pixel_dims, given[0]) : given;
   };
   op::Dot::Window window{by_dim(first), by_dim(first + 1), by_dim(first + 2), call.integer(first + 5)};
+  for (size_t dim = 0; dim < pixel_dims; ++dim) {
+    call.tensor(0).require_at_most(1, min(window.strides[dim], window.dilation[dim]),
+                                   "a stride or a dilation is not positive");
+    call.tensor(0).require_at_most(0, window.padding[dim], "the padding is negative");
+  }
   if (call.flag(first + 3)) window.output_padding = by_dim(first + 4);
   return window;
 }

@@ -29,7 +29,7 @@ Blocking::Blocking(const Gemm& its_gemm, const Matmul& its_knobs, const CpuInfo&
     : gemm(its_gemm),
       how(its_knobs),
       atom(kAtoms.at(how.atom)),
-      has_instruction(cpu.runs(atom) && how.lanes == atom.lanes),
+      has_instruction(cpu.has(atom.feature) && how.lanes == atom.lanes),
       of_columns(gemm.totalled ? gemm.inner_factor() : static_cast<int>(how.packed)),
       of_rows(1 - of_columns),
       lanes(static_cast<int>(how.lanes)),

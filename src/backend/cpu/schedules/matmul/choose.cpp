@@ -13,15 +13,20 @@ namespace {
 struct Limits {
   int64_t depth;
   int64_t rows;
+  int64_t columns = 256;
 };
 /// A task that packs for itself takes many rows, to pack seldom. Across a weight's rows it takes few of those, which
 /// may all fall into a few sets of the cache. With columns that are ready, few rows keep the sums close.
 constexpr Limits kByTask{256, 288};
 constexpr Limits kByTaskAcross{160, 288};
-constexpr Limits kPackedOnce{256, 96};
+constexpr Limits kShared{256, 96};
 constexpr Limits kFromPanels{256, 144};
+/// Narrow blocks read each panel from start to end, which pays if the rows are cheap to read again.
+constexpr Limits kFromFewPanels{256, 144, 64};
+/// Each step of such rows is in a cache line of its own, and all may fall into a few sets.
+constexpr int64_t kDepthAcrossRows = 128;
+constexpr int64_t kShortLine = 32;
 constexpr int64_t kMaxHeight = 12;
-constexpr int64_t kMaxColumns = 256;
 /// For one element, in products.
 constexpr double kCostOfCopying = 8;
 constexpr double kCostOfTransposing = 24;
@@ -83,7 +88,7 @@ double relative_time(const Gemm& gemm, const Atom& atom, int side, const CpuInfo
   const double products = idleness(side, cpu.lanes(atom)) * idleness(1 - side, atom.has_tiles ? kSquare : 1);
   const double of_columns = cost_of_packing(gemm, atom, side, cpu, false) / count(gemm.own[1 - side]);
   const double of_rows =
-      cost_of_packing(gemm, atom, 1 - side, cpu, true) / std::min<double>(count(gemm.own[side]), kMaxColumns);
+      cost_of_packing(gemm, atom, 1 - side, cpu, true) / std::min<double>(count(gemm.own[side]), kByTask.columns);
   const double of_results =
       side == gemm.inner_factor() ? 0 : kCostOfTransposing / count(gemm.line) / count(gemm.groups);
   const double of_step = line / count(gemm.line) / speed_of(atom) * cpu.lanes() / cpu.lanes(atom);
@@ -109,7 +114,7 @@ struct TaskCost {
 };
 
 /// The block whose tasks the cores finish soonest, among those that fit the cache.
-void choose_block(Matmul& how, const Gemm& gemm, const CpuInfo& cpu, const TaskCost& cost, int64_t most_rows) {
+void choose_block(Matmul& how, const Gemm& gemm, const CpuInfo& cpu, const TaskCost& cost, const Limits& limits) {
   const int64_t rows = typical_count(gemm, gemm.own[1 - how.packed]);
   const int64_t columns = typical_count(gemm, gemm.own[how.packed]);
   const int64_t outer = typical_count(gemm, gemm.outer);
@@ -119,8 +124,8 @@ void choose_block(Matmul& how, const Gemm& gemm, const CpuInfo& cpu, const TaskC
   const int64_t unit = has_vectors_of_rows ? std::lcm(how.height, how.lanes) : how.height;
   const int64_t floats = keep_bytes(*gemm.body.target) / byte_size(DType::Float32);
   double best = std::numeric_limits<double>::infinity();
-  for (int64_t wide = width; wide == width || (wide < columns + width && wide <= kMaxColumns); wide += width) {
-    for (int64_t high = unit; high == unit || (high < rows + unit && high <= most_rows &&
+  for (int64_t wide = width; wide == width || (wide < columns + width && wide <= limits.columns); wide += width) {
+    for (int64_t high = unit; high == unit || (high < rows + unit && high <= limits.rows &&
                                                wide * (high * std::ssize(gemm.products) + how.depth) <= floats);
          high += unit) {
       // The first thread has whole blocks, while the others may have some that are cut short.
@@ -158,7 +163,7 @@ Offer choose_matmul(const Bundle& kernel, const CpuInfo& cpu) {
   std::tuple<double, int64_t, int> best{std::numeric_limits<double>::infinity(), 0, inner};
   for (int64_t number = 0; number < std::ssize(kAtoms); ++number) {
     const Atom& atom = kAtoms[number];
-    if (number > 0 && !(cpu.runs(atom) && suits(atom, gemm))) continue;
+    if (number > 0 && !(cpu.has(atom.feature) && suits(atom, gemm))) continue;
     for (const int side : {inner, 1 - inner}) {
       const double time =
           relative_time(gemm, atom, side, cpu) * (number == 0 && !is_float(gemm.dtype()) ? kCostOfIntegers : 1);
@@ -184,29 +189,38 @@ Matmul matmul_with(const Gemm& gemm, const CpuInfo& cpu, int64_t number, int pac
   // Three quarters of the registers hold sums, and the rest the operands.
   const int64_t most_rows = cpu.vector_registers() * 3 / 4 / how.vectors - (biases_rows(gemm, atom) ? 1 : 0);
   how.height = atom.has_tiles ? (rows > kSquare ? 2 : 1) * kSquare : height_for(rows, most_rows);
+  const bool packs_rows_across =
+      !of_rows.runs_along_line && !has_rows_in_place(gemm, atom, 1 - packed) && gemm.groups.empty();
   const auto block = [&](int64_t packer, const Limits& limits, const TaskCost& cost) {
     how.shared = packer;
-    how.depth = even_part(depth, limits.depth);
-    choose_block(how, gemm, cpu, cost, limits.rows);
+    how.depth = even_part(depth, packs_rows_across ? kDepthAcrossRows : limits.depth);
+    choose_block(how, gemm, cpu, cost, limits);
   };
   const double of_row = 3 * kCostOfCopying;
   if (given_width > 0 && has_columns_in_place(gemm, atom, packed)) {
-    // Narrow blocks read each panel from start to end.
-    block(Matmul::kInPlace, kFromPanels,
-          {has_rows_in_place(gemm, atom, 1 - packed) && rows <= 2 * kFromPanels.rows ? 0 : of_row, kCostOfCopying});
+    const bool has_cheap_rows = has_rows_in_place(gemm, atom, 1 - packed) && rows <= 2 * kFromPanels.rows;
+    block(Matmul::kInPlace, has_cheap_rows ? kFromFewPanels : kFromPanels,
+          {has_cheap_rows ? 1 : of_row, kCostOfCopying});
   } else {
     const bool is_strided = !of_columns.runs_along_line && given_width == 0;
     block(Matmul::kPackedByTask, is_strided ? kByTaskAcross : kByTask,
           {of_row, kCostOfCopying + cost_of_packing(gemm, atom, packed, cpu, false) / speed_of(atom)});
-    // More would go out to memory between being packed and being used.
-    const auto bytes =
-        static_cast<double>(typical_count(gemm, gemm.outer) * columns * depth * byte_size(DType::Float32));
-    const bool repacks = rows * std::ssize(gemm.products) > 2 * how.rows;
-    if (repacks && bytes <= 0.75 * streaming_bytes(target))
-      block(Matmul::kPackedOnce, kPackedOnce, {of_row, kCostOfCopying});
+    // More would go out to memory between being packed and being used, or add much to the peak.
+    const auto row_bytes = static_cast<double>(typical_count(gemm, gemm.outer) * columns * byte_size(DType::Float32));
+    const double most_bytes = std::clamp(2 * row_bytes * static_cast<double>(rows), streaming_bytes(target) / 4,
+                                         0.75 * streaming_bytes(target));
+    const auto has_these_columns = [&](const Gemm::Product& each) {
+      return each.factors[packed].value == of_columns.value;
+    };
+    const bool repacks = rows * std::ranges::count_if(gemm.products, has_these_columns) > 2 * how.rows;
+    if (repacks && row_bytes * static_cast<double>(depth) <= most_bytes)
+      block(Matmul::kPackedOnce, kShared, {of_row, kCostOfCopying});
   }
-  how.prefetch =
-      4 * std::max(of_rows.load.bytes, of_columns.load.bytes) > static_cast<double>(target.core_cache_bytes) ? 1 : 0;
+  // Asking again for each group costs too much of a short line's time.
+  const bool has_short_lines = !gemm.groups.empty() && typical_count(gemm, gemm.line) < kShortLine;
+  const bool is_large =
+      4 * std::max(of_rows.load.bytes, of_columns.load.bytes) > static_cast<double>(target.core_cache_bytes);
+  how.prefetch = is_large && !has_short_lines ? 1 : 0;
   return how;
 }
 

@@ -114,10 +114,11 @@ class MatmulWriter {
       };
       const auto multiply_strip = [&](const Expr& strip, const StripReader& rows) {
         const Expr first_sum = keeps_one_strip() ? 0 : strip * how_.height * blocking_.columns.block;
-        for_each_panel(code, block.columns, [&](const Expr& panel, int count) {
+        for_each_panel(code, block.columns, [&](const Expr& panel, int count, bool is_whole) {
           at_the_end([&] { prefetch_for_epilogue(code, blocking_, block, strip, panel); });
           const auto operands_of = [&](const Expr& group) {
-            return Operands{rows(group), columns(panel, group), streams_of(product, next, strip, panel, group)};
+            return Operands{rows(group), columns(panel, group, is_whole),
+                            streams_of(product, next, strip, panel, group)};
           };
           multiply_tile(code, blocking_, depth, count, operands_of, sums.back(), first_sum + panel * blocking_.width);
         });
@@ -127,17 +128,19 @@ class MatmulWriter {
     });
   }
 
-  /// A last panel that is short has a tile of its own, with fewer vectors.
+  /// A last panel that is short has a tile of its own, with fewer vectors, or with masks if it is read in place.
   void for_each_panel(CodeBuilder& code, const Span& columns,
-                      const std::function<void(const Expr& panel, int vectors)>& visit) const {
-    const int64_t rest =
-        divide_up(blocking_.columns.extent.constant().value_or(0) % blocking_.width, blocking_.lanes) % how_.vectors;
+                      const std::function<void(const Expr& panel, int vectors, bool is_whole)>& visit) const {
+    int64_t rest = divide_up(blocking_.columns.extent.constant().value_or(0) % blocking_.width, blocking_.lanes);
+    if (how_.shared != Matmul::kInPlace) rest %= how_.vectors;
     const Expr whole = rest == 0 ? ceil_div(columns.used, blocking_.width) : floor_div(columns.used, blocking_.width);
     code.loop(
-        0, whole, [&](const Expr& panel) { visit(panel, static_cast<int>(how_.vectors)); }, 1, blocking_.panels());
+        0, whole, [&](const Expr& panel) { visit(panel, static_cast<int>(how_.vectors), rest > 0); }, 1,
+        blocking_.panels());
     if (rest == 0) return;
     const int64_t last = blocking_.columns.extent.hint() / blocking_.width % blocking_.panels();
-    code.when(code.less(blocking_.columns.blocks - 2, columns.number), [&] { visit(last, static_cast<int>(rest)); });
+    code.when(code.less(blocking_.columns.blocks - 2, columns.number),
+              [&] { visit(last, static_cast<int>(rest), false); });
   }
 
   bool keeps_one_strip() const {

@@ -62,8 +62,8 @@ bool suits(const Atom& atom, const Gemm& gemm);
 
 Offer choose_matmul(const Bundle& kernel, const CpuInfo& cpu);
 
-/// The same, with the atom and the operand to pack given.
-Matmul matmul_with(const Gemm& gemm, const CpuInfo& cpu, int64_t atom, int packed);
+/// The same, with the atom's number and the operand to pack given.
+Matmul matmul_with(const Gemm& gemm, const CpuInfo& cpu, int64_t number, int packed);
 
 Lowered lower_matmul(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu);
 

@@ -100,9 +100,8 @@ class VectorTile {
   std::vector<std::vector<Reg>> tile_;  ///< variables, as [row][vector]
 };
 
-/// A tile of up to two by two squares, in registers 0 to 3. Its rows are loaded into 4 and 5, and its columns into 6
-/// and
-/// 7. The plain lowering keeps the registers in a buffer.
+/// A tile of up to two by two squares, in the first four registers. The next two take its rows, and the last two its
+/// columns. The plain lowering keeps the registers in a buffer.
 class SquareTile {
   using Kind = ins::Square::Kind;
   static constexpr int kRows = 4;
@@ -162,10 +161,10 @@ class SquareTile {
       const Expr own = row_of(square, row) + CodeBuilder::lane(kSquare);
       const Expr there = start + row * pitch + CodeBuilder::lane(kSquare * word_of(buffer));
       if (kind == Kind::Store)
-        return code_.store(buffer, there, reinterpret(code_, code_.load(registers_, own), code_.buffer(buffer).dtype));
+        return code_.store(buffer, there, code_.reinterpret(code_.load(registers_, own), code_.buffer(buffer).dtype));
       code_.store(registers_, own,
                   kind == Kind::Clear ? code_.constant(int64_t{0}, {DType::Int32})
-                                      : reinterpret(code_, code_.load(buffer, there), DType::Int32));
+                                      : code_.reinterpret(code_.load(buffer, there), DType::Int32));
     });
   }
 

@@ -220,7 +220,7 @@ void pack_columns(CodeBuilder& code, const Blocking& blocking, const Gemm::Produ
 }
 
 PanelReader read_panels(CodeBuilder& code, const Blocking& blocking, const Panels& panels) {
-  return [&code, &blocking, panels](const Expr& panel, const Expr& group) {
+  return [&code, &blocking, panels](const Expr& panel, const Expr& group, bool /*is_known_whole*/) {
     const Expr start = panels.start + (group * blocking.columns.block + panel * blocking.width) * blocking.line.block;
     const auto read = [=, &code, &blocking](int vector, const Expr& step) {
       return code.load(panels.buffer,
@@ -232,7 +232,7 @@ PanelReader read_panels(CodeBuilder& code, const Blocking& blocking, const Panel
 
 PanelReader read_columns_in_place(CodeBuilder& code, const Blocking& blocking, const Gemm::Product& product,
                                   const Block& block, const Depth& depth) {
-  return [&](const Expr& panel, const Expr& group) {
+  return [&](const Expr& panel, const Expr& group, bool is_known_whole) {
     const WordReader words(code, blocking, product, blocking.of_columns, depth.line);
     const Emitter of_group = block.outer.at(depth.groups.axes(), depth.groups.first + group);
     const Span& columns = block.columns;
@@ -248,8 +248,8 @@ PanelReader read_columns_in_place(CodeBuilder& code, const Blocking& blocking, c
     for (int64_t first = 0; first < blocking.width; first += blocking.lanes) {
       const Expr positions =
           panel * blocking.width + first + floor_div(CodeBuilder::lane(blocking.lanes * count), count);
-      vectors.push_back(
-          of_group.at(columns.axes(), columns.first + positions, within(code, columns, positions, blocking.width)));
+      vectors.push_back(of_group.at(columns.axes(), columns.first + positions,
+                                    is_known_whole ? kNoReg : within(code, columns, positions, blocking.width)));
     }
     return Lines{[words, vectors](int vector, const Expr& step) { return words.whole(vectors[vector], step); }};
   };

@@ -18,7 +18,7 @@ struct Lines {
   Expr pitch = 0;
 };
 using StripReader = std::function<Lines(const Expr& group)>;
-using PanelReader = std::function<Lines(const Expr& panel, const Expr& group)>;
+using PanelReader = std::function<Lines(const Expr& panel, const Expr& group, bool is_known_whole)>;
 
 /// Where a block of packed columns starts, as [group][panel][step][column].
 struct Panels {

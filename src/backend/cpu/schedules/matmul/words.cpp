@@ -11,13 +11,6 @@ DType element_of(const Gemm& gemm, const Atom& atom, int side) {
   return atom.element == DType::Int8 ? gemm.narrow_dtype(side) : atom.element;
 }
 
-Reg reinterpret(CodeBuilder& code, Reg value, DType dtype) {
-  const Type old = code.type(value);
-  if (old.dtype == dtype) return value;
-  return code.append(
-      {ins::Apply{ScalarOp::Bitcast}, {dtype, old.lanes * byte_size(old.dtype) / byte_size(dtype)}, {value}});
-}
-
 /// `words` divides the number of those that are read.
 Reg WordReader::elements(const Emitter& place, const Expr& positions, int64_t words) const {
   const Atom& atom = blocking_.atom;
@@ -39,7 +32,7 @@ Reg WordReader::biased(Reg words) const {
 Reg WordReader::along(const Emitter& place, const Expr& step, int lanes) const {
   const int count = lanes * blocking_.atom.elements();
   const Reg value = elements(place, first_element(step) + CodeBuilder::lane(count), lanes);
-  return biased(reinterpret(code_, code_.widen(value, count), blocking_.word_dtype()));
+  return biased(code_.reinterpret(code_.widen(value, count), blocking_.word_dtype()));
 }
 
 Reg WordReader::across(const Emitter& place, const Expr& step) const {
@@ -61,7 +54,7 @@ Reg WordReader::whole(const Emitter& place, const Expr& step) const {
   const int count = blocking_.atom.elements();
   const int lanes = blocking_.lanes * count;
   const Reg value = elements(place, first_element(step) + mod(CodeBuilder::lane(lanes), count), 1);
-  return reinterpret(code_, code_.widen(value, lanes), blocking_.word_dtype());
+  return code_.reinterpret(code_.widen(value, lanes), blocking_.word_dtype());
 }
 
 Expr WordReader::offset(const Emitter& place, const Expr& step) const {

@@ -11,9 +11,6 @@ bool biases_rows(const Gemm& gemm, const Atom& atom);
 /// The dtype of the elements in a factor's words, before any bias.
 DType element_of(const Gemm& gemm, const Atom& atom, int side);
 
-/// The same bits as other lanes.
-Reg reinterpret(CodeBuilder& code, Reg value, DType dtype);
-
 /// Computes a factor as the atom's words. Steps count from the start of the block's line, and a word is zero past its
 /// end.
 class WordReader {
