@@ -78,7 +78,8 @@ std::optional<int> steps_after(const Body& body, const Ranges& ranges, TermId co
                          (index.min >= 0 && known_less(index.max, check->bound));
     if (!is_safe || term.guard != kNoTerm) return {};
     for (const TermId operand : term.operands) is_between[operand] = true;
-    ++steps;
+    constexpr int kStepsOfGather = 8;
+    steps += load != nullptr ? kStepsOfGather : 1;
   }
   return is_between[code] ? std::optional(steps) : std::nullopt;
 }
@@ -105,8 +106,7 @@ void skip_exact_roundings(Body& body) {
   }
 }
 
-std::optional<SmallCode> find_small_code(const Body& body, TermId result, int axis) {
-  constexpr int kStepsOfLookup = 2;
+std::optional<SmallCode> find_small_code(const Body& body, TermId result, int axis, int steps_of_lookup) {
   const Ranges ranges = find_ranges(body);
   const AxisSet varying = AxisSet{1} << axis;
   // The earliest one saves the most.
@@ -114,7 +114,7 @@ std::optional<SmallCode> find_small_code(const Body& body, TermId result, int ax
     const std::optional<Range>& range = ranges[id];
     const bool is_small = range && is_integer(body.terms[id].dtype) && range->max - range->min < SmallCode::kValues;
     if (!is_small || (body.terms[id].axes & varying) == 0) continue;
-    if (steps_after(body, ranges, id, result, varying).value_or(0) > kStepsOfLookup) return SmallCode{id, *range};
+    if (steps_after(body, ranges, id, result, varying).value_or(0) > steps_of_lookup) return SmallCode{id, *range};
   }
   return {};
 }

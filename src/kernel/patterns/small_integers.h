@@ -21,6 +21,6 @@ struct SmallCode {
 };
 
 /// A code through which alone `result` varies along `axis`, if looking the result up would save work.
-std::optional<SmallCode> find_small_code(const Body& body, TermId result, int axis);
+std::optional<SmallCode> find_small_code(const Body& body, TermId result, int axis, int steps_of_lookup);
 
 }  // namespace fusile

@@ -179,6 +179,7 @@ IrValue write_cast(IrWriter& ir, const CpuInfo& processor, const IrValue& value,
 
 IrValue write_lookup(IrWriter& ir, const CpuInfo& processor, const IrValue& table, const IrValue& indices) {
   const IrType type = indices.type.with(table.type.element);
+  if (type.element == "i8") return ir.call(type, "llvm.x86.avx2.pshuf.b", {table, indices});
   if (type.lanes == 16 && processor.has("avx512f"))
     return ir.call(type, "llvm.x86.avx512.permvar.sf.512", {table, indices});
   if (type.lanes == 8 && processor.has("avx2")) {

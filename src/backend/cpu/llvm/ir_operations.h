@@ -14,7 +14,7 @@ IrValue write_operation(IrWriter& ir, ScalarOp op, DType dtype, const std::vecto
 /// Converts as eager PyTorch does on this processor, also where C++ leaves the result undefined.
 IrValue write_cast(IrWriter& ir, const CpuInfo& processor, const IrValue& value, DType from, DType to);
 
-/// As ins::Lookup, for float32.
+/// As ins::Lookup.
 IrValue write_lookup(IrWriter& ir, const CpuInfo& processor, const IrValue& table, const IrValue& indices);
 
 }  // namespace fusile::cpu

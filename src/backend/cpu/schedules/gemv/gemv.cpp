@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backend/cpu/schedules/gemv/byte_tables.h"
 #include "backend/cpu/schedules/reduction/reduction.h"
 #include "kernel/patterns/small_integers.h"
 #include "runtime/cpu/kernel.h"
@@ -17,13 +18,29 @@ int64_t steps_across(const Gemv& gemv) {
   return bytes <= 4 * kCacheLineBytes ? 128 : 16;
 }
 
+/// `is_fast` if one instruction looks up a vector.
+std::optional<SmallCode> small_code_of(const Gemv& gemv, const Gemv::Product& product, bool is_fast) {
+  if (gemv.dtype() != DType::Float32) return {};
+  return find_small_code(gemv.body, product.factors[1], gemv.line[0], is_fast ? 2 : 5);
+}
+
+/// The products share their staged activations, whose order follows the lookup, so it is all or none.
+bool suits_byte_tables(const Gemv& gemv, const GemvKnobs& how, const CpuInfo& cpu) {
+  const auto has_table = [&](const Gemv::Product& product) {
+    return gemv.body.terms[product.narrow_factors[1]].dtype == DType::BFloat16 && small_code_of(gemv, product, true);
+  };
+  return cpu.has("avx2") && how.lanes * kVectorsOfBytes == kByteLanes && !gemv.across &&
+         exact_div(gemv.count(gemv.line), kByteLanes) && std::ranges::all_of(gemv.products, has_table);
+}
+
 /// One task. The depth is walked in *segments*: a group's line, or a piece of it if the line is longer than a chunk.
 class GemvTask {
  public:
-  GemvTask(const Gemv& gemv, const GemvKnobs& how, CodeBuilder& code)
+  GemvTask(const Gemv& gemv, const GemvKnobs& how, const CpuInfo& cpu, CodeBuilder& code)
       : gemv_(gemv),
         how_(how),
         code_(code),
+        has_byte_tables_(suits_byte_tables(gemv, how, cpu)),
         lane_(CodeBuilder::lane(how.lanes)),
         rows_(gemv.count(gemv.rows)),
         row_tiles_(ceil_div(rows_, how.height)),
@@ -33,7 +50,8 @@ class GemvTask {
         block_(block_of(gemv, how)),
         line_(gemv.count(gemv.line)),
         codes_(gemv.count(gemv.unrolled).hint()),
-        segment_(round_up(std::clamp<int64_t>(line_.range().max, 1, divide_up(how.chunk, codes_)), how.lanes)),
+        segment_(round_up(std::clamp<int64_t>(line_.range().max, 1, divide_up(how.chunk, codes_)),
+                          has_byte_tables_ ? kByteLanes : how.lanes)),
         pieces_(ceil_div(line_, segment_)),
         segments_(gemv.count(gemv.groups) * pieces_),
         chunk_(std::clamp<int64_t>(segments_.range().max, 1, std::max<int64_t>(how.chunk / (segment_ * codes_), 1))),
@@ -141,8 +159,12 @@ class GemvTask {
     code_.loop(0, exact_div(segments_, chunk_) ? chunk_ : min(chunk_, segments_ - chunk * chunk_), one, 1, chunk_);
   }
 
-  /// Only a last, partial vector has a mask.
+  /// Only a last, partial vector has a mask. With byte tables, each visit is for several vectors from this one on.
   void for_each_vector(const Segment& segment, const std::function<void(const Expr& vector, Reg mask)>& visit) {
+    if (has_byte_tables_) {
+      const auto visit_all = [&](const Expr& trip) { visit(trip * kVectorsOfBytes, kNoReg); };
+      return code_.loop(0, floor_div(segment.length, kByteLanes), visit_all, 1, segment_ / kByteLanes);
+    }
     const Expr whole = floor_div(segment.length, how_.lanes);
     code_.loop(
         0, whole, [&](const Expr& vector) { visit(vector, kNoReg); }, 1, segment_ / how_.lanes);
@@ -158,11 +180,15 @@ class GemvTask {
         const Emitter of_group = of_row.at(gemv_.groups, segment.group);
         for_each_vector(segment, [&](const Expr& vector, Reg mask) {
           const std::vector<Reg> values =
-              gemv_.by_code(code_, of_group, activation, segment.first + vector * how_.lanes, how_.lanes, mask);
+              gemv_.by_code(code_, of_group, activation, segment.first + vector * how_.lanes,
+                            has_byte_tables_ ? kByteLanes : how_.lanes, mask);
+          const auto [tile, within] = divide(row, how_.height);
           for (int64_t code = 0; code < codes_; ++code) {
-            const auto [tile, within] = divide(row, how_.height);
-            code_.store(staged_, staged_at(segment, tile, within, vector, code) + lane_,
-                        or_zero(code_, mask, values[code]));
+            for (int part = 0; part < (has_byte_tables_ ? kVectorsOfBytes : 1); ++part) {
+              code_.store(staged_, staged_at(segment, tile, within, vector + part, code) + lane_,
+                          has_byte_tables_ ? code_.shuffle({values[code]}, codes_in_vector(part))
+                                           : or_zero(code_, mask, values[code]));
+            }
           }
         });
       });
@@ -232,7 +258,7 @@ class GemvTask {
                         const Segment& segment) {
     const TermId weight = product.factors[1];
     const std::optional<SmallCode> small =
-        gemv_.dtype() == DType::Float32 ? find_small_code(gemv_.body, weight, gemv_.line[0]) : std::nullopt;
+        small_code_of(gemv_, product, has_byte_tables_ || how_.lanes >= SmallCode::kValues);
     const Emitter of_group = outer_.at(gemv_.groups, segment.group);
     std::vector<Emitter> of_feature;
     std::vector<Reg> tables;
@@ -242,6 +268,8 @@ class GemvTask {
       for (int64_t code = 0; small && code < codes_; ++code)
         tables.push_back(table_of(of_feature[i].at(gemv_.unrolled, code), *small, weight));
     }
+    if (has_byte_tables_)
+      return multiply_bytes(product, tile, row_tile, segment, of_feature, small.value().term, tables);
     for_each_vector(segment, [&](const Expr& vector, Reg mask) {
       const Expr first = segment.first + vector * how_.lanes;
       for (const Emitter& each : of_feature) prefetch(product.load, each.at(gemv_.line, first), how_.prefetch);
@@ -257,6 +285,28 @@ class GemvTask {
           weights.push_back(or_zero(code_, mask, value));
         }
         multiply(tile, weights, staged_at(segment, row_tile, 0, vector, code) + lane_);
+      }
+    });
+  }
+
+  /// A feature at a time, since its four vectors of weights come at once.
+  void multiply_bytes(const Gemv::Product& product, const Tile& tile, const Expr& row_tile, const Segment& segment,
+                      std::span<const Emitter> of_feature, TermId small, std::span<const Reg> tables) {
+    std::vector<ByteTable> planes;
+    for (const Reg table : tables) planes.push_back(split_table(code_, table));
+    for_each_vector(segment, [&](const Expr& vector, Reg /*mask*/) {
+      const Expr first = segment.first + vector * how_.lanes;
+      for (int i = 0; i < how_.width; ++i) {
+        prefetch(product.load, of_feature[i].at(gemv_.line, first), how_.prefetch);
+        Tile column;
+        for (const std::vector<Reg>& row : tile) column.push_back({row[i]});
+        const Emitter points = of_feature[i].at(gemv_.line, first + CodeBuilder::lane(kByteLanes));
+        for (int64_t code = 0; code < codes_; ++code) {
+          const auto weights = look_up(code_, planes[i * codes_ + code],
+                                       code_.widen(points.at(gemv_.unrolled, code).value(small), kByteLanes));
+          for (int part = 0; part < kVectorsOfBytes; ++part)
+            multiply(column, {&weights[part], 1}, staged_at(segment, row_tile, 0, vector + part, code) + lane_);
+        }
       }
     });
   }
@@ -321,6 +371,7 @@ class GemvTask {
   const Gemv& gemv_;
   const GemvKnobs& how_;
   CodeBuilder& code_;
+  const bool has_byte_tables_;
   const Expr lane_;
   const Expr rows_;
   const Expr row_tiles_;
@@ -357,10 +408,10 @@ Lowered lower_gemv(const Bundle& kernel, const Schedule& schedule, const CpuInfo
     const Expr blocks = ceil_div(gemv.count(gemv.features), GemvTask::block_of(gemv, how));
     const Expr tasks = gemv.count(gemv.outer) * blocks * min(gemv.count(gemv.rows), 1);
     const Expr points = gemv.body.points() * std::ssize(gemv.products);
-    lowered.launches.push_back(make_launch(signature_of(gemv.body, family.assumptions), tasks, points,
-                                           [&](CodeBuilder& code, const Expr& task) {
-                                             GemvTask(gemv, how, code).emit(floor_div(task, blocks), mod(task, blocks));
-                                           }));
+    lowered.launches.push_back(make_launch(
+        signature_of(gemv.body, family.assumptions), tasks, points, [&](CodeBuilder& code, const Expr& task) {
+          GemvTask(gemv, how, cpu, code).emit(floor_div(task, blocks), mod(task, blocks));
+        }));
   }
   return lowered;
 }
