@@ -55,7 +55,7 @@ struct Shuffle {
 /// CPU: (table, indices): of a table of 16 lanes of 32 bits, those that the low four bits of the int32 indices choose.
 /// With AVX2 the table may be 32 bytes, 16 twice over, and the indices 32 bytes below 16.
 struct Lookup {};
-/// CPU: (vector of floats) as it is, computed before any later load. Where the registers are all but full, LLVM's
+/// CPU: (vector) as it is, computed before any later load. Where the registers are all but full, LLVM's
 /// scheduler may otherwise put loads first, and spill them.
 struct Pin {};
 /// CPU: (sums, left, right): the last two are int32 words that hold elements of these dtypes. Each lane adds the dot

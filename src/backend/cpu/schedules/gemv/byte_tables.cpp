@@ -14,11 +14,18 @@ std::vector<int> lanes_by(int count, const auto& source_of) {
 }  // namespace
 
 ByteTable split_table(CodeBuilder& code, Reg table) {
-  const Reg bytes = code.reinterpret(table, DType::UInt8);
-  const auto plane = [&](int byte) {
-    return code.shuffle({bytes}, lanes_by(kByteLanes, [&](int lane) { return 4 * (lane % kHalf) + byte; }));
+  // Each half gets the low bytes of four entries and their high bytes, and then those of the four that are 8 further.
+  const auto source_of = [](int lane) {
+    return 4 * (lane % 4 + lane / kHalf * 4 + lane % kHalf / 8 * 8) + 2 + lane / 4 % 2;
   };
-  return {plane(2), plane(3)};
+  const Reg bytes = code.shuffle({code.reinterpret(table, DType::UInt8)}, lanes_by(kByteLanes, source_of));
+  // LLVM would merge the shuffles, and then cross the halves twice as often.
+  const Reg words = code.append({ins::Pin{}, {DType::Int32, kByteLanes / 4}, {code.reinterpret(bytes, DType::Int32)}});
+  const auto plane = [&](int byte) {
+    const auto word_of = [&](int lane) { return lane % 2 * 4 + lane / 2 % 2 * 2 + byte; };
+    return code.reinterpret(code.shuffle({words}, lanes_by(kByteLanes / 4, word_of)), DType::UInt8);
+  };
+  return {plane(0), plane(1)};
 }
 
 std::array<Reg, kVectorsOfBytes> look_up(CodeBuilder& code, const ByteTable& table, Reg codes) {

@@ -292,8 +292,10 @@ class GemvTask {
   /// A feature at a time, since its four vectors of weights come at once.
   void multiply_bytes(const Gemv::Product& product, const Tile& tile, const Expr& row_tile, const Segment& segment,
                       std::span<const Emitter> of_feature, TermId small, std::span<const Reg> tables) {
-    std::vector<ByteTable> planes;
-    for (const Reg table : tables) planes.push_back(split_table(code_, table));
+    std::map<Reg, ByteTable> planes;
+    for (const Reg table : tables) {
+      if (!planes.contains(table)) planes[table] = split_table(code_, table);
+    }
     for_each_vector(segment, [&](const Expr& vector, Reg /*mask*/) {
       const Expr first = segment.first + vector * how_.lanes;
       for (int i = 0; i < how_.width; ++i) {
@@ -302,7 +304,7 @@ class GemvTask {
         for (const std::vector<Reg>& row : tile) column.push_back({row[i]});
         const Emitter points = of_feature[i].at(gemv_.line, first + CodeBuilder::lane(kByteLanes));
         for (int64_t code = 0; code < codes_; ++code) {
-          const auto weights = look_up(code_, planes[i * codes_ + code],
+          const auto weights = look_up(code_, planes.at(tables[i * codes_ + code]),
                                        code_.widen(points.at(gemv_.unrolled, code).value(small), kByteLanes));
           for (int part = 0; part < kVectorsOfBytes; ++part)
             multiply(column, {&weights[part], 1}, staged_at(segment, row_tile, 0, vector + part, code) + lane_);
