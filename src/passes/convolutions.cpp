@@ -12,7 +12,6 @@ namespace {
 
 using enum ScalarOp;
 
-
 /// `dot` without its addend, followed by the addition of `bias`, which has an element for each channel.
 ValueId with_bias_apart(GraphBuilder& out, Node dot, ValueId bias) {
   dot.operands.resize(2);

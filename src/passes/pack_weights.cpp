@@ -133,7 +133,7 @@ Graph& pack_weights(Graph& graph, const Targets& targets) {
                node.operands[1] = with_innermost(out, node.operands[1], 0);
              return {};
            }
-           const TargetInfo& target = targets(node.device)->info();
+           const TargetInfo target = targets(node.device)->info();
            if (is_convolution(old)) prepare_image(out, graph, old, node, target);
            const bool gives_columns = !is_convolution(old) || node.operands[0] != out.renamed(old.operands[0]) ||
                                       has_channels_innermost(graph, value);

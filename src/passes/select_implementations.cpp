@@ -113,7 +113,7 @@ bool is_worth_inlining(const Node& call, Matmul wish, const Targets& targets, Fu
   if (!call.is<op::Call>() || call.regions.empty() || wish == Matmul::Library) return false;
   const Graph& region = *call.regions[0];
   const Node& dot = *std::ranges::find_if(region.nodes, &Node::is<op::Dot>);
-  const TargetInfo& target = targets(dot.device)->info();
+  const TargetInfo target = targets(dot.device)->info();
   const bool has_few_rows = activations_of(region, dot) == 0;
   if (!has_few_rows && obstacle_to_blocking(region, dot, target)) return false;
   const bool is_faster = has_few_rows ? call.as<op::Call>()->prefers_region : suits_blocking(region, dot, target);
