@@ -46,8 +46,8 @@ void join_at(IrWriter& ir, std::string_view next_block, int name) {
 
 }  // namespace
 
-bool has_masked_moves(const CpuInfo& processor, int element_bytes) {
-  return processor.has(element_bytes >= 4 ? "avx" : "avx512bw");
+bool needs_loop(const CpuInfo& processor, int element_bytes, int lanes) {
+  return lanes > 8 && !processor.has(element_bytes >= 4 ? "avx" : "avx512bw");
 }
 
 IrValue opaque_mask(IrWriter& ir, const IrValue& mask) {

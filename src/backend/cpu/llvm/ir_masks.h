@@ -9,9 +9,9 @@ namespace fusile::cpu {
 /// Their masks fit a general register.
 constexpr int kMaxMaskedLanes = 64;
 
-/// Whether the processor can mask elements of so many bytes. LLVM would otherwise test and move each lane in code of
-/// its own, which is slow to compile and to run.
-bool has_masked_moves(const CpuInfo& processor, int element_bytes);
+/// Where the processor cannot mask such elements, LLVM tests and moves each lane in code of its own. That is the
+/// fastest way for a few lanes, but for many it is slow to compile and to run.
+bool needs_loop(const CpuInfo& processor, int element_bytes, int lanes);
 
 /// The same mask, of which LLVM can prove nothing. It cuts a wide load into registers, and LLVM 19 loads all of a piece
 /// if it finds only then that the piece's mask is false.

@@ -253,7 +253,7 @@ class Printer {
     Address at = address(load.buffer, load.alignment, type, 0);
     const int bytes = byte_size(instruction().type.dtype);
     IrValue value;
-    if (has_variable_mask(at, type) && !has_masked_moves(processor_, bytes)) {
+    if (has_variable_mask(at, type) && needs_loop(processor_, bytes, type.lanes)) {
       value = load_by_lanes(ir_, type, at.pointer, *at.mask, reg_);
     } else if (at.mask && type.lanes > 1) {
       if (has_variable_mask(at, type) && type.lanes * bytes > 4 * processor_.lanes())
@@ -270,7 +270,8 @@ class Printer {
   IrValue write(const ins::Store& store) {
     const IrValue value = ir_.cast("zext", operand(0), element_of(store.buffer).element);
     const Address at = address(store.buffer, store.alignment, value.type, 1);
-    if (has_variable_mask(at, value.type) && !has_masked_moves(processor_, byte_size(operand_type(0).dtype))) {
+    if (has_variable_mask(at, value.type) &&
+        needs_loop(processor_, byte_size(operand_type(0).dtype), value.type.lanes)) {
       store_by_lanes(ir_, value, at.pointer, *at.mask, reg_);
       return {};
     }
