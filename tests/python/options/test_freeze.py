@@ -263,10 +263,15 @@ def test_a_write_that_counts_no_version_is_noticed_by_every_graph(write, mode, d
             write(model, images[0])
 
 
-def test_a_write_through_an_older_numpy_array_is_noticed():
+def frozen_convolution():
+    """A model, its compiled form, which has not yet been called, and an image."""
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)).double().eval()
-    array, x = model[0].weight.detach().numpy(), torch.randn(1, 3, 8, 8).double()
-    compiled = torch.compile(model, backend="fusile", options={"freeze": True})
+    return model, torch.compile(model, backend="fusile", options={"freeze": True}), torch.randn(1, 3, 8, 8).double()
+
+
+def test_a_write_through_an_older_numpy_array_is_noticed():
+    model, compiled, x = frozen_convolution()
+    array = model[0].weight.detach().numpy()
     with torch.no_grad():
         compiled(x)
         array *= 0.5
@@ -274,9 +279,8 @@ def test_a_write_through_an_older_numpy_array_is_noticed():
 
 
 def test_a_weight_is_compared_only_while_numpy_holds_it(monkeypatch):
-    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)).double().eval()
-    array, x = model[0].weight.detach().numpy(), torch.randn(1, 3, 8, 8).double()
-    compiled = torch.compile(model, backend="fusile", options={"freeze": True})
+    model, compiled, x = frozen_convolution()
+    array = model[0].weight.detach().numpy()
     with torch.no_grad():
         compiled(x)
         array *= 0.5
@@ -291,10 +295,9 @@ def test_a_weight_is_compared_only_while_numpy_holds_it(monkeypatch):
 
 
 def test_a_write_to_the_array_that_a_weight_was_made_from_is_noticed():
-    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)).double().eval()
-    array, x = model[0].weight.detach().numpy().copy(), torch.randn(1, 3, 8, 8).double()
+    model, compiled, x = frozen_convolution()
+    array = model[0].weight.detach().numpy().copy()
     model[0].weight = torch.nn.Parameter(torch.from_numpy(array))
-    compiled = torch.compile(model, backend="fusile", options={"freeze": True})
     with torch.no_grad():
         for _ in range(4):
             compiled(x)
