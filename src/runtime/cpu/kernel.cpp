@@ -5,6 +5,9 @@
 //     band      0           1
 //     member    a   b   b   a   b   b        a's tasks: the first half in band 0, the second in band 1
 //     thread    0   0   1   1   2   2
+//
+// A long share is taken a piece at a time, and a thread that has finished its own goes on with those of the others. So
+// a core that is slower, or shared with another thread, does not hold up the rest.
 
 #include "runtime/cpu/kernel.h"
 
@@ -23,6 +26,15 @@ namespace {
 
 /// Calling a member of a bundle costs about as much as this many points do.
 constexpr int64_t kPointsPerCall = 256;
+
+/// A piece is long beside the time to claim it.
+constexpr int64_t kGrainsPerPiece = 4;
+constexpr int64_t kMaxPieces = 32;
+
+/// How many pieces of one thread's share have been claimed.
+struct alignas(kCacheLineBytes) Cursor {
+  std::atomic<int64_t> taken = 0;
+};
 
 /// One member's part in a launch.
 struct Work {
@@ -104,13 +116,31 @@ void share_out(const KernelImage::Launch& launch, std::span<const Work> members,
       static_cast<std::byte*>(launch.local_bytes > 0 ? launcher.scratch(kHost, shares * launch.local_bytes) : nullptr);
   std::atomic<Fault> first_fault = Fault::None;
   FaultDetails details{};
-  const auto run = [&](int64_t begin, int64_t end) {
-    Share share{begin, end, shares, workspace + begin * launch.local_bytes};
+  const auto run = [&](int64_t begin, int64_t end, int64_t parts, int64_t thread) {
+    Share share{begin, end, parts, workspace + thread * launch.local_bytes};
     const Fault fault = run_share(share, members, total, bands);
     if (Fault none = Fault::None; fault != none && first_fault.compare_exchange_strong(none, fault))
       details = share.details;
   };
-  shares > 1 ? launcher.parallel_for(shares, std::ref(run)) : run(0, 1);
+  const int64_t pieces =
+      std::min({kMaxPieces, divide_up(tasks, shares), total / launch.grain / shares / kGrainsPerPiece});
+  if (shares == 1) {
+    run(0, 1, 1, 0);
+  } else if (pieces <= 1) {
+    const auto run_whole = [&](int64_t begin, int64_t end) { run(begin, end, shares, begin); };
+    launcher.parallel_for(shares, std::ref(run_whole));
+  } else {
+    std::vector<Cursor> cursors(shares);
+    const auto run_pieces = [&](int64_t thread, int64_t /*end*/) {
+      for (int64_t turn = 0; turn < shares; ++turn) {
+        const int64_t owner = (thread + turn) % shares;
+        std::atomic<int64_t>& taken = cursors[owner].taken;
+        for (int64_t piece = 0; taken < pieces && (piece = taken++) < pieces;)
+          run(owner * pieces + piece, owner * pieces + piece + 1, shares * pieces, thread);
+      }
+    };
+    launcher.parallel_for(shares, std::ref(run_pieces));
+  }
   raise(first_fault, details);
 }
 

@@ -46,7 +46,8 @@ std::vector<Floats> run(const Program& program, int64_t rows, int threads) {
 
 TEST(Threads, TheirNumberChangesNoBit) {
   const Program program = sums_of_powers();
-  for (const int64_t rows : {3, 300}) {
+  // With the most rows, threads take over pieces of each other's shares.
+  for (const int64_t rows : {3, 300, 3000}) {
     const std::vector<Floats> expected = run(program, rows, 1);
     for (const int threads : {2, 3, 16}) EXPECT_EQ(run(program, rows, threads), expected) << threads << " threads";
   }
