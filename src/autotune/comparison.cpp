@@ -26,14 +26,15 @@ bool mentions_any(const Expr& expr, const std::set<int>& ids) {
   return std::ranges::any_of(variables(expr), [&](const Expr& size) { return ids.contains(size.id()); });
 }
 
-/// Nothing unless the call can be timed on the CPU.
-std::optional<TimedKernel> library_call(const Plan& plan, const Plan::CallStep& step) {
-  if (!is_safe_to_time(step)) return {};
-  TimedKernel call{
-      .id = step.call.name, .ops = {step.call.name}, .library = std::make_shared<const Plan::CallStep>(step)};
+/// One that cannot be timed is listed too, or else it would seem to cost nothing.
+TimedKernel library_call(const Plan& plan, const Plan::CallStep& step) {
+  TimedKernel call{.id = step.call.name,
+                   .ops = {step.call.name},
+                   .can_be_timed = is_safe_to_time(step),
+                   .library = std::make_shared<const Plan::CallStep>(step)};
   for (const Place& place : buffers_of(step)) {
-    if (plan.storages[place.storage].device != kHost) return {};
-    call.id += text(" [", join(hinted(place.sizes)), ';', join(hinted(place.layout.strides)), ']');
+    call.can_be_timed &= plan.storages[place.storage].device == kHost;
+    call.id += text(' ', place.dtype, '[', join(hinted(place.sizes)), ';', join(hinted(place.layout.strides)), ']');
   }
   return call;
 }
@@ -85,11 +86,9 @@ Candidate kernels_of(const Plan& plan, const Targets& targets) {
   };
   for (const Plan::Step& any : plan.steps) {
     if (const auto* step = std::get_if<Plan::CallStep>(&any)) {
-      if (std::optional<TimedKernel> call = library_call(plan, *step)) {
-        Shape counts;
-        for (const Place& place : step->operands) counts.push_back(element_count(place.sizes));
-        add_launch(side.calls[position_of(std::move(*call))], buffers_of(*step), counts);
-      }
+      Shape counts;
+      for (const Place& place : step->operands) counts.push_back(element_count(place.sizes));
+      add_launch(side.calls[position_of(library_call(plan, *step))], buffers_of(*step), counts);
       continue;
     }
     const auto* step = std::get_if<Plan::KernelStep>(&any);

@@ -16,7 +16,7 @@ struct TimedKernel {
   std::vector<std::string> ops;  ///< of its first launch
   /// The buffers of each launch. All use the first one's temporaries, as the program's memory pool would have them do.
   std::vector<std::vector<Place>> launches = {};
-  /// False if the hints of its sizes may not fit together, as when one depends on data.
+  /// False if the hints of its sizes may not fit together, as when one depends on data, or for an unsafe call.
   bool can_be_timed = true;
   std::shared_ptr<const Plan::CallStep> library = {};
 
