@@ -28,6 +28,7 @@ MISTAKES = {
     "the variance of integers": lambda x, i: i.var(),
     "the argmax of bools": lambda x, i: (x > 0).argmax(),
     "the softmax of integers": lambda x, i: i.softmax(0),
+    "a dimension squeezed twice": lambda x, i: x[None].squeeze((0, 0)),
     "the bits of floats": lambda x, i: x & x,
 }
 

@@ -23,6 +23,8 @@ Value transpose(const Call& call) {
 /// The traced sizes tell which dimensions went.
 Value squeeze(const Call& call) {
   const Value x = call.tensor(0);
+  // Tracing lets a dimension be named twice.
+  if (call.has(1)) call.dims(1, x.rank());
   Dims dropped;
   for (int dim = 0; dim < x.rank(); ++dim) {
     const size_t kept = dim - dropped.size();
