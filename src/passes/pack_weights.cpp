@@ -18,7 +18,8 @@ namespace fusile {
 namespace {
 
 constexpr int64_t kFewChannels = 8;
-constexpr int64_t kWideVector = 16;
+/// Of an image that is copied for its padding alone.
+constexpr int64_t kMaxGrowth = 3;
 
 /// `weight` with its dimension `columns` cut into panels, and the others in `order` within each. Of the last of those,
 /// `word` elements stay side by side.
@@ -99,10 +100,13 @@ void prepare_image(GraphBuilder& out, const Graph& graph, const Node& old, Node&
   const bool is_innermost = has_channels_innermost(graph, old.operands[0]);
   const bool gathers = !is_innermost && (!keeps_rows(graph, old) || pixels < 2 * target.vector_elements);
   const bool is_padded = std::ranges::count(window.padding, 0) < std::ssize(window.padding);
-  // With wide vectors, whose loads have cheap masks, packing costs less than the copy unless the filters are few.
-  const bool is_packing_slow =
-      target.vector_elements < kWideVector || floor_div(filters[0], window.groups).hint() <= 2 * target.vector_elements;
-  const bool wants_padding = is_padded && is_innermost && is_packing_slow && old.dtype == DType::Float32;
+  // A narrow image is packed anyway, unless the instruction takes it in words.
+  const bool can_lie = old.dtype == DType::Float32 || target.gemm_instruction(old.dtype)->word_elements > 1;
+  Shape padded = graph[old.operands[0]].sizes;
+  for (size_t dim = 2; dim < padded.size(); ++dim) padded[dim] += 2 * window.padding[dim - 2];
+  const bool stays_small =
+      element_count(padded).hint() <= kMaxGrowth * element_count(graph[old.operands[0]].sizes).hint();
+  const bool wants_padding = is_padded && is_innermost && can_lie && stays_small;
   if (filters[1].hint() < kFewChannels) {
     const bool has_lines = window.groups == 1 && window.dilation.back() == 1 && filters.back().hint() > 1;
     if (!has_lines || !(is_innermost || window.strides.back() != 1)) return;

@@ -102,6 +102,15 @@ TEST(Matmul, TakesTheFastestInstructionThatTheProcessorHas) {
   EXPECT_THAT(source({Int8, Int8}, amx), HasSubstr("tdpbssd"));
 }
 
+TEST(Matmul, TilesReadPanelsInPlaceThoughTheLastIsShort) {
+  TestGroup group;
+  store_product(group, {BFloat16, BFloat16}, {64, 77, 128}, Layout::Along, Layout::Panels);
+  const Schedule schedule = make_target({"x86-64", "+avx,+avx2,+fma,+avx512f,+amx-bf16"})->choose(group.kernel());
+  EXPECT_EQ(decode<Matmul>(schedule).shared, Matmul::kInPlace);
+  const std::vector<reference::Tensor> inputs = group.random_inputs({});
+  EXPECT_EQ(reference::mismatch(group.expected(inputs, {})[0], group.run(*group.compile(schedule), inputs, {})[0]), "");
+}
+
 /// The most that one thread multiplies, and the most that one reads of the factors, for a step of the depth.
 std::pair<int64_t, int64_t> heaviest_share(const Blocking& blocking, int threads) {
   const Shape grid = blocking.grid();

@@ -25,8 +25,10 @@ def random_convolution(dice, is_depthwise=False):
     stride, dilation, padding = ([dice.choice(each) for _ in taps] for each in ([1, 1, 2, 3], [1, 1, 2], [0, 1, 2]))
     pixels = [d * (t - 1) + dice.choice([1, 4, 7, 16, 35][: 6 - rank]) for t, d in zip(taps, dilation, strict=True)]
 
+    convolve = getattr(F, f"conv{rank}d")
+
     def fn(image, filters, bias):
-        return getattr(F, f"conv{rank}d")(image, filters, bias, stride, padding, dilation, groups).relu()
+        return convolve(image, filters, bias, stride, padding, dilation, groups).relu()
 
     image = integers(dice.choice([1, 2, 5]), groups * inputs, *pixels)
     image = dice.choice([image, image.movedim(1, -1).contiguous().movedim(-1, 1), laid_out(image, dice)])

@@ -167,6 +167,21 @@ bool has_whole_squares(const Gemm& gemm, const Atom& atom, int side) {
          exact_div(gemm.count(gemm.line), kSquare * atom.elements());
 }
 
+/// Whether the words of a tile's columns lie side by side. A short last tile must have its whole width in the buffer.
+bool has_whole_panels(const Gemm& gemm, const Atom& atom, int side) {
+  constexpr int64_t kWidth = int64_t{2} * kSquare;
+  if (gemm.own[side].empty()) return false;
+  const Access& load = gemm.factor(side).load;
+  const Expr inner = gemm.body.variable(gemm.own[side].back());
+  const Expr column = Expr::variable(Role::Dim, 0, kWidth);
+  const Expr position = Expr::variable(Role::Dim, 1, ceil_div(inner.extent(), kWidth)) * kWidth + column;
+  const Expr offset = substitute(
+      load.offset, [&](const Expr& variable) { return variable == inner ? std::optional(position) : std::nullopt; });
+  const std::optional<Linear> linear = linear_in(offset, column);
+  const bool has_room = gemm.own[side].size() == 1 && known_less(offset, gemm.body.buffers[load.buffer].span);
+  return linear && linear->coefficient == atom.elements() && (exact_div(inner.extent(), kWidth) || has_room);
+}
+
 }  // namespace
 
 bool has_rows_in_place(const Gemm& gemm, const Atom& atom, int side) {
@@ -186,12 +201,10 @@ bool has_columns_in_place(const Gemm& gemm, const Atom& atom, int side) {
   const Gemm::Factor& factor = gemm.factor(side);
   if (!gemm.is_plain(side, element_of(gemm, atom, side)) || factor.word != atom.elements()) return false;
   if (!atom.has_tiles) return true;
-  const int inner = gemm.own[side].back();
-  return has_whole_squares(gemm, atom, side) && gemm.line.size() == 2 &&
-         stride_along(gemm.body, factor.load, gemm.line[0]) &&
-         stride_along(gemm.body, factor.load, gemm.line[1]) == 1 &&
-         stride_along(gemm.body, factor.load, inner) == atom.elements() &&
-         exact_div(gemm.body.axes[inner].extent, 2 * kSquare);
+  const std::span steps = std::span(gemm.line).first(gemm.line.size() - 1);
+  return has_whole_squares(gemm, atom, side) && has_whole_panels(gemm, atom, side) &&
+         stride_along(gemm.body, factor.load, steps.back()) && is_linear(gemm.body, factor.load, steps) &&
+         stride_along(gemm.body, factor.load, gemm.line.back()) == 1;
 }
 
 void pack_columns(CodeBuilder& code, const Blocking& blocking, const Gemm::Product& product, const Emitter& outer,
@@ -241,7 +254,7 @@ PanelReader read_columns_in_place(CodeBuilder& code, const Blocking& blocking, c
       return Lines{{},
                    load.buffer,
                    words.offset(of_group.at(columns.axes(), columns.first + panel * blocking.width), 0),
-                   stride_along(blocking.gemm.body, load, depth.line.axes()[0]).value()};
+                   stride_along(blocking.gemm.body, load, depth.line.axes().end()[-2]).value()};
     }
     const int count = blocking.atom.elements();
     std::vector<Emitter> vectors;
