@@ -27,8 +27,8 @@ class EagerRun {
       const Node& node = graph[value];
       if (node.eager_strides || node.origin < 0 || node.is<op::Result>()) is_result_[base_of(graph, value)] = true;
     }
-    for (const GraphSignature::Output& output : graph.signature.outputs) last_use_[output.value] = end;
     find_recomputed(graph);
+    for (const GraphSignature::Output& output : graph.signature.outputs) last_use_[output.value] = end;
     for (const GraphSignature::Mutation& mutation : graph.signature.mutations)
       last_use_[mutation.value] = mutation.value;
     for (ValueId value = end - 1; value >= 0; --value) {
@@ -70,7 +70,7 @@ class EagerRun {
 
  private:
   /// A backward computes some of the forward's results again from one saved input. Eager's holds only one of the two.
-  /// Other graphs are at worst held to a lower peak than eager's. So far only the outputs have a last use.
+  /// Other graphs are at worst held to a lower peak than eager's.
   void find_recomputed(const Graph& graph) {
     constexpr ValueId kNone = -1;
     constexpr ValueId kSeveral = -2;
@@ -83,8 +83,9 @@ class EagerRun {
           source = source == kNone || source == sources[operand] ? sources[operand] : kSeveral;
       }
       sources.push_back(source);
-      is_recomputed_.push_back(source >= 0 && last_use_[value] < 0);
+      is_recomputed_.push_back(source >= 0);
     }
+    for (const GraphSignature::Output& output : graph.signature.outputs) is_recomputed_[output.value] = false;
   }
 
   const BufferAssignment& assignment_;

@@ -8,7 +8,6 @@
 // and whatever follows then fuse as they do after any reduction.
 
 #include <algorithm>
-#include <numeric>
 
 #include "graph/dot.h"
 #include "graph/gemv.h"
@@ -100,12 +99,8 @@ ValueId sums_of(GraphBuilder& out, const Node& node, bool has_channels_last, con
       target.has_gemm_schedule(node.dtype) && !is_factory(out[spread[0]]) && !is_factory(out[spread[1]]);
   const ValueId sums =
       is_blocked ? out.sum_of_products(spread[0], spread[1], rank) : out.reduce(Add, out.apply(Mul, spread), {rank});
-  if (has_channels_last) {
-    std::vector<int> order(sizes.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::rotate(order.begin() + 1, order.begin() + 2, order.end());
-    out.prefer_strides(sums, dense_strides(out[sums].sizes, order));
-  }
+  if (has_channels_last)
+    out.prefer_strides(sums, strides_with_innermost(kChannels, out[sums].sizes, contiguous_strides(out[sums].sizes)));
   return sums;
 }
 

@@ -31,7 +31,10 @@ def test_plain_weights(rows, depth, features, is_transposed, dtype, device):
     options = {"matmul": "generated"}
     actual = compile_whole(lambda x, weight: x @ weight, options=options)(x, weight)
     assert_as_accurate_as_eager(actual, x @ weight, x.double() @ weight.double())
-    assert schedules_of(lambda x, weight: x @ weight, x, weight, options=options) == ["gemv"]
+    # With an instruction for bfloat16, the blocked product takes over from fewer rows on.
+    has_instruction = device == "cpu" and dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    expected = "matmul" if has_instruction and rows > 16 else "gemv"
+    assert schedules_of(lambda x, weight: x @ weight, x, weight, options=options) == [expected]
 
 
 def nibbles(packed):

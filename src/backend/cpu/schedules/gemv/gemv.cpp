@@ -41,6 +41,7 @@ class GemvTask {
         how_(how),
         code_(code),
         has_byte_tables_(suits_byte_tables(gemv, how, cpu)),
+        visit_vectors_(has_byte_tables_ ? kVectorsOfBytes : 1),
         lane_(CodeBuilder::lane(how.lanes)),
         rows_(gemv.count(gemv.rows)),
         row_tiles_(ceil_div(rows_, how.height)),
@@ -51,7 +52,7 @@ class GemvTask {
         line_(gemv.count(gemv.line)),
         codes_(gemv.count(gemv.unrolled).hint()),
         segment_(round_up(std::clamp<int64_t>(line_.range().max, 1, divide_up(how.chunk, codes_)),
-                          has_byte_tables_ ? kByteLanes : how.lanes)),
+                          visit_vectors_ * how.lanes)),
         pieces_(ceil_div(line_, segment_)),
         segments_(gemv.count(gemv.groups) * pieces_),
         chunk_(std::clamp<int64_t>(segments_.range().max, 1, std::max<int64_t>(how.chunk / (segment_ * codes_), 1))),
@@ -159,15 +160,12 @@ class GemvTask {
     code_.loop(0, exact_div(segments_, chunk_) ? chunk_ : min(chunk_, segments_ - chunk * chunk_), one, 1, chunk_);
   }
 
-  /// Only a last, partial vector has a mask. With byte tables, each visit is for several vectors from this one on.
+  /// Each visit is for `visit_vectors_` from this one on. Only a last, partial vector has a mask.
   void for_each_vector(const Segment& segment, const std::function<void(const Expr& vector, Reg mask)>& visit) {
-    if (has_byte_tables_) {
-      const auto visit_all = [&](const Expr& trip) { visit(trip * kVectorsOfBytes, kNoReg); };
-      return code_.loop(0, floor_div(segment.length, kByteLanes), visit_all, 1, segment_ / kByteLanes);
-    }
-    const Expr whole = floor_div(segment.length, how_.lanes);
+    const int lanes = visit_vectors_ * how_.lanes;
+    const Expr whole = floor_div(segment.length, lanes);
     code_.loop(
-        0, whole, [&](const Expr& vector) { visit(vector, kNoReg); }, 1, segment_ / how_.lanes);
+        0, whole, [&](const Expr& trip) { visit(trip * visit_vectors_, kNoReg); }, 1, segment_ / lanes);
     if (exact_div(line_, how_.lanes)) return;
     code_.when(code_.less(whole * how_.lanes, segment.length),
                [&] { visit(whole, code_.less(whole * how_.lanes + lane_, segment.length)); });
@@ -179,12 +177,11 @@ class GemvTask {
       for_each_segment(chunk, [&](const Segment& segment) {
         const Emitter of_group = of_row.at(gemv_.groups, segment.group);
         for_each_vector(segment, [&](const Expr& vector, Reg mask) {
-          const std::vector<Reg> values =
-              gemv_.by_code(code_, of_group, activation, segment.first + vector * how_.lanes,
-                            has_byte_tables_ ? kByteLanes : how_.lanes, mask);
+          const std::vector<Reg> values = gemv_.by_code(
+              code_, of_group, activation, segment.first + vector * how_.lanes, visit_vectors_ * how_.lanes, mask);
           const auto [tile, within] = divide(row, how_.height);
           for (int64_t code = 0; code < codes_; ++code) {
-            for (int part = 0; part < (has_byte_tables_ ? kVectorsOfBytes : 1); ++part) {
+            for (int part = 0; part < visit_vectors_; ++part) {
               code_.store(staged_, staged_at(segment, tile, within, vector + part, code) + lane_,
                           has_byte_tables_ ? code_.shuffle({values[code]}, codes_in_vector(part))
                                            : or_zero(code_, mask, values[code]));
@@ -374,6 +371,7 @@ class GemvTask {
   const GemvKnobs& how_;
   CodeBuilder& code_;
   const bool has_byte_tables_;
+  const int visit_vectors_;
   const Expr lane_;
   const Expr rows_;
   const Expr row_tiles_;
