@@ -37,6 +37,9 @@ def sides(name, folder):
         fn, (x,) = getattr(models, name)("cpu")
         run = torch.compile(fn, backend="fusile", options={"freeze": True})
         calls[f"fusile {dtype}"] = lambda run=run, x=x: run(x)
+    # The exporter keeps NumPy's views of some weights, which `freeze` would then have to compare on each call.
+    torch.manual_seed(0)
+    fn, _ = getattr(models, name)("cpu")
     path = os.path.join(folder, f"{name}.onnx")
     torch.onnx.export(Wrapped(fn).eval(), (x,), path, verbose=False)
     settings = onnxruntime.SessionOptions()
