@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernel/patterns/gemm.h"
+#include "kernel/patterns/attention.h"
 #include "kernel/patterns/gemv.h"
 #include "kernel/patterns/transposition.h"
 
@@ -53,7 +53,8 @@ double distinct_bytes(const Body& body) {
 Features features_of(const Body& body) {
   if (const std::optional<Gemv> gemv = find_gemv(body)) return {distinct_bytes(body), 0, 0, gemv_work(*gemv)};
   // A matrix product packs its factors, and then walks its results.
-  const std::optional<Gemm> gemm = find_gemm(body);
+  const std::optional<Attention> attention = find_attention(body);
+  const std::optional<Gemm> gemm = attention ? attention->of_values : find_gemm(body);
   const std::vector<int> order = gemm ? vector_order(*gemm) : memory_order(body);
   Features features{distinct_bytes(body), 0, 0, total_work(body)};
   const auto count = [&](const Access& access, double scattered_share, double distant_share) {

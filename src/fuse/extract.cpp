@@ -100,7 +100,7 @@ std::variant<Extract, Refusal> Extractor::extract(std::span<const ValueId> membe
   for (const ValueId value : slice.computed) {
     if (!renamed.try_emplace(value, graph.size()).second) continue;
     const Node& node = graph_[value];
-    graph.nodes.push_back({node.op, node.dtype, node.device, node.sizes, node.operands});
+    graph.nodes.push_back({node.op, node.dtype, node.device, node.sizes, node.operands, {}, -1, node.regions});
     for (ValueId& operand : graph.nodes.back().operands) operand = renamed.at(operand);
   }
   for (const ValueId value : stored) {

@@ -33,6 +33,9 @@ constexpr double kReloadWork = 2;
 /// Loads that are consecutive along a shorter dimension than this are not far apart along another.
 constexpr int64_t kLongDimension = 16;
 constexpr double kManyElements = 1 << 16;
+constexpr double kLargeMask = 1 << 20;
+constexpr double kHugeBias = 1 << 26;
+constexpr double kWorkOfMask = 16;
 
 /// One computation of a value: in the loops of `root`, at `index`.
 struct Evaluation {
@@ -109,7 +112,8 @@ class RootChooser {
   }
 
  private:
-  const Shape& loop_sizes(ValueId root) const {
+  Shape loop_sizes(ValueId root) const {
+    if (graph_[root].is<op::Attention>()) return score_sizes(graph_, graph_[root]);
     return graph_[graph_[root].is<op::Reduce>() ? graph_[root].operands[0] : root].sizes;
   }
 
@@ -199,6 +203,7 @@ class RootChooser {
     for (int k = 0; k < node.operands.size(); ++k) {
       const ValueId operand = node.operands[k];
       if (assignment_.materialization[operand] == Materialization::Given) continue;
+      // For attention's factors this index is a stand-in. Buffer assignment has settled what is stored of them.
       Evaluation next{evaluation.root, operand_index(graph_, node, k, evaluation.index), evaluation.guards};
       next.growth = evaluation.growth * index_growth(node);
       if (node.is<op::Cat>()) next.guards = mix(mix(next.guards, value), k);
@@ -215,7 +220,7 @@ class RootChooser {
 
   /// How many elements are computed, and how many of those are distinct.
   std::pair<double, double> volume(const Evaluation& evaluation) const {
-    const Shape& sizes = loop_sizes(evaluation.root);
+    const Shape sizes = loop_sizes(evaluation.root);
     std::vector<bool> varies(sizes.size());
     for (const Expr& entry : evaluation.index) {
       for (const Expr& variable : variables(entry)) {
@@ -235,6 +240,20 @@ class RootChooser {
     return {std::max(distinct, count_of(sizes) / std::clamp(sharing, 1.0, kMaxSharing)), distinct};
   }
 
+  /// Attention's memory stays linear in the length only if nothing is stored for each pair of a query and a key.
+  bool is_large_mask(ValueId value, const std::vector<Evaluation>& evaluations) const {
+    const double elements = count_of(graph_[value].sizes);
+    const auto outgrows_attention = [&](const Evaluation& use) {
+      return graph_[use.root].is<op::Attention>() && elements > count_of(graph_[use.root].sizes);
+    };
+    // Views in a diamond double the evaluations in one kernel, whereas each layer adds only one.
+    const bool is_once_each = std::ranges::adjacent_find(evaluations, {}, &Evaluation::root) == evaluations.end();
+    // A costly bias that layers and heads share is stored, as eager stores it, while that takes little memory.
+    const double least = upstream_[value].work <= kWorkOfMask ? kLargeMask : kHugeBias;
+    return elements >= least && (is_once_each || evaluations.size() <= kMaxEvaluations) &&
+           std::ranges::all_of(evaluations, outgrows_attention);
+  }
+
   /// The answer, where there is no choice.
   std::optional<bool> must_store(ValueId value, const std::vector<Evaluation>& evaluations) const {
     const Node& node = graph_[value];
@@ -250,7 +269,9 @@ class RootChooser {
     if (std::ranges::any_of(evaluations, has_large_index)) return true;
     if (widens(node)) return false;
     if (ends_epilogue_[value]) return true;
-    if (evaluations.size() > kMaxEvaluations || std::ranges::any_of(evaluations, fills_its_kernel)) return true;
+    if (std::ranges::any_of(evaluations, fills_its_kernel)) return true;
+    if (is_large_mask(value, evaluations)) return false;
+    if (evaluations.size() > kMaxEvaluations) return true;
     return streamed_[value] >= 0 ? std::optional(false) : std::nullopt;
   }
 

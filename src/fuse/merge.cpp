@@ -15,7 +15,7 @@
 #include "fuse/materialize.h"
 #include "graph/growth.h"
 #include "graph/prologues.h"
-#include "kernel/patterns/gemm.h"
+#include "kernel/patterns/attention.h"
 #include "kernel/patterns/gemv.h"
 #include "support/error.h"
 #include "support/hash.h"
@@ -171,7 +171,7 @@ class Merger {
       for (const ValueId loaded : steps_.loads[own]) {
         const int64_t bytes = graph_[loaded].hinted_bytes();
         // A kernel has room for few products, and an epilogue is worth most to its own.
-        if (step_of_[loaded] >= 0) shared[step_of_[loaded]] += (is_blocked_sum(graph_[loaded]) ? 3 : 2) * bytes;
+        if (step_of_[loaded] >= 0) shared[step_of_[loaded]] += (packs_factors(graph_[loaded]) ? 3 : 2) * bytes;
         const std::vector<ValueId>& readers = readers_[loaded];
         const auto position = std::ranges::lower_bound(readers, member);
         const auto first = position - std::min<ptrdiff_t>(position - readers.begin(), kSiblingWindow);
@@ -267,7 +267,7 @@ class Merger {
   bool computes_a_factor(std::span<const ValueId> members) const {
     const auto is_member = [&](ValueId value) { return std::ranges::binary_search(members, value); };
     return std::ranges::any_of(members, [&](ValueId member) {
-      return is_blocked_sum(graph_[member]) &&
+      return packs_factors(graph_[member]) &&
              std::ranges::any_of(steps_.loads[std::ranges::lower_bound(steps_.values, member) - steps_.values.begin()],
                                  is_member);
     });
@@ -294,7 +294,7 @@ class Merger {
     const Body& body = candidate.cost.source->body;
     const std::optional<Gemm> gemm = find_gemm(body);
     if (gemm && gemm->starves_cores()) return Refusal{"the product's totals are too few to keep the cores busy"};
-    if (has_dot(body) && !gemm && !find_gemv(body))
+    if (has_dot(body) && !gemm && !find_gemv(body) && !find_attention(body))
       return Refusal{
           "a matrix product takes in only elementwise work on its results, and totals that spare storing them"};
     if (multiplies_code(candidate.cost, ours, theirs)) return Refusal{"the kernel would be too large"};

@@ -67,8 +67,10 @@ class GraphBuilder {
 
   ValueId call(op::Call call, std::vector<ValueId> operands);
   /// Gives a Call its region.
-  void define_as(ValueId call, std::shared_ptr<const Graph> region, bool is_faster) {
-    std::get<op::Call>(graph_.nodes[call].op).prefers_region = is_faster;
+  void define_as(ValueId call, std::shared_ptr<const Graph> region, bool is_faster, bool attends) {
+    auto& how = std::get<op::Call>(graph_.nodes[call].op);
+    how.prefers_region = is_faster;
+    how.attends = attends;
     graph_.nodes[call].regions = {std::move(region)};
   }
   ValueId result(ValueId call, DType dtype, Device device, Shape sizes, op::Result which);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 
 #include "graph/graph.h"
 
@@ -41,6 +42,8 @@ inline DotLibrary::Habits habits_of(const Graph& graph, const Node& node) {
 constexpr int kChannels = 1;
 
 inline bool is_convolution(const Node& node) { return node.is<op::Dot>() && node.as<op::Dot>()->window; }
+
+inline bool has_finite_scale(const Node& dot) { return std::isfinite(static_cast<float>(dot.as<op::Dot>()->alpha)); }
 
 /// A convolution of each channel with a filter of its own.
 inline bool is_depthwise(const Graph& graph, const Node& node) {

@@ -54,6 +54,7 @@ std::string describe_op(const Node& node) {
                         how.layout.offset);
           },
           [](const op::Dot& dot) { return describe_dot(dot); },
+          [](const op::Attention& how) { return text("attention", how.zeroes_masked_rows ? " zeroing" : ""); },
           [](const op::Hoisted&) { return text("hoisted"); },
           [](const op::Call& call) { return text("call ", call.name); },
           [](const op::Result& result) { return text("result ", result.position, " strides ", list(result.strides)); },
@@ -81,6 +82,12 @@ std::vector<int> count_uses(const Graph& graph) {
 
 ValueId base_of(const Graph& graph, ValueId value) {
   return graph[value].is<op::View>() ? graph[value].operands[0] : value;
+}
+
+Shape score_sizes(const Graph& graph, const Node& attention) {
+  Shape sizes = attention.sizes;
+  sizes.back() = graph[attention.operands[1]].sizes.end()[-2];
+  return sizes;
 }
 
 void for_each_expr(Node& node, const std::function<void(Expr&)>& visit) {
@@ -142,6 +149,7 @@ std::string to_text(const Graph& graph) {
   for (ValueId value = 0; value < graph.size(); ++value) {
     result += text('%', value, " = ", graph[value].device, ' ', describe(graph[value]));
     for (const ValueId operand : graph[value].operands) result += text(" %", operand);
+    if (graph[value].is<op::Attention>()) result += text(" {\n", to_text(*graph[value].regions[0]), '}');
     result += '\n';
   }
   return result + to_text(graph.signature);

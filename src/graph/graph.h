@@ -128,12 +128,23 @@ struct Dot {
   std::optional<Fallback> fallback = {};
 };
 
+/// `softmax(score(q . k)) @ v` in float32, whose scores are never stored. The first operands are the queries [batch...,
+/// m, depth], the keys [batch..., n, depth] and the values [batch..., n, features]. Any others are [batch..., m, n].
+///
+/// Its region is elementwise, over scalars. It makes a score from input 0, a query's float32 product with a key, and
+/// from the further operands, which are its further inputs. The softmax and the product after it are one composite,
+/// whose weights may be rounded to the values' dtype.
+struct Attention {
+  static constexpr int kFactors = 3;
+  bool zeroes_masked_rows = false;  ///< a row of scores that are all -infinity gives zeros, and not NaN
+};
+
 /// Its region, whose inputs are its operands: invariant inputs. So it need not run on every call. Its own dtype is
 /// Opaque; Result nodes are the region's outputs.
 struct Hoisted {};
 
-/// An operator that the host runs. Its own dtype is Opaque; Result nodes are what it returns. A quantised product has a
-/// region around a Dot, which computes its one result from its operands, until `select_implementations` has chosen.
+/// An operator that the host runs. Its own dtype is Opaque; Result nodes are what it returns. A quantised product or
+/// attention has a region of Dots, which computes its first result from its operands, until a pass has chosen.
 struct Call {
   std::string name;
   std::shared_ptr<const LibraryCall> callee;
@@ -148,6 +159,7 @@ struct Call {
   bool only_queues_work = false;       ///< it neither waits for its device nor works on the host
   bool draws_seeds = false;            ///< it fills its result, of any length, from the host's random generator
   bool prefers_region = false;         ///< that is faster, as a GEMV
+  bool attends = false;                ///< the region spells attention out, so it is of use only as one kernel
 };
 
 /// One result of the Call or the Hoisted that is its operand. The program sees to it that the result has `strides`.
@@ -161,7 +173,7 @@ struct Result {
 
 using Op =
     std::variant<op::Input, op::Constant, op::Iota, op::Apply, op::View, op::Gather, op::Cat, op::Reduce, op::Scan,
-                 op::Scatter, op::Updates, op::Reinterpret, op::Dot, op::Hoisted, op::Call, op::Result>;
+                 op::Scatter, op::Updates, op::Reinterpret, op::Dot, op::Attention, op::Hoisted, op::Call, op::Result>;
 
 struct Node {
   Op op;
@@ -189,7 +201,9 @@ struct Node {
 };
 
 /// Whether each element depends on a whole row of the operand. Such a node is computed once, never at each use.
-inline bool accumulates(const Node& node) { return node.is<op::Reduce>() || node.is<op::Scan>(); }
+inline bool accumulates(const Node& node) {
+  return node.is<op::Reduce>() || node.is<op::Scan>() || node.is<op::Attention>();
+}
 
 /// Whether it is made from its index alone, so that it lies nowhere in memory.
 inline bool is_factory(const Node& node) { return node.is<op::Constant>() || node.is<op::Iota>(); }
@@ -247,6 +261,9 @@ std::vector<int> count_uses(const Graph& graph);
 
 /// The value under a View, or else the value itself.
 ValueId base_of(const Graph& graph, ValueId value);
+
+/// Of an Attention node: [batch..., queries, keys].
+Shape score_sizes(const Graph& graph, const Node& attention);
 
 /// Calls `visit` on every expression of the node that bears on its value, and lets it rewrite them.
 void for_each_expr(Node& node, const std::function<void(Expr&)>& visit);

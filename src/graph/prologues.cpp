@@ -139,7 +139,7 @@ std::vector<ValueId> in_blocked_sums(const Graph& graph, const std::vector<int>&
   for (ValueId value = graph.size() - 1; value >= 0; --value) {
     const Node& node = graph[value];
     if (uses[value] > 0 && packed_uses[value] == uses[value] && is_inline(node) && !node.applies(ScalarOp::Copy)) {
-      const bool is_product = graph[last_sum[value]].operands[0] == value;
+      const bool is_product = is_blocked_sum(graph[last_sum[value]]) && graph[last_sum[value]].operands[0] == value;
       const bool is_free = is_product || is_free_to_pack(graph, node);
       if (!is_free && weight_size[value] == 0 && expands_cheaply(graph, value)) weight_size[value] = count_of(node);
       const bool is_step = weight_size[value] > 0 && (count_of(node) <= kMaxCodesPerWord ||
@@ -148,8 +148,9 @@ std::vector<ValueId> in_blocked_sums(const Graph& graph, const std::vector<int>&
     } else {
       last_sum[value] = -1;
     }
-    const ValueId sum = uses[value] > 0 && is_blocked_sum(node) ? value : last_sum[value];
-    for (size_t k = 0; sum >= 0 && k < node.operands.size(); ++k) {
+    const ValueId sum = uses[value] > 0 && packs_factors(node) ? value : last_sum[value];
+    const size_t packed = node.is<op::Attention>() ? op::Attention::kFactors : node.operands.size();
+    for (size_t k = 0; sum >= 0 && k < packed; ++k) {
       const ValueId operand = node.operands[k];
       ++packed_uses[operand];
       last_sum[operand] = std::max(last_sum[operand], sum);
@@ -166,7 +167,7 @@ bool is_read_from_memory(const Graph& graph, ValueId value) { return source_of(g
 bool is_expanded(const Graph& graph, ValueId value) { return source_of(graph, value).is_narrow; }
 
 std::vector<ValueId> find_streamed(const Graph& graph) {
-  const auto is_dot = [](const Node& node) { return is_gemv(node) || is_blocked_sum(node); };
+  const auto is_dot = [](const Node& node) { return is_gemv(node) || packs_factors(node); };
   std::vector<ValueId> last_sum(graph.size(), -1);
   if (std::ranges::none_of(graph.nodes, is_dot)) return last_sum;
   const std::vector<int> uses = count_uses(graph);

@@ -13,6 +13,9 @@ inline bool is_blocked_sum(const Node& node) {
   return sum != nullptr && sum->is_dot && !sum->is_gemv;
 }
 
+/// Whether the node reads some of its operands many times, as factors that it packs.
+inline bool packs_factors(const Node& node) { return is_blocked_sum(node) || node.is<op::Attention>(); }
+
 /// Whether most of the value comes from memory, unlike an outer product.
 bool is_read_from_memory(const Graph& graph, ValueId value);
 

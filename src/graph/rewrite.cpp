@@ -28,13 +28,15 @@ Graph Rewriter::run(const Graph& graph, const Replace& replace) {
   return std::move(out).finish();
 }
 
-ValueId Rewriter::inline_region(const Node& old) {
-  const Graph& region = *old.regions[0];
-  std::vector<ValueId> copies;
-  for (Node node : region.nodes) {
+ValueId Rewriter::inline_region(const Graph& region, const Node& old) {
+  const std::vector<int> uses = count_uses(region);
+  std::vector<ValueId> copies(region.size());
+  for (ValueId value = 0; value < region.size(); ++value) {
+    if (uses[value] == 0) continue;
+    Node node = region[value];
     for (ValueId& operand : node.operands) operand = copies[operand];
     const auto* input = node.as<op::Input>();
-    copies.push_back(input != nullptr ? renamed(old.operands[input->position]) : add(std::move(node)));
+    copies[value] = input != nullptr ? renamed(old.operands[input->position]) : add(std::move(node));
   }
   return copies[region.signature.outputs[0].value];
 }

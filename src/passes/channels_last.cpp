@@ -52,8 +52,8 @@ bool convert(const Graph& graph, Node& node, bool converts_all) {
 
 /// The dimension that runs along the channels of a converted convolution, in the first operand that has one.
 int channel_dim_of(const Node& node, const std::vector<int>& channel_dims) {
-  const bool has_own_layout =
-      node.is<op::Dot>() || node.is<op::Call>() || node.is<op::Result>() || node.is<op::Reinterpret>();
+  const bool has_own_layout = node.is<op::Dot>() || node.is<op::Attention>() || node.is<op::Call>() ||
+                              node.is<op::Result>() || node.is<op::Reinterpret>();
   if (has_own_layout || node.is<op::Gather>() || node.is<op::Updates>()) return kNoDim;
   for (const ValueId operand : node.operands) {
     const int dim = channel_dims[operand];

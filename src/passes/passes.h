@@ -19,6 +19,13 @@ Graph& fold_batch_norms(Graph& graph);
 /// What is to compute a Dot that has both a fallback and a good schedule.
 enum class Matmul : uint8_t { Auto, Generated, Library };
 
+/// Fewer multiply-adds than this take a library about as long as calling it does, and are not worth compiling.
+constexpr int64_t kMinMultiplyAdds = 1 << 15;
+
+/// Makes one Attention node of a product, elementwise work, a softmax and a product, however they are spelled, unless
+/// something else needs their intermediate results. A library's attention becomes one too. That rounds otherwise.
+Graph& recognise_attention(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy);
+
 /// Decides for each Dot between generating it and calling its library. One that is to be generated loses its fallback.
 /// With `Auto` that follows from the target and the library's habits, and then from what `policy` has measured.
 Graph& select_implementations(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy);
@@ -36,7 +43,8 @@ Graph& split_biases(Graph& graph);
 /// follow. What the caller and other library calls see does not change, and kernels convert for them as they store.
 Graph& prefer_channels_last(Graph& graph);
 
-/// Lays the invariant weights of generated products out in the panels that their schedule reads.
+/// Lays the operands of generated products out as their schedule reads them: invariant weights in panels, and images
+/// with their padding and their channels innermost where packing them would be slow.
 Graph& pack_weights(Graph& graph, const Targets& targets);
 
 /// Moves what depends on invariant inputs alone, and is worth keeping, into the region of a Hoisted node.

@@ -11,8 +11,6 @@
 namespace fusile {
 namespace {
 
-/// Fewer multiply-adds than this take a library about as long as calling it does, and are not worth compiling.
-constexpr int64_t kMinMultiplyAdds = 1 << 15;
 /// Adding up the lanes of one result of a GEMV takes as long as so much of its depth.
 constexpr int64_t kDepthOfFinalSum = 128;
 constexpr int64_t kCostOfGathering = 4;
@@ -95,6 +93,7 @@ std::optional<std::string> reason_to_call(const Graph& graph, const Node& node, 
                                           FusionPolicy& policy) {
   if (wish == Matmul::Library) return "the option matmul asks for that";
   if (node.as<op::Dot>()->alpha == 0 || depth_of(graph, node) == 0) return "it multiplies nothing";
+  if (!has_finite_scale(node)) return "its scale is not finite, so it matters which terms are scaled";
   const Expr work = element_count(node.sizes) * depth_of(graph, node);
   if (is_tiny(graph, node, target)) return {};
   const bool is_gemv = suits_gemv(graph, node, target);
@@ -110,7 +109,8 @@ std::optional<std::string> reason_to_call(const Graph& graph, const Node& node, 
 
 /// Whether the Call's region is to be generated in its place.
 bool is_worth_inlining(const Node& call, Matmul wish, const Targets& targets, FusionPolicy& policy) {
-  if (!call.is<op::Call>() || call.regions.empty() || wish == Matmul::Library) return false;
+  if (!call.is<op::Call>() || call.regions.empty() || call.as<op::Call>()->attends || wish == Matmul::Library)
+    return false;
   const Graph& region = *call.regions[0];
   const Node& dot = *std::ranges::find_if(region.nodes, &Node::is<op::Dot>);
   const TargetInfo target = targets(dot.device)->info();
@@ -132,7 +132,8 @@ void inline_quantised_products(Graph& graph, Matmul wish, const Targets& targets
     if (node.is<op::Call>()) node.regions.clear();
     if (!node.is<op::Result>()) return {};
     const Node& call = graph[graph[value].operands[0]];
-    return is_worth_inlining(call, wish, targets, policy) ? std::optional(out.inline_region(call)) : std::nullopt;
+    return is_worth_inlining(call, wish, targets, policy) ? std::optional(out.inline_region(*call.regions[0], call))
+                                                          : std::nullopt;
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "backend/cpu/schedules/attention/attention.h"
 #include "backend/cpu/schedules/gemv/gemv.h"
 #include "backend/cpu/schedules/horizontal.h"
 #include "backend/cpu/schedules/matmul/matmul.h"
@@ -73,7 +74,31 @@ Schedules matmul_samples(const Gemm& gemm) {
   return schedules;
 }
 
+/// Likewise.
+Schedules attention_samples(const Attention& attention) {
+  Schedules schedules;
+  for (int64_t number = 0; number < std::ssize(cpu::kAtoms); ++number) {
+    const cpu::Atom& atom = cpu::kAtoms[number];
+    const int64_t second = suits(atom, attention.of_values) ? number : 0;
+    for (int64_t i = 0; i < (suits(atom, attention.of_keys) && (second > 0 || !atom.has_tiles) ? 6 : 0); ++i) {
+      cpu::FlashAttention how{4 << i % 3,      1 + i,
+                              1 + i % 3,       3 - i % 3,
+                              number,          i == 1 && !atom.has_tiles ? 0 : second,
+                              1 + 7 * i,       1 + 20 * i,
+                              i < 2 ? 1 : 100, i % 2 == 0 ? 1 : 100,
+                              i / 2 % 2,       1};
+      if (number > 0 && (i > 0 || atom.has_tiles)) how.lanes = atom.lanes;
+      if (atom.has_tiles)
+        std::tie(how.key_vectors, how.value_vectors, how.height) =
+            std::tuple(1 + i % 2, 2 - i / 3, cpu::kSquare << i / 2 % 2);
+      schedules.push_back(encode(how));
+    }
+  }
+  return schedules;
+}
+
 Schedules cpu_samples(const Bundle& kernel) {
+  if (const std::optional<Attention> attention = find_attention(kernel.body())) return attention_samples(*attention);
   if (is_gemv(kernel)) {
     return {encode(cpu::GemvKnobs{4, 1, 1, 5, 7, 0, 1}), encode(cpu::GemvKnobs{8, 2, 3, 16, 40, 64, 1}),
             encode(cpu::GemvKnobs{16, 4, 2, 100, 1000, 64, 64})};

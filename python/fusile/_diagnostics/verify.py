@@ -139,7 +139,9 @@ def _can_be_repeated(node: fx.Node) -> bool:
     namespace = getattr(node.target, "namespace", "aten")
     # A copy keeps a tensor's elements, but not what lies around them.
     depends_on_storage = "as_strided" in str(node.target) or "empty" in str(node.target)
-    return namespace in ("aten", "prims") and not depends_on_storage and not node.is_impure()
+    # The CPU's attention counts as random, but refuses dropout.
+    is_pure = node.target is aten._scaled_dot_product_flash_attention_for_cpu.default or not node.is_impure()
+    return namespace in ("aten", "prims") and not depends_on_storage and is_pure
 
 
 def _overwrites_twice(node: fx.Node, values: _Known) -> bool:

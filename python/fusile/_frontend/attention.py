@@ -1,7 +1,10 @@
-"""Keeps attention on the GPU's fused kernels.
+"""Rewrites calls of attention in Dynamo's graph, so that they reach a fused kernel.
 
-Those refuse a mask that is not contiguous along the keys, and tracing then records attention as float32 matrix products
-with the whole score matrix between them. Libraries often make such a mask only while they are being compiled.
+On the CPU, `flex_attention` is traced as eager spells it out, which the compiler then recognises.
+
+The GPU's fused kernels refuse a mask that is not contiguous along the keys, and tracing then records attention as
+float32 matrix products with the whole score matrix between them. Libraries often make such a mask only while they are
+being compiled.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,6 +14,7 @@ import torch
 from torch import fx
 from torch.nn.functional import scaled_dot_product_attention
 
+from fusile._pytorch.flex import FLEX_ATTENTION, spelled_flex_attention
 from fusile._pytorch.sizes import is_known
 
 
@@ -45,7 +49,11 @@ def _is_held_back_by_its_mask(call: fx.Node, eager_random: bool) -> bool:
 def prefer_fused_attention(module: fx.GraphModule, eager_random: bool) -> None:
     """Rewrites Dynamo's graph in place."""
     calls = module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
-    if held_back := [call for call in calls if _is_held_back_by_its_mask(call, eager_random)]:
-        for call in held_back:
-            call.target = _attention
+    targets = {call: _attention for call in calls if _is_held_back_by_its_mask(call, eager_random)}
+    for call in module.graph.find_nodes(op="call_function", target=FLEX_ATTENTION):
+        if call.meta["example_value"][0].is_cpu:
+            targets[call] = spelled_flex_attention
+    for call, target in targets.items():
+        call.target = target
+    if targets:
         module.recompile()

@@ -1,15 +1,9 @@
-#include "frontend/aten/quantised.h"
+// Products of quantised matrices.
 
-#include "frontend/aten/call.h"
+#include "frontend/aten/definitions.h"
 
 namespace fusile::aten {
 namespace {
-
-Value product(Value left, Value right) {
-  decline_unless(left.rank() == 2 && right.rank() == 2 && left.size(1) == right.size(0));
-  const Shape sizes{left.size(0), right.size(1)};
-  return left.with(left.graph().add({op::Dot{}, left.dtype(), left.device(), sizes, {left.id(), right.id()}}));
-}
 
 bool is_contiguous(const TensorMeta& meta) {
   return same_strides(meta.sizes, meta.layout.strides, contiguous_strides(meta.sizes));
@@ -22,11 +16,6 @@ void decline_unless_aligned(const Call& call) {
   decline_unless(same_strides(weight.sizes, weight.layout.strides, {1, weight.sizes[0]}));
   for (const Expr& size : weight.sizes) decline_unless(exact_div(size, 16).has_value());
 }
-
-struct Formula {
-  Value result;
-  bool is_faster = true;
-};
 
 /// The sums are scaled before they are rounded.
 Formula int8_weights(const Call& call) {
@@ -122,6 +111,7 @@ Formula float8_product(const Call& call) {
   const auto widened = [&](Value factor) {
     return factor.to(call.on_cpu() ? DType::Float32 : DType::Float16).widened();
   };
+  decline_unless(x.rank() == 2);
   const Value sums = product(widened(x), widened(weight));
 
   const Value left = call.tensor(2);
@@ -139,28 +129,12 @@ Formula float8_product(const Call& call) {
 
 }  // namespace
 
-std::optional<Definition> definition_of(Operator call) try {
-  static const std::map<std::string, Formula (*)(const Call&)> kFormulas{
-      {"_weight_int8pack_mm.default", int8_weights},
-      {"_weight_int4pack_mm.default", int4_weights_in_tiles},
-      {"_weight_int4pack_mm_for_cpu.default", int4_weights_in_blocks},
-      {"_int_mm.default", int8_product},
-      {"_scaled_mm.default", float8_product}};
-  if (!kFormulas.contains(call.name) || call.results.size() != 1) return {};
-  GraphBuilder graph;
-  int inputs = 0;
-  for (Argument& argument : call.arguments) {
-    auto* tensor = std::get_if<Tensor>(&argument.value);
-    if (tensor == nullptr) continue;
-    const auto& [dtype, device, sizes, layout] = tensor->meta;
-    tensor->value = graph.input(inputs++, dtype, device, sizes, layout.strides);
-  }
-  const auto [result, is_faster] = kFormulas.at(call.name)(Call(graph, call));
-  const ValueId rounded = result.to(call.results[0].dtype).id();
-  graph.signature().outputs.push_back({rounded, 0, call.results[0].layout});
-  return Definition{std::make_shared<const Graph>(std::move(graph).finish()), is_faster};
-} catch (const Declined&) {
-  return {};
+Formulas quantised_formulas() {
+  return {{"_weight_int8pack_mm.default", int8_weights},
+          {"_weight_int4pack_mm.default", int4_weights_in_tiles},
+          {"_weight_int4pack_mm_for_cpu.default", int4_weights_in_blocks},
+          {"_int_mm.default", int8_product},
+          {"_scaled_mm.default", float8_product}};
 }
 
 }  // namespace fusile::aten

@@ -23,7 +23,7 @@ class Reader {
     in_.expect("fusile-graph");
     if (const int64_t version = in_.integer(); version < 1 || version > kTextVersion) {
       throw Error(text("version ", version, version > kTextVersion ? " is from a newer Fusile" : " does not exist",
-                       "; this one reads versions 1 and ", kTextVersion));
+                       "; this one reads versions 1 to ", kTextVersion));
     }
     while (next_line()) read_statement();
     const auto has_effects = [](const Node& node) { return node.is<op::Call>() && node.as<op::Call>()->has_effects; };
@@ -40,10 +40,10 @@ class Reader {
   }
 
   /// What follows a '{'. It numbers its values and inputs for itself.
-  std::shared_ptr<const Graph> read_region() {
-    require(!is_region_, "a region cannot hold another");
+  std::shared_ptr<const Graph> read_region(const Node& owner) {
+    require(depth_ == 0 || (depth_ == 1 && owner.is<op::Attention>()), "a region cannot hold another");
     Reader inner(in_, examples_);
-    inner.is_region_ = true;
+    inner.depth_ = depth_ + 1;
     while (next_line()) {
       if (in_.accept("}")) return std::make_shared<const Graph>(std::move(inner.graph_));
       inner.read_statement();
@@ -97,7 +97,7 @@ class Reader {
     node.op = read_op(node);
     while (in_.accept("%")) node.operands.push_back(known_value());
     if (in_.accept("prefer")) node.eager_strides = shape();
-    while (in_.accept("{")) node.regions.push_back(read_region());
+    while (in_.accept("{")) node.regions.push_back(read_region(node));
     if (!in_.at_end_of_line()) in_.fail("an operand, 'prefer' or the end of the line");
 
     in_.blame_statement();
@@ -144,6 +144,7 @@ class Reader {
     }
     if (in_.accept("reinterpret")) return op::Reinterpret{shape(), layout("as")};
     if (in_.accept("dot")) return read_dot();
+    if (in_.accept("attention")) return op::Attention{in_.accept("zeroing")};
     if (in_.accept("hoisted")) return op::Hoisted{};
     if (in_.accept("call")) return read_call();
     if (!in_.accept("result")) return op::Apply{scalar_op()};
@@ -260,7 +261,7 @@ class Reader {
 
   Scanner& in_;
   const std::map<int, int64_t>& examples_;
-  bool is_region_ = false;
+  int depth_ = 0;  ///< in regions
   Graph graph_;
   std::map<int64_t, ValueId> values_;
   std::set<int> positions_;

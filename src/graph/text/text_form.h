@@ -8,8 +8,8 @@
 
 namespace fusile {
 
-/// A graph is written as version 1 if that can hold it.
-constexpr int kTextVersion = 2;
+/// A graph is written in the oldest version that can hold it.
+constexpr int kTextVersion = 3;
 constexpr size_t kMaxTextBytes = size_t{16} << 20;
 
 std::string write_graph(const Graph& graph);

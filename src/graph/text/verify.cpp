@@ -177,6 +177,41 @@ class NodeVerifier : private AtSizes {
     dot.window ? verify_window(*dot.window) : verify_matrices();
   }
 
+  void operator()(const op::Attention& /*how*/) const {
+    constexpr int kFactors = op::Attention::kFactors;
+    const size_t rank = node_.sizes.size();
+    require(
+        node_.dtype == DType::Float32 && rank >= 2 && node_.operands.size() >= kFactors && node_.regions.size() == 1,
+        "attention is f32, and has queries, keys, values and one region");
+    for (int k = 0; k < kFactors; ++k) {
+      require(math_dtype(operand(k).dtype) == DType::Float32 && operand(k).sizes.size() == rank, "operand ", k,
+              " has another rank or type");
+    }
+    const Expr keys = operand(1).sizes[rank - 2];
+    const Expr depth = operand(1).sizes.back();
+    require(known_at_most(2, keys) && known_at_most(2, depth), "attention needs two keys or more, and as much depth");
+    for (int k = 0; k < node_.operands.size(); ++k) {
+      Shape sizes = node_.sizes;
+      if (k == 1 || k == 2) sizes[rank - 2] = keys;
+      if (k != 2) sizes.back() = k < kFactors ? depth : keys;
+      require(operand(k).sizes == sizes, "operand ", k, " must have the sizes [", join(sizes), "]");
+    }
+    const Graph& region = *node_.regions[0];
+    for (const Node& inner : region.nodes) {
+      const auto* input = inner.as<op::Input>();
+      require(inner.sizes.empty() && (input != nullptr || inner.is<op::Constant>() || inner.is<op::Apply>()),
+              "a score is made of scalar inputs, constants and elementwise operations");
+      if (input == nullptr) continue;
+      const int k = input->position + kFactors - 1;
+      require(k < node_.operands.size() && inner.dtype == (k < kFactors ? DType::Float32 : operand(k).dtype),
+              "the region's input ", input->position, " is not like that operand");
+    }
+    const GraphSignature& signature = region.signature;
+    require(signature.outputs.size() == 1 && region[signature.outputs[0].value].dtype == DType::Float32 &&
+                signature.mutations.empty() && signature.asserts.empty(),
+            "the region's only result must be the f32 score");
+  }
+
   void operator()(const op::Hoisted& /*hoisted*/) const {
     require(node_.dtype == DType::Opaque && node_.regions.size() == 1, "hoisted is opaque[], and has one region");
     const Graph& region = *node_.regions[0];
@@ -314,8 +349,9 @@ void verify(const Graph& graph, const Node& node) {
   AtSizes().verify_sizes(node.sizes);
   const bool is_outside =
       node.is<op::Input>() || node.is<op::Call>() || node.is<op::Hoisted>() || node.is<op::Result>();
-  require(node.is<op::Hoisted>() ? std::ranges::none_of(graph.nodes, &Node::is<op::Hoisted>) : node.regions.empty(),
-          "only hoisted has a region, and a graph has only one of those");
+  require(node.is<op::Hoisted>() ? std::ranges::none_of(graph.nodes, &Node::is<op::Hoisted>)
+                                 : node.regions.empty() || node.is<op::Attention>(),
+          "only hoisted and attention have a region, and a graph has only one hoisted");
   require(node.dtype != DType::Opaque || (is_outside && node.sizes.empty()),
           "only an input, a call or its result can be opaque, and it has no sizes");
   for (int k = 0; k < node.operands.size() && !node.is<op::Result>(); ++k) {

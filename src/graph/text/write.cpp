@@ -43,7 +43,8 @@ std::string write_statements(const Graph& graph) {
     if (node.is<op::Result>() && node.as<op::Result>()->may_alias) result += " aliases";
     for (const ValueId operand : node.operands) result += text(" %", operand);
     if (node.eager_strides) result += text(" prefer [", join(*node.eager_strides), ']');
-    if (node.is<op::Hoisted>()) result += text(" {\n", write_statements(*node.regions[0]), '}');
+    if (node.is<op::Hoisted>() || node.is<op::Attention>())
+      result += text(" {\n", write_statements(*node.regions[0]), '}');
     result += '\n';
   }
   result += to_text(graph.signature);
@@ -52,9 +53,14 @@ std::string write_statements(const Graph& graph) {
   return result;
 }
 
-bool needs_version_2(const Node& node) {
-  return node.is<op::Dot>() || is_gemv(node) || node.is<op::Hoisted>() ||
-         (node.is<op::Input>() && node.as<op::Input>()->is_invariant);
+int version_for(const Graph& graph) {
+  int version = 1;
+  for (const Node& node : graph.nodes) {
+    const bool is_invariant = node.is<op::Input>() && node.as<op::Input>()->is_invariant;
+    if (node.is<op::Attention>() || (node.is<op::Hoisted>() && version_for(*node.regions[0]) == 3)) return 3;
+    if (node.is<op::Dot>() || is_gemv(node) || node.is<op::Hoisted>() || is_invariant) version = 2;
+  }
+  return version;
 }
 
 }  // namespace
@@ -79,7 +85,7 @@ std::map<int, Expr> sizes_in(const Graph& graph) {
 }
 
 std::string write_graph(const Graph& graph) {
-  std::string result = text("fusile-graph ", std::ranges::any_of(graph.nodes, needs_version_2) ? 2 : 1, '\n');
+  std::string result = text("fusile-graph ", version_for(graph), '\n');
   for (const auto& [id, size] : sizes_in(graph)) {
     result += text("size ", size, " in [", size.range().min, ", ", size.range().max, "] like ", size.hint(), '\n');
   }

@@ -43,13 +43,14 @@ bool races(const Body& body, const Body::Store& store, const Group::Output::Over
   });
 }
 
-/// A scan or a scatter brings a loop order of its own, so it shares a kernel with no other, and with no reduction.
+/// A scan, a scatter or attention brings a loop order of its own, so it shares a kernel with no other, and with no
+/// reduction.
 bool has_rival_orders(const Group& group) {
   const std::vector<Node>& nodes = group.graph.nodes;
-  const auto scans = std::ranges::count_if(nodes, &Node::is<op::Scan>);
+  const auto is_ordered = [](const Node& node) { return node.is<op::Scan>() || node.is<op::Attention>(); };
   const auto accumulations = std::ranges::count_if(nodes, accumulates);
   if (std::ranges::any_of(nodes, &Node::is<op::Updates>)) return group.outputs.size() > 1 || accumulations > 0;
-  return scans > 0 && accumulations > 1;
+  return accumulations > 1 && std::ranges::any_of(nodes, is_ordered);
 }
 
 Body::Store scalarize_store(const Group& group, const Domain::Anchor& anchor, int buffer, Scalarizer& scalarizer) {
@@ -127,7 +128,7 @@ Body scalarize_parts(const Group& group, const Domain& domain, const ConcatSplit
 }
 
 std::variant<Body, Refusal> analyse_as_it_is(const Group& group) {
-  if (has_rival_orders(group)) return Refusal{"a scan or a scatter needs loops of its own"};
+  if (has_rival_orders(group)) return Refusal{"a scan, a scatter or attention needs loops of its own"};
   auto found = find_domain(group);
   if (auto* refusal = std::get_if<Refusal>(&found)) return std::move(*refusal);
   const Domain& domain = std::get<Domain>(found);

@@ -20,7 +20,9 @@ std::string describe(const Term& term) {
           [](const term::CheckedIndex& how) { return text(how.wraps ? "wrap" : "check", " below ", how.bound); },
           [](const term::Apply& apply) { return text(info(apply.op).name); },
           [](const term::Scan& scan) { return text("scan ", info(scan.combine).name); },
+          [](const term::Softmax& how) { return text("softmax", how.zeroes_masked_rows ? " zeroing" : ""); },
           [](const term::Reduce& reduce) {
+            if (reduce.is_nested) return text("nested add");
             return text(reduce.is_gemv ? "gemv " : reduce.is_dot ? "contract " : "reduce ", info(reduce.combine).name);
           },
       },
@@ -38,6 +40,12 @@ Expr Body::points() const {
 AxisSet Body::reduced_axes() const {
   AxisSet result = 0;
   for (size_t axis = 0; axis < axes.size(); ++axis) result |= AxisSet{axes[axis].reduced} << axis;
+  return result;
+}
+
+AxisSet Body::nested_axes() const {
+  AxisSet result = 0;
+  for (size_t axis = 0; axis < axes.size(); ++axis) result |= AxisSet{axes[axis].nested} << axis;
   return result;
 }
 
@@ -117,10 +125,11 @@ void find_depths(Body& body) {
     std::ranges::for_each(term.operands, inherit);
     if (term.guard != kNoTerm) inherit(term.guard);
     if (const Expr* expr = expr_of(term)) term.axes |= axes_in(*expr);
-    if (term.as<term::Reduce>() != nullptr) {
-      term.axes = all & ~body.reduced_axes();
+    if (const auto* reduce = term.as<term::Reduce>()) {
+      term.axes = reduce->is_nested ? term.axes & ~body.nested_axes() : all & ~body.reduced_axes();
       ++term.stage;
     }
+    if (term.as<term::Softmax>() != nullptr) term.axes |= body.reduced_axes() & ~body.nested_axes();
     if (term.as<term::Scan>() != nullptr) term.axes = all;
   }
 }
@@ -129,7 +138,7 @@ std::string to_text(const Body& body) {
   std::string result;
   for (size_t axis = 0; axis < body.axes.size(); ++axis) {
     result += text('a', axis, " < ", body.axes[axis].extent, body.axes[axis].reduced ? " reduced" : "",
-                   body.axes[axis].ordered ? " ordered\n" : "\n");
+                   body.axes[axis].nested ? " nested" : "", body.axes[axis].ordered ? " ordered\n" : "\n");
   }
   for (size_t id = 0; id < body.terms.size(); ++id) {
     const Term& term = body.terms[id];

@@ -58,6 +58,11 @@ struct Reduce {
   ScalarOp combine;
   bool is_dot = false;  ///< as in the graph
   bool is_gemv = false;
+  bool is_nested = false;  ///< it combines over the nested axes alone, and the others skip those
+};
+/// The softmax of its float32 operand, along the reduced axes that are not nested.
+struct Softmax {
+  bool zeroes_masked_rows;  ///< as in op::Attention
 };
 /// Its operand, combined over the points of the ordered axes up to and including this one.
 struct Scan {
@@ -68,7 +73,7 @@ struct Scan {
 /// One scalar, at each point of the domain.
 struct Term {
   std::variant<term::Constant, term::Index, term::Bits, term::NonNegative, term::Load, term::CheckedIndex, term::Apply,
-               term::Reduce, term::Scan>
+               term::Reduce, term::Scan, term::Softmax>
       op;
   DType dtype;
   std::vector<TermId> operands = {};
@@ -92,12 +97,15 @@ struct Term {
 /// writes each of its elements once. Points of the kept axes are independent, so any order and any threading of them
 /// is legal, provided that each point's loads come before its stores.
 ///
+/// Attention is the exception: its scores are sums over *nested* axes, within the sum over the keys.
+///
 /// A body with a scan or a scatter has no reduction, but may have ordered axes, which are walked as they are listed.
 struct Body {
   struct Axis {
     Expr extent;  ///< never the constant 1; a symbolic extent may be 0
     bool reduced = false;
     bool ordered = false;
+    bool nested = false;  ///< and reduced
   };
   struct Buffer {
     DType dtype;
@@ -133,6 +141,7 @@ struct Body {
   Expr variable(int axis) const { return Expr::variable(Role::Axis, axis, axes[axis].extent); }
   Expr points() const;
   AxisSet reduced_axes() const;
+  AxisSet nested_axes() const;
   bool has_reduction() const;
   std::vector<int> ordered_axes() const;
   /// The Scan term, of which there is at most one.

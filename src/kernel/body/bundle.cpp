@@ -112,7 +112,7 @@ std::string to_text(const Bundle& bundle) {
 }
 
 std::optional<Pattern> pattern_of(const Body& body) {
-  if (body.is_ordered() || body.totals_columns()) return {};
+  if (body.is_ordered() || body.totals_columns() || body.nested_axes() != 0) return {};
   Pattern pattern{coalesce_axes(body)};
   for (const Expr& bound : body.index_bounds) pattern.index_bound = max(pattern.index_bound, bound);
   const auto collect = [&](const Expr& number, bool is_index) {

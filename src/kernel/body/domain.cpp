@@ -23,7 +23,7 @@ namespace {
 constexpr int kMaxAxes = 64;
 
 /// Which axes a variable may stand for.
-enum class Kind : uint8_t { Kept, Reduced, Either };
+enum class Kind : uint8_t { Kept, Reduced, Nested, Either };
 
 struct Variable {
   Expr expr;
@@ -65,7 +65,8 @@ class Unifier {
     std::vector<Expr> renamed(next_id_);
     for (const Variable& axis : axes_) {
       renamed[axis.expr.id()] = Expr::variable(Role::Axis, static_cast<int>(domain.axes.size()), axis.expr.extent());
-      domain.axes.push_back({axis.expr.extent(), axis.kind == Kind::Reduced});
+      domain.axes.push_back(
+          {.extent = axis.expr.extent(), .reduced = axis.kind != Kind::Kept, .nested = axis.kind == Kind::Nested});
     }
     for (Anchor& anchor : anchors_) {
       for (Expr& entry : anchor.index) entry = substitute(entry, Role::Axis, renamed);
@@ -79,17 +80,22 @@ class Unifier {
 
   void add_anchor(ValueId value, int output) {
     const Node& node = graph_[value];
-    const ValueId scalarized = output < 0 ? node.operands[0] : value;
     Anchor anchor{{value, output}};
+    const auto add_variable = [&](const Expr& extent, Kind kind) {
+      const Expr& variable = anchor.index.emplace_back(fresh(extent));
+      if (variable != 0) anchor.variables.push_back({variable, kind});
+    };
+    const bool reduces = output < 0 && !node.is<op::Attention>();
     for (int dim = 0; dim < node.sizes.size(); ++dim) {
-      const Expr variable = fresh(graph_[scalarized].sizes[dim]);
-      const bool combined =
-          output < 0 && (node.is<op::Scan>() ? node.as<op::Scan>()->dim == dim : node.sizes[dim] == 1);
-      anchor.index.push_back(variable);
-      if (variable != 0) anchor.variables.push_back({variable, combined ? Kind::Reduced : Kind::Kept});
+      const bool combined = reduces && (node.is<op::Scan>() ? node.as<op::Scan>()->dim == dim : node.sizes[dim] == 1);
+      add_variable(graph_[reduces ? node.operands[0] : value].sizes[dim], combined ? Kind::Reduced : Kind::Kept);
+    }
+    if (output < 0 && !reduces) {
+      add_variable(graph_[node.operands[1]].sizes.end()[-2], Kind::Reduced);
+      add_variable(graph_[node.operands[1]].sizes.back(), Kind::Nested);
     }
     Scalarizer scalarizer(graph_);
-    scalarizer.scalarize(scalarized, anchor.index);
+    output < 0 ? scalarizer.accumulate(value, anchor.index) : scalarizer.scalarize(value, anchor.index);
     anchor.reads = scalarizer.reads();
     if (output < 0) anchor.reads.push_back({value, own_position(node, anchor.index)});
     // A reduction can only be read at its own point, so those reads are matched first; then the large inputs.
@@ -221,6 +227,7 @@ class Unifier {
 }  // namespace
 
 Expr own_position(const Node& node, Shape index) {
+  index.resize(node.sizes.size());
   for (size_t dim = 0; dim < index.size(); ++dim) index[dim] = node.sizes[dim] == 1 ? 0 : index[dim];
   return flatten_index(index, node.sizes);
 }

@@ -1,6 +1,7 @@
 #include "kernel/body/scalarize.h"
 
 #include <algorithm>
+#include <array>
 
 #include "support/error.h"
 #include "support/hash.h"
@@ -62,11 +63,50 @@ TermId Scalarizer::scalarize(ValueId value, const Shape& index, TermId guard) {
 
 TermId Scalarizer::accumulate(ValueId value, const Shape& operand_index) {
   const Node& node = graph_[value];
+  if (node.is<op::Attention>()) return accumulated_[value] = attend(node, operand_index);
   const TermId operand = scalarize(node.operands[0], operand_index);
   if (const auto* scan = node.as<op::Scan>())
     return accumulated_[value] = add({term::Scan{scan->combine}, node.dtype, {operand}});
   const op::Reduce& how = *node.as<op::Reduce>();
   return accumulated_[value] = add({term::Reduce{how.combine, how.is_dot, how.is_gemv}, node.dtype, {operand}});
+}
+
+TermId Scalarizer::attend(const Node& node, const Shape& index) {
+  const Shape batch(index.begin(), index.end() - 4);
+  const auto [query, feature, key, step] = std::tuple(index.end()[-4], index.end()[-3], index.end()[-2], index.back());
+  const auto operand = [&](int position, const Expr& row, const Expr& column) {
+    Shape place = batch;
+    place.insert(place.end(), {row, column});
+    return scalarize(node.operands[position], place);
+  };
+  const auto widened = [&](TermId factor) {
+    return is_half(terms_[factor].dtype) ? add({term::Apply{ScalarOp::Cast}, DType::Float32, {factor}}) : factor;
+  };
+  const auto dot = [&](std::array<TermId, 2> factors, bool is_nested) {
+    const TermId product =
+        add({term::Apply{ScalarOp::Mul}, DType::Float32, {widened(factors[0]), widened(factors[1])}});
+    return add({term::Reduce{ScalarOp::Add, true, false, is_nested}, DType::Float32, {product}});
+  };
+  std::vector inputs{dot({operand(0, query, step), operand(1, key, step)}, true)};
+  for (int k = op::Attention::kFactors; k < node.operands.size(); ++k) inputs.push_back(operand(k, query, key));
+
+  const Graph& region = *node.regions[0];
+  std::vector<TermId> inner;
+  for (const Node& each : region.nodes) {
+    if (const auto* input = each.as<op::Input>()) {
+      inner.push_back(inputs[input->position]);
+    } else if (const auto* constant = each.as<op::Constant>()) {
+      inner.push_back(add({term::Constant{constant->value}, each.dtype}));
+    } else {
+      Term term{term::Apply{each.as<op::Apply>()->op}, each.dtype};
+      for (const ValueId used : each.operands) term.operands.push_back(inner[used]);
+      inner.push_back(add(std::move(term)));
+    }
+  }
+  const TermId weight = add({term::Softmax{node.as<op::Attention>()->zeroes_masked_rows},
+                             graph_[node.operands[2]].dtype,
+                             {inner[region.signature.outputs[0].value]}});
+  return dot({weight, operand(2, key, feature)}, false);
 }
 
 std::pair<Shape, TermId> Scalarizer::update(const Node& updates, const Shape& index) {

@@ -20,7 +20,8 @@ class Scalarizer {
   explicit Scalarizer(const Graph& graph) : graph_(graph) {}
 
   TermId scalarize(ValueId value, const Shape& index, TermId guard = kNoTerm);
-  /// Makes the term for a Reduce or a Scan. One that is read before this is done stands as a constant.
+  /// Makes the term for a Reduce, a Scan or an Attention, whose index is its own followed by a key and a step of the
+  /// depth. One that is read before this is done stands as a constant.
   TermId accumulate(ValueId value, const Shape& operand_index);
   /// Which element of their target the Updates write at `index`, and the term for what they write.
   std::pair<Shape, TermId> update(const Node& updates, const Shape& index);
@@ -30,6 +31,7 @@ class Scalarizer {
 
  private:
   TermId compute(ValueId value, const Shape& index, TermId guard);
+  TermId attend(const Node& node, const Shape& index);
   TermId gather(const Node& node, const Shape& index, TermId guard);
   /// Puts the node's index operands, checked against `bounds`, into `target`. Returns a Copy that keeps the checks
   /// alive even if nothing reads the indices, with its first operand left to be set.

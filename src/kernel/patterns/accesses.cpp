@@ -140,7 +140,10 @@ int work_of(const Term& term) {
 double total_work(const Body& body) {
   double work = 0;
   for (const Term& term : body.terms) {
-    const AxisSet combined = term.as<term::Reduce>() != nullptr ? body.reduced_axes() : 0;
+    const auto* reduce = term.as<term::Reduce>();
+    const AxisSet combined = reduce == nullptr   ? 0
+                             : reduce->is_nested ? body.nested_axes()
+                                                 : body.reduced_axes() & ~body.nested_axes();
     work += work_of(term) * point_count(body, term.axes | combined);
   }
   for (const Body::Store& store : body.stores) work += point_count(body, store.axes);

@@ -20,6 +20,9 @@ struct Access {
   int id;        ///< of its term, or of its store
 };
 std::vector<Access> accesses(const Body& body);
+inline Access first_store(const Body& body) {
+  return {body.stores[0].buffer, body.stores[0].offset, body.stores[0].axes, true};
+}
 
 /// How far the access moves per step along `axis`, if that is the same everywhere.
 std::optional<Expr> stride_along(const Body& body, const Access& access, int axis);

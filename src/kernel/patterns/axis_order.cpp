@@ -18,7 +18,7 @@ AxisOrder order_axes(const Body& body) {
 }
 
 OutputOrder order_by_output(const Body& body) {
-  const Access store{body.stores[0].buffer, body.stores[0].offset};
+  const Access store = first_store(body);
   OutputOrder order{.rows = memory_order(body), .row_length = 1};
   const auto goes_on = [&](int axis) { return stride_along(body, store, axis) == order.row_length; };
   for (auto next = order.rows.end(); (next = std::ranges::find_if(order.rows, goes_on)) != order.rows.end();) {

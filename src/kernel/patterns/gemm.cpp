@@ -13,8 +13,6 @@ constexpr int64_t kWholeVectors = 16;
 constexpr int64_t kShortStride = 4;
 constexpr int64_t kColumnsOfTask = 32;
 
-Access first_store(const Body& body) { return {body.stores[0].buffer, body.stores[0].offset, body.stores[0].axes}; }
-
 /// A pad is a choice at each of its edges, and the guard of the load within is true just where all of them choose it.
 void simplify_padding(Body& body) {
   const auto is_zero = [&](TermId id) {
@@ -36,31 +34,22 @@ void simplify_padding(Body& body) {
   }
 }
 
-std::optional<Gemm::Factor> factor_at(const Body& body, TermId value) {
-  std::vector<bool> is_source(body.terms.size());
-  is_source[value] = true;
-  mark_operands(body, is_source);
-  const Term& term = body.terms[value];
-  Gemm::Factor factor{value, term.applies(ScalarOp::Cast) ? term.operands[0] : value, {.bytes = -1}};
-  for (const Access& access : accesses(body)) {
-    if (!access.is_store && is_source[access.id] && access.bytes > factor.load.bytes) factor.load = access;
-  }
-  return body.terms[value].stage == 0 && factor.load.bytes >= 0 ? std::optional(factor) : std::nullopt;
-}
-
 bool find_products(Gemm& gemm) {
   const Body& body = gemm.body;
   const auto axes_of = [&](const Gemm::Factor& factor) { return body.terms[factor.value].axes; };
+  const auto is_loaded = [&](const Gemm::Factor& factor) {
+    return body.terms[factor.value].stage == 0 && factor.load.bytes >= 0;
+  };
   for (TermId id = 0; id < body.terms.size(); ++id) {
     const auto* sum = body.terms[id].as<term::Reduce>();
     if (sum == nullptr) continue;
     const Term& multiplication = body.terms[body.terms[id].operands[0]];
     if (!sum->is_dot || sum->is_gemv || !multiplication.applies(ScalarOp::Mul)) return false;
-    const auto left = factor_at(body, multiplication.operands[0]);
-    const auto right = factor_at(body, multiplication.operands[1]);
-    if (!left || !right || gemm.products.size() == kMaxProducts) return false;
-    gemm.products.push_back({id, {*left, *right}});
-    if (axes_of(*left) != axes_of(gemm.factor(0)) || axes_of(*right) != axes_of(gemm.factor(1))) return false;
+    const Gemm::Factor left = factor_at(body, multiplication.operands[0]);
+    const Gemm::Factor right = factor_at(body, multiplication.operands[1]);
+    if (!is_loaded(left) || !is_loaded(right) || gemm.products.size() == kMaxProducts) return false;
+    gemm.products.push_back({id, {left, right}});
+    if (axes_of(left) != axes_of(gemm.factor(0)) || axes_of(right) != axes_of(gemm.factor(1))) return false;
   }
   return true;
 }
@@ -154,6 +143,18 @@ bool find_kept_axes(Gemm& gemm) {
 }
 
 }  // namespace
+
+Gemm::Factor factor_at(const Body& body, TermId value) {
+  std::vector<bool> is_source(body.terms.size());
+  is_source[value] = true;
+  mark_operands(body, is_source);
+  const Term& term = body.terms[value];
+  Gemm::Factor factor{value, term.applies(ScalarOp::Cast) ? term.operands[0] : value, {.bytes = -1}};
+  for (const Access& access : accesses(body)) {
+    if (!access.is_store && is_source[access.id] && access.bytes > factor.load.bytes) factor.load = access;
+  }
+  return factor;
+}
 
 int Gemm::inner_factor() const {
   if (totalled) return 1 - *totalled;

@@ -59,6 +59,9 @@ struct Gemm {
   bool is_plain(int side, DType dtype) const;
 };
 
+/// Its load has a negative number of bytes if there is none.
+Gemm::Factor factor_at(const Body& body, TermId value);
+
 /// Nothing if the body has no matrix product, or does anything else along its depth.
 std::optional<Gemm> find_gemm(const Body& body);
 

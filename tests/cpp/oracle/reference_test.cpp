@@ -93,7 +93,8 @@ TEST(RandomGraphs, CoverThePrimitivesAndLeaveLittleUnspecified) {
       open += std::ranges::count_if(output.elements, &Element::is_unspecified);
     }
   }
-  EXPECT_EQ(primitives.size(), std::variant_size_v<Op> - 3);  // a host makes Call and Result, and a pass Hoisted
+  // A host makes Call and Result, and passes make Attention and Hoisted.
+  EXPECT_EQ(primitives.size(), std::variant_size_v<Op> - 4);
   EXPECT_LT(open, elements / 10);
 }
 

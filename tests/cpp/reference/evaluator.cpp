@@ -244,6 +244,7 @@ struct NodeEvaluator {
     });
   }
 
+  Values operator()(const op::Attention&) const { throw Error("the oracle takes attention spelled out"); }
   Values operator()(const op::Hoisted&) const { throw Error("the oracle takes graphs before hoisting"); }
   Values operator()(const op::Result&) const { return operand(0); }
 };

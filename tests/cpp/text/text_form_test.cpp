@@ -76,7 +76,19 @@ TEST(TextForm, AMistakeIsNamedWithItsLineAndColumn) {
   }
   EXPECT_THAT([] { reprinted("fusile-graph 1\r# a remark\rsize"); }, ThrowsMessage<Error>(HasSubstr("LF or CRLF")));
   EXPECT_THAT([] { reprinted(""); }, ThrowsMessage<Error>(HasSubstr("file:1:1: expected 'fusile-graph'")));
-  EXPECT_THAT([] { reprinted("fusile-graph 3"); }, ThrowsMessage<Error>(HasSubstr("version 3 is from a newer Fusile")));
+  EXPECT_THAT([] { reprinted("fusile-graph 4"); }, ThrowsMessage<Error>(HasSubstr("version 4 is from a newer Fusile")));
+}
+
+TEST(TextForm, Version3ReadsWholeAndChecksItsAttention) {
+  const std::string stored = contents_of(kHere / "version_3.graph");
+  EXPECT_EQ(reprinted(stored), stored);
+  for (const auto& [from, to, complaint] : std::vector<std::array<std::string, 3>>{
+           {"%0 %1 %1 %2", "%0 %1 %0 %2", "operand 2 must have the sizes [6, 8]"},
+           {"%0 %1 %1 %2", "%0 %1 %1", "the region's input 1 is not like that operand"},
+           {"output %3 in storage 0 strides \\[\\]", "output %1 in storage 0 strides []", "must be the f32 score"}}) {
+    const std::string edited = std::regex_replace(stored, std::regex(from), to);
+    EXPECT_THAT([&] { reprinted(edited); }, ThrowsMessage<Error>(HasSubstr(complaint)));
+  }
 }
 
 TEST(TextForm, ChainedViewsAndUpdatesGetTheCopiesThatFusionNeeds) {

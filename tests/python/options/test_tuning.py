@@ -220,3 +220,19 @@ def test_a_large_cpu_kernel_keeps_streaming_and_prefetching(fn, tmp_path):
     tried = [kernel for line in log.read_text().splitlines() for kernel in json.loads(line)["challenger"]["kernels"]]
     assert tried
     assert not [kernel for kernel in tried if " stream=0" in kernel["schedule"] or " prefetch=0" in kernel["schedule"]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_library_call_never_wins_without_being_timed(dtype, device, tmp_path):
+    def layer(x, weight, heads):
+        return F.linear(x, weight), F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+    args = [torch.randn(shape, device=device).to(dtype) for shape in [(2, 1024), (1024, 1024), (1, 4, 256, 32)]]
+    path, log = tmp_path / "tuning.json", tmp_path / "log"
+    default = fusile.explain(layer, *args).fallbacks
+    tuned = fusile.explain(layer, *args, options={"tuning_file": path, "tuning_log": log}).fallbacks
+    contests = [record for record in records(log) if record["challenger"]["choice"] == "aten"]
+    assert len(contests) == (1 if device == "cpu" else 0)
+    assert len(tuned) == len(default) + sum(record["accepted"] for record in contests)
+    for record in contests:
+        assert any("group" not in kernel for kernel in record["challenger"]["kernels"])

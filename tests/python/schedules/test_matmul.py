@@ -46,6 +46,10 @@ def test_any_schedule_gives_the_exact_product(seed):
     assert library_calls(graphs[0]) == []
 
 
+def test_an_infinite_scale_gives_eagers_nans():
+    assert_like_eager(lambda c, a, b: torch.addmm(c, a, b, alpha=torch.inf), *(integers(40, 40) for _ in range(3)))
+
+
 def test_one_kernel_serves_all_sizes():
     compiled = compile_whole(lambda x, w, b: F.linear(x, w, b).relu() @ w, dynamic=True, options=GENERATED)
     for m, k, n in [(70, 500, 100), *itertools.product([2, 131], [3, 900], [5, 301])]:

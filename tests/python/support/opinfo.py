@@ -251,6 +251,9 @@ def check_entries(jobs):
 def has_samples(entry, mode):
     if mode == "errors":
         return entry.error_inputs_func is not None
+    # This private kernel takes its last strides for 1, and reads outside any other operand. So eager is no oracle.
+    if mode.startswith("permuted") and entry.name.endswith("_scaled_dot_product_flash_attention_for_cpu"):
+        return False
     return (entry.supports_autograd or not mode.endswith("gradients")) and entry.supports_dtype(MODES[mode], "cpu")
 
 

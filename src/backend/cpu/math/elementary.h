@@ -20,6 +20,8 @@ inline double ln2_low(Number x) {
 }
 
 Number exp(Number x);
+/// e^x / 2^halvings, for a float32 that is not positive. What is below 2^-126 may be zero.
+Number exp_of_negative(Number x, int halvings = 0);
 /// With an error of little more than its one rounding.
 Number exp_of_pair(Pair x);
 /// A float32 from a float64 exponent, likewise.

@@ -44,6 +44,11 @@ Number exp_tail(Number r) {
 /// e^r, in the same range.
 Number small_exp(Number r) { return fma(fma(exp_tail(r), r, 1), r, 1); }
 
+/// With one term fewer, for float32.
+Number small_narrow_exp(Number r) {
+  return polynomial(r, {1, 0.999999702, 0.499991447, 0.166676402, 0.0418983884, 0.00829022937});
+}
+
 /// (e^x - 1) / 2, for x from where that is -1/2 to where it overflows. Halving keeps the power of two finite.
 Number half_expm1(Number x) {
   const auto [rounded, n, r] = reduce_by_ln2(x, x.bias() - 1);
@@ -86,7 +91,12 @@ Number wide_erf(Number x) {
 Number exp(Number x) {
   const auto [rounded, n, r] = reduce_by_ln2(clamped_for_exp(x), 2 * x.bias());
   if (x.is_wide()) return scale(small_exp(r), rounded);
-  return scale(polynomial(r, {1, 0.999999702, 0.499991447, 0.166676402, 0.0418983884, 0.00829022937}), rounded);
+  return scale(small_narrow_exp(r), rounded);
+}
+
+Number exp_of_negative(Number x, int halvings) {
+  const auto [rounded, n, r] = reduce_by_ln2(at_least(x, (halvings - x.bias()) * ln2), x.bias() - halvings);
+  return small_narrow_exp(r) * power_of_two(rounded);
 }
 
 Number exp_of_pair(Pair x) {

@@ -34,8 +34,8 @@ bool writes_parts_of_rows(const Bundle::Family& family) {
   const Body& body = family.body;
   if (!body.is_pointwise()) return false;
   const OutputOrder order = order_by_output(body);
-  const Access store{body.stores[0].buffer, body.stores[0].offset, body.stores[0].axes};
-  return order.row_count.hint() >= kManyRows && hinted_stride(body, store, order.rows.back()) > order.row_length.hint();
+  return order.row_count.hint() >= kManyRows &&
+         hinted_stride(body, first_store(body), order.rows.back()) > order.row_length.hint();
 }
 
 bool writes_whole_cache_lines(const Bundle::Family& family) {

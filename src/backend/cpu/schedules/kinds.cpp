@@ -2,6 +2,7 @@
 
 #include "backend/cpu/schedules/kinds.h"
 
+#include "backend/cpu/schedules/attention/attention.h"
 #include "backend/cpu/schedules/choose.h"
 #include "backend/cpu/schedules/gemv/gemv.h"
 #include "backend/cpu/schedules/horizontal.h"
@@ -106,6 +107,13 @@ void vary_matmul(const Bundle& kernel, const Schedule& schedule, const CpuInfo& 
   neighbours.scale("depth", 2, 64, 768);
 }
 
+void vary_attention(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
+  vary_grain(kernel, schedule, cpu, neighbours);
+  neighbours.scale("queries", 2, 16, 576);
+  neighbours.scale("keys", 2, 64, 512);
+  if (decode<FlashAttention>(schedule).value_atom == 0) neighbours.toggle("packs_values");
+}
+
 void vary_stencil(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu, Neighbours& neighbours) {
   vary_grain(kernel, schedule, cpu, neighbours);
   neighbours.scale("height", 2, 2, 16);
@@ -129,10 +137,11 @@ void vary_pointwise(const Bundle& kernel, const Schedule& schedule, const CpuInf
   if (flatter.inner_axes <= std::ssize(kernel.body().axes)) neighbours.add(encode(flatter));
 }
 
-/// Only `matmul` takes a product's totals.
+/// Only `matmul` takes a product's totals, and only `attention` a nested sum.
 bool is_reduction(const Bundle& kernel) {
   const Body& body = kernel.body();
-  return reduces(kernel) && (!has_dot(body) || std::ranges::none_of(body.stores, &Body::Store::totals_columns));
+  return reduces(kernel) && !is_attention(kernel) &&
+         (!has_dot(body) || std::ranges::none_of(body.stores, &Body::Store::totals_columns));
 }
 bool scatters(const Bundle& kernel) { return kernel.body().scatters(); }
 bool is_pointwise(const Bundle& kernel) { return kernel.body().is_pointwise(); }
@@ -149,15 +158,16 @@ Lowered plain(const Bundle& kernel, const Schedule& schedule, const CpuInfo& /*c
 
 // clang-format off
 constexpr auto kRows = std::to_array<ScheduleKinds<CpuInfo, Lowered>::Row>({
-    {GemvKnobs::kind,  is_gemv,      choose_gemv,       vary_gemv,       lower_gemv},
-    {Horizontal::kind, is_bundle,    choose_horizontal, vary_horizontal, lower_horizontal},
-    {Matmul::kind,     is_matmul,    choose_matmul,     vary_matmul,     lower_matmul},
-    {Stencil::kind,    is_stencil,   choose_stencil,    vary_stencil,    lower_stencil},
-    {Transpose::kind,  transposes,   choose_transpose,  vary_transpose,  lower_transpose},
-    {"reduction",      is_reduction, choose_plain,      vary_reduction,  plain<lower_reduction>},
-    {"scatter",        scatters,     choose_plain,      vary_grain,      plain<lower_ordered>},
-    {"scan",           scans,        choose_plain,      vary_grain,      plain<lower_ordered>},
-    {"pointwise",      is_pointwise, choose_plain,      vary_pointwise,  plain<lower_pointwise>},
+    {FlashAttention::kind, is_attention, choose_attention,  vary_attention,  lower_attention},
+    {GemvKnobs::kind,      is_gemv,      choose_gemv,       vary_gemv,       lower_gemv},
+    {Horizontal::kind,     is_bundle,    choose_horizontal, vary_horizontal, lower_horizontal},
+    {Matmul::kind,         is_matmul,    choose_matmul,     vary_matmul,     lower_matmul},
+    {Stencil::kind,        is_stencil,   choose_stencil,    vary_stencil,    lower_stencil},
+    {Transpose::kind,      transposes,   choose_transpose,  vary_transpose,  lower_transpose},
+    {"reduction",          is_reduction, choose_plain,      vary_reduction,  plain<lower_reduction>},
+    {"scatter",            scatters,     choose_plain,      vary_grain,      plain<lower_ordered>},
+    {"scan",               scans,        choose_plain,      vary_grain,      plain<lower_ordered>},
+    {"pointwise",          is_pointwise, choose_plain,      vary_pointwise,  plain<lower_pointwise>},
 });
 // clang-format on
 

@@ -26,15 +26,7 @@ Value log_softmax(const Call& call) {
   return shifted - log_of_summed_exps(shifted, dims);
 }
 
-/// A row that is all -inf gives zeros.
-Value safe_softmax(const Call& call) {
-  const Dims dims = softmax_dims(call, 1);
-  const Value x = call.operand(0);
-  const Value largest = x.reduce(ScalarOp::Max, dims);
-  const Value masked = largest == -std::numeric_limits<double>::infinity();
-  const Value weights = exp(x - where(masked, 0, largest), allows_approximation(x));
-  return weights * where(masked, 0, 1 / sum(weights, dims));
-}
+Value safe_softmax(const Call& call) { return softmax_or_zeros(call.operand(0), softmax_dims(call, 1)); }
 
 struct Moments {
   Value mean;
@@ -185,6 +177,13 @@ Values batch_norm_without_statistics(const Call& call) {
 Dims softmax_dims(const Call& call, int position) {
   const int dim = call.dim(position, call.rank());
   return call.rank() == 0 ? Dims{} : Dims{dim};
+}
+
+Value softmax_or_zeros(Value x, const Dims& dims) {
+  const Value largest = x.reduce(ScalarOp::Max, dims);
+  const Value masked = largest == -std::numeric_limits<double>::infinity();
+  const Value weights = exp(x - where(masked, 0, largest), allows_approximation(x));
+  return weights * where(masked, 0, 1 / sum(weights, dims));
 }
 
 Dims normalized_dims(const Call& call, Value x, int position) {

@@ -17,4 +17,7 @@ Value along_channels(Value values, Value x);
 /// `x` with its channels, dimension 1, split in two: the groups, and the channels of each.
 Value in_groups(Value x, const Expr& groups);
 
+/// A row that is all -infinity gives zeros.
+Value softmax_or_zeros(Value x, const Dims& dims);
+
 }  // namespace fusile::aten

@@ -79,7 +79,7 @@ class Importer {
   bool mutate_input(const nb::tuple& arguments);
   void bind_size(PythonCall& call, nb::handle expression, nb::object read);
   ValueId add_call(const Callee& callee, const PythonCall& python, std::shared_ptr<const LibraryCall> runner,
-                   const Placeholders& arguments);
+                   const Placeholders& arguments, bool has_effects);
   nb::list add_results(ValueId call, const Callee& callee, PythonCall& python, const nb::list& results,
                        const Placeholders& arguments);
   void add_output(const Value& value);

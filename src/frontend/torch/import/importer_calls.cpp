@@ -1,7 +1,7 @@
 // The part of the Importer that turns a call into primitives, or else leaves it to a library.
 #include <algorithm>
 
-#include "frontend/aten/quantised.h"
+#include "frontend/aten/definitions.h"
 #include "frontend/torch/host/shim_call.h"
 #include "frontend/torch/import/importer.h"
 #include "support/error.h"
@@ -115,8 +115,10 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
       runner = fastest_call(*op, python);
     if (has_tensors_in_order(*op, placeholders.operands)) definition = aten::definition_of(*op);
   }
-  const ValueId call = add_call(callee, *python, std::move(runner), placeholders);
-  if (definition) graph_.define_as(call, definition->graph, definition->is_faster);
+  // What has a definition is pure, although attention counts as random even without dropout.
+  const bool has_effects = (callee.has_effects && !definition) || !python->bindings.empty();
+  const ValueId call = add_call(callee, *python, std::move(runner), placeholders, has_effects);
+  if (definition) graph_.define_as(call, definition->graph, definition->is_faster, definition->attends);
   return add_results(call, callee, *python, results, placeholders);
 }
 
@@ -223,11 +225,11 @@ void Importer::bind_size(PythonCall& call, nb::handle expression, nb::object rea
 }
 
 ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::shared_ptr<const LibraryCall> runner,
-                           const Placeholders& arguments) {
+                           const Placeholders& arguments, bool has_effects) {
   op::Call call{.name = callee.name,
                 .callee = callees_.emplace_back(std::move(runner)),
                 .needs_exact_strides = callee.operand_layout != Callee::Layout::Any,
-                .has_effects = callee.has_effects || !python.bindings.empty(),
+                .has_effects = has_effects,
                 .sizes_read = arguments.integers};
   if (python.is_reported) call.reason = reason_for(callee, !std::ranges::all_of(arguments.operands, tensor_in));
   call.waits = callee.name.ends_with("c10d_functional.wait_tensor.default");

@@ -36,13 +36,6 @@ constexpr double kCostOfIntegers = 3;
 /// The products that are worth a thread.
 constexpr int64_t kGrain = 1 << 17;
 
-/// A kernel outlives its example. One for a middling size does well at all sizes, and one for a small size does not.
-int64_t typical_count(const Gemm& gemm, std::span<const int> axes) {
-  constexpr int64_t kMiddling = 128;
-  const Expr count = gemm.count(axes);
-  return std::max<int64_t>({count.hint(), std::min(count.range().max, kMiddling), 1});
-}
-
 /// The width of the panels that a factor lies in already, as frozen weights do, or else 0.
 int64_t panel_width(const Gemm& gemm, const Atom& atom, int side, const CpuInfo& cpu) {
   const Gemm::Factor& factor = gemm.factor(side);
@@ -140,6 +133,12 @@ void choose_block(Matmul& how, const Gemm& gemm, const CpuInfo& cpu, const TaskC
 }
 
 }  // namespace
+
+int64_t typical_count(const Gemm& gemm, std::span<const int> axes) {
+  constexpr int64_t kMiddling = 128;
+  const Expr count = gemm.count(axes);
+  return std::max<int64_t>({count.hint(), std::min(count.range().max, kMiddling), 1});
+}
 
 bool is_matmul(const Bundle& kernel) {
   const std::optional<Gemm> gemm = find_gemm(kernel.body());
