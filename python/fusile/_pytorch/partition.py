@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import fx
 from torch._functorch import partitioners
+from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusile._pytorch.retracing import tracing_like
@@ -20,32 +21,41 @@ def is_tangent(placeholder: fx.Node) -> bool:
     return placeholder.name.startswith("tangents")
 
 
+def must_save(node: fx.Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
 def partition(
-    state: Collection[object], joint: fx.GraphModule, *arguments: Any, num_fwd_outputs: int, **keywords: Any
+    state: Collection[object],
+    joint: fx.GraphModule,
+    *arguments: Any,
+    num_fwd_outputs: int,
+    **keywords: Any,
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """`state` describes the inputs that the caller may well write to before the backward, such as buffers."""
     inputs = joint.graph.find_nodes(op="placeholder")
     unsaved = {node.name for node in inputs if node.meta.get("desc") in state and _eager_saves_nothing_of(node)}
+    unguarded = _unguarded_results(joint.graph, num_fwd_outputs)
     # Saving these takes a copy, so it is not free.
     static = keywords.get("static_lifetime_input_indices") or ()
     keywords["static_lifetime_input_indices"] = [k for k in static if inputs[k].name not in unsaved]
     # Left alone, the partitioner saves an input in place of what was computed from it, even if the input is then
     # overwritten: by the graph itself, or by AOTAutograd, which has the graph start from a clone.
-    written = _with_views(_overwritten_inputs(joint.graph))
+    written = with_views(_overwritten_inputs(joint.graph))
     for reader in {user for view in written for user in view.users} - written:
         if reader.op == "call_function" and not _overwrites(reader):
-            reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            must_save(reader)
     for clone in joint.graph.find_nodes(op="call_function", target=aten.clone.default):
         if clone.args[0].op == "placeholder" and not is_tangent(clone.args[0]):
-            clone.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            must_save(clone)
     # A checkpoint that keeps its seeds need not keep and restore the generator's state.
     for seed in joint.graph.find_nodes(op="call_function", target=torch.ops.fusile.seeds.default):
-        seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        must_save(seed)
     forward, backward = partitioners.min_cut_rematerialization_partition(
         joint, *arguments, num_fwd_outputs=num_fwd_outputs, **keywords
     )
-    exposed = [node for node in forward.graph.find_nodes(op="placeholder") if node.name in unsaved]
-    _save_copies_of(_with_views([*exposed, *_overwritten_inputs(forward.graph)]), forward, backward, num_fwd_outputs)
+    exposed = [node for node in forward.graph.nodes if node.name in unsaved or node.name in unguarded]
+    _save_copies_of(with_views([*exposed, *_overwritten_inputs(forward.graph)]), forward, backward, num_fwd_outputs)
     return forward, backward
 
 
@@ -54,34 +64,61 @@ def _overwrites(node: fx.Node) -> bool:
     return getattr(node.target, "__name__", "").startswith(("copy_.", "set_.", "shallow_copy_data_."))
 
 
-def _is_in_backward(node: fx.Node) -> bool:
+def is_in_backward(node: fx.Node) -> bool:
     return "backward" in node.meta.get("partitioner_tag", "")
 
 
 def _overwritten_inputs(graph: fx.Graph) -> list[fx.Node]:
-    writes = [node for node in graph.nodes if _overwrites(node) and not _is_in_backward(node)]
+    writes = [node for node in graph.nodes if _overwrites(node) and not is_in_backward(node)]
     return [node.args[0] for node in writes if node.args[0].op == "placeholder"]
 
 
-def _with_views(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+def _is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(cast(fx.Node, node.args[0]))
+    return node.target is aten._unsafe_view.default or getattr(node.target, "is_view", False)
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """What it is a view of, or else itself."""
+    return base_of(cast(fx.Node, node.args[0])) if _is_view(node) else node
+
+
+def _unguarded_results(joint: fx.Graph, count: int) -> set[str]:
+    """The tensors behind results that must not be saved as they are, since the caller may overwrite them: eager would
+    allow that, or else AOTAutograd would not notice it, as it gives a view a version counter of its own."""
+    names = set()
+    results = [node for node in pytree.tree_leaves(joint.output_node().args)[:count] if isinstance(node, fx.Node)]
+    for result in results:
+        base = base_of(result)
+        if base.op == "call_function" and (base not in results or not _is_read_again(base)):
+            names.add(base.name)
+    return names
+
+
+def with_views(nodes: Iterable[fx.Node]) -> set[fx.Node]:
     found, waiting = set(), list(nodes)
     while waiting:
         found.add(node := waiting.pop())
         for user in node.users:
-            is_view = user.target in (operator.getitem, aten._unsafe_view.default)
-            if (is_view or getattr(user.target, "is_view", False)) and user.args[0] is node:
+            if _is_view(user) and user.args[0] is node:
                 waiting.append(user)
     return found
 
 
 def _eager_saves_nothing_of(node: fx.Node) -> bool:
-    """For a tensor that can be copied as it lies. A checkpoint, too, reads its inputs again."""
+    """For a tensor that can be copied as it lies."""
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or 0 in map(example_of, value.stride()):
         return False
-    users = (user for view in _with_views([node]) for user in view.users)
+    return not _is_read_again(node) and all(user.op != "output" for view in with_views([node]) for user in view.users)
+
+
+def _is_read_again(node: fx.Node) -> bool:
+    """By the backward, or by a checkpoint."""
+    users = (user for view in with_views([node]) for user in view.users)
     readers = (user for user in users if not isinstance(user.meta.get("val"), torch.SymInt))
-    return not any(_is_in_backward(user) or "recompute" in user.meta or user.op == "output" for user in readers)
+    return any(is_in_backward(user) or "recompute" in user.meta for user in readers)
 
 
 def _save_copies_of(

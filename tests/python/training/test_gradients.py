@@ -72,6 +72,37 @@ def test_overwriting_an_output_whose_view_is_saved_is_an_error(device):
         z.sum().backward()
 
 
+RETURNED = {
+    "as it is": lambda y: y,
+    "a view": lambda y: y.view(2, 4, 8),
+    "transposed": lambda y: y.T,
+    "a piece": lambda y: y.split(4)[1],
+}
+
+
+@pytest.mark.parametrize("name", RETURNED)
+def test_an_output_that_eager_does_not_save_may_be_overwritten(name, device):
+    def fn(x, w):
+        y = x @ w
+        return RETURNED[name](y), ((y * 2).exp() + (y.expand(3, 8, 8) * 3).sigmoid()).sum()
+
+    def gradient(run):
+        y, z = run(x, w)
+        with torch.no_grad():
+            y.mul_(2)
+        return torch.autograd.grad(z, x)
+
+    x, w = torch.randn(8, 8, device=device, requires_grad=True), torch.randn(8, 8, device=device) / 8
+    torch.testing.assert_close(gradient(compile_whole(fn)), gradient(fn))
+
+
+def test_overwriting_a_view_of_a_saved_result_leaves_the_gradient_right(device):
+    x = torch.randn(8, 8, device=device, requires_grad=True)
+    y = compile_whole(lambda x: (x @ x).softmax(-1).view(-1))(x).mul_(2)
+    expected = torch.autograd.grad((2 * (x @ x).softmax(-1)).square().sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x), expected)
+
+
 def test_outputs_that_share_memory_count_each_others_writes(device):
     def fn(x):
         y = x + 1
