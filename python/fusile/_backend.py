@@ -20,13 +20,14 @@ from fusile._frontend.few_rows import compile_by_rows
 from fusile._frontend.frozen_weights import Frozen
 from fusile._frontend.graph_pass import run_graph_pass
 from fusile._frontend.import_fx import compile_graph
+from fusile._frontend.recompute_scores import recompute_scores
 from fusile._frontend.streams import compile_by_stream, uses_streams
 from fusile._fusile import Function, with_default_floating_point
 from fusile._options import Debug, Options, parse_options
 from fusile._pytorch import Run, is_saving
 from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.patches import settings_for_tracing, tracing_exactly
-from fusile._pytorch.tracing import Role, compile_through_aten
+from fusile._pytorch.tracing import Role, Rules, compile_through_aten
 from fusile._pytorch.unused_outputs import leaving_unused_gradients_out
 
 log = logging.getLogger("fusile")
@@ -57,13 +58,15 @@ class Backend:
         if obstacle := eager_fallback.obstacle_in(module):
             return eager_fallback.uncompiled(module, obstacle)
         compile_aten = functools.partial(self._compile, options=parsed)
-        decompositions = decompositions_for(module, parsed.eager_random)
+        rules = Rules(
+            decompositions_for(module, parsed.eager_random), functools.partial(recompute_scores, matmul=parsed.matmul)
+        )
         prefer_fused_attention(module, parsed.eager_random)
         try:
             with settings_for_tracing(parsed.eager_random):
                 # Tracing converts literals, which must not be flushed to zero for calls that come later.
                 traced = with_default_floating_point(
-                    lambda: compile_through_aten(module, example_inputs, compile_aten, decompositions)
+                    lambda: compile_through_aten(module, example_inputs, compile_aten, rules)
                 )
         except UntraceableWriteError as error:
             return eager_fallback.uncompiled(module, str(error).splitlines()[0])

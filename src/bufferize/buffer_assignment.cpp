@@ -55,8 +55,8 @@ class BufferAssigner {
       placer_.settle(value, placer_.new_place(node, placer_.natural_strides(node)), Materialization::Optional);
     }
     if (is_blocked_sum(node)) require_sources(graph_[node.operands[0]].operands);
-    if (node.is<op::Attention>())
-      require_sources({node.operands.begin(), node.operands.begin() + op::Attention::kFactors});
+    if (const auto* how = node.as<op::Attention>())
+      require_sources({node.operands.begin(), node.operands.begin() + how->factors()});
   }
 
   /// What a blocked product's prologues read, it reads many times.

@@ -54,7 +54,7 @@ Features features_of(const Body& body) {
   if (const std::optional<Gemv> gemv = find_gemv(body)) return {distinct_bytes(body), 0, 0, gemv_work(*gemv)};
   // A matrix product packs its factors, and then walks its results.
   const std::optional<Attention> attention = find_attention(body);
-  const std::optional<Gemm> gemm = attention ? attention->of_values : find_gemm(body);
+  const std::optional<Gemm> gemm = attention ? attention->last_product() : find_gemm(body);
   const std::vector<int> order = gemm ? vector_order(*gemm) : memory_order(body);
   Features features{distinct_bytes(body), 0, 0, total_work(body)};
   const auto count = [&](const Access& access, double scattered_share, double distant_share) {

@@ -276,7 +276,8 @@ class Merger {
   std::optional<Refusal> try_merge(int step, int other) {
     const GroupCost& ours = current_[step].cost;
     const GroupCost& theirs = current_[other].cost;
-    if (ours.points != theirs.points && ours.points != theirs.rows && ours.rows != theirs.points) {
+    const bool both_attend = ours.source->body.nested_axes() != 0 && theirs.source->body.nested_axes() != 0;
+    if (!both_attend && ours.points != theirs.points && ours.points != theirs.rows && ours.rows != theirs.points) {
       return Refusal{"their sizes differ"};
     }
     if (segment_of(step) != segment_of(other)) return Refusal{"one kernel would keep too much memory in use"};

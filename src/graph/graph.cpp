@@ -54,7 +54,10 @@ std::string describe_op(const Node& node) {
                         how.layout.offset);
           },
           [](const op::Dot& dot) { return describe_dot(dot); },
-          [](const op::Attention& how) { return text("attention", how.zeroes_masked_rows ? " zeroing" : ""); },
+          [](const op::Attention& how) {
+            return text("attention ", op::Attention::kKindNames[static_cast<int>(how.kind)],
+                        how.zeroes_masked_rows ? " zeroing" : "", how.pairs > 1 ? " twice" : "");
+          },
           [](const op::Hoisted&) { return text("hoisted"); },
           [](const op::Call& call) { return text("call ", call.name); },
           [](const op::Result& result) { return text("result ", result.position, " strides ", list(result.strides)); },

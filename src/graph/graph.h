@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -128,15 +130,29 @@ struct Dot {
   std::optional<Fallback> fallback = {};
 };
 
-/// `softmax(score(q . k)) @ v` in float32, whose scores are never stored. The first operands are the queries [batch...,
-/// m, depth], the keys [batch..., n, depth] and the values [batch..., n, features]. Any others are [batch..., m, n].
+/// A float32 reduction along the keys of scores that are never stored, such as `softmax(score(q . k)) @ v`. The first
+/// operands are one or two pairs of queries [batch..., m, depth] and keys [batch..., n, depth]. Then come any values
+/// [batch..., n, features]. Any others are [batch..., m, n].
 ///
-/// Its region is elementwise, over scalars. It makes a score from input 0, a query's float32 product with a key, and
-/// from the further operands, which are its further inputs. The softmax and the product after it are one composite,
-/// whose weights may be rounded to the values' dtype.
+/// Its region is elementwise, over scalars. It makes a score from its inputs: each pair's float32 product of a query
+/// and a key, and then the further operands.
 struct Attention {
-  static constexpr int kFactors = 3;
+  enum class Kind : uint8_t {
+    Softmax,  ///< `softmax(scores) @ values`, one composite whose weights may be rounded to the values' dtype
+    Largest,  ///< of each query's scores, as [batch..., m, 1]
+    Total,    ///< of `exp(score - largest)`, likewise
+    Plain,    ///< `scores @ values`, as in the backward. The scores have the values' dtype.
+  };
+  static constexpr std::array<std::string_view, 4> kKindNames{"softmax", "largest", "total", "plain"};
+  static constexpr int kMaxPairs = 2;
+
+  Kind kind = Kind::Softmax;
   bool zeroes_masked_rows = false;  ///< a row of scores that are all -infinity gives zeros, and not NaN
+  int pairs = 1;
+
+  bool has_values() const { return kind == Kind::Softmax || kind == Kind::Plain; }
+  /// How many operands are multiplied.
+  int factors() const { return 2 * pairs + (has_values() ? 1 : 0); }
 };
 
 /// Its region, whose inputs are its operands: invariant inputs. So it need not run on every call. Its own dtype is
@@ -144,7 +160,7 @@ struct Attention {
 struct Hoisted {};
 
 /// An operator that the host runs. Its own dtype is Opaque; Result nodes are what it returns. A quantised product or
-/// attention has a region of Dots, which computes its first result from its operands, until a pass has chosen.
+/// attention has a region of Dots, which computes its results from its operands, until a pass has chosen.
 struct Call {
   std::string name;
   std::shared_ptr<const LibraryCall> callee;
@@ -158,7 +174,7 @@ struct Call {
   std::string reason = {};             ///< for reports: why no kernel does this
   bool only_queues_work = false;       ///< it neither waits for its device nor works on the host
   bool draws_seeds = false;            ///< it fills its result, of any length, from the host's random generator
-  bool prefers_region = false;         ///< that is faster, as a GEMV
+  bool prefers_region = false;         ///< that is faster, as a GEMV or as attention
   bool attends = false;                ///< the region spells attention out, so it is of use only as one kernel
 };
 

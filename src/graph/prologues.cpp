@@ -149,7 +149,7 @@ std::vector<ValueId> in_blocked_sums(const Graph& graph, const std::vector<int>&
       last_sum[value] = -1;
     }
     const ValueId sum = uses[value] > 0 && packs_factors(node) ? value : last_sum[value];
-    const size_t packed = node.is<op::Attention>() ? op::Attention::kFactors : node.operands.size();
+    const size_t packed = node.is<op::Attention>() ? node.as<op::Attention>()->factors() : node.operands.size();
     for (size_t k = 0; sum >= 0 && k < packed; ++k) {
       const ValueId operand = node.operands[k];
       ++packed_uses[operand];

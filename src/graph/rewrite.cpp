@@ -28,7 +28,7 @@ Graph Rewriter::run(const Graph& graph, const Replace& replace) {
   return std::move(out).finish();
 }
 
-ValueId Rewriter::inline_region(const Graph& region, const Node& old) {
+std::vector<ValueId> Rewriter::inline_region(const Graph& region, const Node& old) {
   const std::vector<int> uses = count_uses(region);
   std::vector<ValueId> copies(region.size());
   for (ValueId value = 0; value < region.size(); ++value) {
@@ -38,7 +38,9 @@ ValueId Rewriter::inline_region(const Graph& region, const Node& old) {
     const auto* input = node.as<op::Input>();
     copies[value] = input != nullptr ? renamed(old.operands[input->position]) : add(std::move(node));
   }
-  return copies[region.signature.outputs[0].value];
+  std::vector<ValueId> outputs;
+  for (const GraphSignature::Output& output : region.signature.outputs) outputs.push_back(copies[output.value]);
+  return outputs;
 }
 
 }  // namespace fusile

@@ -16,8 +16,8 @@ class Rewriter : public GraphBuilder {
   /// The new name of an earlier value.
   ValueId renamed(ValueId old) const { return renamed_[old]; }
 
-  /// Copies in a region over the operands of one of the old graph's nodes, and returns its one output.
-  ValueId inline_region(const Graph& region, const Node& old);
+  /// Copies in a region over the operands of one of the old graph's nodes, and returns its outputs.
+  std::vector<ValueId> inline_region(const Graph& region, const Node& old);
 
  private:
   using GraphBuilder::GraphBuilder;

@@ -37,6 +37,11 @@ Shape index_variables(Role role, const Shape& sizes, int first_id) {
   return index;
 }
 
+bool mentions(const Shape& index, const Expr& variable) {
+  return std::ranges::any_of(index,
+                             [&](const Expr& entry) { return std::ranges::count(variables(entry), variable) > 0; });
+}
+
 Expr dot(const Shape& index, const Shape& strides) {
   FUSILE_CHECK(index.size() == strides.size(), "[", join(index), "] and [", join(strides), "]");
   Polynomial sum;

@@ -24,6 +24,8 @@ Expr element_count(const Shape& sizes);
 std::vector<int64_t> hinted(const Shape& sizes);
 /// The index that is variable `first_id + d` of `role` along each dimension d.
 Shape index_variables(Role role, const Shape& sizes, int first_id = 0);
+/// Whether an entry of the index holds the variable.
+bool mentions(const Shape& index, const Expr& variable);
 /// The sum of `index[d] * strides[d]`.
 Expr dot(const Shape& index, const Shape& strides);
 

@@ -12,6 +12,7 @@
 #include "graph/dot.h"
 #include "graph/gemv.h"
 #include "graph/rewrite.h"
+#include "passes/finish_product.h"
 #include "passes/passes.h"
 #include "passes/spread_prologue.h"
 #include "support/error.h"
@@ -104,22 +105,14 @@ ValueId sums_of(GraphBuilder& out, const Node& node, bool has_channels_last, con
   return sums;
 }
 
-/// Scales the sums, adds the addend, and rounds.
 ValueId finished(GraphBuilder& out, const Node& node, ValueId sums) {
-  const op::Dot& dot = *node.as<op::Dot>();
-  const DType wide = math_dtype(node.dtype);
-  const auto number = [&](double value) { return out.constant(value, wide, node.device, node.sizes); };
-  Shape map = index_variables(Role::Dim, node.sizes);
+  const Shape index = index_variables(Role::Dim, node.sizes);
+  Shape map = index;
   map.emplace_back(0);
-  ValueId total = out.view(sums, node.sizes, map);
-  if (dot.alpha != 1) total = out.apply(Mul, {total, number(dot.alpha)});
-  if (node.operands.size() > 2 && dot.beta != 0) {
-    const ValueId given = out.cast(node.operands[2], wide);
-    const ValueId addend = dot.window ? out.view(given, node.sizes, {index_variables(Role::Dim, node.sizes)[1]})
-                                      : out.broadcast(given, node.sizes);
-    total = dot.beta == 1 ? out.apply(Add, {total, addend}) : out.apply(Fma, {addend, number(dot.beta), total});
-  }
-  return out.cast(total, node.dtype);
+  return finish_product(out, node, out.view(sums, node.sizes, map), [&] {
+    const ValueId given = out.cast(node.operands[2], math_dtype(node.dtype));
+    return is_convolution(node) ? out.view(given, node.sizes, {index[1]}) : out.broadcast(given, node.sizes);
+  });
 }
 
 ValueId call_library(GraphBuilder& out, const Node& node) {

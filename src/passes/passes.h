@@ -22,8 +22,9 @@ enum class Matmul : uint8_t { Auto, Generated, Library };
 /// Fewer multiply-adds than this take a library about as long as calling it does, and are not worth compiling.
 constexpr int64_t kMinMultiplyAdds = 1 << 15;
 
-/// Makes one Attention node of a product, elementwise work, a softmax and a product, however they are spelled, unless
-/// something else needs their intermediate results. A library's attention becomes one too. That rounds otherwise.
+/// Makes Attention nodes of products, elementwise work, a softmax and what sums along its keys, however they are
+/// spelled, unless something else needs a result for each score. So it does with a backward that computes the softmax
+/// again, and with a library's attention. That rounds otherwise.
 Graph& recognise_attention(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy);
 
 /// Decides for each Dot between generating it and calling its library. One that is to be generated loses its fallback.

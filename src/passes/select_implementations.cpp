@@ -132,7 +132,7 @@ void inline_quantised_products(Graph& graph, Matmul wish, const Targets& targets
     if (node.is<op::Call>()) node.regions.clear();
     if (!node.is<op::Result>()) return {};
     const Node& call = graph[graph[value].operands[0]];
-    return is_worth_inlining(call, wish, targets, policy) ? std::optional(out.inline_region(*call.regions[0], call))
+    return is_worth_inlining(call, wish, targets, policy) ? std::optional(out.inline_region(*call.regions[0], call)[0])
                                                           : std::nullopt;
   });
 }

@@ -79,14 +79,21 @@ Schedules attention_samples(const Attention& attention) {
   Schedules schedules;
   for (int64_t number = 0; number < std::ssize(cpu::kAtoms); ++number) {
     const cpu::Atom& atom = cpu::kAtoms[number];
-    const int64_t second = suits(atom, attention.of_values) ? number : 0;
-    for (int64_t i = 0; i < (suits(atom, attention.of_keys) && (second > 0 || !atom.has_tiles) ? 6 : 0); ++i) {
-      cpu::FlashAttention how{4 << i % 3,      1 + i,
-                              1 + i % 3,       3 - i % 3,
-                              number,          i == 1 && !atom.has_tiles ? 0 : second,
-                              1 + 7 * i,       1 + 20 * i,
-                              i < 2 ? 1 : 100, i % 2 == 0 ? 1 : 100,
-                              i / 2 % 2,       1};
+    const int64_t second = cpu::suits_all(atom, attention.of_values) ? number : 0;
+    for (int64_t i = 0; i < (cpu::suits_all(atom, attention.of_keys) && (second > 0 || !atom.has_tiles) ? 6 : 0); ++i) {
+      cpu::FlashAttention how{4 << i % 3,
+                              1 + i,
+                              1 + i % 3,
+                              3 - i % 3,
+                              number,
+                              i == 1 && !atom.has_tiles ? 0 : second,
+                              1 + 7 * i,
+                              1 + 20 * i,
+                              i < 2 ? 1 : 100,
+                              i % 2 == 0 ? 1 : 100,
+                              i / 2 % 2,
+                              1 + i % 3,
+                              1};
       if (number > 0 && (i > 0 || atom.has_tiles)) how.lanes = atom.lanes;
       if (atom.has_tiles)
         std::tie(how.key_vectors, how.value_vectors, how.height) =

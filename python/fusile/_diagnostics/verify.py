@@ -140,7 +140,7 @@ def _can_be_repeated(node: fx.Node) -> bool:
     # A copy keeps a tensor's elements, but not what lies around them.
     depends_on_storage = "as_strided" in str(node.target) or "empty" in str(node.target)
     # The CPU's attention counts as random, but refuses dropout.
-    is_pure = node.target is aten._scaled_dot_product_flash_attention_for_cpu.default or not node.is_impure()
+    is_pure = "flash_attention_for_cpu" in str(node.target) or not node.is_impure()
     return namespace in ("aten", "prims") and not depends_on_storage and is_pure
 
 

@@ -9,7 +9,10 @@ FLEX_ATTENTION = flex_attention
 
 
 def spelled_flex_attention(*arguments: Any) -> Any:
-    # Autocast would act on the products within, which it does not in eager.
+    # Autocast acts on the queries, keys and values, and on nothing within.
     if torch.is_autocast_enabled("cpu"):
-        return flex_attention(*arguments)
+        narrow = torch.get_autocast_dtype("cpu")
+        factors = (x if x.dtype == torch.float64 else x.to(narrow) for x in arguments[:3])
+        with torch.autocast("cpu", enabled=False):
+            return sdpa_dense(*factors, *arguments[3:])
     return sdpa_dense(*arguments)

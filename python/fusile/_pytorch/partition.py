@@ -1,7 +1,7 @@
 """Divides a joint graph into the forward and the backward, and so decides what is saved between them."""
 
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -25,17 +25,29 @@ def must_save(node: fx.Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
+def must_recompute(node: fx.Node) -> None:
+    """Unless the user's checkpoint has it saved."""
+    if node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE:
+        return
+    # Where a later checkpoint reads an earlier one's result, that is saved. PyTorch 2.11 wants a number for each.
+    node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=node.meta.get("ac_graph_id", -1))
+
+
 def partition(
     state: Collection[object],
+    prepare: Callable[[fx.Graph], None],
     joint: fx.GraphModule,
     *arguments: Any,
     num_fwd_outputs: int,
     **keywords: Any,
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """`state` describes the inputs that the caller may well write to before the backward, such as buffers."""
+    """`state` describes the inputs that the caller may well write to before the backward, such as buffers.
+    `prepare` may rewrite the joint graph, and say what is to be saved."""
     inputs = joint.graph.find_nodes(op="placeholder")
     unsaved = {node.name for node in inputs if node.meta.get("desc") in state and _eager_saves_nothing_of(node)}
     unguarded = _unguarded_results(joint.graph, num_fwd_outputs)
+    prepare(joint.graph)
+    joint.recompile()
     # Saving these takes a copy, so it is not free.
     static = keywords.get("static_lifetime_input_indices") or ()
     keywords["static_lifetime_input_indices"] = [k for k in static if inputs[k].name not in unsaved]

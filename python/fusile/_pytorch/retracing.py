@@ -28,6 +28,17 @@ def differ_only_in_layout(value: object, tensor: torch.Tensor) -> bool:
     return alike and all(is_known(left == right) for left, right in zip(value.shape, tensor.shape, strict=True))
 
 
+def insert_call(before: fx.Node, op: Any, *arguments: object, **keywords: Any) -> fx.Node:
+    """A new node with its traced value. It is credited to the same operator as `before`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, arguments, keywords)  # type: ignore[arg-type]
+    own = ("val", "tensor_meta", "unbacked_bindings")
+    node.meta = {key: value for key, value in before.meta.items() if key not in own}
+    with tracing_like([each.meta["val"] for each in node.all_input_nodes]) as retrace:
+        retrace(node, op, *map_arguments(node, lambda _, each: each.meta["val"]))
+    return node
+
+
 @contextlib.contextmanager
 def tracing_like(values: Sequence[object]) -> Iterator[Callable[..., None]]:
     """Yields a function that sets a node's traced value by making a call on traced values. It adds no guard."""

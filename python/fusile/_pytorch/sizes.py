@@ -24,6 +24,15 @@ def is_static(tensor: torch.Tensor) -> bool:
     return _is_plain(tensor) and not symbolic_shapes.has_free_symbols(tensor)
 
 
+def is_known_contiguous(tensor: torch.Tensor) -> bool:
+    step = 1
+    for size, stride in reversed(list(zip(tensor.shape, tensor.stride(), strict=True))):
+        if not (is_known(size == 1) or is_known(stride == step)):
+            return False
+        step *= size
+    return True
+
+
 def example_of(value: object) -> Any:
     """A symbolic number as it was in the traced call, or 2 if it depends on data. It adds no guard."""
     if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):

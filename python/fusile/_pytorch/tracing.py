@@ -31,7 +31,6 @@ POINTWISE = [
 
 
 _Compile = Callable[[fx.GraphModule, "Role"], Run]
-_Rules = Mapping[Any, Callable[..., object]]
 _MERGED_INPUTS = (descriptors.SyntheticBaseAOTInput, descriptors.ViewBaseAOTInput)
 
 
@@ -51,6 +50,14 @@ class Role:
         return not self.gradients and self.weights is None
 
 
+class Rules(NamedTuple):
+    """How a graph is to be traced."""
+
+    decompositions: Mapping[Any, Callable[..., object]]
+    # It sees the joint graph before that is divided into the forward and the backward.
+    prepare_joint: Callable[[fx.Graph], None]
+
+
 class Traced(NamedTuple):
     """A compiled graph of Dynamo's."""
 
@@ -62,7 +69,7 @@ class Traced(NamedTuple):
 
 
 def compile_through_aten(
-    module: fx.GraphModule, examples: Sequence[object], compile_graph: _Compile, rules: _Rules
+    module: fx.GraphModule, examples: Sequence[object], compile_graph: _Compile, rules: Rules
 ) -> Traced:
     """Has AOTAutograd trace `module`, and `compile_graph` compile the inference graph, or the forward and backward."""
     if any(isinstance(argument, list | tuple | dict) for argument in examples):
@@ -79,7 +86,7 @@ def compile_through_aten(
 
 
 def _trace(
-    module: Any, examples: Sequence[object], compile_graph: _Compile, rules: _Rules, weights: Set[object]
+    module: Any, examples: Sequence[object], compile_graph: _Compile, rules: Rules, weights: Set[object]
 ) -> Traced:
     writes = merges_inputs = False
     constant = (k for k, each in enumerate(examples) if not getattr(each, "requires_grad", True))
@@ -116,8 +123,8 @@ def _trace(
             module,
             examples,
             **compilers,
-            partition_fn=functools.partial(partition, state),
-            decompositions=dict(rules),
+            partition_fn=functools.partial(partition, state, rules.prepare_joint),
+            decompositions=dict(rules.decompositions),
             keep_inference_input_mutations=True,
         )
     run = torch._dynamo.disable(compiled)

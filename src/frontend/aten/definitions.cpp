@@ -24,9 +24,10 @@ std::optional<Definition> definition_of(Operator call) try {
     const auto& [dtype, device, sizes, layout] = tensor->meta;
     tensor->value = graph.input(inputs++, dtype, device, sizes, layout.strides);
   }
-  const auto [result, is_faster, attends] = kFormulas.at(call.name)(Call(graph, call));
-  const ValueId rounded = result.to(call.results[0].dtype).id();
-  graph.signature().outputs.push_back({rounded, 0, call.results[0].layout});
+  auto [first, is_faster, attends, results] = kFormulas.at(call.name)(Call(graph, call));
+  results.insert(results.begin(), first);
+  for (int k = 0; k < std::ssize(results); ++k)
+    graph.signature().outputs.push_back({results[k].to(call.results.at(k).dtype).id(), k, call.results[k].layout});
   return Definition{std::make_shared<const Graph>(std::move(graph).finish()), is_faster, attends};
 } catch (const Declined&) {
   return {};

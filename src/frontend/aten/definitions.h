@@ -6,10 +6,10 @@
 
 namespace fusile::aten {
 
-/// A graph of Dots that computes a call's first result, from the call's tensors in their order.
+/// A graph of Dots that computes a call's results, from the call's tensors in their order.
 struct Definition {
   std::shared_ptr<const Graph> graph;
-  bool is_faster;  ///< than PyTorch's own kernel, as a GEMV
+  bool is_faster;  ///< than PyTorch's own kernel, as a GEMV or as attention
   bool attends;
 };
 
@@ -20,6 +20,7 @@ struct Formula {
   Value result;
   bool is_faster = true;
   bool attends = false;
+  std::vector<Value> further_results = {};
 };
 /// By the operator's name.
 using Formulas = std::map<std::string, Formula (*)(const Call&)>;

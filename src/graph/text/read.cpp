@@ -144,7 +144,7 @@ class Reader {
     }
     if (in_.accept("reinterpret")) return op::Reinterpret{shape(), layout("as")};
     if (in_.accept("dot")) return read_dot();
-    if (in_.accept("attention")) return op::Attention{in_.accept("zeroing")};
+    if (in_.accept("attention")) return read_attention();
     if (in_.accept("hoisted")) return op::Hoisted{};
     if (in_.accept("call")) return read_call();
     if (!in_.accept("result")) return op::Apply{scalar_op()};
@@ -165,6 +165,13 @@ class Reader {
     if (!how.wraps) in_.expect("along");
     how.dims = numbers(kMaxRank);
     return how;
+  }
+
+  op::Attention read_attention() {
+    const auto& names = op::Attention::kKindNames;
+    const auto* const name = std::ranges::find_if(names, [&](std::string_view each) { return in_.accept(each); });
+    if (name == names.end()) in_.fail("'softmax', 'largest', 'total' or 'plain'");
+    return {static_cast<op::Attention::Kind>(name - names.begin()), in_.accept("zeroing"), in_.accept("twice") ? 2 : 1};
   }
 
   op::Dot read_dot() {

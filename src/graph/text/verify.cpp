@@ -177,13 +177,14 @@ class NodeVerifier : private AtSizes {
     dot.window ? verify_window(*dot.window) : verify_matrices();
   }
 
-  void operator()(const op::Attention& /*how*/) const {
-    constexpr int kFactors = op::Attention::kFactors;
+  void operator()(const op::Attention& how) const {
+    const int values = 2 * how.pairs;
     const size_t rank = node_.sizes.size();
-    require(
-        node_.dtype == DType::Float32 && rank >= 2 && node_.operands.size() >= kFactors && node_.regions.size() == 1,
-        "attention is f32, and has queries, keys, values and one region");
-    for (int k = 0; k < kFactors; ++k) {
+    require(node_.dtype == DType::Float32 && rank >= 2 && node_.operands.size() >= how.factors() &&
+                node_.regions.size() == 1,
+            "this attention is f32, and has ", how.factors(), " factors and one region");
+    require(how.has_values() || node_.sizes.back() == 1, "without values, attention has one result for each query");
+    for (int k = 0; k < how.factors(); ++k) {
       require(math_dtype(operand(k).dtype) == DType::Float32 && operand(k).sizes.size() == rank, "operand ", k,
               " has another rank or type");
     }
@@ -191,25 +192,36 @@ class NodeVerifier : private AtSizes {
     const Expr depth = operand(1).sizes.back();
     require(known_at_most(2, keys) && known_at_most(2, depth), "attention needs two keys or more, and as much depth");
     for (int k = 0; k < node_.operands.size(); ++k) {
+      const bool is_values = how.has_values() && k == values;
       Shape sizes = node_.sizes;
-      if (k == 1 || k == 2) sizes[rank - 2] = keys;
-      if (k != 2) sizes.back() = k < kFactors ? depth : keys;
+      if (is_values || (k < values && k % 2 == 1)) sizes[rank - 2] = keys;
+      if (!is_values) sizes.back() = k < values ? depth : keys;
       require(operand(k).sizes == sizes, "operand ", k, " must have the sizes [", join(sizes), "]");
     }
+    verify_score(how, how.kind == op::Attention::Kind::Plain ? operand(values).dtype : DType::Float32);
+  }
+
+  void verify_score(const op::Attention& how, DType dtype) const {
     const Graph& region = *node_.regions[0];
-    for (const Node& inner : region.nodes) {
+    const GraphSignature& signature = region.signature;
+    require(signature.outputs.size() == 1 && region[signature.outputs[0].value].dtype == dtype &&
+                signature.mutations.empty() && signature.asserts.empty(),
+            "the region's only result must be the ", dtype, " score");
+    const std::vector<int> uses = count_uses(region);
+    int products = 0;
+    for (ValueId value = 0; value < region.size(); ++value) {
+      const Node& inner = region[value];
       const auto* input = inner.as<op::Input>();
       require(inner.sizes.empty() && (input != nullptr || inner.is<op::Constant>() || inner.is<op::Apply>()),
               "a score is made of scalar inputs, constants and elementwise operations");
       if (input == nullptr) continue;
-      const int k = input->position + kFactors - 1;
-      require(k < node_.operands.size() && inner.dtype == (k < kFactors ? DType::Float32 : operand(k).dtype),
+      const bool is_product = input->position < how.pairs;
+      const int k = input->position - how.pairs + how.factors();
+      require(k < node_.operands.size() && inner.dtype == (is_product ? DType::Float32 : operand(k).dtype),
               "the region's input ", input->position, " is not like that operand");
+      products += is_product && uses[value] > 0 ? 1 : 0;
     }
-    const GraphSignature& signature = region.signature;
-    require(signature.outputs.size() == 1 && region[signature.outputs[0].value].dtype == DType::Float32 &&
-                signature.mutations.empty() && signature.asserts.empty(),
-            "the region's only result must be the f32 score");
+    require(products == how.pairs, "the score must use each product");
   }
 
   void operator()(const op::Hoisted& /*hoisted*/) const {

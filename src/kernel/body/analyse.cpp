@@ -43,14 +43,15 @@ bool races(const Body& body, const Body::Store& store, const Group::Output::Over
   });
 }
 
-/// A scan, a scatter or attention brings a loop order of its own, so it shares a kernel with no other, and with no
-/// reduction.
+/// A scan, a scatter or attention brings a loop order of its own, so it shares a kernel with no reduction, and only
+/// attention with its own kind.
 bool has_rival_orders(const Group& group) {
   const std::vector<Node>& nodes = group.graph.nodes;
   const auto is_ordered = [](const Node& node) { return node.is<op::Scan>() || node.is<op::Attention>(); };
   const auto accumulations = std::ranges::count_if(nodes, accumulates);
   if (std::ranges::any_of(nodes, &Node::is<op::Updates>)) return group.outputs.size() > 1 || accumulations > 0;
-  return accumulations > 1 && std::ranges::any_of(nodes, is_ordered);
+  return accumulations > std::max<ptrdiff_t>(std::ranges::count_if(nodes, &Node::is<op::Attention>), 1) &&
+         std::ranges::any_of(nodes, is_ordered);
 }
 
 Body::Store scalarize_store(const Group& group, const Domain::Anchor& anchor, int buffer, Scalarizer& scalarizer) {
@@ -149,7 +150,9 @@ std::variant<Body, Refusal> analyse_as_it_is(const Group& group) {
 
 std::variant<Body, Refusal> analyse_with_column_totals(const Group& group) {
   auto plain = analyse_as_it_is(group);
-  if (std::holds_alternative<Body>(plain) || has_rival_orders(group)) return plain;
+  if (std::holds_alternative<Body>(plain) || has_rival_orders(group) ||
+      std::ranges::any_of(group.graph.nodes, &Node::is<op::Attention>))
+    return plain;
   for (const ColumnView& view : column_views(group)) {
     auto analysed = analyse_as_it_is(view.group);
     if (auto* body = std::get_if<Body>(&analysed); body != nullptr && mark_column_totals(view, *body)) return analysed;

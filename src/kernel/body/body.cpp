@@ -20,7 +20,10 @@ std::string describe(const Term& term) {
           [](const term::CheckedIndex& how) { return text(how.wraps ? "wrap" : "check", " below ", how.bound); },
           [](const term::Apply& apply) { return text(info(apply.op).name); },
           [](const term::Scan& scan) { return text("scan ", info(scan.combine).name); },
-          [](const term::Softmax& how) { return text("softmax", how.zeroes_masked_rows ? " zeroing" : ""); },
+          [](const term::Softmax& how) {
+            return text(op::Attention::kKindNames[static_cast<int>(how.part)],
+                        how.zeroes_masked_rows ? " zeroing" : "");
+          },
           [](const term::Reduce& reduce) {
             if (reduce.is_nested) return text("nested add");
             return text(reduce.is_gemv ? "gemv " : reduce.is_dot ? "contract " : "reduce ", info(reduce.combine).name);
@@ -66,6 +69,11 @@ std::vector<int> Body::ordered_axes() const {
 TermId Body::scan() const {
   const auto found = std::ranges::find_if(terms, [](const Term& term) { return term.as<term::Scan>() != nullptr; });
   return found == terms.end() ? kNoTerm : static_cast<TermId>(found - terms.begin());
+}
+
+TermId Body::add(Term term) {
+  terms.push_back(std::move(term));
+  return static_cast<TermId>(terms.size()) - 1;
 }
 
 Expr* expr_of(Term& term) {
@@ -129,7 +137,8 @@ void find_depths(Body& body) {
       term.axes = reduce->is_nested ? term.axes & ~body.nested_axes() : all & ~body.reduced_axes();
       ++term.stage;
     }
-    if (term.as<term::Softmax>() != nullptr) term.axes |= body.reduced_axes() & ~body.nested_axes();
+    if (const auto* softmax = term.as<term::Softmax>())
+      term.axes = softmax->is_statistic() ? term.axes & ~body.key_axes() : term.axes | body.key_axes();
     if (term.as<term::Scan>() != nullptr) term.axes = all;
   }
 }

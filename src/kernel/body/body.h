@@ -60,9 +60,12 @@ struct Reduce {
   bool is_gemv = false;
   bool is_nested = false;  ///< it combines over the nested axes alone, and the others skip those
 };
-/// The softmax of its float32 operand, along the reduced axes that are not nested.
+/// The softmax of its float32 operand along the key axes, or else one of the two statistics of that.
 struct Softmax {
-  bool zeroes_masked_rows;  ///< as in op::Attention
+  op::Attention::Kind part;
+  bool zeroes_masked_rows;
+
+  bool is_statistic() const { return part != op::Attention::Kind::Softmax; }
 };
 /// Its operand, combined over the points of the ordered axes up to and including this one.
 struct Scan {
@@ -97,7 +100,8 @@ struct Term {
 /// writes each of its elements once. Points of the kept axes are independent, so any order and any threading of them
 /// is legal, provided that each point's loads come before its stores.
 ///
-/// Attention is the exception: its scores are sums over *nested* axes, within the sum over the keys.
+/// Attention is the exception: its scores are sums over *nested* axes, within the sum over the keys. And a
+/// store of its statistics lacks the axes of the features.
 ///
 /// A body with a scan or a scatter has no reduction, but may have ordered axes, which are walked as they are listed.
 struct Body {
@@ -142,6 +146,8 @@ struct Body {
   Expr points() const;
   AxisSet reduced_axes() const;
   AxisSet nested_axes() const;
+  /// Those that a reduction runs over, unless it is nested.
+  AxisSet key_axes() const { return reduced_axes() & ~nested_axes(); }
   bool has_reduction() const;
   std::vector<int> ordered_axes() const;
   /// The Scan term, of which there is at most one.
@@ -150,6 +156,8 @@ struct Body {
   bool totals_columns() const;
   bool is_ordered() const { return scatters() || scan() != kNoTerm; }
   bool is_pointwise() const { return !has_reduction() && !is_ordered(); }
+  /// Appends a term, whose axes and stage are yet to be found.
+  TermId add(Term term);
 };
 
 /// Whether one of the body's reductions is a matrix product.

@@ -36,19 +36,17 @@ struct Anchor : Domain::Anchor {
   std::vector<Variable> variables;
 };
 
-bool holds(const Shape& index, const Expr& variable) {
-  return std::ranges::any_of(index, [&](const Expr& entry) {
-    const std::vector<Expr> all = variables(entry);
-    return std::ranges::find(all, variable) != all.end();
-  });
-}
-
 class Unifier {
  public:
   explicit Unifier(const Group& group) : graph_(group.graph) {
     for (ValueId value = 0; value < graph_.size(); ++value) {
       if (accumulates(graph_[value])) add_anchor(value, -1);
     }
+    // The first anchor gives the axes, so it must have the features.
+    std::ranges::stable_partition(anchors_, [&](const Anchor& anchor) {
+      const auto* how = graph_[anchor.value].as<op::Attention>();
+      return how != nullptr && how->has_values();
+    });
     for (int output = 0; output < group.outputs.size(); ++output) add_anchor(group.outputs[output].value, output);
   }
 
@@ -151,7 +149,7 @@ class Unifier {
   }
 
   bool is_free_for(const Anchor& anchor, const Variable& variable, const Variable& axis) const {
-    return (variable.kind == Kind::Either || variable.kind == axis.kind) && !holds(anchor.index, axis.expr);
+    return (variable.kind == Kind::Either || variable.kind == axis.kind) && !mentions(anchor.index, axis.expr);
   }
 
   /// Identifies one more variable with an axis, given that two reads should fall on the same element.
@@ -215,7 +213,11 @@ class Unifier {
       }
     }
     if (covers_all) return fill(anchor, Kind::Either);
-    return fill(anchor, Kind::Kept) && (anchor.output >= 0 || fill(anchor, Kind::Reduced));
+    // Attention's statistics leave the features' axes spare.
+    const bool is_placed =
+        points(Kind::Nested) != 1 && std::ranges::count(anchor.variables, Kind::Kept, &Variable::kind) == 0;
+    return (is_placed || fill(anchor, Kind::Kept)) &&
+           (anchor.output >= 0 || (fill(anchor, Kind::Reduced) && fill(anchor, Kind::Nested)));
   }
 
   const Graph& graph_;

@@ -32,6 +32,7 @@ Shape key_of(Term& term) {
           [](const term::Apply& apply) { return static_cast<int64_t>(apply.op); },
           [](const term::Scan& scan) { return static_cast<int64_t>(scan.combine); },
           [](const term::Reduce& reduce) { return static_cast<int64_t>(reduce.combine); },
+          [](const term::Softmax& how) { return 2 * static_cast<int64_t>(how.part) + how.zeroes_masked_rows; },
           [](const auto&) { return int64_t{0}; },
       },
       term.op));
@@ -87,8 +88,11 @@ TermId Scalarizer::attend(const Node& node, const Shape& index) {
         add({term::Apply{ScalarOp::Mul}, DType::Float32, {widened(factors[0]), widened(factors[1])}});
     return add({term::Reduce{ScalarOp::Add, true, false, is_nested}, DType::Float32, {product}});
   };
-  std::vector inputs{dot({operand(0, query, step), operand(1, key, step)}, true)};
-  for (int k = op::Attention::kFactors; k < node.operands.size(); ++k) inputs.push_back(operand(k, query, key));
+  const op::Attention& how = *node.as<op::Attention>();
+  const int values = 2 * how.pairs;
+  std::vector<TermId> inputs;
+  for (int k = 0; k < values; k += 2) inputs.push_back(dot({operand(k, query, step), operand(k + 1, key, step)}, true));
+  for (int k = how.factors(); k < node.operands.size(); ++k) inputs.push_back(operand(k, query, key));
 
   const Graph& region = *node.regions[0];
   std::vector<TermId> inner;
@@ -103,10 +107,11 @@ TermId Scalarizer::attend(const Node& node, const Shape& index) {
       inner.push_back(add(std::move(term)));
     }
   }
-  const TermId weight = add({term::Softmax{node.as<op::Attention>()->zeroes_masked_rows},
-                             graph_[node.operands[2]].dtype,
-                             {inner[region.signature.outputs[0].value]}});
-  return dot({weight, operand(2, key, feature)}, false);
+  TermId weight = inner[region.signature.outputs[0].value];
+  const DType dtype = how.has_values() ? graph_[node.operands[values]].dtype : DType::Float32;
+  if (how.kind != op::Attention::Kind::Plain)
+    weight = add({term::Softmax{how.kind, how.zeroes_masked_rows}, dtype, {weight}});
+  return how.has_values() ? dot({weight, operand(values, key, feature)}, false) : weight;
 }
 
 std::pair<Shape, TermId> Scalarizer::update(const Node& updates, const Shape& index) {

@@ -141,9 +141,7 @@ double total_work(const Body& body) {
   double work = 0;
   for (const Term& term : body.terms) {
     const auto* reduce = term.as<term::Reduce>();
-    const AxisSet combined = reduce == nullptr   ? 0
-                             : reduce->is_nested ? body.nested_axes()
-                                                 : body.reduced_axes() & ~body.nested_axes();
+    const AxisSet combined = reduce == nullptr ? 0 : reduce->is_nested ? body.nested_axes() : body.key_axes();
     work += work_of(term) * point_count(body, term.axes | combined);
   }
   for (const Body::Store& store : body.stores) work += point_count(body, store.axes);

@@ -1,35 +1,39 @@
 #pragma once
 
 #include "kernel/patterns/gemm.h"
+#include "kernel/patterns/masks.h"
 
 namespace fusile {
 
-/// A body of attention, as two products that share their rows, and then anything on each result.
+/// A body of attention, as products that share their rows, and then anything on each result.
 ///
 ///                  outer             own axes                           line
 ///     of_keys      {batch, head}     {query, group}, {key}              {depth}
 ///     of_values    the same          {query, group}, {feature}          {key}
 ///
-/// So the heads of a group, which share their keys and values, are further rows.
+/// So the heads of a group, which share their keys and values, are further rows. Either there is one softmax, with its
+/// statistics and at most one product with values. Or, as in the backward, the weights are plain functions of the first
+/// products. For the gradients of keys and values, queries and keys change places.
 struct Attention {
-  /// A mask puts a score at or below this.
-  static constexpr double kMasked = -5000;
+  std::vector<Gemm> of_keys = {};
+  std::vector<Gemm> of_values = {};
+  std::vector<int> features = {};
+  /// What the softmax is taken of, if there is one.
+  TermId score = kNoTerm;
+  bool zeroes_masked_rows = false;
+  std::vector<TermId> statistics = {};
+  Mask mask = {};
 
-  Gemm of_keys;
-  Gemm of_values;
-  TermId score;
-  bool zeroes_masked_rows;
-  /// A bool that needs no product of a query and a key, if there is one. Where it holds, the score is at most kMasked,
-  /// unless that product is NaN or huge.
-  TermId is_masked = kNoTerm;
-
-  const Body& body() const { return of_keys.body; }
-  const std::vector<int>& queries() const { return of_keys.own[0]; }
-  const std::vector<int>& keys() const { return of_keys.own[1]; }
-  const std::vector<int>& features() const { return of_values.own[1]; }
+  const Body& body() const { return of_keys[0].body; }
+  const std::vector<int>& outer() const { return of_keys[0].outer; }
+  const std::vector<int>& queries() const { return of_keys[0].own[0]; }
+  const std::vector<int>& keys() const { return of_keys[0].own[1]; }
+  const std::vector<int>& depth() const { return of_keys[0].line; }
+  Expr count(std::span<const int> axes) const { return of_keys[0].count(axes); }
+  const Gemm& last_product() const { return of_values.empty() ? of_keys[0] : of_values[0]; }
 };
 
-/// Nothing if the body has no attention, or stores anything along its keys.
+/// Nothing if the body has no attention, stores anything along its keys, or has several that share no product.
 std::optional<Attention> find_attention(const Body& body);
 
 }  // namespace fusile

@@ -201,7 +201,7 @@ bool Gemm::is_plain(int side, DType dtype) const {
 
 std::optional<Gemm> find_gemm(const Body& body) {
   const AxisSet depth = body.reduced_axes();
-  if (!has_dot(body) || depth == 0) return {};
+  if (!has_dot(body) || depth == 0 || body.nested_axes() != 0) return {};
   if (std::ranges::any_of(body.stores, [&](const Body::Store& store) { return (store.axes & depth) != 0; })) return {};
   Gemm gemm{body};
   simplify_padding(gemm.body);

@@ -6,27 +6,13 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 import fusile
+from attention import GENERATED, SPELLINGS, causal, distance, heads, random_attention
 from eager import assert_like_eager, compile_whole
 from fusile._backend import Backend, Debug
 from products import laid_out, schedules_of
-
-GENERATED = {"matmul": "generated"}
-
-
-def heads(queries=40, keys=70, depth=16, features=None, *, count=2, shared=1, dtype=torch.float32):
-    shapes = [(count * shared, queries, depth), (count, keys, depth), (count, keys, features or depth)]
-    return [torch.randn(2, *shape).to(dtype) for shape in shapes]
-
-
-def distance(q, k):
-    return torch.arange(q.size(-2))[:, None] - torch.arange(k.size(-2))
-
-
-def causal(q, k, v):
-    return (q @ k.mT / 4).masked_fill(distance(q, k) < 0, -math.inf).softmax(-1) @ v
 
 
 def assert_about_as_accurate_as_eager(compiled, fn, *arguments):
@@ -36,38 +22,6 @@ def assert_about_as_accurate_as_eager(compiled, fn, *arguments):
     assert torch.equal(actual.isnan(), expected.isnan())
     ours, theirs = ((x.double() - exact).nan_to_num().norm() for x in (actual, expected))
     assert ours <= (4 if actual.dtype == torch.float32 else 1.25) * theirs
-
-
-def by_hand(q, k, v):
-    scores = q @ k.mT
-    powers = (scores - scores.amax(-1, keepdim=True)).exp()
-    return powers / powers.sum(-1, keepdim=True) @ v
-
-
-def with_addend(q, k, v):
-    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-    return torch.bmm(torch.baddbmm(distance(q, k) / 8, q, k.mT, beta=0.5, alpha=0.25).softmax(2), v)
-
-
-SPELLINGS = {
-    "causal": causal,
-    "by hand": by_hand,
-    "with an addend": with_addend,
-    "einsum": lambda q, k, v: torch.einsum("bhij,bhjd->bihd", torch.einsum("bhid,bhjd->bhij", q, k).softmax(3), v),
-    "transposed": lambda q, k, v: v.mT @ (k @ q.mT).softmax(-2),
-    "shared keys": lambda q, k, v: (q @ k[0, 0].T).softmax(-1) @ v[0, 0],
-    "repeated heads": lambda q, k, v: causal(q, *(x[:, :1].repeat_interleave(2, 1) for x in (k, v))),
-    "capped": lambda q, k, v: (5 * torch.tanh(q @ k.mT / 5)).softmax(-1) @ v,
-    "a table": lambda q, k, v: (q @ k.mT + v[0, 0, 0][distance(q, k).clamp(-8, 7)]).softmax(-1) @ v,
-    "one query": lambda q, k, v: (q[:, :, :1] @ k.mT).softmax(-1) @ v,
-    "one feature": lambda q, k, v: (q @ k.mT).softmax(-1) @ v[..., :1],
-    "an epilogue": lambda q, k, v: (causal(q, k, v) * q.sigmoid()).transpose(1, 2).flatten(2),
-    "library": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
-    "library, masked": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, distance(q, k) > 3, scale=0.3),
-    "library, grouped": lambda q, k, v: F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], enable_gqa=True),
-    "library, three dimensions": lambda q, k, v: F.scaled_dot_product_attention(q[0], k[0], v[0]),
-    "flex": lambda q, k, v: flex_attention(q, k, v, lambda score, b, h, i, j: score - (i - j).abs() / (h + 2)),
-}
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -95,33 +49,6 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("fn", LOOK_ALIKES.values(), ids=LOOK_ALIKES)
 def test_what_only_looks_like_attention_is_right(fn):
     assert_like_eager(fn, *heads(32, 32, 8), compiled=compile_whole(fn, options=GENERATED))
-
-
-def random_attention(dice):
-    scale, width = dice.choice([0.125, 0.3]), dice.choice([3, 40])
-    mask = dice.choice(
-        [
-            lambda gap, data: gap > 1000,
-            lambda gap, data: gap < 0,
-            lambda gap, data: gap.abs() >= width,
-            lambda gap, data: data,
-            lambda gap, data: data[:1] | (gap < -width),
-        ]
-    )
-    hide = dice.choice(
-        [
-            lambda x, hidden: x.masked_fill(hidden, -math.inf),
-            lambda x, hidden: torch.where(hidden, -1e4, x),
-            lambda x, hidden: x + torch.zeros_like(hidden, dtype=x.dtype).masked_fill(hidden, -math.inf),
-        ]
-    )
-    modify = dice.choice([lambda x, gap: x, lambda x, gap: x.tanh() * 3, lambda x, gap: x - gap.to(x.dtype) / 16])
-
-    def fn(q, k, v, data):
-        k, v = (x.repeat_interleave(q.size(1) // k.size(1), 1) for x in (k, v))
-        return hide(modify(q @ k.mT * scale, distance(q, k)), mask(distance(q, k), data)).softmax(-1) @ v
-
-    return fn
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -234,11 +161,83 @@ def test_nothing_is_stored_for_each_score():
     assert max(kernel.bytes for kernel in report.kernels) <= 4 * q.nbytes
 
 
-@pytest.mark.parametrize("fn", [causal, SPELLINGS["library"]])
-def test_training_keeps_what_its_backward_needs(fn):
-    factors = [x.requires_grad_() for x in heads()]
-    actual, expected = (torch.autograd.grad(run(*factors).square().sum(), factors) for run in (compile_whole(fn), fn))
-    torch.testing.assert_close(actual, expected)
+def with_statistics(q, k, v, hidden):
+    scores = (q @ k.mT).masked_fill(hidden, -math.inf)
+    return scores.softmax(-1) @ v, scores.logsumexp(-1), scores.amax(-1)
+
+
+@pytest.mark.parametrize("seed", [None, 1, 2, 3])
+def test_the_log_sum_exp_and_the_largest_score_come_from_the_same_kernel(seed):
+    q, k, v = heads(keys=300)
+    hidden = (torch.arange(300) > 100) | (torch.arange(40)[:, None] == 17)
+    assert schedules_of(with_statistics, q, k, v, hidden).count("attention") == 1
+    q, k = q.round(), k.round()
+    q[0, 0, 3, 1], k[0, 1, 20, 2] = math.nan, math.inf
+    compiled = torch.compile(with_statistics, backend=Backend(Debug(seed, "attention")))
+    assert_like_eager(with_statistics, q, k, v, hidden, compiled=compiled)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("autocast", [False, True])
+def test_flex_attention_gives_its_log_sum_exp(autocast):
+    blocks = create_block_mask(lambda b, h, i, j: i > j, None, None, 200, 200, "cpu")
+
+    def fn(q, k, v):
+        with torch.autocast("cpu", enabled=autocast):
+            result, statistics = flex_attention(q, k, v, None, blocks, return_aux=AuxRequest(lse=True))
+        return result, statistics.lse
+
+    q, k, v = heads(200, 200)
+    schedules = schedules_of(fn, q, k, v)
+    assert schedules.count("attention") == 1 and "matmul" not in schedules
+    # With values of one, no rounding of the weights shows.
+    assert_like_eager(fn, q, k, torch.ones_like(v) if autocast else v)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [lambda p, gap: p.masked_fill(gap < 0, 0), lambda p, gap: p * (gap % 3), lambda p, gap: p.square()],
+    ids=["zeroed", "scaled", "squared"],
+)
+def test_work_on_the_weights_takes_a_second_pass(between):
+    def fn(q, k, v):
+        return between((q @ k.mT / 4).masked_fill(distance(q, k) < 3, -math.inf).softmax(-1), distance(q, k) - 3) @ v
+
+    schedules = schedules_of(fn, *heads(), options=GENERATED)
+    assert schedules.count("attention") == 2 and "matmul" not in schedules
+    assert_like_eager(fn, *heads(), compiled=compile_whole(fn, options=GENERATED))
+
+
+POSITION_MASKS = {
+    "window": lambda i, j, data: (i - j).abs() > 20,
+    "documents": lambda i, j, data: (data[i] != data[j]) | (j > i),
+    "chunks": lambda i, j, data: ~((i // 100 == j // 100) | (j < 4)),
+    "prefix": lambda i, j, data: j > torch.maximum(i, data[-1] * 50),
+    "a triangle": lambda i, j, data: torch.ones(len(i), len(j), dtype=torch.bool).tril(-9),
+    "a difference that wraps": lambda i, j, data: (i - j).to(torch.int8) < 0,
+    "a sum that wraps": lambda i, j, data: (i + (2**63 - 400)) + j < 0,
+}
+
+
+@pytest.mark.parametrize("seed", [None, 2])
+@pytest.mark.parametrize("hides", POSITION_MASKS.values(), ids=POSITION_MASKS)
+def test_no_block_that_is_seen_is_proven_hidden(hides, seed):
+    def fn(q, k, v, data):
+        position = torch.arange(q.size(-2))
+        return (q @ k.mT / 4).masked_fill(hides(position[:, None], position, data), -math.inf).softmax(-1) @ v
+
+    compiled = torch.compile(fn, backend=Backend(Debug(seed, "attention")))
+    assert_like_eager(fn, *heads(700, 700, count=1), torch.arange(700) // 160, compiled=compiled)
+
+
+@pytest.mark.parametrize("filled", [0, 1, 700, 4000])
+def test_a_few_queries_share_out_their_keys(filled):
+    def fn(q, k, v, count):
+        return (q @ k.mT).masked_fill(torch.arange(len(k)) >= count, -1e4).softmax(-1) @ v
+
+    factors = torch.randn(3, 32) / 4, torch.randn(4000, 32), torch.randn(4000, 24), torch.tensor(filled)
+    assert schedules_of(fn, *factors) == ["attention"]
+    assert_like_eager(fn, *factors)
 
 
 def test_the_library_can_be_asked_for():

@@ -111,6 +111,7 @@ void vary_attention(const Bundle& kernel, const Schedule& schedule, const CpuInf
   vary_grain(kernel, schedule, cpu, neighbours);
   neighbours.scale("queries", 2, 16, 576);
   neighbours.scale("keys", 2, 64, 512);
+  if (decode<FlashAttention>(schedule).parts > 1) neighbours.scale("parts", 2, 1, 2 * cpu.cores);
   if (decode<FlashAttention>(schedule).value_atom == 0) neighbours.toggle("packs_values");
 }
 

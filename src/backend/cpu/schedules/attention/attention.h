@@ -5,18 +5,18 @@
 
 namespace fusile::cpu {
 
-/// Attention with an online softmax, on the blocked product's packing and micro-kernel. A task has some queries of one
-/// head, and walks the keys a block at a time:
+/// Attention on the blocked product's packing and micro-kernel. A task has some queries of one head, and walks the keys
+/// a block at a time:
 ///
-///     find how far into the block each strip of queries sees; if none sees it at all, go on to the next
+///     find which part of the block each strip of queries sees; if none sees any, go on to the next
 ///     pack the block's keys and values
 ///     for each strip that sees it:
 ///       scores = queries @ keys
 ///       weights = exp(score(scores) - the largest so far), and what has been summed is scaled to that
 ///       sums += weights @ values
 ///
-/// Skipping is exact unless a query has no score well above Attention::kMasked. Then the task starts again, and skips
-/// nothing.
+/// Plain weights need no such online softmax. With one, skipping is exact unless a query has no score as high as
+/// Mask::kUnmasked. Then the task starts again, and skips nothing.
 struct FlashAttention {
   static constexpr std::string_view kind = "attention";
 
@@ -33,6 +33,8 @@ struct FlashAttention {
   int64_t features;
   int64_t depth;
   int64_t packs_values;  ///< or else they are read as they lie, if the atom is FMA
+  /// So many tasks take the blocks of a softmax's keys in turns, and a second launch combines their sums.
+  int64_t parts;
   int64_t grain;
 
   void each_knob(auto visit) {
@@ -47,11 +49,14 @@ struct FlashAttention {
     visit("features", features);
     visit("depth", depth);
     visit("packs_values", packs_values);
+    visit("parts", parts);
     visit("grain", grain);
   }
 };
 
 inline bool is_attention(const Bundle& kernel) { return kernel.body().nested_axes() != 0; }
+
+bool suits_all(const Atom& atom, std::span<const Gemm> products);
 
 Offer choose_attention(const Bundle& kernel, const CpuInfo& cpu);
 

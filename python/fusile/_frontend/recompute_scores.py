@@ -1,0 +1,193 @@
+"""Has the backward of spelled-out attention compute its scores again, so that memory is linear in the length.
+
+The softmax is spelled out in the joint graph, and only each query's largest score and total are saved of it. The
+compiler then finds the kernels of the forward and the backward by data flow.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusile._pytorch.calls import operators
+from fusile._pytorch.partition import base_of, is_in_backward, must_recompute, must_save, with_views
+from fusile._pytorch.retracing import insert_call
+from fusile._pytorch.sizes import example_of, is_known, is_known_contiguous
+
+aten = torch.ops.aten
+
+# src/passes/recognise_attention.cpp has the same limits.
+_FEW_SCORES = 1024 * 1024
+_FEW_MASKED_SCORES = 500 * 500
+_MAX_HEAD_SIZE = 512
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PRODUCTS = frozenset(operators("mm bmm addmm baddbmm"))
+_COPIES = frozenset(operators("_to_copy clone"))
+_SCALINGS = frozenset(operators("mul.Tensor native_dropout_backward"))
+_MASKS = frozenset(operators("masked_fill.Scalar masked_fill.Tensor where.self"))
+_CHEAP = (
+    _COPIES
+    | _MASKS
+    | {
+        *operators(
+            "full full_like ones ones_like new_ones new_zeros new_full zeros zeros_like tril triu embedding repeat"
+        ),
+        *operators("_unsafe_view constant_pad_nd copy index.Tensor"),
+    }
+)
+
+
+def recompute_scores(joint: fx.Graph, matmul: str) -> None:
+    for op in (aten._softmax.default, aten._safe_softmax.default) if matmul != "aten" else ():
+        for softmax in joint.find_nodes(op="call_function", target=op):
+            value = softmax.meta["val"]
+            if value.is_cpu and value.dtype in _DTYPES and not is_in_backward(softmax):
+                _recompute(softmax, however_few=matmul == "generated")
+
+
+def _recompute(softmax: fx.Node, however_few: bool) -> None:
+    count = _elements(softmax)
+    same_size = _closure(softmax.all_input_nodes, lambda node: _elements(node) == count, _operands_if_cheap)
+    few = _FEW_MASKED_SCORES if any(node.target in _MASKS for node in same_size) else _FEW_SCORES
+    products = [node for node in same_size if node.target in _PRODUCTS and (however_few or _is_long(node, few))]
+    after = _closure(
+        softmax.users, lambda node: not is_in_backward(node), lambda node: node.users if _is_cheap(node) else ()
+    )
+    ends = [node for node in after if not _is_cheap(node) and not isinstance(node.meta.get("val"), torch.SymInt)]
+    if not products or not ends or any(node.target not in _PRODUCTS for node in ends):
+        return
+
+    weights = with_views([softmax])
+    gradients = {user for each in weights for user in each.users if user.target is aten._softmax_backward_data.default}
+    if len(gradients) == len(ends) == 1:
+        _take_row_sums_from_result(gradients.pop(), softmax, ends[0])
+    saved = _spell_out(softmax)
+    # Masks count too, which have a score's sizes but for the heads.
+    least = min(example_of(node.meta["val"].size(-2) * node.meta["val"].size(-1)) for node in products)
+    starts = [softmax, *(node for node in after if _is_cheap(node))]
+    for node in _closure(starts, lambda node: _elements(node) >= least, _operands_if_cheap):
+        if _is_cheap(node) or node in products:
+            must_recompute(node)
+    for node in saved:
+        must_save(node)
+
+
+def _closure(
+    starts: Iterable[fx.Node], counts: Callable[[fx.Node], bool], next_to: Callable[[fx.Node], Iterable[fx.Node]]
+) -> list[fx.Node]:
+    found, waiting = dict[fx.Node, None](), list(starts)
+    while waiting:
+        if (node := waiting.pop()) not in found and counts(node):
+            found[node] = None
+            waiting.extend(next_to(node))
+    return list(found)
+
+
+def _elements(node: fx.Node) -> int:
+    value = node.meta.get("val")
+    return int(math.prod(map(example_of, value.shape))) if isinstance(value, torch.Tensor) else 0
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    target: Any = node.target
+    if not isinstance(node.meta.get("val"), torch.Tensor) or node.op != "call_function" or node.is_impure():
+        return False
+    is_pointwise = torch.Tag.pointwise in getattr(target, "tags", ()) or getattr(target, "is_view", False)
+    return is_pointwise or target in _CHEAP or target is torch.ops.fusile.uniform.default
+
+
+def _operands_if_cheap(node: fx.Node) -> Iterable[fx.Node]:
+    return node.all_input_nodes if _is_cheap(node) else ()
+
+
+def _is_long(product: fx.Node, few: int) -> bool:
+    right: Any = product.args[-1]
+    rows, columns = product.meta["val"].shape[-2:]
+    depth = right.meta["val"].size(-2)
+    are_few = is_known(rows * columns <= few) or is_known(rows <= 2 * depth) or is_known(columns <= 2 * depth)
+    return not are_few and example_of(depth) <= _MAX_HEAD_SIZE
+
+
+def _replace(node: fx.Node, wide: fx.Node) -> None:
+    """The node stays, with its layout and its views."""
+    node.target, node.args = aten._to_copy.default, (wide,)
+    node.kwargs = {"dtype": node.meta["val"].dtype, "memory_format": torch.contiguous_format}
+
+
+def _spell_out(softmax: fx.Node) -> list[fx.Node]:
+    """Gives what is to be saved. A log-sum-exp would be half the size, but loses the total beside a huge score."""
+
+    def call(op: Any, *arguments: object) -> fx.Node:
+        return insert_call(softmax, op, *arguments)
+
+    scores = insert_call(softmax, aten._to_copy.default, softmax.args[0], dtype=torch.float32)
+    dims = [softmax.args[1]]
+    largest = call(aten.amax.default, scores, dims, True)
+    is_masked = call(aten.eq.Scalar, largest, -math.inf) if softmax.target is aten._safe_softmax.default else None
+
+    def guarded(x: fx.Node) -> fx.Node:
+        return x if is_masked is None else call(aten.masked_fill.Scalar, x, is_masked, 0)
+
+    shift = guarded(largest)
+    powers = call(aten.exp.default, call(aten.sub.Tensor, scores, shift))
+    scale = guarded(call(aten.reciprocal.default, call(aten.sum.dim_IntList, powers, dims, True)))
+    _replace(softmax, call(aten.mul.Tensor, powers, scale))
+    return [shift, scale]
+
+
+def _linear_path(node: Any, is_start: Callable[[fx.Node], bool]) -> tuple[fx.Node, Counter[object]] | None:
+    """The start, and the factors between that and `node`, if all else there keeps float32 in row-major order."""
+    factors, count = Counter[object](), _elements(node)
+    while _elements(node) == count and node.meta["val"].dtype == torch.float32:
+        if is_start(node):
+            return node, factors
+        base = base_of(node)
+        if base is not node and is_known_contiguous(node.meta["val"]) and is_known_contiguous(base.meta["val"]):
+            node = base
+        elif node.target in _SCALINGS or node.target in _COPIES:
+            factors.update(map(_origin, node.args[1:]))
+            node = node.args[0]
+        else:
+            break
+    return None
+
+
+def _origin(value: Any) -> Any:
+    """What autograd saved, given what it unpacked."""
+    while isinstance(value, fx.Node) and value.target in (aten.alias.default, aten.detach.default):
+        value = value.args[0]
+    return value
+
+
+def _take_row_sums_from_result(gradient: fx.Node, softmax: fx.Node, result: Any) -> None:
+    """The backward of a softmax P needs `sum(dP * P)` for each query, which would take two more products. But with
+    `O = P @ V` and `dP = dO @ V.T`, that is `sum(dO * O)`. It still is if P is multiplied on its way, as by dropout.
+    In 16 bits it is less accurate, since eager's roundings cancel where one key has nearly all the weight."""
+    forward = _linear_path(result.args[0], lambda node: node is softmax)
+    backward = _linear_path(gradient.args[0], lambda node: node.target is result.target)
+    if len(result.args) != 2 or forward is None or backward is None or forward[1] != backward[1]:
+        return
+    of_result: Any
+    of_result, values = backward[0].args
+    is_transposed = values.target is aten.t.default or (
+        values.target is aten.transpose.int and values.args[1:] == (1, 2)
+    )
+    rank, keys = softmax.meta["val"].dim(), result.args[1].meta["val"].size(-2)
+    is_along_keys = softmax.args[1] in (-1, rank - 1) and is_known(softmax.meta["val"].size(-1) == keys)
+    if not (is_transposed and is_along_keys and _origin(values.args[0]) is result.args[1]):
+        return
+
+    def call(op: Any, *arguments: object) -> fx.Node:
+        return insert_call(gradient, op, *arguments)
+
+    products = call(aten.mul.Tensor, of_result, result)
+    sums = call(aten.sum.dim_IntList, products, [-1], True)
+    of_weights: Any = gradient.args[0]
+    rows = enumerate(softmax.meta["val"].shape[:-1])
+    sizes = [*(size if isinstance(size, int) else call(aten.sym_size.int, of_weights, dim) for dim, size in rows), 1]
+    centred = call(aten.sub.Tensor, of_weights, call(aten.view.default, sums, sizes))
+    _replace(gradient, call(aten.mul.Tensor, gradient.args[1], centred))

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "kernel/body/body.h"
+
+namespace fusile {
+
+/// Terms that tell from a few extremes that a condition holds throughout a block of rows by columns. For
+///
+///     column > row or document[row] != document[column]
+///
+/// the extremes are those of `row`, `column` and the two loads. So it takes time in proportion to the block's edges.
+struct Proof {
+  /// A scalar bool, if there is any hope. It may be false although the condition holds.
+  TermId holds = kNoTerm;
+  /// Reduce terms of int64, which a schedule supplies. Each operand varies along the rows or the columns, never both.
+  std::vector<TermId> extremes = {};
+};
+
+/// Adds the terms, by interval arithmetic. The extremes also compute the `checks`, which are terms that may fault.
+Proof prove_for_block(Body& body, TermId condition, std::span<const TermId> checks, AxisSet rows, AxisSet columns);
+
+}  // namespace fusile

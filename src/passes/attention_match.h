@@ -1,0 +1,43 @@
+#pragma once
+
+#include <set>
+
+#include "graph/rewrite.h"
+
+namespace fusile {
+
+/// How a Dot or a Reduce, the *root*, can be computed by an Attention node.
+struct AttentionMatch {
+  /// A view of the value.
+  struct Operand {
+    ValueId value;
+    Shape map;
+    Shape sizes;
+    int depth_dim = -1;  ///< of the value, if it is a factor of the scores
+  };
+
+  op::Attention how = {};
+  Shape scores = {};  ///< their sizes
+  /// The Dots that the scores are made from. The first is under the softmax.
+  std::vector<ValueId> products = {};
+  /// A sum along the keys has no values among them.
+  std::vector<Operand> operands = {};
+  Graph region = {};
+  Expr features = 1;
+  DType dtype = DType::Float32;  ///< of the root's product
+  bool is_transposed = false;    ///< the root is a Dot, and the weights are its second operand
+  bool sums_infinities = false;  ///< a total of exponentials is not shifted by a largest score of +infinity
+};
+
+/// By value: whether it is made element by element from a product, or else from the exponential of a shifted one.
+enum class ScoreKind : uint8_t { None, Score, Weight };
+std::vector<ScoreKind> find_scores(const Graph& graph);
+
+/// The `stored` products may only be read as further operands.
+std::optional<AttentionMatch> match_attention(const Graph& graph, ValueId root, std::span<const ScoreKind> kinds,
+                                              const std::set<ValueId>& stored);
+
+/// What stands in for the root.
+ValueId build_attention(Rewriter& out, const Node& root, const AttentionMatch& match);
+
+}  // namespace fusile

@@ -1,0 +1,195 @@
+"""Attention's backward on the CPU, which computes the scores again and stores none."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from attention import GENERATED, SPELLINGS, causal, distance, heads, random_attention
+from eager import compile_whole
+from fusile._backend import Backend, Debug
+from products import laid_out
+
+TRAINABLE = {name: fn for name, fn in SPELLINGS.items() if name != "flex"}
+
+
+def with_gradients(run, *arguments, dtype=None):
+    inputs = [x.detach().to(dtype or x.dtype).requires_grad_() if x.is_floating_point() else x for x in arguments]
+    torch.manual_seed(0)
+    result = run(*inputs)
+    gradient = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(result.dtype)
+    return result, *torch.autograd.grad(result, [x for x in inputs if x.requires_grad], gradient)
+
+
+def assert_gradients_are_about_as_accurate_as_eager(compiled, fn, *arguments):
+    results = with_gradients(compiled, *arguments), with_gradients(fn, *arguments)
+    for actual, expected, exact in zip(*results, with_gradients(fn, *arguments, dtype=torch.float64), strict=True):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        assert torch.equal(actual.isnan(), expected.isnan())
+        ours, theirs = ((x.double() - exact).nan_to_num().norm() for x in (actual, expected))
+        assert ours <= (4 if actual.dtype == torch.float32 else 1.5) * theirs
+
+
+class Recorder(Backend):
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def _adopt(self, module, function, seconds):
+        self.steps += [step.get("schedule") or step["ops"][0] for step in function.steps if step["ops"]]
+        return function
+
+
+def assert_products_are_all_attention(fn, count):
+    backend = Recorder()
+    with_gradients(torch.compile(fn, backend=backend, options=GENERATED), *heads())
+    assert backend.steps.count("attention") == count
+    assert not [step for step in backend.steps if step == "matmul" or step.startswith("aten")]
+
+
+@pytest.mark.parametrize("fn", TRAINABLE.values(), ids=TRAINABLE)
+def test_any_spelling_has_eagers_gradients(fn):
+    assert_gradients_are_about_as_accurate_as_eager(compile_whole(fn, options=GENERATED), fn, *heads())
+
+
+@pytest.mark.parametrize("name", ["causal", "einsum", "capped", "repeated heads", "library", "library, grouped"])
+def test_three_kernels_do_all_the_products(name):
+    assert_products_are_all_attention(SPELLINGS[name], 3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_schedule_has_gradients_about_as_accurate_as_eagers(seed):
+    dice = random.Random(seed)
+    queries, keys = dice.choice([7, 32, 75, 140]), dice.choice([31, 64, 130, 301])
+    dtype = dice.choice([torch.float32, torch.bfloat16, torch.bfloat16, torch.float16])
+    depth = dice.choice([9, 32, 72])
+    factors = heads(queries, keys, depth, dice.choice([3, 40, depth, depth]), shared=dice.choice([1, 3]), dtype=dtype)
+    data = (torch.arange(keys) - dice.randrange(keys)).abs() < torch.randint(keys // 4, keys // 2, (queries, 1))
+    fn = random_attention(dice)
+    compiled = torch.compile(fn, backend=Backend(Debug(seed if seed % 4 else None, "attention")), options=GENERATED)
+    assert_gradients_are_about_as_accurate_as_eager(compiled, fn, *(laid_out(x, dice).to(dtype) for x in factors), data)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.bfloat16).min])
+@pytest.mark.parametrize("spelled", [False, True])
+def test_a_query_that_sees_no_key_has_eagers_gradients(spelled, fill, dtype):
+    def fn(q, k, v, hidden):
+        added = torch.zeros(hidden.shape, dtype=q.dtype).masked_fill(hidden, fill)
+        return (q @ k.mT / 4 + added).softmax(-1) @ v if spelled else F.scaled_dot_product_attention(q, k, v, added)
+
+    hidden = (torch.arange(300) > 100) | (torch.arange(40)[:, None] == 17)
+    assert_gradients_are_about_as_accurate_as_eager(
+        compile_whole(fn, options=GENERATED), fn, *heads(keys=300, dtype=dtype), hidden
+    )
+
+
+def test_captured_tensors_get_their_gradients():
+    def fn(q, k, v, temperature, table):
+        return ((q @ k.mT) * temperature + table[distance(q, k).clamp(-8, 7)]).softmax(-1) @ v
+
+    arguments = *heads(), torch.rand(2, 1, 1), torch.randn(16)
+    torch.testing.assert_close(
+        with_gradients(compile_whole(fn, options=GENERATED), *arguments),
+        with_gradients(fn, *arguments),
+        rtol=1e-4,
+        atol=1e-5,
+    )
+
+
+@pytest.mark.parametrize("dropped", [
+    lambda q, k, v: F.dropout((q @ k.mT / 4).masked_fill(distance(q, k) < 0, -math.inf).softmax(-1), 0.3) @ v,
+    lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dropout_p=0.3, is_causal=True),
+], ids=["spelled", "library"])  # fmt: skip
+def test_dropout_draws_the_same_numbers_again(dropped):
+    assert_products_are_all_attention(dropped, 4)
+    factors = heads()
+    fused, stored = (
+        with_gradients(torch.compile(dropped, backend=Backend(), options={"matmul": matmul}), *factors)
+        for matmul in ("generated", "aten")
+    )
+    torch.testing.assert_close(fused, stored)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * -2
+
+
+LOOK_ALIKES = {
+    "a reversed gradient": lambda q, k, v: Reversed.apply((q @ k.mT).softmax(-1)) @ v,
+    "two sets of values": lambda q, k, v: (weights := (q @ k.mT).softmax(-1)) @ v + weights @ k,
+    "along the queries": lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+    "transposed weights": lambda q, k, v: (q @ k.mT).softmax(-1).mT @ v,
+    "exchanged heads": lambda q, k, v: (q @ k.mT).softmax(-1).transpose(0, 1) @ v,
+    "in groups of keys": lambda q, k, v: (q @ k.mT).unflatten(-1, (2, -1)).softmax(-1).flatten(-2) @ v,
+    "squared weights": lambda q, k, v: ((weights := (q @ k.mT).softmax(-1)) * weights) @ v,
+    "the weights count too": lambda q, k, v: torch.cat([weights := (q @ k.mT).softmax(-1), weights @ v], -1),
+    "one tensor for all": lambda q, k, v: causal(q, q, q) + k + v,
+    "a checkpoint": lambda q, k, v: checkpoint(lambda q: causal(q, k, v).sin(), q, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("fn", LOOK_ALIKES.values(), ids=LOOK_ALIKES)
+def test_what_only_looks_like_plain_attention_has_eagers_gradients(fn):
+    assert_gradients_are_about_as_accurate_as_eager(compile_whole(fn, options=GENERATED), fn, *heads(32, 32, 8))
+
+
+def test_the_result_and_the_mask_may_be_overwritten_before_the_backward():
+    def fn(q, k, v, bias):
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    def gradients(run):
+        own = bias.clone()
+        result = run(*factors, own).mul_(2)
+        own.zero_()
+        return torch.autograd.grad(result.sum(), factors)
+
+    factors, bias = [(x / 2).requires_grad_() for x in heads()], torch.randn(40, 70)
+    torch.testing.assert_close(gradients(compile_whole(fn, options=GENERATED)), gradients(fn))
+
+
+@pytest.mark.parametrize("fn", [causal, SPELLINGS["library, grouped"]])
+def test_one_backward_serves_all_lengths(fn):
+    compiled = compile_whole(fn, dynamic=True, options=GENERATED)
+    with_gradients(compiled, *heads(40, 70, 16, count=3))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for sizes in [(2, 2, 2), (300, 5, 16), (33, 700, 24)]:
+            factors = heads(*sizes, count=3)
+            torch.testing.assert_close(
+                with_gradients(compiled, *factors), with_gradients(fn, *factors), rtol=1e-4, atol=1e-5
+            )
+
+
+def windowed(q, k, v):
+    return (q @ k.mT / 4).masked_fill(distance(q, k).abs() > 100, -math.inf).softmax(-1) @ v
+
+
+LONG = {
+    "spelled": windowed,
+    "library": SPELLINGS["library"],
+    "dropout": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, distance(q, k).abs() < 50, dropout_p=0.1),
+}
+
+
+@pytest.mark.parametrize("fn", LONG.values(), ids=LONG)
+def test_memory_is_linear_in_the_length(fn):
+    factors = [torch.randn(1, 1, 32768, 16, requires_grad=True) for _ in range(3)]
+    compiled = compile_whole(fn)
+    with_gradients(compiled, *factors)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        with_gradients(compiled, *factors)
+    events = sorted(
+        (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
+    )
+    peak = torch.tensor([event.nbytes() for event in events]).cumsum(0).max()
+    # Three inputs and a result, and a gradient for each.
+    assert factors[0].nbytes < peak <= 2 * 8 * factors[0].nbytes
