@@ -1,6 +1,6 @@
 """Rewrites calls of attention in Dynamo's graph, so that they reach a fused kernel.
 
-On the CPU, `flex_attention` is traced as eager spells it out, which the compiler then recognises.
+On the CPU, `flex_attention` and PyTorch's fused encoder layer are spelled out, which the compiler then recognises.
 
 The GPU's fused kernels refuse a mask that is not contiguous along the keys, and tracing then records attention as
 float32 matrix products with the whole score matrix between them. Libraries often make such a mask only while they are
@@ -14,8 +14,10 @@ import torch
 from torch import fx
 from torch.nn.functional import scaled_dot_product_attention
 
+from fusile._frontend.encoder_layer import spelled_encoder_layer
+from fusile._pytorch.calls import ENCODER_LAYER
 from fusile._pytorch.flex import FLEX_ATTENTION, spelled_flex_attention
-from fusile._pytorch.sizes import is_known
+from fusile._pytorch.sizes import is_known, is_known_contiguous
 
 
 def _contiguous_along_keys(mask: torch.Tensor) -> torch.Tensor:
@@ -53,6 +55,10 @@ def prefer_fused_attention(module: fx.GraphModule, eager_random: bool) -> None:
     for call in module.graph.find_nodes(op="call_function", target=FLEX_ATTENTION):
         if call.meta["example_value"][0].is_cpu:
             targets[call] = spelled_flex_attention
+    for call in module.graph.find_nodes(op="call_function", target=ENCODER_LAYER):
+        result = call.meta["example_value"]
+        if result.is_cpu and not result.is_nested and is_known_contiguous(result) and is_known(result.numel() > 0):
+            targets[call] = spelled_encoder_layer
     for call, target in targets.items():
         call.target = target
     if targets:

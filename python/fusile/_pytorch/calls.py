@@ -34,6 +34,9 @@ _ENUM_DEFAULTS: dict[str, dict[object, object]] = {
 }
 
 
+ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+
+
 def operators(names: str) -> list[Any]:
     """Of ATen's, named as in the compiler's rules: "relu add.Tensor"."""
     return [operator.attrgetter(name if "." in name else f"{name}.default")(aten) for name in names.split()]

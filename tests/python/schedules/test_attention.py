@@ -240,6 +240,31 @@ def test_a_few_queries_share_out_their_keys(filled):
     assert_like_eager(fn, *factors)
 
 
+MODULE_MASKS = {
+    "none": {},
+    "padding": {"key_padding_mask": torch.arange(50) >= torch.tensor([[20], [50]])},
+    "causal": {"mask": torch.full((50, 50), -math.inf).triu(1)},
+    "both": {"mask": torch.ones(50, 50).triu(1) > 0, "key_padding_mask": torch.arange(50) >= torch.tensor([[20], [1]])},
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("masks", MODULE_MASKS.values(), ids=MODULE_MASKS)
+@pytest.mark.parametrize("settings", [{}, {"norm_first": True, "activation": "gelu"}], ids=["plain", "norms first"])
+def test_pytorchs_modules_are_fused(settings, masks):
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True, **settings).eval()
+    for parameter in layer.parameters():
+        parameter.add_(torch.randn_like(parameter) / 20)
+    mask, padding = masks.get("mask"), masks.get("key_padding_mask")
+
+    def fn(x):
+        return layer(x, mask, padding), layer.self_attn(x, x, x, key_padding_mask=padding, attn_mask=mask)[0]
+
+    x = torch.randn(2, 50, 64)
+    assert schedules_of(fn, x).count("attention") == 2
+    torch.testing.assert_close(compile_whole(fn)(x), fn(x))
+
+
 def test_the_library_can_be_asked_for():
     report = fusile.explain(SPELLINGS["library"], *heads(), options={"matmul": "aten"})
     assert report.fallbacks == ["aten._scaled_dot_product_flash_attention_for_cpu.default"]
