@@ -58,6 +58,9 @@ struct Lookup {};
 /// CPU: (vector) as it is, computed before any later load. Where the registers are all but full, LLVM's
 /// scheduler may otherwise put loads first, and spill them.
 struct Pin {};
+/// CPU: no vector stays in a register across this. Between two of them, a loop has all the registers to itself. LLVM
+/// may otherwise keep what it has hoisted out of other loops, and spill that one's sums.
+struct FreeRegisters {};
 /// CPU: (sums, left, right): the last two are int32 words that hold elements of these dtypes. Each lane adds the dot
 /// product of its two words.
 struct DotWords {
@@ -149,7 +152,7 @@ struct Instruction {
   std::variant<ins::Constant, ins::Size, ins::Coordinate, ins::Ramp, ins::Splat, ins::Shuffle, ins::Apply,
                ins::IndexMath, ins::Load, ins::Store, ins::Prefetch, ins::Variable, ins::Read, ins::Write, ins::Loop,
                ins::If, ins::End, ins::Check, ins::Barrier, ins::PeerLoad, ins::WarpExchange, ins::Lookup, ins::Mma,
-               ins::AwaitLaunch, ins::Pin, ins::DotWords, ins::Square>
+               ins::AwaitLaunch, ins::Pin, ins::FreeRegisters, ins::DotWords, ins::Square>
       op;
   Type type = {};
   std::vector<Reg> operands = {};

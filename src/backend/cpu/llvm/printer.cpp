@@ -170,6 +170,13 @@ class Printer {
                       text("call ", result_type(), R"( asm sideeffect "", "=v,0"()", operand(0), ") nounwind"));
   }
 
+  IrValue write(const ins::FreeRegisters& /*free*/) {
+    std::vector<std::string> clobbered;
+    for (int i = 0; i < processor_.vector_registers(); ++i) clobbered.push_back(text("~{xmm", i, '}'));
+    ir_.line(text(R"(call void asm sideeffect "", ")", join(clobbered, ","), R"("() nounwind)"));
+    return {};
+  }
+
   IrValue write(const ins::DotWords& dot) { return write_dot_words(ir_, dot, operand(0), operand(1), operand(2)); }
 
   IrValue write(const ins::Square& square) {

@@ -176,7 +176,9 @@ class AttentionTask {
           code_, blocking, depth, static_cast<int>(blocking.how.vectors),
           [&](const Expr& /*group*/) { return operands(panel); }, sums, first + panel * blocking.width);
     };
+    code_.append({ins::FreeRegisters{}});
     code_.loop(0, ceil_div(count, blocking.width), take_panel, 1, blocking.panels());
+    code_.append({ins::FreeRegisters{}});
   }
 
   /// Turns a query's products with `count` keys into weights. A key past the last has none.
