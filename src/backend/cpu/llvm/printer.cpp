@@ -250,8 +250,8 @@ class Printer {
   /// A masked scalar goes to a spare stack slot when its mask is false, and so needs no branch.
   IrValue pointer_or_spare(const Address& at) {
     if (!at.mask) return at.pointer;
-    const IrValue spare{{"i64*"}, "%spare"};
-    return ir_.select(*at.mask, at.pointer, ir_.cast("bitcast", spare, at.pointer.type.element));
+    static const IrValue kSpare{{"i64*"}, "%spare"};
+    return ir_.select(*at.mask, at.pointer, ir_.cast("bitcast", kSpare, at.pointer.type.element));
   }
 
   IrValue write(const ins::Load& load) {
