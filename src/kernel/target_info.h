@@ -32,7 +32,8 @@ struct TargetInfo {
     int64_t word_elements = 1;
   };
   std::vector<MatrixInstruction> matrix_instructions = {};
-  bool has_attention_schedule = false;
+  /// Otherwise attention is generated only where the user asks for that, and tuning does not try it.
+  bool fuses_attention = false;
   int64_t vector_elements = 1;
   /// A plain reduction makes this many multiply-adds in less time than the host takes to call a library.
   int64_t max_plain_multiply_adds = 0;

@@ -51,6 +51,7 @@ Element operand_of(const Graph& graph, const Element& element, int position) {
   return {node.operands[position], operand_index(graph, node, position, element.index)};
 }
 
+bool is_exp(const Node& node) { return node.applies(Exp) || node.applies(ApproxExp); }
 bool is_elementwise(const Node& node) { return node.is<op::Apply>() || node.is<op::View>(); }
 
 /// Copies what makes a score from some products into a region.
@@ -253,7 +254,7 @@ class Matcher {
 
   /// The x in `exp(x - max(x))`.
   std::optional<Element> score_in_power(const Element& power) {
-    if (!applies(power, Exp) || !applies(source_of(power, 0), Sub)) return {};
+    if (!is_exp(graph_[power.value]) || !applies(source_of(power, 0), Sub)) return {};
     const Element score = operand_of(graph_, source_of(power, 0), 0);
     Element largest = source_of(source_of(power, 0), 1);
     match_.sums_infinities = !values_ && skip_guard(largest, score, true);
@@ -289,7 +290,7 @@ class Matcher {
       if (node.is<op::Dot>() && !stored_.contains(value) && element_count(node.sizes) == element_count(match_.scores))
         (is_under ? scoring : others).push_back(value);
       for (size_t k = 0; is_elementwise(node) && k < node.operands.size(); ++k) {
-        if (kinds_[node.operands[k]] != ScoreKind::None) waiting[node.operands[k]] |= is_under || node.applies(Exp);
+        if (kinds_[node.operands[k]] != ScoreKind::None) waiting[node.operands[k]] |= is_under || is_exp(node);
       }
     }
     if (!scoring.empty()) scoring.insert(scoring.end(), others.begin(), others.end());
@@ -339,7 +340,7 @@ std::vector<ScoreKind> find_scores(const Graph& graph) {
     ScoreKind kind = is_matrix_product(node) ? ScoreKind::Score : ScoreKind::None;
     for (size_t k = 0; is_elementwise(node) && k < node.operands.size(); ++k)
       kind = std::max(kind, kinds[node.operands[k]]);
-    if (kind == ScoreKind::Score && node.applies(Exp)) {
+    if (kind == ScoreKind::Score && is_exp(node)) {
       ValueId power = node.operands[0];
       while (graph[power].is<op::View>() || graph[power].applies(Cast) || graph[power].applies(Copy))
         power = graph[power].operands[0];

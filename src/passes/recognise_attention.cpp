@@ -27,7 +27,7 @@ constexpr int64_t kFewScores = int64_t{1024} * 1024;
 constexpr int64_t kFewMaskedScores = int64_t{500} * 500;
 
 /// Those that are needed, and that leave none of their products to be stored.
-Matches find_matches(const Graph& graph, const Targets& targets) {
+Matches find_matches(const Graph& graph, Matmul wish, const Targets& targets) {
   const std::vector<ScoreKind> kinds = find_scores(graph);
   if (std::ranges::count(kinds, ScoreKind::Weight) == 0) return {};
   const std::vector<int> uses = count_uses(graph);
@@ -35,7 +35,7 @@ Matches find_matches(const Graph& graph, const Targets& targets) {
     Matches matches;
     for (ValueId root = 0; root < graph.size(); ++root) {
       const bool sums = uses[root] > 0 && (graph[root].is<op::Dot>() || graph[root].is<op::Reduce>());
-      if (!sums || !targets(graph[root].device)->info().has_attention_schedule) continue;
+      if (!sums || (wish != Matmul::Generated && !targets(graph[root].device)->info().fuses_attention)) continue;
       if (auto match = match_attention(graph, root, kinds, stored)) matches.emplace(root, std::move(*match));
     }
     if (matches.empty()) return matches;
@@ -107,7 +107,7 @@ bool has_live_dot(const Graph& graph) {
 }
 
 Graph& recognise(Graph& graph, const Context& context) {
-  Matches matches = find_matches(graph, context.targets);
+  Matches matches = find_matches(graph, context.wish, context.targets);
   std::map<ValueId, std::vector<const AttentionMatch*>> families;
   for (const auto& [root, match] : matches) families[match.products[0]].push_back(&match);
   std::erase_if(families, [&](const auto& entry) { return !is_worth_generating(graph, entry.second, context); });

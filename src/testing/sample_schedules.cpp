@@ -8,6 +8,7 @@
 #include "backend/cpu/schedules/matmul/matmul.h"
 #include "backend/cpu/schedules/stencil.h"
 #include "backend/cpu/schedules/transpose/transpose.h"
+#include "backend/gpu/schedules/attention/attention.h"
 #include "backend/gpu/schedules/choose.h"
 #include "backend/gpu/schedules/gemv/gemv.h"
 #include "backend/gpu/schedules/horizontal/horizontal.h"
@@ -176,6 +177,12 @@ Schedules gpu_samples(const Bundle& kernel, const gpu::GpuTarget& target) {
   using gpu::Pointwise;
   using gpu::Scan;
   const Body& body = kernel.body();
+  if (is_attention(kernel)) {
+    return {encode(gpu::FlashAttention{1, 1, 32, 32, 32, 1, true}),
+            encode(gpu::FlashAttention{2, 2, 64, 32, 64, 1, true}),
+            encode(gpu::FlashAttention{3, 1, 32, 64, 32, 3, true}),
+            encode(gpu::FlashAttention{2, 1, 32, 32, 32, 2, false})};
+  }
   if (is_gemv(kernel)) {
     const auto words = static_cast<int>(target.choose(kernel).knobs.at("table_words"));
     return {encode(gpu::GemvKnobs{4, 1, 2, 1, 2, 8, true, false, words}),

@@ -48,12 +48,12 @@ def _is_held_back_by_its_mask(call: fx.Node, eager_random: bool) -> bool:
     return bool(mask.is_cuda and is_strided and is_known(result.stride(-2) == result.size(-1)))
 
 
-def prefer_fused_attention(module: fx.GraphModule, eager_random: bool) -> None:
+def prefer_fused_attention(module: fx.GraphModule, eager_random: bool, matmul: str) -> None:
     """Rewrites Dynamo's graph in place."""
     calls = module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
     targets = {call: _attention for call in calls if _is_held_back_by_its_mask(call, eager_random)}
     for call in module.graph.find_nodes(op="call_function", target=FLEX_ATTENTION):
-        if call.meta["example_value"][0].is_cpu:
+        if call.meta["example_value"][0].is_cpu or matmul == "generated":
             targets[call] = spelled_flex_attention
     for call in module.graph.find_nodes(op="call_function", target=ENCODER_LAYER):
         result = call.meta["example_value"]

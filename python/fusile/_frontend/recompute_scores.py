@@ -45,7 +45,7 @@ def recompute_scores(joint: fx.Graph, matmul: str) -> None:
     for op in (aten._softmax.default, aten._safe_softmax.default) if matmul != "aten" else ():
         for softmax in joint.find_nodes(op="call_function", target=op):
             value = softmax.meta["val"]
-            if value.is_cpu and value.dtype in _DTYPES and not is_in_backward(softmax):
+            if (value.is_cpu or matmul == "generated") and value.dtype in _DTYPES and not is_in_backward(softmax):
                 _recompute(softmax, however_few=matmul == "generated")
 
 

@@ -10,9 +10,10 @@ FLEX_ATTENTION = flex_attention
 
 def spelled_flex_attention(*arguments: Any) -> Any:
     # Autocast acts on the queries, keys and values, and on nothing within.
-    if torch.is_autocast_enabled("cpu"):
-        narrow = torch.get_autocast_dtype("cpu")
+    device = arguments[0].device.type
+    if torch.is_autocast_enabled(device):
+        narrow = torch.get_autocast_dtype(device)
         factors = (x if x.dtype == torch.float64 else x.to(narrow) for x in arguments[:3])
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(device, enabled=False):
             return sdpa_dense(*factors, *arguments[3:])
     return sdpa_dense(*arguments)

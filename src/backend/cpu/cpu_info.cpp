@@ -73,7 +73,7 @@ TargetInfo describe(const CpuInfo& processor) {
           .core_cache_bytes = processor.core_cache_bytes,
           .shared_cache_bytes = processor.shared_cache_bytes,
           .matrix_instructions = matrix_instructions(processor, additions_per_second),
-          .has_attention_schedule = true,
+          .fuses_attention = true,
           .vector_elements = processor.lanes(),
           .max_gemv_rows = max_gemv_rows(processor),
           // A kernel so short that its launch counts runs on one core, so the launch is scaled as that core's work is.

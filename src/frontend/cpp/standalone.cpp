@@ -39,7 +39,6 @@ void make_standalone(Graph& graph, std::optional<Device>& gpu) {
       region = std::make_shared<const Graph>(std::move(inner));
     }
     if (node.device == kHost) continue;
-    if (node.is<op::Attention>()) throw Error("a GPU has no kernel for attention; spell it out with dot");
     if (node.is<op::Updates>() && node.as<op::Updates>()->combine && byte_size(node.dtype) < 4)
       throw Error(text("a GPU cannot combine updates of ", node.dtype, "; cast them to a wider type"));
     if (gpu.value_or(node.device) != node.device) throw Error("without PyTorch, a graph can use only one GPU");

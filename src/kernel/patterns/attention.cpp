@@ -1,12 +1,14 @@
 #include "kernel/patterns/attention.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace fusile {
 namespace {
 
 /// Each has a block of sums in the cache.
 constexpr size_t kMaxValueProducts = 2;
+constexpr int64_t kManyKeys = 1 << 20;
 
 /// The terms of a body that a schedule must supply.
 struct Parts {
@@ -74,6 +76,10 @@ KeptAxes kept_axes(const Body& body, const Parts& parts) {
 
 }  // namespace
 
+int Attention::halvings() const {
+  return static_cast<int>(std::bit_width<uint64_t>(std::min(count(keys()).range().max, kManyKeys)));
+}
+
 std::optional<Attention> find_attention(const Body& body) {
   if (body.nested_axes() == 0) return {};
   const Parts parts = parts_of(body);
@@ -93,6 +99,10 @@ std::optional<Attention> find_attention(const Body& body) {
     } else {
       found.zeroes_masked_rows = softmax.zeroes_masked_rows;
     }
+  }
+  for (int id = 0; id < std::ssize(body.stores); ++id) {
+    const bool has_features = !parts.of_values.empty() && (axes.features & ~body.stores[id].axes) == 0;
+    (has_features ? found.of_features : found.of_queries).push_back(id);
   }
   Body masked = body;
   found.mask = find_mask(masked, found.score, parts.scores, axes.queries, axes.features);

@@ -23,6 +23,9 @@ struct Attention {
   bool zeroes_masked_rows = false;
   std::vector<TermId> statistics = {};
   Mask mask = {};
+  /// The stores that lack the features' axes, and the others.
+  std::vector<int> of_queries = {};
+  std::vector<int> of_features = {};
 
   const Body& body() const { return of_keys[0].body; }
   const std::vector<int>& outer() const { return of_keys[0].outer; }
@@ -30,6 +33,8 @@ struct Attention {
   const std::vector<int>& keys() const { return of_keys[0].own[1]; }
   const std::vector<int>& depth() const { return of_keys[0].line; }
   Expr count(std::span<const int> axes) const { return of_keys[0].count(axes); }
+  /// A softmax's weights are halved so often, which is to about their mean, lest a sum overflow sooner than eager's.
+  int halvings() const;
   const Gemm& last_product() const { return of_values.empty() ? of_keys[0] : of_values[0]; }
 };
 

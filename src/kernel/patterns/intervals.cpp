@@ -32,7 +32,7 @@ class IntervalFinder {
 
   Proof prove(TermId condition) && {
     const TermId holds = apply(Lt, number(0), of(condition).low);
-    return extremes_.empty() ? Proof{} : Proof{holds, std::move(extremes_)};
+    return extremes_.empty() ? Proof{} : Proof{holds, std::move(extremes_), is_sharp_};
   }
 
  private:
@@ -43,7 +43,7 @@ class IntervalFinder {
     const auto is_whole = [&](TermId operand) {
       return is_integer(body_.terms[operand].dtype) || body_.terms[operand].dtype == DType::Bool;
     };
-    if (how == nullptr || !std::ranges::all_of(term.operands, is_whole)) return any(term.dtype);
+    if (how == nullptr || !std::ranges::all_of(term.operands, is_whole)) return unknown(term.dtype);
     std::vector<Interval> operands;
     for (const TermId operand : term.operands) operands.push_back(of(operand));
     if (how->op == Select) return choice(operands[0], operands[1], operands[2]);
@@ -57,7 +57,7 @@ class IntervalFinder {
     const Expr of_rows = substitute(index, [&](const Expr& variable) {
       return (axes_in(variable) & columns_) != 0 ? std::optional<Expr>(0) : std::nullopt;
     });
-    if ((axes_in(index - of_rows) & rows_) != 0) return any(DType::Int64);
+    if ((axes_in(index - of_rows) & rows_) != 0) return unknown(DType::Int64);
     const auto part = [&](const Expr& value) {
       return extremes_of(body_.add({term::Index{value}, DType::Int64}), true);
     };
@@ -82,7 +82,7 @@ class IntervalFinder {
       case Or:
         return endwise(op == And ? Min : Max, x, y);
       default:
-        return any(DType::Bool);
+        return unknown(DType::Bool);
     }
   }
 
@@ -97,7 +97,7 @@ class IntervalFinder {
     } else if (op == Neg || op == Abs) {
       result = op == Neg ? negated(x) : endwise(Max, endwise(Max, x, negated(x)), {number(0), number(0)});
     } else if (op != Cast) {
-      return any(dtype);
+      return unknown(dtype);
     }
     const Interval safe{number(-kMaxMagnitude), number(kMaxMagnitude)};
     const TermId has_safe_operands = apply(And, lies_in(x, safe), lies_in(y, safe));
@@ -120,6 +120,10 @@ class IntervalFinder {
     return {extremes_.end()[-2], extremes_.back()};
   }
 
+  Interval unknown(DType dtype) {
+    is_sharp_ = false;
+    return any(dtype);
+  }
   Interval any(DType dtype) {
     return {number(std::get<int64_t>(identity_of(Max, dtype))), number(std::get<int64_t>(identity_of(Min, dtype)))};
   }
@@ -145,6 +149,7 @@ class IntervalFinder {
   AxisSet columns_;
   std::map<TermId, Interval> known_;
   std::vector<TermId> extremes_;
+  bool is_sharp_ = true;
 };
 
 }  // namespace
@@ -152,8 +157,7 @@ class IntervalFinder {
 Proof prove_for_block(Body& body, TermId condition, std::span<const TermId> checks, AxisSet rows, AxisSet columns) {
   IntervalFinder finder(body, rows, columns);
   const auto is_along_both = [&](TermId id) { return finder.is_along_both(id); };
-  // A condition along one edge takes no longer to test than to prove.
-  if (!is_along_both(condition) || std::ranges::any_of(checks, is_along_both)) return {};
+  if (std::ranges::any_of(checks, is_along_both)) return {};
   for (const TermId check : checks) finder.of(check);
   return std::move(finder).prove(condition);
 }

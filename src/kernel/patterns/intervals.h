@@ -14,6 +14,8 @@ struct Proof {
   TermId holds = kNoTerm;
   /// Reduce terms of int64, which a schedule supplies. Each operand varies along the rows or the columns, never both.
   std::vector<TermId> extremes = {};
+  /// Whether it follows every step of the condition. It cannot follow a load or a float that varies along both.
+  bool is_sharp = true;
 };
 
 /// Adds the terms, by interval arithmetic. The extremes also compute the `checks`, which are terms that may fault.

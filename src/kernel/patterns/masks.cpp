@@ -92,7 +92,7 @@ class MaskFinder {
       return choice(operands[0], is_zero(operands[1]), is_zero(operands[2]));
     if (term.applies(Cast) || term.applies(Copy) || term.applies(Neg) || scales(term)) return is_zero(operands[0]);
     if (term.applies(Add) || term.applies(Sub)) return both(is_zero(operands[0]), is_zero(operands[1]));
-    if (term.applies(Exp) && body_.terms[operands[0]].applies(Sub)) {
+    if ((term.applies(Exp) || term.applies(ApproxExp)) && body_.terms[operands[0]].applies(Sub)) {
       const std::vector<TermId> sides = body_.terms[operands[0]].operands;
       if (body_.terms[sides[1]].stage > 0) return kNoTerm;
       return both(is_at_most(sides[0], Mask::kMasked), compare(sides[1], -1, -Mask::kUnmasked));

@@ -14,6 +14,7 @@ using Offer = std::variant<Schedule, Refusal>;
 
 inline bool is_bundle(const Bundle& kernel) { return !kernel.is_single(); }
 inline bool reduces(const Bundle& kernel) { return kernel.body().has_reduction(); }
+inline bool is_attention(const Bundle& kernel) { return kernel.body().nested_axes() != 0; }
 inline bool scans(const Bundle& kernel) { return kernel.body().scan() != kNoTerm; }
 
 /// A target's kinds of schedule, a row each. `Hardware` describes the device, and `Lowered` is the target's loop IR.

@@ -14,8 +14,8 @@ namespace {
 
 using reference::Tensor;
 
-CompileOptions only(const std::shared_ptr<const Target>& target) {
-  return {[target](Device) { return target; }};
+CompileOptions only(const std::shared_ptr<const Target>& target, Matmul matmul) {
+  return {.targets = [target](Device) { return target; }, .matmul = matmul};
 }
 
 Tensor borrow(Host& host, const Handle& handle) {
@@ -58,10 +58,11 @@ void expect_layouts(const Graph& graph, const std::vector<Tensor>& outputs, cons
 
 }  // namespace
 
-CheckedProgram::CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target, FusionPolicy policy)
+CheckedProgram::CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target, FusionPolicy policy,
+                               Matmul matmul)
     : graph_(std::move(graph)),
-      plan_(make_plan_with(policy, graph_, only(target))),
-      program_(make_program(plan_, only(target))) {}
+      plan_(make_plan_with(policy, graph_, only(target, matmul))),
+      program_(make_program(plan_, only(target, matmul))) {}
 
 CheckedProgram::Run CheckedProgram::run(FencedHost& host, std::span<const Tensor> inputs,
                                         reference::Numbers symbols) const {

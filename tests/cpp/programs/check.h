@@ -11,7 +11,8 @@ namespace fusile {
 /// A graph compiled for one target, whatever device it names.
 class CheckedProgram {
  public:
-  CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target, FusionPolicy policy = {});
+  CheckedProgram(Graph graph, const std::shared_ptr<const Target>& target, FusionPolicy policy = {},
+                 Matmul matmul = Matmul::Auto);
 
   /// Tensors in the host's memory.
   struct Run {
@@ -22,10 +23,9 @@ class CheckedProgram {
   Run run(FencedHost& host, std::span<const reference::Tensor> inputs, reference::Numbers symbols = {}) const;
   /// The same, and expects all that the caller can see to be as the reference evaluator and the signature say.
   void check(FencedHost& host, std::span<const reference::Tensor> inputs, const reference::Numbers& symbols = {}) const;
-
- private:
   std::string description() const;
 
+ private:
   Graph graph_;
   Plan plan_;
   CompiledProgram program_;

@@ -8,7 +8,7 @@
 #include "backend/gpu/nvidia/nvrtc.h"
 #include "backend/gpu/target.h"
 #include "gpu/emulator/emulator.h"
-#include "graph/builder.h"
+#include "programs/builder.h"
 #include "programs/check.h"
 #include "programs/schedule_log.h"
 #include "reference/random_graph.h"
@@ -19,28 +19,6 @@ namespace fusile {
 namespace {
 
 using reference::Dice;
-
-class Builder : public GraphBuilder {
- public:
-  explicit Builder(Device device) : device_(device) {}
-
-  Device device() const { return device_; }
-  ValueId input(DType dtype, const Shape& sizes) {
-    return GraphBuilder::input(inputs_++, dtype, device_, sizes, contiguous_strides(sizes));
-  }
-  void output(ValueId value) {
-    const Shape strides = contiguous_strides((*this)[value].sizes);
-    signature().outputs.push_back({value, static_cast<int>(signature().outputs.size()), {strides, 0}});
-  }
-  ValueId times(ValueId left, ValueId right) {
-    const ValueId factor = cast(broadcast(right, Shape((*this)[left].sizes)), DType::Float32);
-    return apply(ScalarOp::Mul, {cast(left, DType::Float32), factor});
-  }
-
- private:
-  Device device_;
-  int inputs_ = 0;
-};
 
 DType any_dtype(Dice& dice) {
   return dice.pick({DType::Float32, DType::BFloat16, DType::UInt8, DType::Bool, DType::Float64});
@@ -238,44 +216,6 @@ TEST(TilesAndBundles, ReductionsShareALaunchUnderEachOfTheirSchedules) {
   }
   EXPECT_TRUE(log.has_run("horizontal cluster"));
   EXPECT_TRUE(log.untried().empty());
-}
-
-/// Two heads of `softmax(q @ k.T where key <= query) @ v`.
-Graph causal_attention(int64_t queries, int64_t keys, int64_t depth) {
-  using enum ScalarOp;
-  Builder graph(kHost);
-  const auto product = [&](ValueId left, ValueId right) {
-    return graph.add({op::Dot{}, DType::Float32, kHost, {2, queries, graph[right].sizes[2]}, {left, right}});
-  };
-  const ValueId q = graph.input(DType::Float32, {2, queries, depth});
-  const ValueId k = graph.input(DType::Float32, {2, keys, depth});
-  const Shape sizes{2, queries, keys};
-  const Shape at = index_variables(Role::Dim, sizes);
-  const ValueId is_past = graph.apply(Le, {graph.iota(at[2], kHost, sizes), graph.iota(at[1], kHost, sizes)});
-  const ValueId low = graph.constant(-1e4, DType::Float32, kHost, sizes);
-  const ValueId scores = graph.apply(Select, {is_past, product(q, graph.permute(k, {0, 2, 1})), low});
-  const auto total = [&](ScalarOp op, ValueId each) { return graph.broadcast(graph.reduce(op, each, {2}), sizes); };
-  const ValueId powers = graph.apply(Exp, {graph.apply(Sub, {scores, total(Max, scores)})});
-  const ValueId weights = graph.apply(Div, {powers, total(Add, powers)});
-  graph.output(product(weights, graph.input(DType::Float32, {2, keys, depth + 3})));
-  return std::move(graph).finish();
-}
-
-TEST(Attention, StaysWithinItsOperandsUnderAnySchedule) {
-  ScheduleLog log;
-  for (int seed = 0; seed < 8; ++seed) {
-    Dice dice(seed);
-    const Graph graph = causal_attention(dice.between(30, 40), dice.between(33, 70), dice.between(9, 20));
-    const CheckedProgram program(graph, make_logged(with_random_schedules(cpu::make_target(), seed), log));
-    const std::vector<reference::Tensor> inputs = reference::random_inputs(graph, {}, dice);
-    for (const reference::Tensor& input : inputs) {
-      reference::for_each_index(input.sizes,
-                                [&](const reference::Numbers& index) { input.set(index, dice.between(-8, 8) / 8.0); });
-    }
-    FencedHost host(2, seed % 2 == 0 ? FencedBlock::Side::Front : FencedBlock::Side::Back);
-    program.check(host, inputs);
-  }
-  EXPECT_TRUE(log.has_run("attention"));
 }
 
 /// For a chain of three GEMVs on a GPU that can start kernels early: which of their launches do.

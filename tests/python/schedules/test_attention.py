@@ -1,4 +1,4 @@
-"""Attention as one kernel on the CPU, however it is written."""
+"""Attention as one kernel, however it is written."""
 
 import math
 import random
@@ -52,7 +52,7 @@ def test_what_only_looks_like_attention_is_right(fn):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_any_schedule_is_about_as_accurate_as_eager(seed):
+def test_any_schedule_is_about_as_accurate_as_eager(seed, device):
     dice = random.Random(seed)
     queries, keys = dice.choice([1, 7, 32, 75]), dice.choice([2, 31, 64, 130, 301])
     dtype = dice.choice([torch.float32, torch.bfloat16, torch.bfloat16, torch.float16])
@@ -62,7 +62,9 @@ def test_any_schedule_is_about_as_accurate_as_eager(seed):
     data = (torch.arange(keys) - dice.randrange(keys)).abs() < torch.randint(keys // 2, keys + 1, (queries, 1))
     fn = random_attention(dice)
     compiled = torch.compile(fn, backend=Backend(Debug(seed if seed % 4 else None, "attention")), options=GENERATED)
-    assert_about_as_accurate_as_eager(compiled, fn, *(laid_out(x, dice).to(dtype) for x in factors), data)
+    assert_about_as_accurate_as_eager(
+        compiled, fn, *(laid_out(x, dice).to(device, dtype) for x in factors), data.to(device)
+    )
 
 
 @pytest.mark.parametrize("fn", [causal, SPELLINGS["library"], SPELLINGS["library, grouped"]])

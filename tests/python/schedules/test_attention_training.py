@@ -1,4 +1,4 @@
-"""Attention's backward on the CPU, which computes the scores again and stores none."""
+"""Attention's backward, which computes the scores again and stores none."""
 
 import math
 import random
@@ -20,7 +20,7 @@ def with_gradients(run, *arguments, dtype=None):
     inputs = [x.detach().to(dtype or x.dtype).requires_grad_() if x.is_floating_point() else x for x in arguments]
     torch.manual_seed(0)
     result = run(*inputs)
-    gradient = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(result.dtype)
+    gradient = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(result)
     return result, *torch.autograd.grad(result, [x for x in inputs if x.requires_grad], gradient)
 
 
@@ -61,7 +61,7 @@ def test_three_kernels_do_all_the_products(name):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_any_schedule_has_gradients_about_as_accurate_as_eagers(seed):
+def test_any_schedule_has_gradients_about_as_accurate_as_eagers(seed, device):
     dice = random.Random(seed)
     queries, keys = dice.choice([7, 32, 75, 140]), dice.choice([31, 64, 130, 301])
     dtype = dice.choice([torch.float32, torch.bfloat16, torch.bfloat16, torch.float16])
@@ -70,7 +70,9 @@ def test_any_schedule_has_gradients_about_as_accurate_as_eagers(seed):
     data = (torch.arange(keys) - dice.randrange(keys)).abs() < torch.randint(keys // 4, keys // 2, (queries, 1))
     fn = random_attention(dice)
     compiled = torch.compile(fn, backend=Backend(Debug(seed if seed % 4 else None, "attention")), options=GENERATED)
-    assert_gradients_are_about_as_accurate_as_eager(compiled, fn, *(laid_out(x, dice).to(dtype) for x in factors), data)
+    assert_gradients_are_about_as_accurate_as_eager(
+        compiled, fn, *(laid_out(x, dice).to(device, dtype) for x in factors), data.to(device)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

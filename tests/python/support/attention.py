@@ -15,7 +15,7 @@ def heads(queries=40, keys=70, depth=16, features=None, *, count=2, shared=1, dt
 
 
 def distance(q, k):
-    return torch.arange(q.size(-2))[:, None] - torch.arange(k.size(-2))
+    return torch.arange(q.size(-2), device=q.device)[:, None] - torch.arange(k.size(-2), device=q.device)
 
 
 def causal(q, k, v):

@@ -2,7 +2,7 @@
 
 #include <numbers>
 
-#include "backend/cpu/math/number.h"
+#include "kernel/code/number.h"
 
 // The functions of the C library, for float32 and float64. The coefficients of each polynomial minimise the largest
 // relative error of its function over the stated range.

@@ -2,6 +2,7 @@
 
 #include "backend/gpu/schedules/kinds.h"
 
+#include "backend/gpu/schedules/attention/attention.h"
 #include "backend/gpu/schedules/choose.h"
 #include "backend/gpu/schedules/gemv/gemv.h"
 #include "backend/gpu/schedules/horizontal/horizontal.h"
@@ -81,6 +82,18 @@ void vary_gemv(const Bundle& /*kernel*/, const Schedule& schedule, const GpuInfo
   neighbours.scale("lanes", 2, 2, kWidestAccess);
 }
 
+void vary_attention(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu, Neighbours& neighbours) {
+  Neighbours near(schedule);
+  near.scale("warps", 2, 2, 8);
+  near.scale("tiles", 2, 1, 2);
+  near.scale("keys", 2, 32, 128);
+  if (decode<FlashAttention>(schedule).parts > 1) near.scale("parts", 2, 1, 64);
+  const Attention attention = find_attention(kernel.body()).value();
+  for (const Schedule& other : std::move(near).finish()) {
+    if (fits(attention, decode<FlashAttention>(other), gpu)) neighbours.add(other);
+  }
+}
+
 void vary_scan(const Bundle& /*kernel*/, const Schedule& /*schedule*/, const GpuInfo& /*gpu*/, Neighbours& neighbours) {
   neighbours.scale("unroll", 2, 1, 8);
 }
@@ -111,6 +124,7 @@ void vary_pointwise(const Bundle& kernel, const Schedule& schedule, const GpuInf
 }
 
 bool bundles_rows(const Bundle& kernel) { return is_bundle(kernel) && reduces(kernel); }
+bool is_reduction(const Bundle& kernel) { return reduces(kernel) && !is_attention(kernel); }
 bool is_other(const Bundle& kernel) { return !reduces(kernel) && !scans(kernel); }
 
 template <auto choose>
@@ -125,11 +139,12 @@ Lowered decoded(const Bundle& kernel, const Schedule& schedule, const GpuInfo& /
 
 // clang-format off
 constexpr auto kRows = std::to_array<ScheduleKinds<GpuInfo, Lowered>::Row>({
+    {FlashAttention::kind, is_attention, choose_attention,          vary_attention,       lower_attention},
     {GemvKnobs::kind,      is_gemv,      choose_gemv,               vary_gemv,            lower_gemv},
     {HorizontalRows::kind, bundles_rows, choose_horizontal_rows,    vary_horizontal_rows, lower_horizontal_rows},
     {Horizontal::kind,     is_bundle,    choose_horizontal,         vary_horizontal,      lower_horizontal},
     {Scan::kind,           scans,        encoded<choose_scan>,      vary_scan,            decoded<Scan>},
-    {Reduction::kind,      reduces,      encoded<choose_reduction>, vary_reduction,       decoded<Reduction>},
+    {Reduction::kind,      is_reduction, encoded<choose_reduction>, vary_reduction,       decoded<Reduction>},
     {Transpose::kind,      transposes,   choose_transpose,          vary_transpose,       decoded<Transpose>},
     {Pointwise::kind,      is_other,     encoded<choose_untiled>,   vary_pointwise,       decoded<Pointwise>},
 });

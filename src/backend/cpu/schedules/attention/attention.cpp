@@ -193,24 +193,20 @@ class AttentionTask {
         points.bind(attention_.of_keys[k].products[0].sum, code_.load(scores_[k], scores + at));
       return points;
     };
-    const auto value_or = [&](Emitter& points, TermId id, double absent) {
-      const Number value{&code_, code_.widen(points.value(id), blocks_.lanes())};
-      const Reg mask = points.mask();
-      return mask == kNoReg ? value : select({&code_, mask}, value, value.like(absent));
-    };
     if (attention_.score == kNoTerm) {
       return for_each_vector(code_, blocks_.lanes(), count, pitch_, [&](const Expr& at) {
         Emitter points = points_at(at);
         for (size_t k = 0; k < weights_.size(); ++k) {
           const Gemm::Factor& weight = attention_.of_values[k].factor(0);
-          code_.store(weights_[k], weights + at,
-                      value_or(points, atom.elements() == 1 ? weight.value : weight.narrow, 0).reg);
+          code_.store(
+              weights_[k], weights + at,
+              value_or(code_, points, atom.elements() == 1 ? weight.value : weight.narrow, 0, blocks_.lanes()).reg);
         }
       });
     }
     const auto score_at = [&](const Expr& at) {
       Emitter points = points_at(at);
-      return value_or(points, attention_.score, -kInfinity);
+      return value_or(code_, points, attention_.score, -kInfinity, blocks_.lanes());
     };
     sums_.weigh(query, count, score_at, scores_[0], scores, [&](const Expr& at, Number weight) {
       // Ties go up, and a NaN may be lost, since the total has it too.

@@ -54,8 +54,6 @@ struct FlashAttention {
   }
 };
 
-inline bool is_attention(const Bundle& kernel) { return kernel.body().nested_axes() != 0; }
-
 bool suits_all(const Atom& atom, std::span<const Gemm> products);
 
 Offer choose_attention(const Bundle& kernel, const CpuInfo& cpu);

@@ -1,6 +1,6 @@
 #include "backend/cpu/schedules/attention/reaches.h"
 
-#include "backend/cpu/math/number.h"
+#include "kernel/schedule/attention_parts.h"
 
 namespace fusile::cpu {
 namespace {
@@ -22,39 +22,8 @@ Reaches::Reaches(CodeBuilder& code, const Blocks& blocks, const Emitter& outer, 
       with_extremes_(outer),
       ends_(local(code, code.index_dtype(), 2 * blocks.strips())),
       has_skipped_(code.variable(truth(code, false))) {
-  bind_extremes(with_extremes_, false, queries);
-}
-
-void Reaches::bind_extremes(Emitter& proof, bool of_keys, const Span& span) {
-  const Body& body = blocks_.attention.body();
-  // The queries are walked once for a task, and may have several axes.
-  const int lanes = of_keys ? blocks_.lanes() : 1;
-  struct Extreme {
-    TermId id;
-    ScalarOp combine;
-    Reg identity;
-    Reg variable;
-  };
-  std::vector<Extreme> extremes;
-  for (const TermId id : mask_.for_block.extremes) {
-    if (((body.terms[body.terms[id].operands[0]].axes & body.key_axes()) != 0) != of_keys) continue;
-    const ScalarOp combine = body.terms[id].as<term::Reduce>()->combine;
-    const Reg identity = code_.constant(identity_of(combine, DType::Int64), {DType::Int64, lanes});
-    extremes.push_back({id, combine, identity, code_.variable(identity)});
-  }
-  const auto take = [&](const Expr& step) {
-    const Expr positions = span.first + step * lanes + CodeBuilder::lane(lanes);
-    const Reg mask = of_keys ? blocks_.exist(code_, positions, lanes) : kNoReg;
-    Emitter points = outer_.at(span.axes(), positions, mask);
-    for (const auto& [id, combine, identity, variable] : extremes) {
-      Reg value = points.value(body.terms[id].operands[0]);
-      if (mask != kNoReg) value = code_.apply(ScalarOp::Select, {mask, value, identity});
-      code_.write(variable, code_.apply(combine, {code_.read(variable), value}));
-    }
-  };
-  code_.loop(0, extremes.empty() ? 0 : ceil_div(span.used, lanes), take, 1, span.block() / lanes);
-  for (const Extreme& each : extremes)
-    proof.bind(each.id, code_.combine_lanes(each.combine, code_.read(each.variable)));
+  // They may have several axes, so they are not walked in vectors.
+  bind_extremes(code, blocks.attention, with_extremes_, {.first = queries.first, .most = queries.block()});
 }
 
 Reg Reaches::find(const Span& keys, Reg sees_all) {
@@ -62,7 +31,7 @@ Reg Reaches::find(const Span& keys, Reg sees_all) {
   Reg may_be_seen = kNoReg;
   if (mask_.for_block.holds != kNoTerm) {
     Emitter proof = with_extremes_;
-    bind_extremes(proof, true, keys);
+    bind_extremes(code_, blocks_.attention, proof, {true, keys.first, keys.block(), blocks_.lanes()});
     const Number is_hidden = Number{&code_, proof.value(mask_.for_block.holds)} & ~Number{&code_, sees_all};
     set_if(has_skipped_, is_hidden);
     may_be_seen = (~is_hidden).reg;

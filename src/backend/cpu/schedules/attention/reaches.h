@@ -25,7 +25,6 @@ class Reaches {
   Reg has_skipped() const { return code_.read(has_skipped_); }
 
  private:
-  void bind_extremes(Emitter& proof, bool of_keys, const Span& span);
   void find_in_strip(const Expr& strip, const Span& keys, Reg sees_all, Reg is_seen);
   /// One more than the step at which the strip first sees a granule, or else zero. `given` stands, unless it is zero.
   Reg search(const Expr& strip, const Span& keys, bool is_from_end, Reg given);

@@ -1,14 +1,11 @@
 #include "backend/cpu/schedules/attention/running_sums.h"
 
-#include <bit>
 #include <cmath>
 
 #include "backend/cpu/math/elementary.h"
 
 namespace fusile::cpu {
 namespace {
-
-constexpr int64_t kManyKeys = 1 << 20;
 
 /// In what is saved of a query: its largest score, its totals, and then its sums.
 int64_t saved_pitch(const Blocks& blocks) { return 2 * blocks.how.lanes + blocks.features.block; }
@@ -60,11 +57,6 @@ void RunningSums::clear() {
   });
 }
 
-/// Weights are scaled down by about their number, so that the sums overflow no sooner than a mean of the values.
-int RunningSums::halvings() const {
-  return static_cast<int>(std::bit_width<uint64_t>(std::min(blocks_.keys.extent.range().max, kManyKeys)));
-}
-
 /// Scales the query's sums to a new largest score, and gives what is to be taken from each score.
 Number RunningSums::shift_to(const Expr& query, Number largest) {
   const Number shift = select(largest.equals(-kInfinity), 0, largest);
@@ -96,7 +88,7 @@ void RunningSums::weigh(const Expr& query, const Expr& count, const ScoreReader&
   const Number shift = shift_to(query, {&code_, code_.combine_lanes(ScalarOp::Max, code_.read(running))});
   const Reg total = code_.variable(code_.load(totals_, query * lanes + lane_));
   for_each_vector(code_, lanes, count, blocks_.keys.block, [&](const Expr& at) {
-    const Number weight = exp_of_negative(load(scratch, start + at) - shift, halvings());
+    const Number weight = exp_of_negative(load(scratch, start + at) - shift, attention_.halvings());
     code_.write(total, (weight + Number{&code_, code_.read(total)}).reg);
     write(at, weight);
   });
@@ -140,40 +132,29 @@ void RunningSums::merge(int scratch, const Expr& start) {
 }
 
 void RunningSums::finish(const Emitter& outer, const Span& features) {
-  const Body& body = attention_.body();
   const int lanes = blocks_.lanes();
-  std::vector<int> of_statistics;
-  std::vector<int> of_features;
-  for (int id = 0; id < std::ssize(body.stores); ++id)
-    (sums_.empty() || (set_of(features.axes()) & ~body.stores[id].axes) != 0 ? of_statistics : of_features)
-        .push_back(id);
-
   for_each_query([&](const Expr& query) {
     Emitter of_query = outer.at(queries_.axes(), queries_.first + query);
-    std::optional<Number> scale;
+    std::optional<SoftmaxResults> softmax;
     if (attention_.score != kNoTerm) {
-      const Number total{&code_, code_.combine_lanes(ScalarOp::Add, code_.load(totals_, query * lanes + lane_))};
-      scale = total.like(1) / total;
-      if (attention_.zeroes_masked_rows) scale = select(total.equals(0), 0, *scale);
-      for (const TermId id : attention_.statistics) {
-        const auto [part, zeroes] = *body.terms[id].as<term::Softmax>();
-        const Number whole = select(total.equals(0), zeroes ? 0 : kNaN, total * std::ldexp(1.0, halvings()));
-        of_query.bind(id, (part == op::Attention::Kind::Total ? whole : load(maxima_, query)).reg);
-      }
+      const Reg total = code_.combine_lanes(ScalarOp::Add, code_.load(totals_, query * lanes + lane_));
+      softmax = {load(maxima_, query), {&code_, total}, std::ldexp(1.0, -attention_.halvings())};
     }
+    const std::optional<Number> scale = bind_statistics(attention_, of_query, softmax);
     of_query.hoist();
-    code_.when(code_.less(features.number, 1), [&] { Emitter(of_query).store(of_statistics); });
-    for_each_vector(code_, lanes, of_features.empty() ? 0 : features.used, features.block(), [&](const Expr& at) {
-      // Without axes of their own, the features are one scalar.
-      const Expr own = features.axes().empty() ? 0 : at;
-      const Reg mask = exact_div(blocks_.features.extent, lanes) ? kNoReg : code_.less(own, features.used);
-      Emitter points = of_query.at(features.axes(), features.first + own, mask);
-      for (size_t k = 0; k < sums_.size(); ++k) {
-        const Number sum = load(sums_[k], query * features.block() + own);
-        points.bind(attention_.of_values[k].products[0].sum, (scale ? sum * *scale : sum).reg);
-      }
-      points.store(of_features);
-    });
+    code_.when(code_.less(features.number, 1), [&] { Emitter(of_query).store(attention_.of_queries); });
+    for_each_vector(
+        code_, lanes, attention_.of_features.empty() ? 0 : features.used, features.block(), [&](const Expr& at) {
+          // Without axes of their own, the features are one scalar.
+          const Expr own = features.axes().empty() ? 0 : at;
+          const Reg mask = exact_div(blocks_.features.extent, lanes) ? kNoReg : code_.less(own, features.used);
+          Emitter points = of_query.at(features.axes(), features.first + own, mask);
+          for (size_t k = 0; k < sums_.size(); ++k) {
+            const Number sum = load(sums_[k], query * features.block() + own);
+            points.bind(attention_.of_values[k].products[0].sum, (scale ? sum * *scale : sum).reg);
+          }
+          points.store(attention_.of_features);
+        });
   });
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backend/cpu/math/number.h"
 #include "backend/cpu/schedules/attention/blocks.h"
+#include "kernel/schedule/attention_parts.h"
 
 namespace fusile::cpu {
 
@@ -38,7 +38,6 @@ class RunningSums {
   void for_each_sum(const Expr& query,
                     const std::function<void(int buffer, const Expr& offset, const Expr& at)>& visit);
   Number shift_to(const Expr& query, Number largest);
-  int halvings() const;
 
   CodeBuilder& code_;
   const Blocks& blocks_;

@@ -8,7 +8,7 @@
 
 #include "kernel/code/builder.h"
 
-namespace fusile::cpu {
+namespace fusile {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
@@ -90,4 +90,4 @@ inline Number unless_any(Number condition, Number usual, const std::function<Num
   return {&code, code.read(answer)};
 }
 
-}  // namespace fusile::cpu
+}  // namespace fusile
