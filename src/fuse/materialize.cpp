@@ -54,6 +54,8 @@ struct Upstream {
   double bytes = 0;
   /// The long dimensions along which one or another of the loads is consecutive, a bit for each.
   uint64_t inner_dims = 0;
+  /// It is made of constants alone, as the tests of a shift's count are. Kernels fold that, unless it is stored.
+  bool is_constant = false;
 };
 
 /// What a value's users ask of it, in elements.
@@ -179,6 +181,9 @@ class RootChooser {
     for (const Node& node : graph_.nodes) {
       const auto* apply = node.as<op::Apply>();
       Upstream own{apply != nullptr ? static_cast<double>(info(apply->op).work) : 0};
+      const auto is_constant = [&](ValueId operand) { return upstream_[operand].is_constant; };
+      own.is_constant = node.is<op::Constant>() ||
+                        ((apply != nullptr || node.is<op::View>()) && std::ranges::all_of(node.operands, is_constant));
       ValueId previous = -1;
       for (const ValueId operand : node.operands) {
         if (std::exchange(previous, operand) == operand) continue;
@@ -270,7 +275,7 @@ class RootChooser {
     if (widens(node)) return false;
     if (ends_epilogue_[value]) return true;
     if (std::ranges::any_of(evaluations, fills_its_kernel)) return true;
-    if (is_large_mask(value, evaluations)) return false;
+    if (upstream_[value].is_constant || is_large_mask(value, evaluations)) return false;
     if (evaluations.size() > kMaxEvaluations) return true;
     return streamed_[value] >= 0 ? std::optional(false) : std::nullopt;
   }

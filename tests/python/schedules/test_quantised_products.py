@@ -140,3 +140,15 @@ def test_a_float8_product_is_scaled_before_its_bias(dtype, device):
 def test_a_float8_product_has_scales_for_rows_and_features():
     scales = [torch.rand(size, device="cuda") for size in ((4, 1), (1, 256))]
     check_float8_product(scales, torch.randn(256, dtype=torch.bfloat16, device="cuda"), torch.bfloat16)
+
+
+def test_many_layers_unpack_their_codes_as_one_layer_does(device):
+    def layers(x, weights):
+        for packed in weights:
+            codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+            x = x @ ((codes.to(x.dtype) - 8) / 64).T
+        return x
+
+    x = torch.randn(1, 1024, dtype=torch.bfloat16, device=device)
+    weights = torch.randint(256, (20, 1024, 512), dtype=torch.uint8, device=device).unbind()
+    assert schedules_of(layers, x, weights) == ["gemv"] * 20
