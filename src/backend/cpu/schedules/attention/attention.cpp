@@ -55,7 +55,9 @@ class AttentionTask {
     if (may_start_again()) {
       code_.when(sums_.has_masked_query(), [&] {
         sums_.clear();
-        code_.loop(0, blocks_.keys.blocks, [&](const Expr& block) { take_block({blocks_.keys, block}, nullptr); });
+        code_.loop(0, blocks_.keys.blocks, [&](const Expr& block) {
+          take_block({blocks_.keys, block}, pitch_, nullptr);
+        });
       });
     }
     sums_.finish(outer_, features_);
@@ -71,7 +73,8 @@ class AttentionTask {
     const auto take_turn = [&](const Expr& turn) {
       const Expr number = turn * parts + part;
       const Span keys(blocks_.keys, parts == 1 ? number : code_.name(code_.index(number), blocks_.keys.blocks));
-      code_.when(reaches.find(keys, sees_all), [&] { take_block(keys, &reaches); });
+      const Expr end = reaches.find(keys, sees_all);
+      code_.when(code_.less(0, end), [&] { take_block(keys, end, &reaches); });
     };
     code_.loop(0, ceil_div(blocks_.keys.blocks - part, parts), take_turn, 1, ceil_div(blocks_.keys.blocks, parts));
   }
@@ -89,13 +92,16 @@ class AttentionTask {
     std::vector<PanelReader> values = {};
   };
 
-  /// Without `reaches`, all of it is seen.
-  void take_block(const Span& keys, const Reaches* reaches) {
+  /// No key from `end` on is packed. Without `reaches`, all are seen.
+  void take_block(const Span& keys, const Expr& end, const Reaches* reaches) {
+    Span seen = keys;
+    seen.used = min(keys.used, end);
     KeyBlock block{keys};
     const Block of_values{outer_, queries_, features_};
     std::optional<Depth> line;
     for (const Blocking& blocking : blocks_.of_values) {
-      if (!line) line = blocking.depth(keys.number);
+      line = blocking.depth(keys.number);
+      line->line.used = min(line->line.used, floor_div(end, blocking.atom.elements()));
       block.values.push_back(blocks_.how.packs_values != 0 || blocking.atom.elements() > 1
                                  ? packed(blocking, features_, *line)
                                  : read_columns_in_place(code_, blocking, blocking.gemm.products[0], of_values, *line));
@@ -106,7 +112,7 @@ class AttentionTask {
     });
     code_.loop(0, blocks_.of_keys[0].depth_blocks(), [&](const Expr& number) {
       const Depth depth = blocks_.of_keys[0].depth(number);
-      for (const Blocking& blocking : blocks_.of_keys) block.keys.push_back(packed(blocking, keys, depth));
+      for (const Blocking& blocking : blocks_.of_keys) block.keys.push_back(packed(blocking, seen, depth));
       const auto one = [&](const Expr& strip) {
         const Reach reach = reaches != nullptr ? reaches->of(strip) : Reach{0, pitch_};
         code_.when(code_.less(0, reach.count), [&] {

@@ -26,8 +26,8 @@ Reaches::Reaches(CodeBuilder& code, const Blocks& blocks, const Emitter& outer, 
   bind_extremes(code, blocks.attention, with_extremes_, {.first = queries.first, .most = queries.block()});
 }
 
-Reg Reaches::find(const Span& keys, Reg sees_all) {
-  if (mask_.holds == kNoTerm) return kNoReg;
+Expr Reaches::find(const Span& keys, Reg sees_all) {
+  if (mask_.holds == kNoTerm) return keys.block();
   Reg may_be_seen = kNoReg;
   if (mask_.for_block.holds != kNoTerm) {
     Emitter proof = with_extremes_;
@@ -36,15 +36,15 @@ Reg Reaches::find(const Span& keys, Reg sees_all) {
     set_if(has_skipped_, is_hidden);
     may_be_seen = (~is_hidden).reg;
   }
-  const Reg is_seen = code_.variable(truth(code_, false));
+  const Reg end = code_.variable(code_.index(0));
   code_.when(may_be_seen, [&] {
-    const auto one = [&](const Expr& strip) { find_in_strip(strip, keys, sees_all, is_seen); };
+    const auto one = [&](const Expr& strip) { find_in_strip(strip, keys, sees_all, end); };
     code_.loop(0, ceil_div(queries_.used, blocks_.how.height), one, 1, blocks_.strips());
   });
-  return code_.read(is_seen);
+  return code_.name(code_.read(end), keys.block() / blocks_.granule + 1) * blocks_.granule;
 }
 
-void Reaches::find_in_strip(const Expr& strip, const Span& keys, Reg sees_all, Reg is_seen) {
+void Reaches::find_in_strip(const Expr& strip, const Span& keys, Reg sees_all, Reg end) {
   const Number all{&code_, code_.index(ceil_div(keys.used, blocks_.granule))};
   const Number at_once = select({&code_, sees_all}, 1, all.like(0));
   const Number from_end{&code_, search(strip, keys, true, at_once.reg)};
@@ -53,7 +53,7 @@ void Reaches::find_in_strip(const Expr& strip, const Span& keys, Reg sees_all, R
   const Number count = select(is_blind, 0, all + 1 - from_end - first);
   code_.store(ends_, 2 * strip, first.reg);
   code_.store(ends_, 2 * strip + 1, count.reg);
-  set_if(is_seen, ~is_blind);
+  code_.write(end, code_.apply(ScalarOp::Max, {code_.read(end), (first + count).reg}));
   set_if(has_skipped_, count < all);
 }
 

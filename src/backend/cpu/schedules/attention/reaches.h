@@ -16,16 +16,16 @@ class Reaches {
  public:
   Reaches(CodeBuilder& code, const Blocks& blocks, const Emitter& outer, const Span& queries);
 
-  /// Tells whether any strip sees some of the block, or gives kNoReg if there is no mask. Where the scalar `sees_all`
-  /// holds, all see all of it.
-  Reg find(const Span& keys, Reg sees_all);
+  /// Gives how many of the block's keys, at most, lie before the end of what any strip sees. Where the scalar
+  /// `sees_all` holds, all see all of it.
+  Expr find(const Span& keys, Reg sees_all);
   /// In the block that was last given to `find`.
   Reach of(const Expr& strip) const;
   /// Whether any key has been left out so far.
   Reg has_skipped() const { return code_.read(has_skipped_); }
 
  private:
-  void find_in_strip(const Expr& strip, const Span& keys, Reg sees_all, Reg is_seen);
+  void find_in_strip(const Expr& strip, const Span& keys, Reg sees_all, Reg end);
   /// One more than the step at which the strip first sees a granule, or else zero. `given` stands, unless it is zero.
   Reg search(const Expr& strip, const Span& keys, bool is_from_end, Reg given);
   Reg sees_any(const Expr& query, const Expr& first_key);
