@@ -21,10 +21,12 @@ using Matches = std::map<ValueId, AttentionMatch>;
 constexpr int64_t kMaxHeadSize = 512;
 /// In multiply-adds for one query.
 constexpr int64_t kTinyHead = 256;
-/// So many scores of a head are stored, since computing them again takes a third longer unless a mask skips some.
-/// `_frontend/recompute_scores.py` has the same limits.
-constexpr int64_t kFewScores = int64_t{1024} * 1024;
-constexpr int64_t kFewMaskedScores = int64_t{500} * 500;
+/// Computing scores again takes a third longer than storing them, unless a mask skips some. So they are stored up to a
+/// length of so many head sizes, which keeps memory linear. `_frontend/recompute_scores.py` has the same limits.
+constexpr int64_t kShortInHeadSizes = 16;
+constexpr int64_t kShortIfMasked = 7;
+/// With narrower heads, the exponentials take much of the time.
+constexpr int64_t kMinHeadSize = 64;
 
 /// Those that are needed, and that leave none of their products to be stored.
 Matches find_matches(const Graph& graph, Matmul wish, const Targets& targets) {
@@ -81,11 +83,14 @@ bool is_worth_generating(const Graph& graph, const std::vector<const AttentionMa
   if (work < kMinMultiplyAdds) return false;
 
   const auto selects = [](const Node& node) { return node.applies(ScalarOp::Select); };
-  const int64_t few = std::ranges::any_of(widest.region.nodes, selects) ? kFewMaskedScores : kFewScores;
+  const int64_t longest_stored =
+      std::max(depth, kMinHeadSize) *
+      (std::ranges::any_of(widest.region.nodes, selects) ? kShortIfMasked : kShortInHeadSizes);
   // Separate products vectorise across tiny heads.
   const bool is_one_pass = count(Kind::Softmax) == 1 && count(Kind::Plain) == 0;
-  const bool beats_products = is_one_pass ? widest.scores.back().hint() * (depth + features) >= kTinyHead
-                                          : !known_at_most(product.sizes.end()[-2] * product.sizes.back(), few);
+  const bool beats_products = is_one_pass
+                                  ? widest.scores.back().hint() * (depth + features) >= kTinyHead
+                                  : !known_at_most(min(product.sizes.end()[-2], product.sizes.back()), longest_stored);
   const std::shared_ptr<const Target> target = context.targets(product.device);
   const DType dtype = widest.dtype;
   const bool is_faster = std::max(depth, features) <= kMaxHeadSize && target->info().has_fastest_schedule(dtype) &&

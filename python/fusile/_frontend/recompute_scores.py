@@ -7,21 +7,22 @@ compiler then finds the kernels of the forward and the backward by data flow.
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
 
 from fusile._pytorch.calls import operators
-from fusile._pytorch.partition import base_of, is_in_backward, must_recompute, must_save, with_views
+from fusile._pytorch.partition import base_of, is_in_backward, must_recompute, must_save, reachable, with_views
 from fusile._pytorch.retracing import insert_call
 from fusile._pytorch.sizes import example_of, is_known, is_known_contiguous
 
 aten = torch.ops.aten
 
-# src/passes/recognise_attention.cpp has the same limits.
-_FEW_SCORES = 1024 * 1024
-_FEW_MASKED_SCORES = 500 * 500
+# src/passes/recognise_attention.cpp has the same limits, and their reasons.
+_SHORT_IN_HEAD_SIZES = 16
+_SHORT_IF_MASKED = 7
+_MIN_HEAD_SIZE = 64
 _MAX_HEAD_SIZE = 512
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -46,45 +47,44 @@ def recompute_scores(joint: fx.Graph, matmul: str) -> None:
         for softmax in joint.find_nodes(op="call_function", target=op):
             value = softmax.meta["val"]
             if (value.is_cpu or matmul == "generated") and value.dtype in _DTYPES and not is_in_backward(softmax):
-                _recompute(softmax, however_few=matmul == "generated")
+                _recompute(softmax, however_short=matmul == "generated")
 
 
-def _recompute(softmax: fx.Node, however_few: bool) -> None:
+def _recompute(softmax: fx.Node, however_short: bool) -> None:
     count = _elements(softmax)
-    same_size = _closure(softmax.all_input_nodes, lambda node: _elements(node) == count, _operands_if_cheap)
-    few = _FEW_MASKED_SCORES if any(node.target in _MASKS for node in same_size) else _FEW_SCORES
-    products = [node for node in same_size if node.target in _PRODUCTS and (however_few or _is_long(node, few))]
-    after = _closure(
-        softmax.users, lambda node: not is_in_backward(node), lambda node: node.users if _is_cheap(node) else ()
-    )
-    ends = [node for node in after if not _is_cheap(node) and not isinstance(node.meta.get("val"), torch.SymInt)]
-    if not products or not ends or any(node.target not in _PRODUCTS for node in ends):
+    scoring = _with_sources(softmax.all_input_nodes, lambda node: _elements(node) == count)
+    short = _SHORT_IF_MASKED if any(node.target in _MASKS for node in scoring) else _SHORT_IN_HEAD_SIZES
+    products = [node for node in scoring if node.target in _PRODUCTS and (however_short or _is_long(node, short))]
+    weights = reachable([softmax], lambda node: filter(_is_cheap, _forward_users(node)))
+    readers = [user for node in weights for user in _forward_users(node) if user not in weights]
+    if count == 0 or not products or not readers or any(node.target not in _PRODUCTS for node in readers):
         return
 
-    weights = with_views([softmax])
-    gradients = {user for each in weights for user in each.users if user.target is aten._softmax_backward_data.default}
-    if len(gradients) == len(ends) == 1:
-        _take_row_sums_from_result(gradients.pop(), softmax, ends[0])
+    users = (user for view in with_views([softmax]) for user in view.users)
+    gradients = [user for user in users if user.target is aten._softmax_backward_data.default]
+    if len(gradients) == len(readers) == 1 and (of_result := _gradient_of_result(gradients[0], softmax, readers[0])):
+        _take_row_sums_from_result(gradients[0], readers[0], of_result)
     saved = _spell_out(softmax)
-    # Masks count too, which have a score's sizes but for the heads.
-    least = min(example_of(node.meta["val"].size(-2) * node.meta["val"].size(-1)) for node in products)
-    starts = [softmax, *(node for node in after if _is_cheap(node))]
-    for node in _closure(starts, lambda node: _elements(node) >= least, _operands_if_cheap):
+    # Masks count too, which have the scores' sizes but for the heads.
+    of_one_head = min(example_of(node.meta["val"].size(-2) * node.meta["val"].size(-1)) for node in products)
+    for node in _with_sources(weights, lambda node: _elements(node) >= of_one_head):
         if _is_cheap(node) or node in products:
             must_recompute(node)
     for node in saved:
         must_save(node)
 
 
-def _closure(
-    starts: Iterable[fx.Node], counts: Callable[[fx.Node], bool], next_to: Callable[[fx.Node], Iterable[fx.Node]]
-) -> list[fx.Node]:
-    found, waiting = dict[fx.Node, None](), list(starts)
-    while waiting:
-        if (node := waiting.pop()) not in found and counts(node):
-            found[node] = None
-            waiting.extend(next_to(node))
-    return list(found)
+def _with_sources(nodes: Iterable[fx.Node], counts: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """Those that count, as far back as they are cheap."""
+    return reachable(
+        filter(counts, nodes), lambda node: filter(counts, node.all_input_nodes if _is_cheap(node) else ())
+    )
+
+
+def _forward_users(node: fx.Node) -> list[fx.Node]:
+    return [
+        user for user in node.users if not is_in_backward(user) and not isinstance(user.meta.get("val"), torch.SymInt)
+    ]
 
 
 def _elements(node: fx.Node) -> int:
@@ -100,16 +100,11 @@ def _is_cheap(node: fx.Node) -> bool:
     return is_pointwise or target in _CHEAP or target is torch.ops.fusile.uniform.default
 
 
-def _operands_if_cheap(node: fx.Node) -> Iterable[fx.Node]:
-    return node.all_input_nodes if _is_cheap(node) else ()
-
-
-def _is_long(product: fx.Node, few: int) -> bool:
+def _is_long(product: fx.Node, short: int) -> bool:
     right: Any = product.args[-1]
-    rows, columns = product.meta["val"].shape[-2:]
-    depth = right.meta["val"].size(-2)
-    are_few = is_known(rows * columns <= few) or is_known(rows <= 2 * depth) or is_known(columns <= 2 * depth)
-    return not are_few and example_of(depth) <= _MAX_HEAD_SIZE
+    depth = example_of(right.meta["val"].size(-2))
+    is_short = any(is_known(size <= short * max(depth, _MIN_HEAD_SIZE)) for size in product.meta["val"].shape[-2:])
+    return not is_short and depth <= _MAX_HEAD_SIZE
 
 
 def _replace(node: fx.Node, wide: fx.Node) -> None:
@@ -139,12 +134,17 @@ def _spell_out(softmax: fx.Node) -> list[fx.Node]:
     return [shift, scale]
 
 
-def _linear_path(node: Any, is_start: Callable[[fx.Node], bool]) -> tuple[fx.Node, Counter[object]] | None:
+class _Path(NamedTuple):
+    start: fx.Node
+    factors: Counter[object]
+
+
+def _linear_path(node: Any, is_start: Callable[[fx.Node], bool]) -> _Path | None:
     """The start, and the factors between that and `node`, if all else there keeps float32 in row-major order."""
     factors, count = Counter[object](), _elements(node)
     while _elements(node) == count and node.meta["val"].dtype == torch.float32:
         if is_start(node):
-            return node, factors
+            return _Path(node, factors)
         base = base_of(node)
         if base is not node and is_known_contiguous(node.meta["val"]) and is_known_contiguous(base.meta["val"]):
             node = base
@@ -163,31 +163,32 @@ def _origin(value: Any) -> Any:
     return value
 
 
-def _take_row_sums_from_result(gradient: fx.Node, softmax: fx.Node, result: Any) -> None:
-    """The backward of a softmax P needs `sum(dP * P)` for each query, which would take two more products. But with
-    `O = P @ V` and `dP = dO @ V.T`, that is `sum(dO * O)`. It still is if P is multiplied on its way, as by dropout.
-    In 16 bits it is less accurate, since eager's roundings cancel where one key has nearly all the weight."""
+def _gradient_of_result(gradient: fx.Node, softmax: fx.Node, result: Any) -> fx.Node | None:
+    """The dO in `dP = dO @ V.T`, if the result is `O = P @ V`. P may be multiplied on its way, as by dropout.
+
+    Only float32 will do. In 16 bits, eager's roundings cancel where one key has nearly all the weight."""
     forward = _linear_path(result.args[0], lambda node: node is softmax)
     backward = _linear_path(gradient.args[0], lambda node: node.target is result.target)
-    if len(result.args) != 2 or forward is None or backward is None or forward[1] != backward[1]:
-        return
-    of_result: Any
-    of_result, values = backward[0].args
+    if len(result.args) != 2 or forward is None or backward is None or forward.factors != backward.factors:
+        return None
+    of_result, values = cast(tuple[fx.Node, fx.Node], backward.start.args)
     is_transposed = values.target is aten.t.default or (
         values.target is aten.transpose.int and values.args[1:] == (1, 2)
     )
-    rank, keys = softmax.meta["val"].dim(), result.args[1].meta["val"].size(-2)
-    is_along_keys = softmax.args[1] in (-1, rank - 1) and is_known(softmax.meta["val"].size(-1) == keys)
-    if not (is_transposed and is_along_keys and _origin(values.args[0]) is result.args[1]):
-        return
+    weights, keys = softmax.meta["val"], result.args[1].meta["val"].size(-2)
+    is_along_keys = softmax.args[1] in (-1, weights.dim() - 1) and is_known(weights.size(-1) == keys)
+    return of_result if is_transposed and is_along_keys and _origin(values.args[0]) is result.args[1] else None
+
+
+def _take_row_sums_from_result(gradient: fx.Node, result: fx.Node, of_result: fx.Node) -> None:
+    """The backward needs `sum(dP * P)` for each query, which would take two more products. It is `sum(dO * O)`."""
 
     def call(op: Any, *arguments: object) -> fx.Node:
         return insert_call(gradient, op, *arguments)
 
-    products = call(aten.mul.Tensor, of_result, result)
-    sums = call(aten.sum.dim_IntList, products, [-1], True)
-    of_weights: Any = gradient.args[0]
-    rows = enumerate(softmax.meta["val"].shape[:-1])
+    of_weights, weights = gradient.args[:2]
+    sums = call(aten.sum.dim_IntList, call(aten.mul.Tensor, of_result, result), [-1], True)
+    rows = enumerate(gradient.meta["val"].shape[:-1])
     sizes = [*(size if isinstance(size, int) else call(aten.sym_size.int, of_weights, dim) for dim, size in rows), 1]
     centred = call(aten.sub.Tensor, of_weights, call(aten.view.default, sums, sizes))
-    _replace(gradient, call(aten.mul.Tensor, gradient.args[1], centred))
+    _replace(gradient, call(aten.mul.Tensor, weights, centred))

@@ -10,8 +10,8 @@ from torch._functorch import partitioners
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusile._pytorch.retracing import tracing_like
-from fusile._pytorch.sizes import example_of
+from fusile._pytorch.retracing import insert_call, tracing_like
+from fusile._pytorch.sizes import is_known
 from fusile._pytorch.writes import written_inputs
 
 aten = torch.ops.aten
@@ -108,20 +108,22 @@ def _unguarded_results(joint: fx.Graph, count: int) -> set[str]:
     return names
 
 
-def with_views(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+def reachable(nodes: Iterable[fx.Node], next_to: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
     found, waiting = set(), list(nodes)
     while waiting:
-        found.add(node := waiting.pop())
-        for user in node.users:
-            if _is_view(user) and user.args[0] is node:
-                waiting.append(user)
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting.extend(next_to(node))
     return found
 
 
+def with_views(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    return reachable(nodes, lambda node: (user for user in node.users if _is_view(user) and user.args[0] is node))
+
+
 def _eager_saves_nothing_of(node: fx.Node) -> bool:
-    """For a tensor that can be copied as it lies."""
     value = node.meta.get("val")
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or 0 in map(example_of, value.stride()):
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return False
     return not _is_read_again(node) and all(user.op != "output" for view in with_views([node]) for user in view.users)
 
@@ -144,9 +146,22 @@ def _save_copies_of(
     for position, saved in enumerate(outputs):
         if position >= result_count and saved in written and saved.name not in kept:
             last_input = forward.graph.find_nodes(op="placeholder")[-1]
-            with forward.graph.inserting_after(last_input if saved.op == "placeholder" else saved):
-                outputs[position] = copy = forward.graph.call_function(aten.copy.default, (saved, saved))
-            with tracing_like([value := saved.meta["val"]]) as retrace:
-                retrace(copy, value.new_empty_strided, (value.shape, value.stride()), {})
+            outputs[position] = _copy_of(saved, (last_input if saved.op == "placeholder" else saved).next)
             output.args = (tuple(outputs),)
             forward.recompile()
+
+
+def _copy_of(node: fx.Node, before: fx.Node) -> fx.Node:
+    """With the same strides. What a dimension repeats is copied once."""
+    whole, distinct = node.meta["val"], node
+    repeating = [dim for dim, stride in enumerate(whole.stride()) if is_known(stride == 0)]
+    for dim in repeating:
+        distinct = insert_call(before, aten.slice.Tensor, distinct, dim, 0, 1)
+    with node.graph.inserting_before(before):
+        copy = node.graph.call_function(aten.copy.default, (distinct, distinct))
+    with tracing_like([value := distinct.meta["val"]]) as retrace:
+        retrace(copy, value.new_empty_strided, (value.shape, value.stride()), {})
+    if not repeating:
+        return copy
+    sizes = [insert_call(before, aten.sym_size.int, node, dim) for dim in range(whole.dim())]
+    return insert_call(before, aten.expand.default, copy, sizes)

@@ -38,7 +38,8 @@ class IntervalFinder {
  private:
   Interval derive(const Term& term, TermId id) {
     if (!is_along_both(id)) return extremes_of(wide(id), (term.axes & (rows_ | columns_)) != 0);
-    if (const auto* index = term.as<term::Index>(); index != nullptr && term.operands.empty()) return of(index->value);
+    if (const auto* index = term.as<term::Index>(); index != nullptr && term.operands.empty())
+      return of_index(index->value);
     const auto* how = term.as<term::Apply>();
     const auto is_whole = [&](TermId operand) {
       return is_integer(body_.terms[operand].dtype) || body_.terms[operand].dtype == DType::Bool;
@@ -53,7 +54,7 @@ class IntervalFinder {
   }
 
   /// An index is often a part along the rows plus a part along the columns.
-  Interval of(const Expr& index) {
+  Interval of_index(const Expr& index) {
     const Expr of_rows = substitute(index, [&](const Expr& variable) {
       return (axes_in(variable) & columns_) != 0 ? std::optional<Expr>(0) : std::nullopt;
     });
@@ -87,8 +88,8 @@ class IntervalFinder {
   }
 
   Interval arithmetic(ScalarOp op, const Interval& x, const Interval& y, DType dtype) {
-    const auto negated = [&](const Interval& of) {
-      return Interval{apply(Sub, number(0), of.high), apply(Sub, number(0), of.low)};
+    const auto negated = [&](const Interval& z) {
+      return Interval{apply(Sub, number(0), z.high), apply(Sub, number(0), z.low)};
     };
     Interval result = x;
     if (op == Min || op == Max) return endwise(op, x, y);

@@ -153,7 +153,7 @@ class MaskFinder {
   }
 
   TermId either(TermId left, TermId right) {
-    return left == kNoTerm || right == kNoTerm ? std::max(left, right) : logic(Or, {left, right});
+    return left == kNoTerm ? right : right == kNoTerm ? left : logic(Or, {left, right});
   }
   TermId logic(ScalarOp op, std::vector<TermId> operands) {
     return body_.add({term::Apply{op}, DType::Bool, std::move(operands)});

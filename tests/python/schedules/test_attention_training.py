@@ -145,18 +145,20 @@ def test_what_only_looks_like_plain_attention_has_eagers_gradients(fn):
     assert_gradients_are_about_as_accurate_as_eager(compile_whole(fn, options=GENERATED), fn, *heads(32, 32, 8))
 
 
-def test_the_result_and_the_mask_may_be_overwritten_before_the_backward():
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_the_result_and_the_mask_may_be_overwritten_before_the_backward(rows, dynamic):
     def fn(q, k, v, bias):
         return (q @ k.mT + bias).softmax(-1) @ v
 
     def gradients(run):
         own = bias.clone()
-        result = run(*factors, own).mul_(2)
+        result = run(*factors, own.expand(40, 70)).mul_(2)
         own.zero_()
         return torch.autograd.grad(result.sum(), factors)
 
-    factors, bias = [(x / 2).requires_grad_() for x in heads()], torch.randn(40, 70)
-    torch.testing.assert_close(gradients(compile_whole(fn, options=GENERATED)), gradients(fn))
+    factors, bias = [(x / 2).requires_grad_() for x in heads()], torch.randn(rows, 70)
+    torch.testing.assert_close(gradients(compile_whole(fn, dynamic=dynamic, options=GENERATED)), gradients(fn))
 
 
 @pytest.mark.parametrize("fn", [causal, SPELLINGS["library, grouped"]])
@@ -169,6 +171,13 @@ def test_one_backward_serves_all_lengths(fn):
             torch.testing.assert_close(
                 with_gradients(compiled, *factors), with_gradients(fn, *factors), rtol=1e-4, atol=1e-5
             )
+
+
+def test_no_keys_have_no_gradients():
+    factors = heads(keys=0)
+    torch.testing.assert_close(
+        with_gradients(compile_whole(causal, options=GENERATED), *factors), with_gradients(causal, *factors)
+    )
 
 
 def windowed(q, k, v):
