@@ -43,7 +43,7 @@ class Unifier {
       if (accumulates(graph_[value])) add_anchor(value, -1);
     }
     // The first anchor gives the axes, so it must have the features.
-    std::ranges::stable_partition(anchors_, [&](const Anchor& anchor) {
+    std::stable_partition(anchors_.begin(), anchors_.end(), [&](const Anchor& anchor) {
       const auto* how = graph_[anchor.value].as<op::Attention>();
       return how != nullptr && how->has_values();
     });
