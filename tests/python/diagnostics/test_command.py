@@ -66,7 +66,8 @@ def test_a_models_graphs_read_back_and_compile(dynamic, command, tmp_path, monke
     for graph in graphs:
         assert command("print", graph) == (0, graph.read_text())
         assert command("compile", graph)[0] == 0
-    assert "only PyTorch can run" in command("run", max(graphs, key=lambda graph: graph.stat().st_size))[1]
+    # Until a pass has chosen, attention is a call of the library.
+    assert "only PyTorch can run" in command("run", max(tmp_path.glob("*-imported.graph")))[1]
 
 
 def test_the_cache_is_measured_and_cleared(command, tmp_path, monkeypatch):
