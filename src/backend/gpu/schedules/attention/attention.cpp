@@ -23,7 +23,7 @@ class AttentionBlock {
         keys_(attention.count(attention.keys())),
         key_blocks_(ceil_div(keys_, how.keys)),
         thread_(code.coordinate(ins::Coordinate::Kind::Thread, threads_of(how))),
-        quarter_(mod(thread_, kQuartersOfUnit)),
+        quarter_(mod(thread_, kQuarters)),
         // Under a causal mask the last queries take longest, so they start first.
         first_query_(code.name(code.index(ceil_div(queries_, queries_of(how)) - 1 - place[2]),
                                ceil_div(queries_, queries_of(how))) *
@@ -79,8 +79,8 @@ class AttentionBlock {
 
   /// Within the block.
   Expr query_of(int row) const {
-    const Division place = divide(floor_div(thread_, kQuartersOfUnit), kRun);
-    return place.quotient * how_.tiles * kTileRows + row * kRun + place.remainder;
+    const Division place = divide(floor_div(thread_, kQuarters), kGroups);
+    return place.quotient * how_.tiles * kTileRows + row * kGroups + place.remainder;
   }
   Reg exists(int row) const {
     return exact_div(queries_, queries_of(how_)) ? kNoReg : code_.less(first_query_ + query_of(row), queries_);

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "kernel/schedule/attention_parts.h"
+
 namespace fusile::gpu {
 namespace {
 
@@ -35,7 +37,7 @@ StagedProduct::StagedProduct(CodeBuilder& code, const Gemm& gemm, bool allows_mm
       gemm_(gemm),
       element_(element_of(gemm, allows_mma)),
       thread_(thread),
-      quarter_(mod(thread, kQuartersOfUnit)),
+      quarter_(mod(thread, kQuarters)),
       columns_(columns),
       steps_(steps),
       pitch_(pitch_of(element_, steps)),
@@ -46,15 +48,7 @@ Emitter StagedProduct::within(const Emitter& outer, std::span<const int> axes, c
 }
 
 Reg StagedProduct::value_or_zero(Emitter points, int side) const {
-  const Reg value = code_.widen(points.value(factor(side)), kRun);
-  const Reg mask = points.mask();
-  return mask == kNoReg ? value : code_.apply(ScalarOp::Select, {mask, value, code_.constant(0.0, {element_})});
-}
-
-std::vector<Reg> StagedProduct::scalars_of(Reg vector) const {
-  std::vector<Reg> scalars;
-  for (const int lane : in_order(code_.type(vector).lanes)) scalars.push_back(code_.shuffle({vector}, {lane}));
-  return scalars;
+  return value_or(code_, points, factor(side), 0, kRun).reg;
 }
 
 void StagedProduct::stage(const Emitter& outer, const Expr& first_column, const Expr& first_step) const {
@@ -115,7 +109,7 @@ Runs StagedProduct::add_product(Runs sums, const Runs& rows) const {
 
 /// A quarter gets two columns of each instruction, so the j-th of four instructions gives it those at 2j of its run.
 void StagedProduct::add_by_mma(Runs& sums, const Runs& rows, int unit_of_columns) const {
-  const Division group = divide(mod(floor_div(thread_, kQuartersOfUnit), kRun), 2);
+  const Division group = divide(mod(floor_div(thread_, kQuarters), kGroups), 2);
   std::vector<std::vector<Reg>> results(rows.size() / 2);
   for (int j = 0; j < kRun / 2; ++j) {
     for (size_t tile = 0; tile < results.size(); ++tile) {
@@ -131,8 +125,8 @@ void StagedProduct::add_by_mma(Runs& sums, const Runs& rows, int unit_of_columns
         for (size_t tile = 0; tile < results.size(); ++tile) {
           std::vector<Reg> operands;
           for (const Reg run : {rows[2 * tile][unit], rows[2 * tile + 1][unit], right})
-            std::copy_n(scalars_of(run).begin() + first, kQuad, std::back_inserter(operands));
-          std::ranges::copy(scalars_of(results[tile][j]), std::back_inserter(operands));
+            std::copy_n(scalars_of(code_, run, kRun).begin() + first, kQuad, std::back_inserter(operands));
+          std::ranges::copy(scalars_of(code_, results[tile][j], 4), std::back_inserter(operands));
           results[tile][j] = code_.append({ins::Mma{}, {DType::Float32, 4}, operands});
         }
       }
@@ -147,21 +141,21 @@ void StagedProduct::add_by_mma(Runs& sums, const Runs& rows, int unit_of_columns
 /// Each thread borrows the other quarters' runs of its rows in turn.
 void StagedProduct::add_by_fma(Runs& sums, const Runs& rows, int unit_of_columns) const {
   Runs results;
-  for (const std::vector<Reg>& row : sums) results.push_back(scalars_of(row[unit_of_columns]));
+  for (const std::vector<Reg>& row : sums) results.push_back(scalars_of(code_, row[unit_of_columns], kRun));
   for (int turn = 0; turn < steps_ / kRun; ++turn) {
-    const int unit = turn / kQuartersOfUnit;
-    const int distance = turn % kQuartersOfUnit;
+    const int unit = turn / kQuarters;
+    const int distance = turn % kQuarters;
     const Expr lender =
-        code_.name(code_.apply(ScalarOp::Xor, {code_.index(quarter_), code_.index(distance)}), kQuartersOfUnit);
+        code_.name(code_.apply(ScalarOp::Xor, {code_.index(quarter_), code_.index(distance)}), kQuarters);
     Runs borrowed;
     for (const std::vector<Reg>& row : rows) {
       const Reg own = row[unit];
-      borrowed.push_back(
-          scalars_of(distance == 0 ? own : code_.append({ins::WarpExchange{distance}, code_.type(own), {own}})));
+      borrowed.push_back(scalars_of(
+          code_, distance == 0 ? own : code_.append({ins::WarpExchange{distance}, code_.type(own), {own}}), kRun));
     }
     for (int column = 0; column < kRun; ++column) {
-      const std::vector<Reg> right =
-          scalars_of(load_run(unit_of_columns * kUnit + quarter_ * kRun + column, unit * kUnit + lender * kRun));
+      const std::vector<Reg> right = scalars_of(
+          code_, load_run(unit_of_columns * kUnit + quarter_ * kRun + column, unit * kUnit + lender * kRun), kRun);
       for (size_t row = 0; row < rows.size(); ++row) {
         Reg& sum = results[row][column];
         for (int step = 0; step < kRun; ++step)

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/gpu/gpu_info.h"
+#include "backend/gpu/schedules/gemv/layout.h"
 #include "kernel/code/emitter.h"
 #include "kernel/patterns/gemm.h"
 
@@ -11,8 +11,7 @@
 namespace fusile::gpu {
 
 constexpr int kRun = 8;
-constexpr int kQuartersOfUnit = 4;
-constexpr int kUnit = kRun * kQuartersOfUnit;
+constexpr int kUnit = kRun * kQuarters;
 constexpr int kTileRows = 16;
 
 /// A thread's part of a matrix, as [row][unit]. Of each tile it has two rows, 8 apart.
@@ -27,8 +26,7 @@ class StagedProduct {
  public:
   StagedProduct(CodeBuilder& code, const Gemm& gemm, bool allows_mma, const Expr& thread, int columns, int steps);
 
-  DType element() const { return element_; }
-  /// The term that gives a factor as `element()`.
+  /// The term that gives a factor in the dtype that it is multiplied as.
   TermId factor(int side) const { return is_half(element_) ? gemm_.factor(side).narrow : gemm_.factor(side).value; }
 
   /// All threads take part. What lies past an end is zero.
@@ -42,7 +40,6 @@ class StagedProduct {
   Reg load_run(const Expr& column, const Expr& step) const;
   void add_by_mma(Runs& sums, const Runs& rows, int unit_of_columns) const;
   void add_by_fma(Runs& sums, const Runs& rows, int unit_of_columns) const;
-  std::vector<Reg> scalars_of(Reg vector) const;
 
   CodeBuilder& code_;
   const Gemm& gemm_;
