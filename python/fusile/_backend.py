@@ -61,7 +61,7 @@ class Backend:
         rules = Rules(
             decompositions_for(module, parsed.eager_random), functools.partial(recompute_scores, matmul=parsed.matmul)
         )
-        prefer_fused_attention(module, parsed.eager_random, parsed.matmul)
+        prefer_fused_attention(module, parsed.eager_random)
         try:
             with settings_for_tracing(parsed.eager_random):
                 # Tracing converts literals, which must not be flushed to zero for calls that come later.

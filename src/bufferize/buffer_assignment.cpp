@@ -56,7 +56,8 @@ class BufferAssigner {
     }
     if (is_blocked_sum(node)) require_sources(graph_[node.operands[0]].operands);
     if (const auto* how = node.as<op::Attention>())
-      require_sources({node.operands.begin(), node.operands.begin() + how->factors()});
+      require_sources(
+          {node.operands.begin() + (has_few_queries(node) ? 1 : 0), node.operands.begin() + how->factors()});
   }
 
   /// What a blocked product's prologues read, it reads many times.

@@ -30,6 +30,11 @@ constexpr int64_t kHeldShare = 32;
 /// Whether its schedule needs the launch to itself.
 bool runs_alone(const Body& body) { return body.is_ordered() || body.totals_columns() || has_dot(body); }
 
+/// Such as the write of one token to a cache. Its schedule is that of any elementwise kernel.
+bool scatters_pointwise(const Body& body) {
+  return body.scatters() && body.target->scatters_atomically && body.ordered_axes().empty() && !body.stores[0].combine;
+}
+
 bool is_small(const FusedStep& step) {
   return step.seconds <= kSmallLaunches * step.source->body.target->launch_seconds;
 }
@@ -111,6 +116,8 @@ class Batcher {
       const Traits traits{body.device, -1, to_text(body), true, false, true, temporaries_of(step)};
       return added_bytes({}, traits) <= most_held_bytes_ ? std::optional(traits) : std::nullopt;
     }
+    if (is_small(step) && scatters_pointwise(body))
+      return Traits{.device = body.device, .pattern = to_text(body), .mixes_patterns = true};
     if (runs_alone(body)) return {};
     Traits traits{.device = body.device, .pattern = pattern ? pattern->key : to_text(body)};
     traits.reduces = body.has_reduction();

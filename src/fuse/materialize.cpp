@@ -245,18 +245,25 @@ class RootChooser {
     return {std::max(distinct, count_of(sizes) / std::clamp(sharing, 1.0, kMaxSharing)), distinct};
   }
 
-  /// Attention's memory stays linear in the length only if nothing is stored for each pair of a query and a key.
-  bool is_large_mask(ValueId value, const std::vector<Evaluation>& evaluations) const {
-    const double elements = count_of(graph_[value].sizes);
-    const auto outgrows_attention = [&](const Evaluation& use) {
-      return graph_[use.root].is<op::Attention>() && elements > count_of(graph_[use.root].sizes);
+  /// Attention's memory stays linear in the length only if nothing is stored for each pair of a query and a key. And it
+  /// can prove that it may skip keys only from conditions that it sees.
+  bool is_mask(ValueId value, const std::vector<Evaluation>& evaluations) const {
+    const Node& node = graph_[value];
+    const double elements = count_of(node.sizes);
+    const auto is_constant = [&](int position) { return upstream_[node.operands[position]].is_constant; };
+    const bool is_cheap = upstream_[value].work <= kWorkOfMask;
+    const bool is_condition =
+        is_cheap && node.is<op::Apply>() &&
+        (!is_float(node.dtype) || (node.applies(ScalarOp::Select) && is_constant(1) && is_constant(2)));
+    // A costly bias that layers and heads share is stored, as eager stores it, while that takes little memory.
+    const auto keeps_it = [&](const Evaluation& use) {
+      const Node& root = graph_[use.root];
+      const bool is_large = elements >= (is_cheap ? kLargeMask : kHugeBias) && elements > count_of(root.sizes);
+      return root.is<op::Attention>() && (is_condition || is_large);
     };
     // Views in a diamond double the evaluations in one kernel, whereas each layer adds only one.
     const bool is_once_each = std::ranges::adjacent_find(evaluations, {}, &Evaluation::root) == evaluations.end();
-    // A costly bias that layers and heads share is stored, as eager stores it, while that takes little memory.
-    const double least = upstream_[value].work <= kWorkOfMask ? kLargeMask : kHugeBias;
-    return elements >= least && (is_once_each || evaluations.size() <= kMaxEvaluations) &&
-           std::ranges::all_of(evaluations, outgrows_attention);
+    return (is_once_each || evaluations.size() <= kMaxEvaluations) && std::ranges::all_of(evaluations, keeps_it);
   }
 
   /// The answer, where there is no choice.
@@ -275,7 +282,7 @@ class RootChooser {
     if (widens(node)) return false;
     if (ends_epilogue_[value]) return true;
     if (std::ranges::any_of(evaluations, fills_its_kernel)) return true;
-    if (upstream_[value].is_constant || is_large_mask(value, evaluations)) return false;
+    if (upstream_[value].is_constant || is_mask(value, evaluations)) return false;
     if (evaluations.size() > kMaxEvaluations) return true;
     return streamed_[value] >= 0 ? std::optional(false) : std::nullopt;
   }

@@ -136,11 +136,13 @@ std::vector<ValueId> in_blocked_sums(const Graph& graph, const std::vector<int>&
   std::vector<int> packed_uses(graph.size());
   // The elements of the quantised weight that a value is a step towards, if it is.
   std::vector<int64_t> weight_size(graph.size());
+  std::vector<int> uses_by_few_queries(graph.size());
   for (ValueId value = graph.size() - 1; value >= 0; --value) {
     const Node& node = graph[value];
+    const bool makes_few_queries = uses_by_few_queries[value] == uses[value];
     if (uses[value] > 0 && packed_uses[value] == uses[value] && is_inline(node) && !node.applies(ScalarOp::Copy)) {
       const bool is_product = is_blocked_sum(graph[last_sum[value]]) && graph[last_sum[value]].operands[0] == value;
-      const bool is_free = is_product || is_free_to_pack(graph, node);
+      const bool is_free = is_product || makes_few_queries || is_free_to_pack(graph, node);
       if (!is_free && weight_size[value] == 0 && expands_cheaply(graph, value)) weight_size[value] = count_of(node);
       const bool is_step = weight_size[value] > 0 && (count_of(node) <= kMaxCodesPerWord ||
                                                       count_of(node) * kMaxCodesPerWord >= weight_size[value]);
@@ -153,6 +155,7 @@ std::vector<ValueId> in_blocked_sums(const Graph& graph, const std::vector<int>&
     for (size_t k = 0; sum >= 0 && k < packed; ++k) {
       const ValueId operand = node.operands[k];
       ++packed_uses[operand];
+      if (sum == value ? k == 0 && has_few_queries(node) : makes_few_queries) ++uses_by_few_queries[operand];
       last_sum[operand] = std::max(last_sum[operand], sum);
       if (sum != value) weight_size[operand] = std::max(weight_size[operand], weight_size[value]);
     }
@@ -161,6 +164,12 @@ std::vector<ValueId> in_blocked_sums(const Graph& graph, const std::vector<int>&
 }
 
 }  // namespace
+
+bool has_few_queries(const Node& node) {
+  const auto* attention = node.as<op::Attention>();
+  return attention != nullptr && attention->kind == op::Attention::Kind::Softmax &&
+         known_at_most(node.sizes.end()[-2], kFewQueries);
+}
 
 bool is_read_from_memory(const Graph& graph, ValueId value) { return source_of(graph, value).is_large; }
 

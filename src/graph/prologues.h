@@ -7,6 +7,9 @@
 
 namespace fusile {
 
+/// Attention with no more than so many in a head is bound by reading its keys, as in decoding.
+constexpr int64_t kFewQueries = 8;
+
 /// A sum of products that is tiled. It reads each element of its factors many times.
 inline bool is_blocked_sum(const Node& node) {
   const auto* sum = node.as<op::Reduce>();
@@ -15,6 +18,9 @@ inline bool is_blocked_sum(const Node& node) {
 
 /// Whether the node reads some of its operands many times, as factors that it packs.
 inline bool packs_factors(const Node& node) { return is_blocked_sum(node) || node.is<op::Attention>(); }
+
+/// Whether the node is attention that reads each query just once or twice.
+bool has_few_queries(const Node& node);
 
 /// Whether most of the value comes from memory, unlike an outer product.
 bool is_read_from_memory(const Graph& graph, ValueId value);
@@ -26,7 +32,8 @@ bool is_expanded(const Graph& graph, ValueId value);
 ///
 /// For a GEMV, such are the steps that compute a weight, unless they would be repeated at too high a cost, and those of
 /// the activations that have been spread over the product's domain. For a blocked sum they are what is nearly free
-/// while a block is packed: views, widening, padding and the expansion of a quantised weight.
+/// while a block is packed: views, widening, padding and the expansion of a quantised weight. For
+/// attention with few queries, they are also the steps that compute those, such as a rotary embedding.
 std::vector<ValueId> find_streamed(const Graph& graph);
 
 }  // namespace fusile

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -32,8 +33,10 @@ struct TargetInfo {
     int64_t word_elements = 1;
   };
   std::vector<MatrixInstruction> matrix_instructions = {};
-  /// Otherwise attention is generated only where the user asks for that, and tuning does not try it.
-  bool fuses_attention = false;
+  /// Attention on these dtypes is faster in one kernel than with a library's products.
+  std::set<DType> attention_dtypes = {};
+  /// On these, its backward also computes the scores again sooner than it would load them.
+  std::set<DType> rescored_dtypes = {};
   int64_t vector_elements = 1;
   /// A plain reduction makes this many multiply-adds in less time than the host takes to call a library.
   int64_t max_plain_multiply_adds = 0;

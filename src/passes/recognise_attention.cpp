@@ -29,7 +29,7 @@ constexpr int64_t kShortIfMasked = 7;
 constexpr int64_t kMinHeadSize = 64;
 
 /// Those that are needed, and that leave none of their products to be stored.
-Matches find_matches(const Graph& graph, Matmul wish, const Targets& targets) {
+Matches find_matches(const Graph& graph) {
   const std::vector<ScoreKind> kinds = find_scores(graph);
   if (std::ranges::count(kinds, ScoreKind::Weight) == 0) return {};
   const std::vector<int> uses = count_uses(graph);
@@ -37,7 +37,7 @@ Matches find_matches(const Graph& graph, Matmul wish, const Targets& targets) {
     Matches matches;
     for (ValueId root = 0; root < graph.size(); ++root) {
       const bool sums = uses[root] > 0 && (graph[root].is<op::Dot>() || graph[root].is<op::Reduce>());
-      if (!sums || (wish != Matmul::Generated && !targets(graph[root].device)->info().fuses_attention)) continue;
+      if (!sums) continue;
       if (auto match = match_attention(graph, root, kinds, stored)) matches.emplace(root, std::move(*match));
     }
     if (matches.empty()) return matches;
@@ -86,14 +86,14 @@ bool is_worth_generating(const Graph& graph, const std::vector<const AttentionMa
   const int64_t longest_stored =
       std::max(depth, kMinHeadSize) *
       (std::ranges::any_of(widest.region.nodes, selects) ? kShortIfMasked : kShortInHeadSizes);
-  // Separate products vectorise across tiny heads.
-  const bool is_one_pass = count(Kind::Softmax) == 1 && count(Kind::Plain) == 0;
-  const bool beats_products = is_one_pass
-                                  ? widest.scores.back().hint() * (depth + features) >= kTinyHead
-                                  : !known_at_most(min(product.sizes.end()[-2], product.sizes.back()), longest_stored);
   const std::shared_ptr<const Target> target = context.targets(product.device);
   const DType dtype = widest.dtype;
-  const bool is_faster = std::max(depth, features) <= kMaxHeadSize && target->info().has_fastest_schedule(dtype) &&
+  const bool is_long = target->info().rescored_dtypes.contains(dtype) ||
+                       !known_at_most(min(product.sizes.end()[-2], product.sizes.back()), longest_stored);
+  // Separate products vectorise across tiny heads.
+  const bool is_one_pass = count(Kind::Softmax) == 1 && count(Kind::Plain) == 0;
+  const bool beats_products = is_one_pass ? widest.scores.back().hint() * (depth + features) >= kTinyHead : is_long;
+  const bool is_faster = std::max(depth, features) <= kMaxHeadSize && target->info().attention_dtypes.contains(dtype) &&
                          (context.call != nullptr ? context.call->prefers_region : beats_products);
   const double seconds = static_cast<double>(work) / target->info().multiply_adds_per_second(dtype);
   return context.policy.should_fuse(FusionPolicy::Kind::Dot, is_faster, seconds, [&] {
@@ -111,8 +111,21 @@ bool has_live_dot(const Graph& graph) {
   return false;
 }
 
+/// The calls that are asked for a result that their region lacks, such as the state of a generator.
+std::set<ValueId> irreplaceable_calls(const Graph& graph, std::span<const int> uses) {
+  std::set<ValueId> calls;
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    const auto* result = graph[value].as<op::Result>();
+    if (result == nullptr || uses[value] == 0) continue;
+    const Node& call = graph[graph[value].operands[0]];
+    if (!call.regions.empty() && result->position >= std::ssize(call.regions[0]->signature.outputs))
+      calls.insert(graph[value].operands[0]);
+  }
+  return calls;
+}
+
 Graph& recognise(Graph& graph, const Context& context) {
-  Matches matches = find_matches(graph, context.wish, context.targets);
+  Matches matches = find_matches(graph);
   std::map<ValueId, std::vector<const AttentionMatch*>> families;
   for (const auto& [root, match] : matches) families[match.products[0]].push_back(&match);
   std::erase_if(families, [&](const auto& entry) { return !is_worth_generating(graph, entry.second, context); });
@@ -120,9 +133,10 @@ Graph& recognise(Graph& graph, const Context& context) {
 
   std::map<ValueId, Graph> regions;
   const std::vector<int> uses = count_uses(graph);
+  const std::set<ValueId> irreplaceable = irreplaceable_calls(graph, uses);
   for (ValueId value = 0; value < graph.size(); ++value) {
     const auto* call = graph[value].as<op::Call>();
-    if (uses[value] == 0 || call == nullptr || !call->attends) continue;
+    if (uses[value] == 0 || call == nullptr || !call->attends || irreplaceable.contains(value)) continue;
     Graph region = *graph[value].regions[0];
     if (!has_live_dot(recognise(region, {context.wish, context.targets, context.policy, call})))
       regions[value] = std::move(region);
@@ -133,7 +147,7 @@ Graph& recognise(Graph& graph, const Context& context) {
   return graph = Rewriter::run(graph, [&](Rewriter& out, ValueId value, Node& node) -> std::optional<ValueId> {
            if (matches.contains(value)) return build_attention(out, node, matches.at(value));
            if (regions.contains(value)) results[value] = out.inline_region(regions.at(value), graph[value]);
-           if (!node.is<op::Result>() || !results.contains(graph[value].operands[0])) return {};
+           if (!node.is<op::Result>() || uses[value] == 0 || !results.contains(graph[value].operands[0])) return {};
            return results.at(graph[value].operands[0]).at(node.as<op::Result>()->position);
          });
 }

@@ -177,11 +177,19 @@ Schedules gpu_samples(const Bundle& kernel, const gpu::GpuTarget& target) {
   using gpu::Pointwise;
   using gpu::Scan;
   const Body& body = kernel.body();
-  if (is_attention(kernel)) {
-    return {encode(gpu::FlashAttention{1, 1, 32, 32, 32, 1, true}),
-            encode(gpu::FlashAttention{2, 2, 64, 32, 64, 1, true}),
-            encode(gpu::FlashAttention{3, 1, 32, 64, 32, 3, true}),
-            encode(gpu::FlashAttention{2, 1, 32, 32, 32, 2, false})};
+  if (const std::optional<Attention> attention = find_attention(body)) {
+    using enum gpu::Atom;
+    Schedules schedules;
+    for (const gpu::FlashAttention& how : {gpu::FlashAttention{1, 1, 32, 32, 32, 2, 1, Mma},
+                                           {2, 2, 64, 64, 64, 3, 1, Mma},
+                                           {3, 1, 32, 64, 32, 2, 3, Mma},
+                                           {2, 1, 32, 32, 32, 4, 2, Fma},
+                                           {4, 1, 32, 96, 96, 2, 2, GroupMma, 1, true},
+                                           {4, 2, 64, 32, 32, 3, 1, GroupMma},
+                                           {8, 1, 64, 64, 64, 2, 1, GroupMma}}) {
+      if (gpu::fits(*attention, how, target.gpu())) schedules.push_back(encode(how));
+    }
+    return schedules;
   }
   if (is_gemv(kernel)) {
     const auto words = static_cast<int>(target.choose(kernel).knobs.at("table_words"));

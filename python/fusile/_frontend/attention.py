@@ -1,6 +1,6 @@
 """Rewrites calls of attention in Dynamo's graph, so that they reach a fused kernel.
 
-On the CPU, `flex_attention` and PyTorch's fused encoder layer are spelled out, which the compiler then recognises.
+`flex_attention`, and on the CPU PyTorch's fused encoder layer, are spelled out, which the compiler then recognises.
 
 The GPU's fused kernels refuse a mask that is not contiguous along the keys, and tracing then records attention as
 float32 matrix products with the whole score matrix between them. Libraries often make such a mask only while they are
@@ -48,13 +48,11 @@ def _is_held_back_by_its_mask(call: fx.Node, eager_random: bool) -> bool:
     return bool(mask.is_cuda and is_strided and is_known(result.stride(-2) == result.size(-1)))
 
 
-def prefer_fused_attention(module: fx.GraphModule, eager_random: bool, matmul: str) -> None:
+def prefer_fused_attention(module: fx.GraphModule, eager_random: bool) -> None:
     """Rewrites Dynamo's graph in place."""
     calls = module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
     targets = {call: _attention for call in calls if _is_held_back_by_its_mask(call, eager_random)}
-    for call in module.graph.find_nodes(op="call_function", target=FLEX_ATTENTION):
-        if call.meta["example_value"][0].is_cpu or matmul == "generated":
-            targets[call] = spelled_flex_attention
+    targets |= dict.fromkeys(module.graph.find_nodes(op="call_function", target=FLEX_ATTENTION), spelled_flex_attention)
     for call in module.graph.find_nodes(op="call_function", target=ENCODER_LAYER):
         result = call.meta["example_value"]
         if result.is_cpu and not result.is_nested and is_known_contiguous(result) and is_known(result.numel() > 0):

@@ -45,24 +45,29 @@ _CHEAP = (
 def recompute_scores(joint: fx.Graph, matmul: str) -> None:
     for op in (aten._softmax.default, aten._safe_softmax.default) if matmul != "aten" else ():
         for softmax in joint.find_nodes(op="call_function", target=op):
-            value = softmax.meta["val"]
-            if (value.is_cpu or matmul == "generated") and value.dtype in _DTYPES and not is_in_backward(softmax):
+            if softmax.meta["val"].dtype in _DTYPES and not is_in_backward(softmax):
                 _recompute(softmax, however_short=matmul == "generated")
 
 
 def _recompute(softmax: fx.Node, however_short: bool) -> None:
     count = _elements(softmax)
     scoring = _with_sources(softmax.all_input_nodes, lambda node: _elements(node) == count)
-    short = _SHORT_IF_MASKED if any(node.target in _MASKS for node in scoring) else _SHORT_IN_HEAD_SIZES
-    products = [node for node in scoring if node.target in _PRODUCTS and (however_short or _is_long(node, short))]
     weights = reachable([softmax], lambda node: filter(_is_cheap, _forward_users(node)))
     readers = [user for node in weights for user in _forward_users(node) if user not in weights]
+    short = _longest_stored(scoring, weights, readers)
+    products = [node for node in scoring if node.target in _PRODUCTS and (however_short or _is_long(node, short))]
     if count == 0 or not products or not readers or any(node.target not in _PRODUCTS for node in readers):
         return
 
     users = (user for view in with_views([softmax]) for user in view.users)
     gradients = [user for user in users if user.target is aten._softmax_backward_data.default]
-    if len(gradients) == len(readers) == 1 and (of_result := _gradient_of_result(gradients[0], softmax, readers[0])):
+    # Only `flex_attention` has this softmax in front of a 16-bit product. Its backward is as eager's own.
+    is_flex = softmax.target is aten._safe_softmax.default and _is_narrow(readers[0])
+    if is_flex:
+        _round_gradients_of_scores(products, readers[0].meta["val"].dtype)
+    if len(gradients) == len(readers) == 1 and (
+        of_result := _gradient_of_result(gradients[0], softmax, readers[0], is_flex)
+    ):
         _take_row_sums_from_result(gradients[0], readers[0], of_result)
     saved = _spell_out(softmax)
     # Masks count too, which have the scores' sizes but for the heads.
@@ -70,8 +75,50 @@ def _recompute(softmax: fx.Node, however_short: bool) -> None:
     for node in _with_sources(weights, lambda node: _elements(node) >= of_one_head):
         if _is_cheap(node) or node in products:
             must_recompute(node)
+    for node in _copies_of_factors([*products, *readers]):
+        must_recompute(node)
     for node in saved:
         must_save(node)
+
+
+def _is_narrow(node: fx.Node) -> bool:
+    return node.meta["val"].dtype in _DTYPES[1:]
+
+
+def _longest_stored(scoring: set[fx.Node], weights: set[fx.Node], readers: list[fx.Node]) -> int:
+    """In head sizes. A GPU's tensor cores are faster than its memory at any length, unless dropout must draw again."""
+    is_on_tensor_cores = all(
+        node.target in _PRODUCTS and node.meta["val"].is_cuda and _is_narrow(node) for node in readers
+    )
+    count = max(map(_elements, weights))
+    steps = _with_sources(weights, lambda node: _elements(node) == count)
+    if is_on_tensor_cores and all(node.target is not torch.ops.fusile.uniform.default for node in steps):
+        return 0
+    return _SHORT_IF_MASKED if any(node.target in _MASKS for node in scoring) else _SHORT_IN_HEAD_SIZES
+
+
+def _copies_of_factors(products: list[fx.Node]) -> set[fx.Node]:
+    """Those that widen, repeat or lay out a factor for `bmm`, with the views between. Kernels read the original."""
+
+    def copies(node: fx.Node) -> bool:
+        if node.target in _COPIES and not node.is_impure():
+            source: Any = node.args[0]
+            own, original = node.meta["val"], source.meta["val"]
+            return own.device == original.device and own.element_size() >= original.element_size()
+        return base_of(node) is not node and isinstance(node.meta["val"], torch.Tensor)
+
+    factors = [factor for product in products for factor in product.all_input_nodes]
+    return reachable(filter(copies, factors), lambda node: filter(copies, node.all_input_nodes[:1]))
+
+
+def _round_gradients_of_scores(products: list[fx.Node], dtype: torch.dtype) -> None:
+    """Where they are multiplied by the queries and the keys, which have been widened from that dtype."""
+    for product in products:
+        factors = with_views(map(base_of, product.all_input_nodes))
+        for twin in {user for factor in factors for user in factor.users if is_in_backward(user)}:
+            for gradient in set(twin.all_input_nodes) - factors if twin.target is product.target else ():
+                narrow = insert_call(twin, aten._to_copy.default, gradient, dtype=dtype)
+                twin.replace_input_with(gradient, insert_call(twin, aten._to_copy.default, narrow, dtype=torch.float32))
 
 
 def _with_sources(nodes: Iterable[fx.Node], counts: Callable[[fx.Node], bool]) -> set[fx.Node]:
@@ -139,10 +186,10 @@ class _Path(NamedTuple):
     factors: Counter[object]
 
 
-def _linear_path(node: Any, is_start: Callable[[fx.Node], bool]) -> _Path | None:
-    """The start, and the factors between that and `node`, if all else there keeps float32 in row-major order."""
+def _linear_path(node: Any, is_start: Callable[[fx.Node], bool], may_round: bool) -> _Path | None:
+    """The start, and the factors between that and `node`, if all else there keeps the numbers in row-major order."""
     factors, count = Counter[object](), _elements(node)
-    while _elements(node) == count and node.meta["val"].dtype == torch.float32:
+    while _elements(node) == count and (may_round or node.meta["val"].dtype == torch.float32):
         if is_start(node):
             return _Path(node, factors)
         base = base_of(node)
@@ -163,12 +210,12 @@ def _origin(value: Any) -> Any:
     return value
 
 
-def _gradient_of_result(gradient: fx.Node, softmax: fx.Node, result: Any) -> fx.Node | None:
+def _gradient_of_result(gradient: fx.Node, softmax: fx.Node, result: Any, may_round: bool) -> fx.Node | None:
     """The dO in `dP = dO @ V.T`, if the result is `O = P @ V`. P may be multiplied on its way, as by dropout.
 
-    Only float32 will do. In 16 bits, eager's roundings cancel where one key has nearly all the weight."""
-    forward = _linear_path(result.args[0], lambda node: node is softmax)
-    backward = _linear_path(gradient.args[0], lambda node: node.target is result.target)
+    Where eager sums `dP * P` in 16 bits, its roundings cancel if one key has nearly all the weight. These would not."""
+    forward = _linear_path(result.args[0], lambda node: node is softmax, may_round)
+    backward = _linear_path(gradient.args[0], lambda node: node.target is result.target, may_round)
     if len(result.args) != 2 or forward is None or backward is None or forward.factors != backward.factors:
         return None
     of_result, values = cast(tuple[fx.Node, fx.Node], backward.start.args)
@@ -187,7 +234,8 @@ def _take_row_sums_from_result(gradient: fx.Node, result: fx.Node, of_result: fx
         return insert_call(gradient, op, *arguments)
 
     of_weights, weights = gradient.args[:2]
-    sums = call(aten.sum.dim_IntList, call(aten.mul.Tensor, of_result, result), [-1], True)
+    wide = insert_call(gradient, aten._to_copy.default, of_result, dtype=torch.float32)
+    sums = call(aten.sum.dim_IntList, call(aten.mul.Tensor, wide, result), [-1], True)
     rows = enumerate(gradient.meta["val"].shape[:-1])
     sizes = [*(size if isinstance(size, int) else call(aten.sym_size.int, of_weights, dim) for dim, size in rows), 1]
     centred = call(aten.sub.Tensor, of_weights, call(aten.view.default, sums, sizes))

@@ -3,17 +3,29 @@
 from typing import Any
 
 import torch
-from torch._higher_order_ops.flex_attention import flex_attention, sdpa_dense
+from torch._higher_order_ops.flex_attention import _permute_strides, flex_attention, math_attention
 
 FLEX_ATTENTION = flex_attention
 
 
+def _laid_out_like(x: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """PyTorch's own function writes through `as_strided`, whose gradient takes a further copy."""
+    return torch.empty_like(_permute_strides(x.new_empty(x.shape), model.stride())).copy_(x)
+
+
+def _with_gradient_laid_out_alike(x: torch.Tensor) -> torch.Tensor:
+    view = x.view_as(x)
+    if view.requires_grad:
+        view.register_hook(lambda gradient: _laid_out_like(gradient, x))  # type: ignore[no-untyped-call]
+    return view
+
+
 def spelled_flex_attention(*arguments: Any) -> Any:
+    factors = arguments[:3]
     # Autocast acts on the queries, keys and values, and on nothing within.
     device = arguments[0].device.type
     if torch.is_autocast_enabled(device):
-        narrow = torch.get_autocast_dtype(device)
-        factors = (x if x.dtype == torch.float64 else x.to(narrow) for x in arguments[:3])
-        with torch.autocast(device, enabled=False):
-            return sdpa_dense(*factors, *arguments[3:])
-    return sdpa_dense(*arguments)
+        factors = tuple(x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(device)) for x in factors)
+    with torch.autocast(device, enabled=False):
+        result, *statistics = math_attention(*map(_with_gradient_laid_out_alike, factors), *arguments[3:])
+    return _laid_out_like(result, factors[0]), *statistics

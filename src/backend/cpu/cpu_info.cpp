@@ -66,26 +66,30 @@ CpuInfo host_cpu() {
 
 TargetInfo describe(const CpuInfo& processor) {
   const double additions_per_second = kVectorAdditionsPerSecond * processor.lanes() * processor.cores;
-  return {.hardware = text(processor.name, " CPU with ", processor.lanes(), " lanes"),
-          .cores = processor.cores,
-          .register_bytes = int64_t{processor.vector_registers()} * processor.lanes() * byte_size(DType::Float32),
-          .line_bytes = kCacheLineBytes,
-          .core_cache_bytes = processor.core_cache_bytes,
-          .shared_cache_bytes = processor.shared_cache_bytes,
-          .matrix_instructions = matrix_instructions(processor, additions_per_second),
-          .fuses_attention = true,
-          .vector_elements = processor.lanes(),
-          .max_gemv_rows = max_gemv_rows(processor),
-          // A kernel so short that its launch counts runs on one core, so the launch is scaled as that core's work is.
-          .launch_seconds = kLaunchSeconds / processor.cores,
-          .bytes_per_second = kBytesPerSecond * processor.cores,
-          .additions_per_second = additions_per_second,
-          .uncoalesced_penalty = kUncoalescedPenalty,
-          .wide_alignment = kCacheLineBytes,
-          .shuffles_lanes = true,
-          .faults_on_division_by_zero = true,
-          .source_suffix = ".ll",
-          .source_comment = ";"};
+  TargetInfo info{
+      .hardware = text(processor.name, " CPU with ", processor.lanes(), " lanes"),
+      .cores = processor.cores,
+      .register_bytes = int64_t{processor.vector_registers()} * processor.lanes() * byte_size(DType::Float32),
+      .line_bytes = kCacheLineBytes,
+      .core_cache_bytes = processor.core_cache_bytes,
+      .shared_cache_bytes = processor.shared_cache_bytes,
+      .matrix_instructions = matrix_instructions(processor, additions_per_second),
+      .vector_elements = processor.lanes(),
+      .max_gemv_rows = max_gemv_rows(processor),
+      // A kernel so short that its launch counts runs on one core, so the launch is scaled as that core's work is.
+      .launch_seconds = kLaunchSeconds / processor.cores,
+      .bytes_per_second = kBytesPerSecond * processor.cores,
+      .additions_per_second = additions_per_second,
+      .uncoalesced_penalty = kUncoalescedPenalty,
+      .wide_alignment = kCacheLineBytes,
+      .shuffles_lanes = true,
+      .faults_on_division_by_zero = true,
+      .source_suffix = ".ll",
+      .source_comment = ";"};
+  for (const DType dtype : {DType::Float32, DType::BFloat16, DType::Float16}) {
+    if (info.has_fastest_schedule(dtype)) info.attention_dtypes.insert(dtype);
+  }
+  return info;
 }
 
 double streaming_bytes(const TargetInfo& cpu) {

@@ -44,6 +44,9 @@ GpuInfo completed(GpuInfo gpu) {
 
 TargetInfo describe(const GpuInfo& gpu) {
   const double cycles_per_second = gpu.cycles_per_second * gpu.multiprocessors;
+  const std::set<DType> halves = gpu.has_mma() ? std::set{DType::Float16, DType::BFloat16} : std::set<DType>();
+  std::set<DType> floats = halves;
+  floats.insert(DType::Float32);
   return {.hardware = text("sm_", gpu.architecture, " GPU with ", gpu.multiprocessors, " multiprocessors and ",
                            static_cast<int64_t>(gpu.bytes_per_second / 1e9), " GB/s"),
           .cores = gpu.multiprocessors,
@@ -52,6 +55,8 @@ TargetInfo describe(const GpuInfo& gpu) {
           .core_cache_bytes = gpu.shared_bytes,  // the first-level cache is the same memory
           .shared_cache_bytes = gpu.cache_bytes,
           .matrix_instructions = matrix_instructions(gpu, cycles_per_second),
+          .attention_dtypes = floats,
+          .rescored_dtypes = halves,
           .max_plain_multiply_adds = kMaxPlainMultiplyAdds,
           .max_gemv_rows = {{DType::Float16, 16}, {DType::BFloat16, 16}, {DType::Float32, 16}},
           .launch_seconds = kLaunchSeconds,

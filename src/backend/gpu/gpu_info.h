@@ -32,6 +32,10 @@ struct GpuInfo {
   /// Whether it has programmatic dependent launch, in CUDA graphs too.
   bool starts_kernels_early = false;
 
+  /// Whether it has the shape of `ins::Mma`, which came with Ampere.
+  bool has_mma() const { return architecture >= 80; }
+  /// Whether it has `wgmma`, which is Hopper's alone.
+  bool has_warp_groups() const { return architecture == 90; }
   /// How many threads run at once.
   int64_t resident_threads() const { return int64_t{multiprocessors} * threads_per_multiprocessor; }
 };

@@ -24,19 +24,23 @@ struct Launch {
   int resident_blocks = 0;
   /// Whether it has so much arithmetic on narrow values that packed_lanes.h pays.
   bool packs_lanes = false;
+  /// Whether an `ins::AwaitLaunch` goes before all its code.
+  bool awaits_first = false;
 
   std::string bounds(int block_threads) const {
     return text("__launch_bounds__(", block_threads, resident_blocks > 0 ? text(", ", resident_blocks) : "", ") ");
   }
 
   bool starts_early() const {
-    return std::ranges::any_of(
-        code.instructions, [](const Instruction& each) { return std::holds_alternative<ins::AwaitLaunch>(each.op); });
+    return awaits_first || std::ranges::any_of(code.instructions, [](const Instruction& each) {
+             return std::holds_alternative<ins::AwaitLaunch>(each.op);
+           });
   }
 
   /// The arguments that it loads before it has waited.
   std::set<int> early_buffers() const {
     std::set<int> buffers;
+    if (awaits_first) return buffers;
     for (const Instruction& each : code.instructions) {
       if (std::holds_alternative<ins::AwaitLaunch>(each.op)) return buffers;
       if (const auto* load = std::get_if<ins::Load>(&each.op)) buffers.insert(load->buffer);

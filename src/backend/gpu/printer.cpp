@@ -26,9 +26,18 @@ struct Packing {
   int words() const { return lanes / lanes_per_word; }
 };
 
-/// The room that a buffer takes in dynamic shared memory, where each starts on the widest access's boundary.
-int64_t padded_bytes(const Code::Buffer& buffer) {
-  return divide_up(buffer.elements * byte_size(buffer.dtype), kWidestAccess) * kWidestAccess;
+/// By buffer: where it starts in dynamic shared memory. The last number is where they end.
+std::vector<int64_t> shared_offsets(const Code& code) {
+  /// Any buffer claims this much, but only a swizzled one needs more than the widest access does.
+  constexpr int kUsualAlignment = 64;
+  std::vector<int64_t> offsets;
+  int64_t end = 0;
+  for (const Code::Buffer& buffer : code.buffers) {
+    offsets.push_back(round_up(end, buffer.alignment > kUsualAlignment ? buffer.alignment : kWidestAccess));
+    if (buffer.space == Code::Buffer::Space::Shared) end = offsets.back() + buffer.elements * byte_size(buffer.dtype);
+  }
+  offsets.push_back(round_up(end, kWidestAccess));
+  return offsets;
 }
 
 class FunctionPrinter {
@@ -46,6 +55,7 @@ class FunctionPrinter {
     const std::string kernel = text("extern \"C\" __global__ void ", launch_.bounds(launch_.threads), cluster);
     open(text(is_inline_ ? "__device__ __forceinline__ void " : kernel, launch_.name, "(", join(parameters()), ")"));
     declare_buffers();
+    if (launch_.awaits_first) emit(ins::AwaitLaunch{});
     for (reg_ = 0; reg_ < code_.instructions.size(); ++reg_) {
       std::visit([&](const auto& op) { emit(op); }, instruction().op);
     }
@@ -69,15 +79,14 @@ class FunctionPrinter {
   }
 
   void declare_buffers() {
-    int64_t supplied = 0;
+    const std::vector<int64_t> offsets = shared_offsets(code_);
     for (int id = 0; id < code_.buffers.size(); ++id) {
       const Code::Buffer& buffer = code_.buffers[id];
       if (buffer.space == Code::Buffer::Space::Argument) continue;
       if (buffer.space == Code::Buffer::Space::Shared && launch_.has_dynamic_shared) {
         const std::string type = memory_type(buffer.dtype);
-        line(type, "* const b", id, " = (", type, "*)(", dialect_.dynamic_shared(), " + ", supplied, ");  // ends at ",
-             supplied + padded_bytes(buffer));
-        supplied += padded_bytes(buffer);
+        line(type, "* const b", id, " = (", type, "*)(", dialect_.dynamic_shared(), " + ", offsets[id],
+             ");  // ends at ", offsets[id] + buffer.elements * byte_size(buffer.dtype));
         continue;
       }
       line("alignas(", std::min(buffer.alignment, kWidestAccess), ") ",
@@ -241,10 +250,48 @@ class FunctionPrinter {
   void emit(const ins::Mma& /*op*/) {
     for (int lane = 0; lane < lanes(); ++lane) define(operand(12 + lane), /*is_mutable=*/true);
     Lanes arguments = result();
-    for (const int first : {0, 4, 2, 6, 8, 10})
-      arguments.push_back(text(operand(first), " | (unsigned)", operand(first + 1), " << 16"));
+    for (const int first : {0, 4, 2, 6, 8, 10}) arguments.push_back(word_of(operand(first), operand(first + 1)));
     line(dialect_.mma(type_of(instruction().operands[0]).dtype, arguments));
   }
+  void emit(const ins::LoadMatrices& op) {
+    const std::string words = text("w", reg_);
+    line("unsigned ", words, "[4]; ", dialect_.load_matrices(words, address(op.buffer, operand(0)), op.transposes));
+    for (int lane = 0; lane < lanes(); ++lane) define(text(words, '[', lane / 2, lane % 2 == 0 ? "]" : "] >> 16"));
+  }
+  void emit(const ins::GroupMma& op) {
+    const std::vector<Reg>& operands = instruction().operands;
+    const Type left = type_of(operands[1]);
+    const GroupOperands given{text("w", reg_), 2 * lanes(),    operands.size() > 2,
+                              text("a", reg_), 2 * left.lanes, address(op.buffer, operand(0))};
+    Lanes words;
+    for (int first = 0; first < left.lanes; first += 8) {
+      for (const int lane : {first, first + 4, first + 2, first + 6})
+        words.push_back(word_of(operand(1, lane), operand(1, lane + 1)));
+    }
+    line("unsigned ", given.left, "[] = {", join(words), "};");
+    line("float ", given.sums, '[', lanes(), ']', given.adds ? text(" = {", join(registers_[operands[2]]), '}') : "",
+         ';');
+    for (const std::string& statement : dialect_.group_mma(op, left.dtype, given)) line(statement);
+    result() = {given.sums};
+  }
+  void emit(const ins::AwaitMma& /*op*/) {
+    line(dialect_.await_mma(operand(0)));
+    for (int lane = 0; lane < lanes(); ++lane) define(text(operand(0), '[', lane, ']'));
+  }
+  void emit(const ins::StartCopy& op) {
+    const Lanes mask = mask_after(1);
+    line(
+        dialect_.start_copy(address(op.to, operand(0)), address(op.from, operand(1)), mask.empty() ? "true" : mask[0]));
+  }
+  void emit(const ins::AwaitCopies& op) { line(dialect_.await_copies(op.pending)); }
+  void emit(const ins::CountBits& /*op*/) { define(text("__popc(", operand(0), ')')); }
+  void emit(const ins::QuickExp2& /*op*/) {
+    for (int lane = 0; lane < lanes(); ++lane) define(dialect_.quick_exp2(operand(0, lane)));
+  }
+  static std::string word_of(const std::string& low, const std::string& high) {
+    return text(low, " | (unsigned)", high, " << 16");
+  }
+  static std::string address(int buffer, const std::string& offset) { return text("&b", buffer, '[', offset, ']'); }
 
   void emit(const ins::Variable& /*op*/) {
     for (int lane = 0; lane < lanes(); ++lane) define(operand(0, lane), /*is_mutable=*/true);
@@ -331,11 +378,7 @@ std::string print(std::span<const Launch> launches, Linkage linkage) {
 }
 
 int64_t dynamic_shared_bytes(const Launch& launch) {
-  int64_t bytes = 0;
-  for (const Code::Buffer& buffer : launch.code.buffers) {
-    if (buffer.space == Code::Buffer::Space::Shared && launch.has_dynamic_shared) bytes += padded_bytes(buffer);
-  }
-  return bytes;
+  return launch.has_dynamic_shared ? shared_offsets(launch.code).back() : 0;
 }
 
 }  // namespace fusile::gpu

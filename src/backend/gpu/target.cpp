@@ -25,6 +25,12 @@ std::string name_suffix(const Body& body) {
   return words.empty() ? "" : "_" + join(words, "_");
 }
 
+/// It takes no longer than a launch, so it gains most by starting while the last kernel ends. So does the next.
+bool is_tiny(const Bundle::Family& family) {
+  constexpr int64_t kMostPoints = 1 << 16;
+  return known_at_most(family.members * family.body.points(), kMostPoints);
+}
+
 KernelImage::Family family_of(const Bundle::Family& family, std::string function, const Expr& tasks) {
   return {std::move(function), family.members, static_cast<int>(family.body.buffers.size()),
           static_cast<int>(family.body.sizes.size()), tasks};
@@ -89,7 +95,10 @@ KernelImage GpuTarget::compile(const Bundle& kernel, const Schedule& schedule) c
 
 KernelImage GpuTarget::compile_launches(const Bundle& kernel, const Schedule& schedule) const {
   Lowered lowered = kKinds.lower(kernel, schedule, gpu_);
-  for (const Launch& launch : lowered.launches) {
+  const bool awaits_first = gpu_.starts_kernels_early && std::ranges::all_of(kernel.families, is_tiny) &&
+                            std::ranges::none_of(lowered.launches, &Launch::starts_early);
+  for (Launch& launch : lowered.launches) {
+    launch.awaits_first |= awaits_first;
     FUSILE_CHECK(dynamic_shared_bytes(launch) <= gpu_.shared_bytes && (launch.cluster == 1 || gpu_.has_clusters),
                  schedule);
   }

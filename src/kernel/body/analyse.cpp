@@ -11,9 +11,24 @@
 namespace fusile {
 namespace {
 
+/// Attention never numbers its scores, so of what stands for each of those only the dimensions that meet count.
+Shape bounds_beside_attention(const Node& node) {
+  if (!node.is<op::View>() && !node.is<op::Apply>() && !node.is<op::Iota>()) return {element_count(node.sizes)};
+  Shape bounds = node.sizes;
+  for (const Expr& entry : node.is<op::View>() ? node.as<op::View>()->map : Shape()) {
+    Expr points = 1;
+    for (const Expr& variable : variables(entry))
+      points = points * (variable.role() == Role::Dim ? variable.extent() : 1);
+    bounds.push_back(points);
+  }
+  return bounds;
+}
+
 void describe_buffers(const Group& group, Body& body) {
+  const bool attends = std::ranges::any_of(group.graph.nodes, &Node::is<op::Attention>);
   for (const Node& node : group.graph.nodes) {
-    body.index_bounds.push_back(element_count(node.sizes));
+    std::ranges::copy(attends ? bounds_beside_attention(node) : Shape{element_count(node.sizes)},
+                      std::back_inserter(body.index_bounds));
     if (const auto* input = node.as<op::Input>()) {
       body.buffers.resize(std::max<size_t>(body.buffers.size(), input->position + 1));
       body.buffers[input->position] = {node.dtype, span_of(node.sizes, input->strides)};

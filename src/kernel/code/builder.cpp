@@ -1,6 +1,7 @@
 #include "kernel/code/builder.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 
 #include "support/error.h"
@@ -32,8 +33,8 @@ std::vector<int64_t> key_of(const Instruction& instruction) {
 
 CodeBuilder::CodeBuilder(Code code, Expander expander) : code_(std::move(code)), expander_(std::move(expander)) {}
 
-int CodeBuilder::allocate(Code::Buffer::Space space, DType dtype, int64_t elements) {
-  code_.buffers.push_back({.space = space, .dtype = dtype, .alignment = 64, .elements = elements});
+int CodeBuilder::allocate(Code::Buffer::Space space, DType dtype, int64_t elements, int alignment) {
+  code_.buffers.push_back({.space = space, .dtype = dtype, .alignment = alignment, .elements = elements});
   return static_cast<int>(code_.buffers.size()) - 1;
 }
 
@@ -74,6 +75,7 @@ Reg CodeBuilder::apply(ScalarOp op, std::vector<Reg> operands) {
   if (first && op == ScalarOp::Select) return operands[*first != 0 ? 1 : 2];
   if (first && last && op == ScalarOp::Le) return constant(int64_t{*first <= *last}, {DType::Bool, lanes});
   if (first && last && op == ScalarOp::And) return constant(*first & *last, type(operands[0]));
+  if (const Reg narrow = apply_in_32_bits(op, operands); narrow != kNoReg) return narrow;
   if (const Reg expanded = expander_ ? expander_(*this, op, operands) : kNoReg; expanded != kNoReg) return expanded;
   const DType dtype = is_comparison(op) ? DType::Bool : type(operands.back()).dtype;
   return share({ins::Apply{op}, {dtype, lanes}, std::move(operands)});
@@ -83,7 +85,14 @@ Reg CodeBuilder::cast(Reg value, DType dtype) {
   if (type(value).dtype == dtype) return value;
   if (const std::optional<int64_t> known = integer_in(value); known && is_integer(dtype))
     return constant(*known, {dtype, type(value).lanes});
-  return share({ins::Apply{ScalarOp::Cast}, {dtype, type(value).lanes}, {value}});
+  if (const auto narrow = narrow_.find(value); narrow != narrow_.end()) return cast(narrow->second.reg, dtype);
+  const DType from = type(value).dtype;
+  const Reg result = share({ins::Apply{ScalarOp::Cast}, {dtype, type(value).lanes}, {value}});
+  if (dtype == DType::Int64 && index_dtype() == DType::Int32 && (from == DType::Int32 || from == DType::Bool)) {
+    const Range all{std::numeric_limits<int32_t>::min(), std::numeric_limits<int32_t>::max()};
+    narrow_.emplace(result, Narrow{cast(value, DType::Int32), from == DType::Bool ? Range{0, 1} : all});
+  }
+  return result;
 }
 
 Reg CodeBuilder::bitcast(Reg value, DType dtype) {
@@ -104,6 +113,8 @@ Reg CodeBuilder::widen(Reg value, int lanes) {
   if (const auto* fixed = std::get_if<ins::Constant>(&code_.instructions[value].op)) {
     return constant(fixed->value, {old.dtype, lanes});
   }
+  if (const auto narrow = narrow_.find(value); narrow != narrow_.end())
+    return widened({widen(narrow->second.reg, lanes), narrow_.at(value).range});
   return share({ins::Splat{}, {old.dtype, lanes}, {value}});
 }
 

@@ -23,10 +23,11 @@ class CodeBuilder {
   Code finish() && { return std::move(code_); }
 
   Type type(Reg reg) const { return code_.instructions[reg].type; }
+  const Instruction& instruction(Reg reg) const { return code_.instructions[reg]; }
   DType index_dtype() const { return code_.index_dtype; }
   const Code::Buffer& buffer(int id) const { return code_.buffers[id]; }
-  /// A new local or shared buffer, aligned to 64 bytes.
-  int allocate(Code::Buffer::Space space, DType dtype, int64_t elements);
+  /// A new local or shared buffer.
+  int allocate(Code::Buffer::Space space, DType dtype, int64_t elements, int alignment = 64);
 
   /// Any instruction, as it is.
   Reg append(Instruction instruction);
@@ -55,7 +56,11 @@ class CodeBuilder {
   /// A vector if the expression holds a lane or names a vector, else a scalar.
   Reg index(const Expr& value) { return compute(value, index_dtype()); }
   /// The same as int64 data, which is right even where an index would overflow.
-  Reg data(const Expr& value) { return compute(value, DType::Int64); }
+  Reg data(const Expr& value);
+  /// The same for a value that is known to be an index, whatever the sizes are.
+  Reg index_as_data(const Expr& value);
+  /// Whether an int64 is known to fit int32, to which it is then cast for free.
+  bool is_narrow(Reg value) const { return narrow_.contains(value); }
   /// The mask of `left < right`: kNoReg if that is proven, and a scalar if all lanes are proven to agree.
   Reg less(const Expr& left, const Expr& right);
 
@@ -81,6 +86,16 @@ class CodeBuilder {
  private:
   Reg share(Instruction instruction);
   std::optional<int64_t> integer_in(Reg reg) const;
+  /// The int32 that an int64 has been widened from.
+  struct Narrow {
+    Reg reg;
+    Range range;
+  };
+  std::optional<Narrow> narrow_of(Reg reg);
+  Reg widened(const Narrow& narrow);
+  Reg apply_in_32_bits(ScalarOp op, const std::vector<Reg>& operands);
+  /// Whether every step of it fits 32 bits.
+  static bool is_small(const Expr& value);
   Reg index_math(ScalarOp op, Reg left, Reg right);
   int match_lanes(std::vector<Reg>& operands);
   Reg compute(const Expr& value, DType dtype);
@@ -92,6 +107,7 @@ class CodeBuilder {
 
   Code code_;
   Expander expander_;
+  std::unordered_map<Reg, Narrow> narrow_;
   struct IndexHash {
     size_t operator()(const std::pair<Expr, DType>& key) const { return key.first.hash(); }
   };

@@ -18,7 +18,7 @@ constexpr Reg kNoReg = -1;
 
 struct Type {
   DType dtype = DType::Opaque;  ///< Opaque if there is no result
-  int lanes = 1;                ///< a power of two
+  int lanes = 1;                ///< a power of two, but around a GroupMma
   bool operator==(const Type&) const = default;
 };
 
@@ -85,6 +85,37 @@ struct Square {
 /// rows t/4 and t/4 + 8, and the column t/4, each at the same quarter t%4 of the depth. Its sums are those of its rows
 /// in the columns 2*(t%4) and the next. All 32 threads take part.
 struct Mma {};
+/// GPU: (scalar offset): four matrices of 8 by 8 16-bit elements, from a shared buffer. Thread t gives the offset of
+/// row t%8 of matrix t/8. Of each matrix, it gets the elements 2*(t%4) and the next of row t/4, or else of that column.
+struct LoadMatrices {
+  int buffer;
+  bool transposes;
+};
+/// GPU: (scalar offset, left) or (scalar offset, left, sums): four warps each start to multiply 16 rows by one matrix
+/// in a shared buffer. `left` has Mma's eight scalars for each 16 steps, and the result its four sums for each 8
+/// columns. Only AwaitMma takes the result. The matrix is swizzled, in panels of so many elements of each row.
+struct GroupMma {
+  int buffer;
+  int panel;  ///< 32 or 64
+  int panel_pitch;
+  bool rows_are_steps;  ///< or else columns
+};
+/// GPU: (a GroupMma): its sums, once all that have been started are finished.
+struct AwaitMma {};
+/// GPU: (shared offset, offset) or (shared offset, offset, scalar mask): starts to copy 16 aligned bytes, or else
+/// zeros.
+struct StartCopy {
+  int to;
+  int from;
+};
+/// GPU: makes a group of this thread's latest copies, and waits for all but so many of the latest groups.
+struct AwaitCopies {
+  int pending;
+};
+/// GPU: (int32): how many of its bits are set.
+struct CountBits {};
+/// GPU: (float32): two to that power, with an error of 2 ulp, and zero in place of a subnormal.
+struct QuickExp2 {};
 /// GPU: lets the next kernel start, and waits for the last one to finish. It comes before any store. The kernel
 /// starts early only if what it loads before this cannot be changing.
 struct AwaitLaunch {};
@@ -152,7 +183,8 @@ struct Instruction {
   std::variant<ins::Constant, ins::Size, ins::Coordinate, ins::Ramp, ins::Splat, ins::Shuffle, ins::Apply,
                ins::IndexMath, ins::Load, ins::Store, ins::Prefetch, ins::Variable, ins::Read, ins::Write, ins::Loop,
                ins::If, ins::End, ins::Check, ins::Barrier, ins::PeerLoad, ins::WarpExchange, ins::Lookup, ins::Mma,
-               ins::AwaitLaunch, ins::Pin, ins::FreeRegisters, ins::DotWords, ins::Square>
+               ins::AwaitLaunch, ins::Pin, ins::FreeRegisters, ins::DotWords, ins::Square, ins::LoadMatrices,
+               ins::GroupMma, ins::AwaitMma, ins::StartCopy, ins::AwaitCopies, ins::CountBits, ins::QuickExp2>
       op;
   Type type = {};
   std::vector<Reg> operands = {};

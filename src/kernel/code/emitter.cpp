@@ -80,6 +80,13 @@ Reg Emitter::value(TermId term) {
   return values_[term];
 }
 
+Reg Emitter::value_or(TermId term, double absent, int lanes) {
+  const Reg all = code_->widen(value(term), lanes);
+  const Reg exists = mask();
+  return exists == kNoReg ? all
+                          : code_->apply(ScalarOp::Select, {exists, all, code_->constant(absent, code_->type(all))});
+}
+
 void Emitter::bind(TermId term, Reg value) { values_[term] = value; }
 
 Expr Emitter::locate(const Expr& expr) {
@@ -105,7 +112,12 @@ Reg Emitter::compute(const Term& term) {
   const auto active = [&] { return code_->both(mask(term.axes), term.guard == kNoTerm ? kNoReg : value(term.guard)); };
   return std::visit(Overloaded{
                         [&](const term::Constant& constant) { return code_->constant(constant.value, {term.dtype}); },
-                        [&](const term::Index& index) { return code_->data(locate(index.value)); },
+                        [&](const term::Index& index) {
+                          const Expr value = locate(index.value);
+                          return index.value.kind() == Expr::Kind::Variable && index.value.role() == Role::Axis
+                                     ? code_->index_as_data(value)
+                                     : code_->data(value);
+                        },
                         [&](const term::Bits& bits) { return from_bits(*code_, code_->data(bits.value), term.dtype); },
                         [&](const term::NonNegative& test) {
                           const Reg holds = code_->less(-1, locate(test.value));
@@ -134,6 +146,7 @@ Reg Emitter::compute(const Term& term) {
 }
 
 void Emitter::check(Reg holds, Reg mask, Fault fault, std::vector<Reg> details) {
+  if (holds == code_->constant(int64_t{1}, code_->type(holds))) return;
   if (mask != kNoReg) holds = code_->apply(ScalarOp::Or, {holds, code_->apply(ScalarOp::Not, {mask})});
   details.insert(details.begin(), holds);
   code_->append({ins::Check{fault}, {}, std::move(details)});

@@ -40,6 +40,8 @@ class Emitter {
 
   /// Computes a term and whatever it needs. A Reduce or a Scan must have been bound.
   Reg value(TermId term);
+  /// The same in so many lanes, with `absent` at the points that are masked.
+  Reg value_or(TermId term, double absent, int lanes);
   /// Supplies a term: a finished reduction, or a value that was kept from an earlier pass.
   void bind(TermId term, Reg value);
 

@@ -15,13 +15,12 @@ std::optional<Expr> lane_in(const Expr& value) {
   return *std::ranges::find(all, Role::Lane, &Expr::role);
 }
 
-bool fits_32_bits(const Expr& value) {
-  constexpr int64_t kLimit = int64_t{1} << 30;
-  return value.range().min > -kLimit && value.range().max < kLimit &&
-         std::ranges::all_of(value.operands(), fits_32_bits);
-}
-
 }  // namespace
+
+bool CodeBuilder::is_small(const Expr& value) {
+  constexpr int64_t kLimit = int64_t{1} << 30;
+  return value.range().min > -kLimit && value.range().max < kLimit && std::ranges::all_of(value.operands(), is_small);
+}
 
 Expr CodeBuilder::name(Reg reg, const Expr& extent) {
   return Expr::variable(Role::Register, cast(reg, index_dtype()), extent);
@@ -67,7 +66,7 @@ Reg CodeBuilder::fold(ScalarOp op, std::span<const Expr> operands, DType dtype) 
 Reg CodeBuilder::compute(const Expr& value, DType dtype) {
   if (const auto fixed = value.constant()) return constant(*fixed, {dtype});
   const bool is_register = value.kind() == Expr::Kind::Variable && value.role() != Role::Size;
-  if (dtype != index_dtype() && (is_register || fits_32_bits(value))) {
+  if (dtype != index_dtype() && (is_register || is_small(value))) {
     return cast(index(value), dtype);
   }
   const auto key = std::pair(value, dtype);

@@ -54,6 +54,19 @@ bool belong_together(const Body& body, const Parts& parts) {
   });
 }
 
+std::vector<TermId> powers_in(const Body& body) {
+  std::vector<TermId> powers;
+  for (TermId id = 0; id < std::ssize(body.terms); ++id) {
+    const Term& term = body.terms[id];
+    if (!term.applies(ScalarOp::Exp) || term.dtype != DType::Float32 || term.stage == 0 ||
+        (term.axes & body.key_axes()) == 0)
+      continue;
+    const Term& power = body.terms[term.operands[0]];
+    if (power.applies(ScalarOp::Sub) && body.terms[power.operands[1]].stage == 0) powers.push_back(id);
+  }
+  return powers;
+}
+
 struct KeptAxes {
   AxisSet outer = 0;
   AxisSet queries = 0;
@@ -104,6 +117,7 @@ std::optional<Attention> find_attention(const Body& body) {
     const bool has_features = !parts.of_values.empty() && (axes.features & ~body.stores[id].axes) == 0;
     (has_features ? found.of_features : found.of_queries).push_back(id);
   }
+  if (found.score == kNoTerm) found.powers = powers_in(body);
   Body masked = body;
   found.mask = find_mask(masked, found.score, parts.scores, axes.queries, axes.features);
 

@@ -22,6 +22,8 @@ struct Attention {
   TermId score = kNoTerm;
   bool zeroes_masked_rows = false;
   std::vector<TermId> statistics = {};
+  /// The exponentials of shifted scores that plain weights are made from.
+  std::vector<TermId> powers = {};
   Mask mask = {};
   /// The stores that lack the features' axes, and the others.
   std::vector<int> of_queries = {};

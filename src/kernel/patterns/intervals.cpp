@@ -30,9 +30,12 @@ class IntervalFinder {
     return known_.at(id);
   }
 
-  Proof prove(TermId condition) && {
+  Proof prove(TermId condition, TermId other) && {
     const TermId holds = apply(Lt, number(0), of(condition).low);
-    return extremes_.empty() ? Proof{} : Proof{holds, std::move(extremes_), is_sharp_};
+    if (extremes_.empty()) return {};
+    const bool is_sharp = is_sharp_;
+    const TermId other_holds = other == kNoTerm ? kNoTerm : apply(Lt, number(0), of(other).low);
+    return {holds, other_holds, std::move(extremes_), is_sharp};
   }
 
  private:
@@ -155,12 +158,13 @@ class IntervalFinder {
 
 }  // namespace
 
-Proof prove_for_block(Body& body, TermId condition, std::span<const TermId> checks, AxisSet rows, AxisSet columns) {
+Proof prove_for_block(Body& body, TermId condition, TermId other, std::span<const TermId> checks, AxisSet rows,
+                      AxisSet columns) {
   IntervalFinder finder(body, rows, columns);
   const auto is_along_both = [&](TermId id) { return finder.is_along_both(id); };
   if (std::ranges::any_of(checks, is_along_both)) return {};
   for (const TermId check : checks) finder.of(check);
-  return std::move(finder).prove(condition);
+  return std::move(finder).prove(condition, other);
 }
 
 }  // namespace fusile

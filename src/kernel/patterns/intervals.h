@@ -12,6 +12,8 @@ namespace fusile {
 struct Proof {
   /// A scalar bool, if there is any hope. It may be false although the condition holds.
   TermId holds = kNoTerm;
+  /// The same for the second condition.
+  TermId other_holds = kNoTerm;
   /// Reduce terms of int64, which a schedule supplies. Each operand varies along the rows or the columns, never both.
   std::vector<TermId> extremes = {};
   /// Whether it follows every step of the condition. It cannot follow a load or a float that varies along both.
@@ -19,6 +21,8 @@ struct Proof {
 };
 
 /// Adds the terms, by interval arithmetic. The extremes also compute the `checks`, which are terms that may fault.
-Proof prove_for_block(Body& body, TermId condition, std::span<const TermId> checks, AxisSet rows, AxisSet columns);
+/// The `other` condition is optional.
+Proof prove_for_block(Body& body, TermId condition, TermId other, std::span<const TermId> checks, AxisSet rows,
+                      AxisSet columns);
 
 }  // namespace fusile

@@ -24,31 +24,53 @@ class MaskFinder {
  public:
   explicit MaskFinder(Body& body) : body_(body) {}
 
-  TermId is_at_most(TermId id, double bound) {
-    const auto [known, is_new] = at_most_.try_emplace({id, bound});
-    if (is_new) known->second = derive_at_most(Term(body_.terms[id]), id, bound);
-    return known->second;
-  }
+  TermId is_at_most(TermId id, double bound) { return once<&MaskFinder::derive_at_most>(at_most_, id, bound); }
 
   /// In the backward, a weight is a multiple of `exp(score - largest)`, with the largest score of the forward.
-  TermId is_zero(TermId id) {
-    const auto [known, is_new] = zero_.try_emplace(id);
-    if (is_new) known->second = derive_zero(Term(body_.terms[id]), id);
-    return known->second;
-  }
+  TermId is_zero(TermId id) { return once<&MaskFinder::derive_zero>(zero_, id); }
 
   TermId both(TermId left, TermId right) {
     return left == kNoTerm || right == kNoTerm ? kNoTerm : logic(And, {left, right});
   }
 
+  /// Those that have been met so far.
+  const std::map<TermId, bool>& conditions() const { return conditions_; }
+
+  TermId chooses_scores() {
+    TermId all = conditions_.empty() ? kNoTerm : truth(true);
+    for (const auto& [condition, value] : conditions_) all = both(all, value ? condition : logic(Not, {condition}));
+    return all;
+  }
+
  private:
+  template <class... Arguments>
+  using Answers = std::map<std::tuple<TermId, Arguments...>, TermId>;
+
+  /// The term is copied, since deriving adds others.
+  template <auto derive, class... Arguments>
+  TermId once(Answers<Arguments...>& answers, TermId id, Arguments... arguments) {
+    const auto [known, is_new] = answers.try_emplace({id, arguments...});
+    if (is_new) known->second = (this->*derive)(Term(body_.terms[id]), id, arguments...);
+    return known->second;
+  }
+
+  TermId choice_at_most(const std::vector<TermId>& operands, double bound) {
+    const std::array are_low{is_at_most(operands[1], bound), is_at_most(operands[2], bound)};
+    const auto is_mask = [&](int side) {
+      const bool outranks = body_.terms[operands[1 + side]].stage < body_.terms[operands[2 - side]].stage;
+      return are_low[side] != kNoTerm && (are_low[1 - side] == kNoTerm || outranks);
+    };
+    if (is_mask(0) || is_mask(1)) conditions_.emplace(operands[0], is_mask(1));
+    return choice(operands[0], are_low[0], are_low[1]);
+  }
+
   TermId derive_at_most(const Term& term, TermId id, double bound) {
     if (!is_float(term.dtype)) return kNoTerm;
     const std::vector<TermId>& operands = term.operands;
-    if (term.applies(Select) && body_.terms[operands[0]].stage == 0)
-      return choice(operands[0], is_at_most(operands[1], bound), is_at_most(operands[2], bound));
-    if (term.stage == 0) return compare(id, 1, bound);
+    if (term.applies(Select) && body_.terms[operands[0]].stage == 0) return choice_at_most(operands, bound);
+    if (term.stage == 0 && !is_widened_choice(term)) return compare(id, 1, bound);
     if (term.applies(Cast) || term.applies(Copy)) return is_at_most(operands[0], bound);
+    if (term.applies(Min)) return is_at_most(operands[1], bound);
     if (term.applies(Add)) {
       const auto masks = [&](int side) {
         const TermId is_low = is_at_most(operands[side], kOverwhelming);
@@ -61,11 +83,7 @@ class MaskFinder {
   }
 
   /// Where `sign` times the term is neither NaN nor huge, given that the product is neither.
-  TermId is_moderate(TermId id, int sign) {
-    const auto [known, is_new] = moderate_.try_emplace({id, sign});
-    if (is_new) known->second = derive_moderate(Term(body_.terms[id]), id, sign);
-    return known->second;
-  }
+  TermId is_moderate(TermId id, int sign) { return once<&MaskFinder::derive_moderate>(moderate_, id, sign); }
 
   TermId derive_moderate(const Term& term, TermId id, int sign) {
     const std::vector<TermId>& operands = term.operands;
@@ -109,11 +127,7 @@ class MaskFinder {
   }
 
   /// Given that the products are, and that nothing overflows. So dropout's factor is known without drawing it.
-  TermId is_finite(TermId id) {
-    const auto [known, is_new] = finite_.try_emplace(id);
-    if (is_new) known->second = derive_finite(Term(body_.terms[id]), id);
-    return known->second;
-  }
+  TermId is_finite(TermId id) { return once<&MaskFinder::derive_finite>(finite_, id); }
 
   TermId derive_finite(const Term& term, TermId id) {
     if (!is_float(term.dtype) || term.as<term::Reduce>() != nullptr) return truth(true);
@@ -124,6 +138,12 @@ class MaskFinder {
       return all;
     }
     return term.stage == 0 ? both(compare(id, 1, kModerate), compare(id, -1, kModerate)) : kNoTerm;
+  }
+
+  bool is_widened_choice(const Term& term) const {
+    if (!term.applies(Cast)) return false;
+    const Term& narrow = body_.terms[term.operands[0]];
+    return narrow.applies(Select) && is_half(narrow.dtype) && !is_half(term.dtype);
   }
 
   /// Whether it multiplies or divides by a positive number that is not extreme.
@@ -161,11 +181,34 @@ class MaskFinder {
   TermId truth(bool value) { return body_.add({term::Constant{int64_t{value}}, DType::Bool}); }
 
   Body& body_;
-  std::map<std::pair<TermId, double>, TermId> at_most_;
-  std::map<std::pair<TermId, int>, TermId> moderate_;
-  std::map<TermId, TermId> zero_;
-  std::map<TermId, TermId> finite_;
+  Answers<double> at_most_;
+  Answers<int> moderate_;
+  Answers<> zero_;
+  Answers<> finite_;
+  std::map<TermId, bool> conditions_;
 };
+
+/// `select(c, 0, -65504) == -65504` is `not c`, which a proof can follow.
+void fold_tests_of_choices(Body& body) {
+  const auto unwidened = [&](TermId id) -> const Term& {
+    const Term& term = body.terms[id];
+    const bool widens =
+        term.applies(Cast) && term.dtype == DType::Float32 && is_half(body.terms[term.operands[0]].dtype);
+    return widens ? body.terms[term.operands[0]] : term;
+  };
+  for (Term& term : body.terms) {
+    if (!term.applies(Eq) || !unwidened(term.operands[0]).applies(Select)) continue;
+    const std::vector<TermId> choice = unwidened(term.operands[0]).operands;
+    const auto* wanted = unwidened(term.operands[1]).as<term::Constant>();
+    const auto* first = body.terms[choice[1]].as<term::Constant>();
+    const auto* second = body.terms[choice[2]].as<term::Constant>();
+    if (wanted == nullptr || first == nullptr || second == nullptr) continue;
+    const bool is_first = first->value == wanted->value;
+    if (is_first == (second->value == wanted->value)) continue;
+    term.op = term::Apply{is_first ? Copy : Not};
+    term.operands = {choice[0]};
+  }
+}
 
 /// The terms along the keys that may fault.
 std::vector<TermId> checks_in(const Body& body) {
@@ -190,14 +233,16 @@ Mask find_mask(Body& body, TermId score, std::span<const TermId> weights, AxisSe
   };
   if (std::ranges::any_of(checks, needs_more)) return {};
 
+  fold_tests_of_choices(body);
   MaskFinder finder(body);
   TermId holds = score != kNoTerm ? finder.is_at_most(score, Mask::kMasked) : finder.is_zero(weights[0]);
   for (size_t k = 1; score == kNoTerm && k < weights.size(); ++k)
     holds = finder.both(holds, finder.is_zero(weights[k]));
+  const TermId chooses_scores = finder.chooses_scores();
   find_depths(body);
   if (holds == kNoTerm) return {};
 
-  Mask mask{holds, prove_for_block(body, holds, checks, queries, body.key_axes())};
+  Mask mask{holds, finder.conditions(), prove_for_block(body, holds, chooses_scores, checks, queries, body.key_axes())};
   checks.insert(checks.begin(), holds);
   if (checks.size() > 1) mask.holds = body.add({term::Apply{Copy}, DType::Bool, std::move(checks)});
   find_depths(body);

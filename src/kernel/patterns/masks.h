@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "kernel/patterns/intervals.h"
 
 namespace fusile {
@@ -14,7 +16,9 @@ struct Mask {
   /// A bool that needs no product, if there is one. Where it holds, a softmax's score is at most kMasked, and a plain
   /// weight is zero, unless a product is NaN or huge.
   TermId holds = kNoTerm;
-  /// That it holds for a whole block of queries and keys.
+  /// The bools that choose between a score and its mask, each with the value that chooses the score.
+  std::map<TermId, bool> conditions = {};
+  /// That it holds for a whole block of queries and keys, and that all the conditions choose the score there.
   Proof for_block = {};
 };
 

@@ -2,42 +2,71 @@
 
 namespace fusile {
 
-void bind_extremes(CodeBuilder& code, const Attention& attention, Emitter& proof, const Edge& edge) {
+namespace {
+
+/// Those of the mask's proof that lie along the edge.
+std::vector<TermId> extremes_along(const Attention& attention, const Edge& edge) {
   const Body& body = attention.body();
+  std::vector<TermId> extremes = attention.mask.for_block.extremes;
+  std::erase_if(extremes, [&](TermId id) {
+    return ((body.terms[body.terms[id].operands[0]].axes & body.key_axes()) != 0) != edge.is_of_keys;
+  });
+  return extremes;
+}
+
+ScalarOp combine_of(const Term& extreme) { return extreme.as<term::Reduce>()->combine; }
+
+}  // namespace
+
+Reg across_threads(CodeBuilder& code, ScalarOp combine, Reg value, int threads) {
+  for (int distance = 1; distance < threads; distance *= 2)
+    value = code.apply(combine, {value, code.append({ins::WarpExchange{distance}, code.type(value), {value}})});
+  return value;
+}
+
+void bind_extremes(CodeBuilder& code, const Attention& attention, Emitter& proof, const Edge& edge) {
+  const std::vector<Term>& terms = attention.body().terms;
   const std::vector<int>& axes = edge.is_of_keys ? attention.keys() : attention.queries();
-  struct Extreme {
-    TermId id;
-    ScalarOp combine;
-    Reg identity;
-    Reg variable;
+  const auto identity = [&](TermId id) {
+    return code.constant(identity_of(combine_of(terms[id]), DType::Int64), {DType::Int64, edge.lanes});
   };
-  std::vector<Extreme> extremes;
-  for (const TermId id : attention.mask.for_block.extremes) {
-    if (((body.terms[body.terms[id].operands[0]].axes & body.key_axes()) != 0) != edge.is_of_keys) continue;
-    const ScalarOp combine = body.terms[id].as<term::Reduce>()->combine;
-    const Reg identity = code.constant(identity_of(combine, DType::Int64), {DType::Int64, edge.lanes});
-    extremes.push_back({id, combine, identity, code.variable(identity)});
-  }
+  std::map<TermId, Reg> variables;
+  for (const TermId id : extremes_along(attention, edge)) variables[id] = code.variable(identity(id));
   const Expr extent = attention.count(axes);
   const auto take = [&](const Expr& step) {
     const Expr positions = edge.first + step * edge.lanes + CodeBuilder::lane(edge.lanes);
     const Reg mask = exact_div(extent, edge.lanes) ? kNoReg : code.less(positions, extent);
     Emitter points = proof.at(axes, positions, mask);
-    for (const auto& [id, combine, identity, variable] : extremes) {
-      Reg value = points.value(body.terms[id].operands[0]);
-      if (mask != kNoReg) value = code.apply(ScalarOp::Select, {mask, value, identity});
-      code.write(variable, code.apply(combine, {code.read(variable), value}));
+    for (const auto& [id, variable] : variables) {
+      Reg value = points.value(terms[id].operands[0]);
+      if (mask != kNoReg) value = code.apply(ScalarOp::Select, {mask, value, identity(id)});
+      code.write(variable, code.apply(combine_of(terms[id]), {code.read(variable), value}));
     }
   };
   const Expr steps = ceil_div(min(edge.most, extent - edge.first), edge.lanes);
-  code.loop(0, extremes.empty() ? 0 : steps, take, 1, edge.most / edge.lanes);
-  for (const Extreme& each : extremes) proof.bind(each.id, code.combine_lanes(each.combine, code.read(each.variable)));
+  code.loop(0, variables.empty() ? 0 : steps, take, 1, edge.most / edge.lanes);
+  for (const auto& [id, variable] : variables)
+    proof.bind(id, code.combine_lanes(combine_of(terms[id]), code.read(variable)));
 }
 
-Number value_or(CodeBuilder& code, Emitter& points, TermId id, double absent, int lanes) {
-  const Number value{&code, code.widen(points.value(id), lanes)};
-  const Reg mask = points.mask();
-  return mask == kNoReg ? value : select({&code, mask}, value, value.like(absent));
+void bind_extremes_together(CodeBuilder& code, const Attention& attention, Emitter& proof, const Edge& edge,
+                            int threads, const Expr& thread) {
+  const std::vector<Term>& terms = attention.body().terms;
+  const std::vector<int>& axes = edge.is_of_keys ? attention.keys() : attention.queries();
+  std::vector<Emitter> steps;
+  for (int64_t first = 0; first < edge.most; first += int64_t{edge.lanes} * threads) {
+    const Expr step = min(first / edge.lanes + thread, edge.most / edge.lanes - 1);
+    steps.push_back(proof.clamped(axes, edge.first + step * edge.lanes + CodeBuilder::lane(edge.lanes), edge.most));
+  }
+  for (const TermId id : extremes_along(attention, edge)) {
+    std::vector<Reg> values;
+    for (Emitter& points : steps) values.push_back(points.value(terms[id].operands[0]));
+    const bool are_narrow = std::ranges::all_of(values, [&](Reg value) { return code.is_narrow(value); });
+    for (Reg& value : values) value = code.cast(value, are_narrow ? DType::Int32 : DType::Int64);
+    const ScalarOp combine = combine_of(terms[id]);
+    const Reg own = code.combine_lanes(combine, code.combine_all(combine, values));
+    proof.bind(id, code.cast(across_threads(code, combine, own, threads), DType::Int64));
+  }
 }
 
 std::optional<Number> bind_statistics(const Attention& attention, Emitter& of_query,

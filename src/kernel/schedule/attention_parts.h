@@ -16,11 +16,14 @@ struct Edge {
   int lanes = 1;
 };
 
+/// Combines the values of so many neighbouring threads, a power of two. A whole warp takes part.
+Reg across_threads(CodeBuilder& code, ScalarOp combine, Reg value, int threads);
+
 /// Supplies those extremes of the mask's proof that lie along the edge.
 void bind_extremes(CodeBuilder& code, const Attention& attention, Emitter& proof, const Edge& edge);
-
-/// A term at some keys, with `absent` for each past the last.
-Number value_or(CodeBuilder& code, Emitter& points, TermId id, double absent, int lanes);
+/// The same without a loop, by so many neighbouring threads of a warp, of which this is one.
+void bind_extremes_together(CodeBuilder& code, const Attention& attention, Emitter& proof, const Edge& edge,
+                            int threads, const Expr& thread);
 
 /// Of one query, once it has seen all keys.
 struct SoftmaxResults {

@@ -15,7 +15,7 @@ namespace fusile {
 
 Schedule encode(auto knobs) {
   Schedule schedule{std::string(knobs.kind)};
-  knobs.each_knob([&](const char* name, auto value) { schedule.knobs[name] = value; });
+  knobs.each_knob([&](const char* name, auto value) { schedule.knobs[name] = static_cast<int64_t>(value); });
   return schedule;
 }
 

@@ -6,31 +6,21 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 import fusile
-from attention import GENERATED, SPELLINGS, causal, distance, heads, random_attention
+from attention import GENERATED, SPELLINGS, assert_about_as_accurate_as_eager, causal, distance, heads, random_attention
 from eager import assert_like_eager, compile_whole
 from fusile._backend import Backend, Debug
 from products import laid_out, schedules_of
 
 
-def assert_about_as_accurate_as_eager(compiled, fn, *arguments):
-    actual, expected = compiled(*arguments), fn(*arguments)
-    exact = fn(*(x.double() if x.is_floating_point() else x for x in arguments))
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    assert torch.equal(actual.isnan(), expected.isnan())
-    ours, theirs = ((x.double() - exact).nan_to_num().norm() for x in (actual, expected))
-    assert ours <= (4 if actual.dtype == torch.float32 else 1.25) * theirs
-
-
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("fn", SPELLINGS.values(), ids=SPELLINGS)
-def test_any_spelling_is_one_kernel(fn):
-    schedules = schedules_of(fn, *heads(), options=GENERATED)
+def test_any_spelling_is_one_kernel(fn, device):
+    schedules = schedules_of(fn, *heads(device=device), options=GENERATED)
     assert schedules.count("attention") == 1 and "matmul" not in schedules
     torch.compiler.reset()
-    assert_like_eager(fn, *heads(), compiled=compile_whole(fn, options=GENERATED))
+    assert_like_eager(fn, *heads(device=device), compiled=compile_whole(fn, options=GENERATED))
 
 
 LOOK_ALIKES = {
@@ -68,33 +58,33 @@ def test_any_schedule_is_about_as_accurate_as_eager(seed, device):
 
 
 @pytest.mark.parametrize("fn", [causal, SPELLINGS["library"], SPELLINGS["library, grouped"]])
-def test_one_kernel_serves_all_sizes(fn):
+def test_one_kernel_serves_all_sizes(fn, device):
     compiled = compile_whole(fn, dynamic=True, options=GENERATED)
-    compiled(*heads(40, 70, 16, count=3))
+    compiled(*heads(40, 70, 16, count=3, device=device))
     with torch.compiler.set_stance("fail_on_recompile"):
-        for sizes in [(2, 2, 2), (300, 5, 16), (33, 700, 24), (64, 64, 80)]:
-            assert_like_eager(fn, *heads(*sizes, count=3), compiled=compiled)
+        for sizes in [(2, 2, 4), (300, 5, 16), (33, 700, 24), (64, 64, 80)]:
+            assert_like_eager(fn, *heads(*sizes, count=3, device=device), compiled=compiled)
 
 
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo().min, -1e4])
-def test_a_query_that_sees_no_key_gets_what_eager_gives(fill):
+def test_a_query_that_sees_no_key_gets_what_eager_gives(fill, device):
     def fn(q, k, v, hidden):
-        added = torch.zeros(hidden.shape).masked_fill(hidden, fill)
+        added = torch.zeros(hidden.shape, device=device).masked_fill(hidden, fill)
         return (q @ k.mT).masked_fill(hidden, fill).softmax(-1) @ v, F.scaled_dot_product_attention(q, k, v, added)
 
     hidden = (torch.arange(600) > 100) | (torch.arange(40)[:, None] == 17)
-    q, k, v = heads(keys=600)
-    assert_like_eager(fn, q.round(), k.round(), v, hidden)
+    q, k, v = heads(keys=600, device=device)
+    assert_like_eager(fn, q.round(), k.round(), v, hidden.to(device))
 
 
 @pytest.mark.parametrize("seed", [None, *range(1, 6)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_what_a_query_sees_of_nans_and_infinities_shows(poison, dtype, seed):
+def test_what_a_query_sees_of_nans_and_infinities_shows(poison, dtype, seed, device):
     def fn(q, k, v):
         return (q @ k.mT).softmax(-1) @ v
 
-    q, k, v = heads(keys=300, dtype=dtype)
+    q, k, v = heads(keys=300, dtype=dtype, device=device)
     q[0, 0, 3, 1] = k[0, 1, 280, 2] = v[1, 0, 5, 7] = poison
     actual = torch.compile(fn, backend=Backend(Debug(seed, "attention")))(q, k, v)
     assert torch.equal(actual.isfinite(), fn(q.double(), k.double(), v.double()).isfinite())
@@ -115,9 +105,10 @@ def test_a_bad_index_under_a_mask_raises():
         compile_whole(fn)(*heads(40, 600), torch.randn(300), torch.arange(600).repeat(2, 2, 40, 1))
 
 
-def test_a_mean_of_huge_values_is_finite():
-    q, k, v = heads()
-    assert_like_eager(causal, q * 0, k, v * 0 + 3e37)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_mean_of_huge_values_is_finite(dtype, device):
+    q, k, v = heads(dtype=dtype, device=device)
+    assert_like_eager(causal, q * 0, k, v * 0 + 2.0**125)
 
 
 def test_a_costly_bias_that_layers_share_is_computed_once():
@@ -136,28 +127,25 @@ def test_verify_checks_the_librarys_attention(caplog):
     assert "cannot check" not in caplog.text
 
 
-def test_masked_keys_are_not_read():
-    q, k, v = heads(keys=1024)
+@pytest.mark.parametrize("shift", [-3e38, -1e9, 200, 1e12])
+def test_scores_far_from_zero_keep_their_weights(shift, device):
+    def fn(q, k, v, bias):
+        return ((q @ k.mT).float() + bias).softmax(-1).to(v.dtype) @ v
+
+    q, k, v = heads(keys=300, dtype=torch.bfloat16, device=device)
+    bias = shift * (torch.arange(40, device=device)[:, None] % 2)
+    torch.testing.assert_close(compile_whole(fn)(q, k, v, bias), fn(q, k, v, bias), atol=2**-6, rtol=2**-7)
+
+
+def test_masked_keys_are_not_read(device):
+    q, k, v = heads(keys=1024, device=device)
     expected = causal(q, k, v)
     k[:, :, 512:] = v[:, :, 512:] = math.nan
     torch.testing.assert_close(compile_whole(causal)(q, k, v), expected)
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_takes_block_masks_captured_tensors_and_groups():
-    document, slopes = torch.arange(200) // 70, torch.rand(4)
-    blocks = create_block_mask(lambda b, h, i, j: (i > j) & (document[i] == document[j]), None, None, 200, 200, "cpu")
-
-    def fn(q, k, v):
-        return flex_attention(q, k, v, lambda x, b, h, i, j: x - slopes[h] * (i - j), blocks, enable_gqa=True)
-
-    factors = heads(200, 200, shared=2)
-    assert "attention" in schedules_of(fn, *factors)
-    assert_like_eager(fn, *factors)
-
-
-def test_nothing_is_stored_for_each_score():
-    q = torch.randn(1, 2, 4096, 16)
+def test_nothing_is_stored_for_each_score(device):
+    q = torch.randn(1, 2, 4096, 16, device=device)
     report = fusile.explain(lambda q: causal(causal(q, q, q), q, q), q)
     assert [kernel.schedule for kernel in report.kernels] == ["attention"] * 2
     assert max(kernel.bytes for kernel in report.kernels) <= 4 * q.nbytes
@@ -169,31 +157,14 @@ def with_statistics(q, k, v, hidden):
 
 
 @pytest.mark.parametrize("seed", [None, 1, 2, 3])
-def test_the_log_sum_exp_and_the_largest_score_come_from_the_same_kernel(seed):
-    q, k, v = heads(keys=300)
-    hidden = (torch.arange(300) > 100) | (torch.arange(40)[:, None] == 17)
+def test_the_log_sum_exp_and_the_largest_score_come_from_the_same_kernel(seed, device):
+    q, k, v = heads(keys=300, device=device)
+    hidden = ((torch.arange(300) > 100) | (torch.arange(40)[:, None] == 17)).to(device)
     assert schedules_of(with_statistics, q, k, v, hidden).count("attention") == 1
     q, k = q.round(), k.round()
     q[0, 0, 3, 1], k[0, 1, 20, 2] = math.nan, math.inf
     compiled = torch.compile(with_statistics, backend=Backend(Debug(seed, "attention")))
     assert_like_eager(with_statistics, q, k, v, hidden, compiled=compiled)
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("autocast", [False, True])
-def test_flex_attention_gives_its_log_sum_exp(autocast):
-    blocks = create_block_mask(lambda b, h, i, j: i > j, None, None, 200, 200, "cpu")
-
-    def fn(q, k, v):
-        with torch.autocast("cpu", enabled=autocast):
-            result, statistics = flex_attention(q, k, v, None, blocks, return_aux=AuxRequest(lse=True))
-        return result, statistics.lse
-
-    q, k, v = heads(200, 200)
-    schedules = schedules_of(fn, q, k, v)
-    assert schedules.count("attention") == 1 and "matmul" not in schedules
-    # With values of one, no rounding of the weights shows.
-    assert_like_eager(fn, q, k, torch.ones_like(v) if autocast else v)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +186,7 @@ POSITION_MASKS = {
     "documents": lambda i, j, data: (data[i] != data[j]) | (j > i),
     "chunks": lambda i, j, data: ~((i // 100 == j // 100) | (j < 4)),
     "prefix": lambda i, j, data: j > torch.maximum(i, data[-1] * 50),
-    "a triangle": lambda i, j, data: torch.ones(len(i), len(j), dtype=torch.bool).tril(-9),
+    "a triangle": lambda i, j, data: torch.ones(len(i), len(j), dtype=torch.bool, device=i.device).tril(-9),
     "a difference that wraps": lambda i, j, data: (i - j).to(torch.int8) < 0,
     "a sum that wraps": lambda i, j, data: (i + (2**63 - 400)) + j < 0,
 }
@@ -223,21 +194,26 @@ POSITION_MASKS = {
 
 @pytest.mark.parametrize("seed", [None, 2])
 @pytest.mark.parametrize("hides", POSITION_MASKS.values(), ids=POSITION_MASKS)
-def test_no_block_that_is_seen_is_proven_hidden(hides, seed):
+def test_no_block_that_is_seen_is_proven_hidden(hides, seed, device):
     def fn(q, k, v, data):
-        position = torch.arange(q.size(-2))
+        position = torch.arange(q.size(-2), device=device)
         return (q @ k.mT / 4).masked_fill(hides(position[:, None], position, data), -math.inf).softmax(-1) @ v
 
     compiled = torch.compile(fn, backend=Backend(Debug(seed, "attention")))
-    assert_like_eager(fn, *heads(700, 700, count=1), torch.arange(700) // 160, compiled=compiled)
+    data = torch.arange(700, device=device) // 160
+    assert_like_eager(fn, *heads(700, 700, count=1, device=device), data, compiled=compiled)
+    if device == "cuda":
+        factors = heads(700, 700, 64, count=32, dtype=torch.bfloat16, device=device)
+        assert_about_as_accurate_as_eager(compiled, fn, *factors, data)
 
 
 @pytest.mark.parametrize("filled", [0, 1, 700, 4000])
-def test_a_few_queries_share_out_their_keys(filled):
+def test_a_few_queries_share_out_their_keys(filled, device):
     def fn(q, k, v, count):
-        return (q @ k.mT).masked_fill(torch.arange(len(k)) >= count, -1e4).softmax(-1) @ v
+        return (q @ k.mT).masked_fill(torch.arange(len(k), device=device) >= count, -1e4).softmax(-1) @ v
 
     factors = torch.randn(3, 32) / 4, torch.randn(4000, 32), torch.randn(4000, 24), torch.tensor(filled)
+    factors = [x.to(device) for x in factors]
     assert schedules_of(fn, *factors) == ["attention"]
     assert_like_eager(fn, *factors)
 

@@ -8,39 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from attention import GENERATED, SPELLINGS, causal, distance, heads, random_attention
+from attention import (
+    GENERATED,
+    SPELLINGS,
+    Recorder,
+    assert_gradients_are_about_as_accurate_as_eager,
+    causal,
+    distance,
+    heads,
+    peak_bytes,
+    random_attention,
+    with_gradients,
+)
 from eager import compile_whole
 from fusile._backend import Backend, Debug
 from products import laid_out
 
 TRAINABLE = {name: fn for name, fn in SPELLINGS.items() if name != "flex"}
-
-
-def with_gradients(run, *arguments, dtype=None):
-    inputs = [x.detach().to(dtype or x.dtype).requires_grad_() if x.is_floating_point() else x for x in arguments]
-    torch.manual_seed(0)
-    result = run(*inputs)
-    gradient = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(result)
-    return result, *torch.autograd.grad(result, [x for x in inputs if x.requires_grad], gradient)
-
-
-def assert_gradients_are_about_as_accurate_as_eager(compiled, fn, *arguments):
-    results = with_gradients(compiled, *arguments), with_gradients(fn, *arguments)
-    for actual, expected, exact in zip(*results, with_gradients(fn, *arguments, dtype=torch.float64), strict=True):
-        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        assert torch.equal(actual.isnan(), expected.isnan())
-        ours, theirs = ((x.double() - exact).nan_to_num().norm() for x in (actual, expected))
-        assert ours <= (4 if actual.dtype == torch.float32 else 1.5) * theirs
-
-
-class Recorder(Backend):
-    def __init__(self):
-        super().__init__()
-        self.steps = []
-
-    def _adopt(self, module, function, seconds):
-        self.steps += [step.get("schedule") or step["ops"][0] for step in function.steps if step["ops"]]
-        return function
 
 
 def assert_products_are_all_attention(fn, count):
@@ -51,8 +35,8 @@ def assert_products_are_all_attention(fn, count):
 
 
 @pytest.mark.parametrize("fn", TRAINABLE.values(), ids=TRAINABLE)
-def test_any_spelling_has_eagers_gradients(fn):
-    assert_gradients_are_about_as_accurate_as_eager(compile_whole(fn, options=GENERATED), fn, *heads())
+def test_any_spelling_has_eagers_gradients(fn, device):
+    assert_gradients_are_about_as_accurate_as_eager(compile_whole(fn, options=GENERATED), fn, *heads(device=device))
 
 
 @pytest.mark.parametrize("name", ["causal", "einsum", "capped", "repeated heads", "library", "library, grouped"])
@@ -78,22 +62,22 @@ def test_any_schedule_has_gradients_about_as_accurate_as_eagers(seed, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.bfloat16).min])
 @pytest.mark.parametrize("spelled", [False, True])
-def test_a_query_that_sees_no_key_has_eagers_gradients(spelled, fill, dtype):
+def test_a_query_that_sees_no_key_has_eagers_gradients(spelled, fill, dtype, device):
     def fn(q, k, v, hidden):
-        added = torch.zeros(hidden.shape, dtype=q.dtype).masked_fill(hidden, fill)
+        added = torch.zeros(hidden.shape, dtype=q.dtype, device=device).masked_fill(hidden, fill)
         return (q @ k.mT / 4 + added).softmax(-1) @ v if spelled else F.scaled_dot_product_attention(q, k, v, added)
 
     hidden = (torch.arange(300) > 100) | (torch.arange(40)[:, None] == 17)
     assert_gradients_are_about_as_accurate_as_eager(
-        compile_whole(fn, options=GENERATED), fn, *heads(keys=300, dtype=dtype), hidden
+        compile_whole(fn, options=GENERATED), fn, *heads(keys=300, dtype=dtype, device=device), hidden.to(device)
     )
 
 
-def test_captured_tensors_get_their_gradients():
+def test_captured_tensors_get_their_gradients(device):
     def fn(q, k, v, temperature, table):
         return ((q @ k.mT) * temperature + table[distance(q, k).clamp(-8, 7)]).softmax(-1) @ v
 
-    arguments = *heads(), torch.rand(2, 1, 1), torch.randn(16)
+    arguments = [x.to(device) for x in (*heads(), torch.rand(2, 1, 1), torch.randn(16))]
     torch.testing.assert_close(
         with_gradients(compile_whole(fn, options=GENERATED), *arguments),
         with_gradients(fn, *arguments),
@@ -192,15 +176,10 @@ LONG = {
 
 
 @pytest.mark.parametrize("fn", LONG.values(), ids=LONG)
-def test_memory_is_linear_in_the_length(fn):
-    factors = [torch.randn(1, 1, 32768, 16, requires_grad=True) for _ in range(3)]
+def test_memory_is_linear_in_the_length(fn, device):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    factors = [torch.randn(1, 1, 32768, 16, dtype=dtype, device=device, requires_grad=True) for _ in range(3)]
     compiled = compile_whole(fn)
-    with_gradients(compiled, *factors)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        with_gradients(compiled, *factors)
-    events = sorted(
-        (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-    )
-    peak = torch.tensor([event.nbytes() for event in events]).cumsum(0).max()
+    peak = peak_bytes(lambda: with_gradients(compiled, *factors), device)
     # Three inputs and a result, and a gradient for each.
     assert factors[0].nbytes < peak <= 2 * 8 * factors[0].nbytes

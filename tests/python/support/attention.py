@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
+from fusile._backend import Backend
+
 GENERATED = {"matmul": "generated"}
 
 
-def heads(queries=40, keys=70, depth=16, features=None, *, count=2, shared=1, dtype=torch.float32):
+def heads(queries=40, keys=70, depth=16, features=None, *, count=2, shared=1, dtype=torch.float32, device="cpu"):
     shapes = [(count * shared, queries, depth), (count, keys, depth), (count, keys, features or depth)]
-    return [torch.randn(2, *shape).to(dtype) for shape in shapes]
+    return [torch.randn(2, *shape).to(device, dtype) for shape in shapes]
 
 
 def distance(q, k):
@@ -80,3 +82,49 @@ def random_attention(dice):
         return hide(modify(q @ k.mT * scale, distance(q, k)), mask(distance(q, k), data)).softmax(-1) @ v
 
     return fn
+
+
+def assert_about_as_accurate_as_eager(compiled, fn, *arguments):
+    actual, expected = compiled(*arguments), fn(*arguments)
+    exact = fn(*(x.double() if x.is_floating_point() else x for x in arguments))
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    assert torch.equal(actual.isnan(), expected.isnan())
+    ours, theirs = ((x.double() - exact).nan_to_num().norm() for x in (actual, expected))
+    assert ours <= (4 if actual.dtype == torch.float32 else 1.25) * theirs
+
+
+def with_gradients(run, *arguments, dtype=None):
+    inputs = [x.detach().to(dtype or x.dtype).requires_grad_() if x.is_floating_point() else x for x in arguments]
+    torch.manual_seed(0)
+    result = run(*inputs)
+    gradient = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(result)
+    return result, *torch.autograd.grad(result, [x for x in inputs if x.requires_grad], gradient)
+
+
+def assert_gradients_are_about_as_accurate_as_eager(compiled, fn, *arguments):
+    results = with_gradients(compiled, *arguments), with_gradients(fn, *arguments)
+    for actual, expected, exact in zip(*results, with_gradients(fn, *arguments, dtype=torch.float64), strict=True):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        assert torch.equal(actual.isnan(), expected.isnan())
+        ours, theirs = ((x.double() - exact).nan_to_num().norm() for x in (actual, expected))
+        assert ours <= (4 if actual.dtype == torch.float32 else 1.5) * theirs
+
+
+class Recorder(Backend):
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def _adopt(self, module, function, seconds):
+        self.steps += [step.get("schedule") or step["ops"][0] for step in function.steps if step["ops"]]
+        return function
+
+
+def peak_bytes(call, device):
+    """Of its second call."""
+    call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        call()
+    events = profile.profiler.kineto_results.events()
+    events = [each for each in events if each.name() == "[memory]" and each.device_type().name == device.upper()]
+    return torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]).cumsum(0).max()

@@ -72,7 +72,7 @@ __device__ inline float widen_float16(unsigned short bits) {
 
 constexpr const char* kDynamicShared = R"(#ifdef __CUDA_ARCH__
 __device__ inline unsigned char* dynamic_shared() {
-  extern __shared__ __align__(16) unsigned char supplied[];
+  extern __shared__ __align__(1024) unsigned char supplied[];
   return supplied;
 }
 #endif
@@ -121,18 +121,13 @@ __device__ inline void await_launch() { asm volatile("griddepcontrol.launch_depe
 #endif
 )";
 
-std::string mma_helper(DType dtype) {
-  return text("#ifdef __CUDA_ARCH__\n__device__ inline void mma_", dtype,
-              "(float& c0, float& c1, float& c2, float& c3,\n"
-              "    unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {\n"
-              "  asm volatile(\"mma.sync.aligned.m16n8k16.row.col.f32.",
-              dtype, '.', dtype,
-              R"(.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+constexpr const char* kQuickExp2 = R"(#ifdef __CUDA_ARCH__
+__device__ inline float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 #endif
-)");
-}
+)";
 
 /// `min_or_nan` or `max_or_nan`, which is one instruction for float32 since Ampere.
 std::string extremum_helper(std::string_view name, char comparison) {
@@ -368,9 +363,9 @@ std::string Dialect::await_launch() {
   return "await_launch();";
 }
 
-std::string Dialect::mma(DType dtype, std::span<const std::string> arguments) {
-  need(mma_helper(dtype));
-  return text("mma_", dtype, '(', join(arguments), ");");
+std::string Dialect::quick_exp2(const std::string& x) {
+  need(kQuickExp2);
+  return text("quick_exp2(", x, ')');
 }
 
 std::string Dialect::fail(const std::string& message) {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "graph/scalar.h"
+#include "kernel/code/code.h"
 
 // Scalars and their operations in CUDA C++. A 16-bit float is held as its bits.
 namespace fusile::gpu {
@@ -13,6 +13,15 @@ std::string register_type(DType dtype);
 /// The same, but a bool is a byte.
 std::string memory_type(DType dtype);
 std::string literal(Scalar value, DType dtype);
+
+struct GroupOperands {
+  std::string sums;
+  int columns;
+  bool adds;
+  std::string left;
+  int steps;
+  std::string matrix;  ///< its address
+};
 
 /// Spells operations, and collects the helpers that they need. NVRTC gets no header, since its time is dear.
 class Dialect {
@@ -25,13 +34,21 @@ class Dialect {
   std::string fma_pair(const std::string& a, const std::string& b, const std::string& c, DType dtype);
   /// A type that is loaded and stored in one access, with members `at[0]` to `at[count - 1]`.
   std::string pack_type(const std::string& element, int count);
-  /// An `unsigned char*` to the shared memory that the launch supplies, aligned for the widest access.
+  /// An `unsigned char*` to the shared memory that the launch supplies, aligned for any buffer.
   std::string dynamic_shared();
   /// A statement that combines `value` into the lvalue `element`, which other threads may be updating too.
   std::string combine_atomically(ScalarOp op, const std::string& element, const std::string& value, DType dtype);
-  /// Statements for the instructions of those names. `mma` takes four float lvalues, and then PTX's A and B as words.
+  /// The instructions of those names.
   std::string await_launch();
+  std::string quick_exp2(const std::string& x);
+  /// The same, in matrices.cpp. `mma` takes four float lvalues, and then PTX's A and B as words. Elsewhere those are
+  /// arrays.
   std::string mma(DType dtype, std::span<const std::string> arguments);
+  std::string load_matrices(const std::string& words, const std::string& address, bool transposes);
+  std::vector<std::string> group_mma(const ins::GroupMma& how, DType dtype, const GroupOperands& operands);
+  std::string await_mma(const std::string& sums);
+  std::string start_copy(const std::string& to, const std::string& from, const std::string& mask);
+  std::string await_copies(int pending);
   /// A statement that stops the kernel with a device-side assertion.
   std::string fail(const std::string& message);
 

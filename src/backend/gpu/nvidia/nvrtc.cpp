@@ -92,7 +92,9 @@ int compiled_architecture(int architecture) {
 std::string compile_module(const std::string& source, int architecture) {
   const int known = compiled_architecture(architecture);
   const bool gives_ptx = known != architecture;
-  const std::string target = text("--gpu-architecture=", gives_ptx ? "compute_" : "sm_", known);
+  const bool needs_hopper = source.find("wgmma.") != std::string::npos;
+  const std::string target =
+      text("--gpu-architecture=", gives_ptx ? "compute_" : "sm_", known, needs_hopper ? "a" : "");
   // Division and square root are IEEE by default, and subnormals are kept.
   std::vector<const char*> options{target.c_str(), "--std=c++17", "--fmad=false", "--disable-warnings"};
   // This skips declaring textures and the device runtime, which is much of a small kernel's time.

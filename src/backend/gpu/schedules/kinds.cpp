@@ -82,18 +82,6 @@ void vary_gemv(const Bundle& /*kernel*/, const Schedule& schedule, const GpuInfo
   neighbours.scale("lanes", 2, 2, kWidestAccess);
 }
 
-void vary_attention(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu, Neighbours& neighbours) {
-  Neighbours near(schedule);
-  near.scale("warps", 2, 2, 8);
-  near.scale("tiles", 2, 1, 2);
-  near.scale("keys", 2, 32, 128);
-  if (decode<FlashAttention>(schedule).parts > 1) near.scale("parts", 2, 1, 64);
-  const Attention attention = find_attention(kernel.body()).value();
-  for (const Schedule& other : std::move(near).finish()) {
-    if (fits(attention, decode<FlashAttention>(other), gpu)) neighbours.add(other);
-  }
-}
-
 void vary_scan(const Bundle& /*kernel*/, const Schedule& /*schedule*/, const GpuInfo& /*gpu*/, Neighbours& neighbours) {
   neighbours.scale("unroll", 2, 1, 8);
 }

@@ -119,7 +119,8 @@ std::shared_ptr<const LibraryCall> fastest_call(const aten::Operator& op, std::s
   const auto& [prepare, argument_count] = found->second;
   const Device device = op.results.front().device;
   const auto suits = [&](const aten::Argument& argument) { return suits_a_shim(argument, device); };
-  if (op.arguments.size() != argument_count || !std::ranges::all_of(op.arguments, suits)) return general;
+  const bool exists = (device.kind == Device::Kind::Cpu) == (prepare == cpu_attention);
+  if (!exists || op.arguments.size() != argument_count || !std::ranges::all_of(op.arguments, suits)) return general;
   const std::string stem = op.name.substr(0, op.name.find('.'));
   return std::make_shared<ShimCall>(prepare(Shim(stem, device), op.arguments), "aten::" + stem, std::move(general));
 }

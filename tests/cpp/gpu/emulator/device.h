@@ -60,6 +60,7 @@ static float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); 
 static long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 static double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 
+static int __popc(unsigned x) { return __builtin_popcount(x); }
 static unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
   const unsigned long long bytes = low | static_cast<unsigned long long>(high) << 32;
   unsigned result = 0;
@@ -67,8 +68,9 @@ static unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
   return result;
 }
 
-// The generated source has these two only as PTX.
+// The generated source has these only as PTX.
 static float rough_exp(float x) { return exp2f(x * 1.44269504F); }
+static float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 static float rough_sigmoid(float x) { return 1 / (1 + rough_exp(-x)); }
 static float widen_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 static unsigned round_float16(float low, float high) {
@@ -145,42 +147,7 @@ struct Shuffle : std::suspend_always {
 // Kernels run one at a time.
 static void await_launch() {}
 
-/// What each thread brings to `mma.sync`. A thread may be one product ahead of others that have yet to read its words.
-static struct {
-  unsigned count;
-  unsigned words[2][6];
-} fragments[1024];
-
-template <class... Words>
-static void offer_fragments(Words... given) {
-  auto& [count, words] = fragments[current->number];
-  unsigned* word = words[++count % 2];
-  ((*word++ = given), ...);
-}
-
-/// With the layouts of m16n8k16, as the PTX manual gives them.
-static void multiply_fragments(bool is_brain, float& c0, float& c1, float& c2, float& c3) {
-  const unsigned lane = current->number % 32, first = current->number - lane,
-                 turn = fragments[current->number].count % 2;
-  const auto element = [&](unsigned group, unsigned word, unsigned k) {
-    const unsigned short bits = fragments[first + 4 * group + k % 8 / 2].words[turn][word] >> k % 2 * 16;
-    return is_brain ? __uint_as_float(unsigned{bits} << 16) : widen_float16(bits);
-  };
-  float* sums[] = {&c0, &c1, &c2, &c3};
-  for (unsigned i = 0; i < 4; ++i) {
-    double sum = *sums[i];
-    for (unsigned k = 0; k < 16; ++k)
-      sum += double{element(lane / 4, i / 2 + k / 8 * 2, k)} * element(lane % 4 * 2 + i % 2, 4 + k / 8, k);
-    *sums[i] = sum;
-  }
-}
-
-#define MMA(is_brain, c0, c1, c2, c3, ...) \
-  offer_fragments(__VA_ARGS__);            \
-  __shfl_xor_sync(0, 0, 1);                \
-  multiply_fragments(is_brain, c0, c1, c2, c3)
-#define mma_bf16(...) MMA(true, __VA_ARGS__)
-#define mma_f16(...) MMA(false, __VA_ARGS__)
+#include "matrices.h"
 
 template <class... Parameters>
 void start(void (*kernel)(Parameters...), EmulatedThread* thread, void** arguments) {

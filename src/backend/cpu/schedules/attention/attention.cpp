@@ -204,15 +204,14 @@ class AttentionTask {
         Emitter points = points_at(at);
         for (size_t k = 0; k < weights_.size(); ++k) {
           const Gemm::Factor& weight = attention_.of_values[k].factor(0);
-          code_.store(
-              weights_[k], weights + at,
-              value_or(code_, points, atom.elements() == 1 ? weight.value : weight.narrow, 0, blocks_.lanes()).reg);
+          code_.store(weights_[k], weights + at,
+                      points.value_or(atom.elements() == 1 ? weight.value : weight.narrow, 0, blocks_.lanes()));
         }
       });
     }
     const auto score_at = [&](const Expr& at) {
       Emitter points = points_at(at);
-      return value_or(code_, points, attention_.score, -kInfinity, blocks_.lanes());
+      return Number{&code_, points.value_or(attention_.score, -kInfinity, blocks_.lanes())};
     };
     sums_.weigh(query, count, score_at, scores_[0], scores, [&](const Expr& at, Number weight) {
       // Ties go up, and a NaN may be lost, since the total has it too.

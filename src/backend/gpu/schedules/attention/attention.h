@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backend/gpu/gpu_info.h"
 #include "backend/gpu/launch.h"
+#include "backend/gpu/schedules/tiles/warp_product.h"
 #include "kernel/patterns/attention.h"
 #include "kernel/schedule/kinds.h"
 
@@ -10,11 +10,12 @@ namespace fusile::gpu {
 /// Attention with its scores in registers. A block has some queries of one head, a warp has whole tiles of 16 of those,
 /// and all walk the keys together:
 ///
-///     if the mask hides this block of keys from all the queries, go on to the next
-///     stage the keys and the values in shared memory
-///     scores = queries @ keys
-///     weights = exp(score(scores) - the largest so far), and what has been summed is scaled to that
-///     sums += weights @ values
+///     find out which of the next 32 blocks of keys the mask hides from all the queries, and which from none
+///     for each that is not hidden:
+///       start to copy the keys and the values of a later one to shared memory
+///       scores = queries @ keys
+///       weights = exp(score(scores) - the largest so far), and what has been summed is scaled to that
+///       sums += weights @ values
 ///
 /// The rest is as on the CPU: plain weights, starting again for a query that sees no key, and parts.
 struct FlashAttention {
@@ -26,8 +27,11 @@ struct FlashAttention {
   int keys;
   int depth;
   int features;
+  int stages;  ///< how many blocks of keys are in shared memory or on their way: two or more
   int parts;
-  bool mma;  ///< where the dtypes allow it
+  Atom atom;                 ///< where the dtypes allow it
+  int resident = 0;          ///< so many blocks must fit the registers of a multiprocessor
+  bool has_cluster = false;  ///< the parts are one, so the first can combine them in the same launch
 
   void each_knob(auto visit) {
     visit("warps", warps);
@@ -35,15 +39,22 @@ struct FlashAttention {
     visit("keys", keys);
     visit("depth", depth);
     visit("features", features);
+    visit("stages", stages);
     visit("parts", parts);
-    visit("mma", mma);
+    visit("atom", atom);
+    visit("resident", resident);
+    visit("cluster", has_cluster);
   }
+
+  int threads() const { return warps * kWarpThreads; }
+  int queries() const { return warps * tiles * kTileRows; }
 };
 
-/// Whether the blocks fit the device's shared memory.
+/// Whether the device can run it.
 bool fits(const Attention& attention, const FlashAttention& how, const GpuInfo& gpu);
 
 Offer choose_attention(const Bundle& kernel, const GpuInfo& gpu);
+void vary_attention(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu, Neighbours& neighbours);
 
 Lowered lower_attention(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu);
 

@@ -1,64 +1,127 @@
 #include <algorithm>
+#include <bit>
+#include <sstream>
 
-#include "backend/gpu/schedules/attention/attention.h"
-#include "backend/gpu/schedules/attention/staged_product.h"
+#include "backend/gpu/schedules/attention/key_pipeline.h"
 
 namespace fusile::gpu {
 namespace {
 
-constexpr int kWarps = 4;
 /// Wider blocks leave a thread too few registers.
-constexpr int64_t kMaxWidth = 128;
-/// `mma.sync` has this shape since Ampere.
-constexpr int kFirstWithMma = 80;
-/// So many blocks on a multiprocessor hide each other's loads.
-constexpr int64_t kResidentBlocks = 4;
-constexpr int64_t kBlocksOfPart = 2;
-/// For the votes and the proofs.
-constexpr int64_t kFlagBytes = 2 * kMaxBlockThreads;
+constexpr int kMaxWidth = 128;
+constexpr int kMaxKeys = 128;
+constexpr int kMaxStages = 4;
+constexpr int kMaxParts = 64;
+constexpr int kMaxRegisters = 255;
+/// For addresses, statistics, and the steps of a score.
+constexpr int kSpareRegisters = 48;
+/// For the votes, and to align the factors.
+constexpr int64_t kSpareBytes = 4096;
 
-int width_for(const Expr& count) {
-  return static_cast<int>(std::clamp<int64_t>(round_up(count.hint(), kUnit), kUnit, kMaxWidth));
+bool is_on_tensor_cores(const Attention& attention, Atom atom) {
+  return is_half(element_of(attention.of_keys[0], atom));
+}
+
+int width_for(const Expr& count, int most) {
+  return static_cast<int>(std::clamp<int64_t>(round_up(count.hint(), kUnit), kUnit, most));
+}
+
+/// A tile of 16 rows has half a register for each float32 column, and a quarter for a 16-bit one.
+int registers_for(const Attention& attention, const FlashAttention& how) {
+  const int of_queries = how.depth / (is_on_tensor_cores(attention, how.atom) ? 4 : 2);
+  const auto sums = static_cast<int>(attention.features.empty() ? 0 : attention.of_values.size());
+  // The gradients of keys and values also hold three statistics of each query.
+  const int statistics = sums == 2 ? 3 * how.keys / 4 : 0;
+  const int of_tile =
+      static_cast<int>(attention.of_keys.size()) * (of_queries + how.keys / 2) + sums * how.features / 2;
+  return how.tiles * of_tile + statistics + kSpareRegisters;
+}
+
+int resident_blocks(const Attention& attention, const FlashAttention& how, const GpuInfo& gpu) {
+  const int64_t by_registers =
+      gpu.registers_per_multiprocessor / (how.threads() * std::min(registers_for(attention, how), kMaxRegisters));
+  return static_cast<int>(std::max<int64_t>(
+      std::min(by_registers, gpu.shared_bytes / (StagingPlan(attention, how).bytes() + kSpareBytes)), 1));
+}
+
+/// Few queries leave multiprocessors idle, unless their keys are shared out.
+void split_keys(FlashAttention& how, int64_t blocks, int64_t keys, const GpuInfo& gpu) {
+  const int64_t most = std::clamp<int64_t>(keys / how.keys, 1, kMaxParts);
+  how.parts =
+      static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(2 * gpu.multiprocessors / blocks, 1, most)));
+  // A second launch takes as long as a few more blocks of keys.
+  constexpr int64_t kShortPart = 8;
+  const bool is_short =
+      keys <= kShortPart * kMaxClusterBlocks * how.keys || blocks * kMaxClusterBlocks >= gpu.multiprocessors;
+  if (gpu.has_clusters && is_short) how.parts = std::min(how.parts, kMaxClusterBlocks);
+  how.has_cluster = gpu.has_clusters && how.parts > 1 && how.parts <= kMaxClusterBlocks;
 }
 
 }  // namespace
 
 bool fits(const Attention& attention, const FlashAttention& how, const GpuInfo& gpu) {
-  int64_t bytes = kFlagBytes;
-  for (const Gemm& gemm : attention.of_keys) bytes += staged_bytes(element_of(gemm, how.mma), how.keys, how.depth);
-  for (const Gemm& gemm : attention.of_values) bytes += staged_bytes(element_of(gemm, how.mma), how.features, how.keys);
-  return bytes <= gpu.shared_bytes;
+  if (how.atom > best_atom(gpu) || (how.atom == Atom::GroupMma && how.warps % kWarpsOfGroup != 0)) return false;
+  if (how.has_cluster && (!gpu.has_clusters || how.parts > kMaxClusterBlocks)) return false;
+  return StagingPlan(attention, how).bytes() + kSpareBytes <= gpu.shared_bytes;
 }
 
 Offer choose_attention(const Bundle& kernel, const GpuInfo& gpu) {
   const Attention attention = find_attention(kernel.body()).value();
-  FlashAttention how{.warps = kWarps,
-                     .tiles = 1,
-                     .keys = kUnit,
-                     .depth = width_for(attention.count(attention.depth())),
-                     .features = width_for(attention.count(attention.features)),
-                     .parts = 1,
-                     .mma = gpu.architecture >= kFirstWithMma};
+  const Atom atom = best_atom(gpu);
+  const bool is_half_width = is_on_tensor_cores(attention, atom);
   const int64_t queries = attention.count(attention.queries()).hint();
   const int64_t keys = attention.count(attention.keys()).hint();
+  FlashAttention how{.warps = kWarpsOfGroup,
+                     .tiles = 1,
+                     .keys = is_half_width && keys > kUnit ? 2 * kUnit : kUnit,
+                     .depth = width_for(attention.count(attention.depth()),
+                                        is_half_width && attention.of_keys.size() == 1 ? 2 * kMaxWidth : kMaxWidth),
+                     .features = width_for(attention.count(attention.features), kMaxWidth),
+                     .stages = 2,
+                     .parts = 1,
+                     .atom = atom};
+  if (registers_for(attention, how) > kMaxRegisters) how.keys = kUnit;
+  if (!is_half_width) how.warps = static_cast<int>(std::clamp<int64_t>(divide_up(queries, kTileRows), 1, how.warps));
+  if (how.warps != kWarpsOfGroup) how.atom = std::min(atom, Atom::Mma);
   const int64_t heads = std::max<int64_t>(attention.count(attention.outer()).hint(), 1);
-  const auto blocks = [&](int tiles) {
-    return heads * std::max<int64_t>(divide_up(queries, kTileRows * tiles * kWarps), 1);
-  };
-  const int64_t wanted = kResidentBlocks * gpu.multiprocessors;
-  if (attention.of_keys.size() == 1 && is_half(element_of(attention.of_keys[0], how.mma))) {
-    how.keys = keys > kUnit ? 2 * kUnit : kUnit;
-    // A second tile halves the loads from shared memory.
-    how.tiles =
-        2 * std::max(how.depth, how.features) <= kMaxWidth && queries > kTileRows * kWarps && blocks(2) >= wanted ? 2
-                                                                                                                  : 1;
+  const int64_t blocks = heads * std::max<int64_t>(divide_up(queries, how.queries()), 1);
+  // Twice the queries halve what is copied, which the second-level cache could not keep up with otherwise.
+  if (is_half_width && queries > how.queries() && blocks >= int64_t{4} * gpu.multiprocessors) {
+    if (atom == Atom::GroupMma && resident_blocks(attention, how, gpu) >= 4) how.warps *= 2;
+    if (atom == Atom::Mma && 2 * registers_for(attention, how) - kSpareRegisters <= kMaxRegisters) how.tiles = 2;
   }
-  if (attention.score != kNoTerm && queries <= kTileRows) {
-    const int64_t most = std::max<int64_t>(keys / (kBlocksOfPart * how.keys), 1);
-    how.parts = static_cast<int>(std::min(divide_up(wanted, blocks(1)), most));
+  if (attention.score != kNoTerm && queries <= how.queries()) split_keys(how, blocks, keys, gpu);
+  while (!fits(attention, how, gpu))
+    (how.keys > kUnit ? how.keys : how.depth > how.features ? how.depth : how.features) -= kUnit;
+  how.resident = resident_blocks(attention, how, gpu);
+  Schedule schedule = encode(how);  // TEMPORARY
+  const char mine = attention.score != kNoTerm        ? 'f'
+                    : attention.features.empty()      ? 'r'
+                    : attention.of_values.size() == 1 ? 'q'
+                                                      : 'k';
+  std::stringstream given(getenv("KNOBS") ? getenv("KNOBS") : "");
+  for (std::string word; std::getline(given, word, ',');)
+    if (word[0] == mine)
+      schedule.knobs.at(word.substr(2, word.find('=') - 2)) = std::stoi(word.substr(word.find('=') + 1));
+  return schedule;
+}
+
+void vary_attention(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu, Neighbours& neighbours) {
+  const Attention attention = find_attention(kernel.body()).value();
+  const auto how = decode<FlashAttention>(schedule);
+  Neighbours near(schedule);
+  near.scale("warps", 2, 2, 8);
+  near.scale("tiles", 2, 1, 2);
+  near.scale("keys", 2, kUnit, kMaxKeys);
+  near.set("stages", how.stages < kMaxStages ? how.stages + 1 : 2);
+  if (how.parts > 1) near.scale("parts", 2, 1, kMaxParts);
+  for (const Schedule& each : std::move(near).finish()) {
+    auto other = decode<FlashAttention>(each);
+    other.has_cluster = gpu.has_clusters && other.parts > 1 && other.parts <= kMaxClusterBlocks;
+    other.resident = resident_blocks(attention, other, gpu);
+    if (fits(attention, other, gpu)) neighbours.add(encode(other));
   }
-  while (!fits(attention, how, gpu)) (how.depth > how.features ? how.depth : how.features) -= kUnit;
-  return encode(how);
+  if (how.resident > 1) neighbours.set("resident", how.resident - 1);
 }
 
 }  // namespace fusile::gpu

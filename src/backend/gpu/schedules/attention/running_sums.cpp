@@ -1,47 +1,56 @@
 #include "backend/gpu/schedules/attention/running_sums.h"
 
 #include <cmath>
+#include <numbers>
+
+#include "backend/gpu/schedules/gemv/layout.h"
 
 namespace fusile::gpu {
+namespace {
 
 using enum ScalarOp;
+
+/// Up to here, a shift can be scaled to base 2 by itself. That rounds it by far less than a weight is rounded.
+constexpr double kMaxScaledShift = 128;
+
+int units_of(const Attention& attention, const FlashAttention& how) {
+  return attention.features.empty() ? 1 : how.features / kUnit;
+}
+
+}  // namespace
 
 RunningSums::RunningSums(CodeBuilder& code, const Attention& attention, const FlashAttention& how)
     : code_(code),
       attention_(attention),
-      weight_dtype_(attention.of_values.empty() ? DType::Float32 : element_of(attention.of_values[0], how.mma)) {
-  const auto variable = [&](int lanes) { return code.variable(code.constant(0.0, {DType::Float32, lanes})); };
-  for (int i = 0; i < 2 * how.tiles; ++i) {
-    Row& row = rows_.emplace_back(Row{variable(1), variable(1), Runs(attention.of_values.size())});
-    for (std::vector<Reg>& units : row.sums) {
-      while (std::ssize(units) < how.features / kUnit) units.push_back(variable(kRun));
-    }
-  }
+      weight_dtype_(attention.of_values.empty() ? DType::Float32 : element_of(attention.of_values[0], how.atom)),
+      is_rough_(is_half(weight_dtype_) || (attention.score == kNoTerm && attention.features.empty() &&
+                                           is_half(element_of(attention.of_keys[0], how.atom)))) {
+  const Reg zero = code.constant(0.0, {DType::Float32});
+  for (int i = 0; i < 2 * how.tiles; ++i) rows_.push_back({code.variable(zero), code.variable(zero)});
+  while (sums_.size() < attention.of_values.size()) sums_.emplace_back(code, 2 * how.tiles, units_of(attention, how));
 }
 
 void RunningSums::clear() const {
   const Reg zero = code_.constant(0.0, {DType::Float32});
-  for (const Row& row : rows_) {
-    code_.write(row.largest, code_.constant(-kInfinity, {DType::Float32}));
-    code_.write(row.total, zero);
-    for (const std::vector<Reg>& units : row.sums) {
-      for (const Reg sum : units) code_.write(sum, zero);
+  for (size_t row = 0; row < rows_.size(); ++row) {
+    code_.write(rows_[row].largest, code_.constant(-kInfinity, {DType::Float32}));
+    code_.write(rows_[row].total, zero);
+    for (const RunVariables& each : sums_) {
+      for (const Reg sum : each.of_row(row)) code_.write(sum, zero);
     }
   }
 }
 
-/// Rounding to 16 bits drops the digits that the precise function adds.
-Number RunningSums::exp(Number x) const { return x.apply(is_half(weight_dtype_) ? ApproxExp : Exp); }
+Number RunningSums::exp2(Number x) const {
+  return {&code_, code_.append({ins::QuickExp2{}, code_.type(x.reg), {x.reg}})};
+}
+Number RunningSums::exp(Number x) const { return is_rough_ ? exp2(x * std::numbers::log2e) : x.apply(Exp); }
 
 /// Float16 has no room for that, and its values cannot overflow a sum.
-double RunningSums::weight_scale() const {
-  return weight_dtype_ == DType::Float16 ? 1 : std::ldexp(1.0, -attention_.halvings());
-}
+int RunningSums::halvings() const { return weight_dtype_ == DType::Float16 ? 0 : attention_.halvings(); }
 
-Number RunningSums::across_quarters(ScalarOp combine, Number x) const {
-  for (const int distance : {1, 2})
-    x = x.apply(combine, Number{&code_, code_.append({ins::WarpExchange{distance}, code_.type(x.reg), {x.reg}})});
-  return x;
+Number RunningSums::across_quarters(ScalarOp combine, Reg x) const {
+  return {&code_, across_threads(code_, combine, code_.combine_lanes(combine, x), kQuarters)};
 }
 
 /// Scales the query's sums to a new largest score, and gives what is to be taken from each score.
@@ -51,32 +60,45 @@ Number RunningSums::shift_to(size_t row, Number largest) const {
   const Number scale = exp(read(own.largest) - shift);
   code_.write(own.largest, largest.reg);
   code_.write(own.total, (read(own.total) * scale).reg);
-  for (const std::vector<Reg>& units : own.sums) {
-    for (const Reg sum : units) code_.write(sum, (read(sum) * scale).reg);
+  for (const RunVariables& each : sums_) {
+    for (const Reg sum : each.of_row(row)) code_.write(sum, (read(sum) * scale).reg);
   }
   return shift;
 }
 
-std::vector<Reg> RunningSums::weigh(size_t row, std::span<const Reg> scores) const {
-  const Number most = across_quarters(Max, {&code_, code_.combine_lanes(Max, code_.combine_all(Max, scores))});
-  const Number shift = shift_to(row, most.apply(Max, read(rows_[row].largest)));
-  std::vector<Reg> weights;
-  for (const Reg score : scores) weights.push_back((exp(Number{&code_, score} - shift) * weight_scale()).reg);
-  const Number more{&code_, code_.combine_lanes(Add, code_.combine_all(Add, weights))};
-  code_.write(rows_[row].total, (read(rows_[row].total) + more).reg);
-  for (Reg& weight : weights) weight = code_.cast(weight, weight_dtype_);
-  return weights;
+void RunningSums::take_off_large_shifts(Runs& scores, std::vector<Number>& shifts) const {
+  const RunVariables shifted(code_, static_cast<int>(scores.size()), static_cast<int>(scores[0].size()));
+  shifted.write(scores);
+  std::vector<Reg> are_large;
+  for (const Number shift : shifts) are_large.push_back((abs(shift) > kMaxScaledShift).reg);
+  const Number is_any_large{&code_, code_.combine_all(Or, are_large)};
+  code_.when(is_any_large.reg, [&] {
+    for (size_t row = 0; row < scores.size(); ++row) {
+      for (const Reg score : shifted.of_row(row)) code_.write(score, (read(score) - shifts[row]).reg);
+    }
+  });
+  scores = shifted.read();
+  for (Number& shift : shifts) shift = select(is_any_large, 0, shift);
 }
 
-void RunningSums::add_product(size_t number, const StagedProduct& product, const Runs& weights) const {
-  Runs sums(rows_.size());
+Runs RunningSums::weigh(Runs scores) const {
+  std::vector<Number> shifts;
   for (size_t row = 0; row < rows_.size(); ++row) {
-    for (const Reg sum : rows_[row].sums[number]) sums[row].push_back(code_.read(sum));
+    const Number most = across_quarters(Max, code_.combine_all(Max, scores[row]));
+    shifts.push_back(shift_to(row, most.apply(Max, read(rows_[row].largest))));
   }
-  sums = product.add_product(std::move(sums), weights);
+  if (is_rough_) take_off_large_shifts(scores, shifts);
   for (size_t row = 0; row < rows_.size(); ++row) {
-    for (size_t unit = 0; unit < sums[row].size(); ++unit) code_.write(rows_[row].sums[number][unit], sums[row][unit]);
+    for (Reg& run : scores[row]) {
+      const Number score{&code_, run};
+      run = is_rough_ ? exp2(fma(score, std::numbers::log2e, fma(shifts[row], -std::numbers::log2e, -halvings()))).reg
+                      : (exp(score - shifts[row]) * std::ldexp(1.0, -halvings())).reg;
+    }
+    const Number more{&code_, code_.combine_lanes(Add, code_.combine_all(Add, scores[row]))};
+    code_.write(rows_[row].total, (read(rows_[row].total) + more).reg);
+    for (Reg& weight : scores[row]) weight = code_.cast(weight, weight_dtype_);
   }
+  return scores;
 }
 
 Reg RunningSums::has_masked_query() const {
@@ -86,15 +108,15 @@ Reg RunningSums::has_masked_query() const {
 }
 
 int RunningSums::saved_runs(const Attention& attention, const FlashAttention& how) {
-  return 1 + static_cast<int>(attention.of_values.size()) * how.features / kUnit;
+  return 1 + static_cast<int>(attention.of_values.size()) * units_of(attention, how);
 }
 
 void RunningSums::save(size_t row, int scratch, const Expr& start, int64_t pitch) const {
   code_.store(scratch, start, code_.read(rows_[row].largest));
   code_.store(scratch, start + 1, code_.read(rows_[row].total));
   Expr offset = start + CodeBuilder::lane(kRun);
-  for (const std::vector<Reg>& units : rows_[row].sums) {
-    for (const Reg sum : units) code_.store(scratch, offset += pitch, code_.read(sum));
+  for (const RunVariables& each : sums_) {
+    for (const Reg sum : each.of_row(row)) code_.store(scratch, offset += pitch, code_.read(sum));
   }
 }
 
@@ -106,14 +128,15 @@ void RunningSums::merge(size_t row, int scratch, const Expr& start, int64_t pitc
   };
   add(rows_[row].total, start + 1);
   Expr offset = start + CodeBuilder::lane(kRun);
-  for (const std::vector<Reg>& units : rows_[row].sums) {
-    for (const Reg sum : units) add(sum, offset += pitch);
+  for (const RunVariables& each : sums_) {
+    for (const Reg sum : each.of_row(row)) add(sum, offset += pitch);
   }
 }
 
 std::optional<SoftmaxResults> RunningSums::finish_softmax(size_t row) const {
   if (attention_.score == kNoTerm) return {};
-  return SoftmaxResults{read(rows_[row].largest), across_quarters(Add, read(rows_[row].total)), weight_scale()};
+  return SoftmaxResults{read(rows_[row].largest), across_quarters(Add, code_.read(rows_[row].total)),
+                        std::ldexp(1.0, -halvings())};
 }
 
 }  // namespace fusile::gpu

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "backend/gpu/schedules/attention/attention.h"
-#include "backend/gpu/schedules/attention/staged_product.h"
 #include "kernel/schedule/attention_parts.h"
 
 namespace fusile::gpu {
@@ -12,11 +11,14 @@ class RunningSums {
   RunningSums(CodeBuilder& code, const Attention& attention, const FlashAttention& how);
 
   void clear() const;
-  /// Takes a query's next scores in, and gives their weights. A whole warp takes part.
-  std::vector<Reg> weigh(size_t row, std::span<const Reg> scores) const;
-  void add_product(size_t number, const StagedProduct& product, const Runs& weights) const;
+  /// Takes the next scores in, and gives their weights. A whole warp takes part.
+  Runs weigh(Runs scores) const;
+  /// By product with values. Without features, a row has one run, whose lanes and quarters are yet to be added up.
+  const std::vector<RunVariables>& sums() const { return sums_; }
   /// Whether a largest score is so low that masked keys count for its query.
   Reg has_masked_query() const;
+  /// Rounding to 16 bits drops the digits that the precise function adds.
+  Number exp(Number x) const;
 
   /// How many runs `save` writes for a row.
   static int saved_runs(const Attention& attention, const FlashAttention& how);
@@ -26,26 +28,27 @@ class RunningSums {
 
   /// Over all of a query's quarters, if there is a softmax. A whole warp takes part.
   std::optional<SoftmaxResults> finish_softmax(size_t row) const;
-  Number sum(size_t product, size_t row, size_t unit) const { return read(rows_[row].sums[product][unit]); }
+  Number across_quarters(ScalarOp combine, Reg x) const;
 
  private:
   Number read(Reg variable) const { return {&code_, code_.read(variable)}; }
-  Number exp(Number x) const;
-  Number across_quarters(ScalarOp combine, Number x) const;
+  Number exp2(Number x) const;
   Number shift_to(size_t row, Number largest) const;
-  double weight_scale() const;
+  void take_off_large_shifts(Runs& scores, std::vector<Number>& shifts) const;
+  int halvings() const;
 
   /// Variables.
   struct Row {
     Reg largest;
     Reg total;  ///< of this quarter's weights
-    Runs sums;  ///< as [product][unit]
   };
 
   CodeBuilder& code_;
   const Attention& attention_;
   DType weight_dtype_;
+  bool is_rough_;
   std::vector<Row> rows_;
+  std::vector<RunVariables> sums_;
 };
 
 }  // namespace fusile::gpu

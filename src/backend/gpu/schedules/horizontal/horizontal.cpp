@@ -57,7 +57,7 @@ Launch function_of(Lowered lowered, const Bundle::Family& family, int threads, i
 Launch lower_untiled(const Bundle::Family& family, const Horizontal& how) {
   const auto& [body, members, assumptions] = family;
   const int lanes = widest_lanes(body, assumptions, memory_order(body), how.lanes);
-  const Pointwise own{how.threads, lanes, unroll_of(body, lanes, how.unroll)};
+  const Pointwise own = made_legal({how.threads, lanes, unroll_of(body, lanes, how.unroll)}, body);
   return function_of(lower(body, assumptions, own), family, how.threads);
 }
 

@@ -1,0 +1,120 @@
+#include "backend/gpu/schedules/attention/query_block.h"
+
+#include <bit>
+
+#include "backend/gpu/schedules/gemv/layout.h"
+#include "kernel/schedule/attention_parts.h"
+
+namespace fusile::gpu {
+namespace {
+
+/// The loads of so many blocks of a mask are under way together.
+constexpr int kBlocksAtOnce = 2;
+
+}  // namespace
+
+QueryBlock::QueryBlock(CodeBuilder& code, const Attention& attention, const FlashAttention& how, const Expr& head,
+                       const Expr& first_query)
+    : code_(code),
+      attention_(attention),
+      how_(how),
+      queries_(attention.count(attention.queries())),
+      keys_(attention.count(attention.keys())),
+      thread_(code.coordinate(ins::Coordinate::Kind::Thread, how.threads())),
+      quarter_(mod(thread_, kQuarters)),
+      first_query_(first_query),
+      outer_(Emitter(attention.body(), code).at(attention.outer(), head)) {
+  for (int row = 0; row < 2 * how.tiles; ++row)
+    rows_.push_back(outer_.clamped(attention.queries(), first_query_ + query_of(row), how.queries()));
+}
+
+Expr QueryBlock::query_of(size_t row, bool is_clamped) const {
+  const Division place = divide(floor_div(thread_, kQuarters), kGroups);
+  const Expr query = place.quotient * how_.tiles * kTileRows + static_cast<int64_t>(row) * kGroups + place.remainder;
+  return is_clamped ? min(query, queries_ - first_query_ - 1) : query;
+}
+
+Reg QueryBlock::exists(size_t row) const {
+  return exact_div(queries_, how_.queries()) ? kNoReg : code_.less(first_query_ + query_of(row), queries_);
+}
+
+Emitter QueryBlock::at_keys(const Emitter& from, const Expr& block, int unit, bool may_end) const {
+  const Expr keys = block * how_.keys + unit * kUnit + quarter_ * kRun + CodeBuilder::lane(kRun);
+  return from.at(attention_.keys(), keys, !may_end || exact_div(keys_, how_.keys) ? kNoReg : code_.less(keys, keys_));
+}
+
+Number QueryBlock::in_any_thread(Number bits) const {
+  const int of_warps = code_.allocate(Code::Buffer::Space::Shared, bits.dtype(), how_.warps);
+  bits.reg = across_threads(code_, ScalarOp::Or, bits.reg, kWarpThreads);
+  code_.append({ins::Barrier{}});
+  code_.store(of_warps, floor_div(thread_, kWarpThreads), bits.reg, code_.less(mod(thread_, kWarpThreads), 1));
+  code_.append({ins::Barrier{}});
+  // Without this thread's own, the compiler can tell that a whole warp takes each branch on the result.
+  bits = bits.like(0);
+  for (int warp = 0; warp < how_.warps; ++warp) bits = bits | Number{&code_, code_.load(of_warps, warp)};
+  return bits;
+}
+
+bool QueryBlock::has_proof() const {
+  return attention_.mask.for_block.holds != kNoTerm && attention_.mask.for_block.is_sharp;
+}
+
+bool QueryBlock::has_plain_blocks() const {
+  if (has_proof() && !attention_.mask.conditions.empty()) return true;
+  return !exact_div(keys_, how_.keys) && !known_at_most(keys_, how_.keys);
+}
+
+Number QueryBlock::bit(Reg is_set, const Expr& position) const {
+  return Number{&code_, is_set}.cast(DType::Int64).apply(ScalarOp::Shl, Number{&code_, code_.data(position)});
+}
+
+Reg QueryBlock::sees_any(const Expr& block) const {
+  std::vector<Reg> seen;
+  for (const Emitter& row : rows_) {
+    for (int unit = 0; unit < how_.keys / kUnit; ++unit) {
+      Emitter points = at_keys(row, block, unit);
+      seen.push_back(
+          code_.widen(code_.both(points.mask(), (~Number{&code_, points.value(attention_.mask.holds)}).reg), kRun));
+    }
+  }
+  return code_.combine_lanes(ScalarOp::Or, code_.combine_all(ScalarOp::Or, seen));
+}
+
+Emitter QueryBlock::proof_for(const Expr& block, int helpers) const {
+  Emitter proof = outer_;
+  const auto bind = [&](bool is_of_keys, const Expr& first, int most) {
+    const int lanes = std::clamp(static_cast<int>(std::bit_floor<unsigned>(most / helpers)), 1, kRun);
+    bind_extremes_together(code_, attention_, proof, {is_of_keys, first, most, lanes}, helpers, mod(thread_, helpers));
+  };
+  bind(false, first_query_, how_.queries());
+  bind(true, block * how_.keys, how_.keys);
+  return proof;
+}
+
+QueryBlock::Survey QueryBlock::survey(const Expr& count, const std::function<Expr(const Expr&)>& block_of) const {
+  const Mask& mask = attention_.mask;
+  const Number one{&code_, code_.constant(int64_t{1}, {DType::Int64})};
+  const Number all = one.apply(ScalarOp::Shl, Number{&code_, code_.data(count)}) - 1;
+  Number bits = all;
+  if (has_proof()) {
+    const auto helpers = static_cast<int>(std::bit_floor<unsigned>(how_.warps));
+    const Expr turn = code_.name(code_.index(min(floor_div(thread_, helpers), count - 1)), kRound);
+    Emitter proof = proof_for(block_of(turn), helpers);
+    const auto fails = [&](TermId holds) { return (~Number{&code_, proof.value(holds)}).reg; };
+    bits = bit(fails(mask.for_block.holds), turn);
+    if (!mask.conditions.empty()) bits = bits | bit(fails(mask.for_block.other_holds), turn + kRound);
+    bits = in_any_thread(bits);
+  } else if (mask.holds != kNoTerm) {
+    const Reg seen = code_.variable(one.like(0).reg);
+    const auto look = [&](const Expr& turn) {
+      code_.write(seen, (bit(sees_any(block_of(turn)), turn) | Number{&code_, code_.read(seen)}).reg);
+    };
+    code_.loop(0, count, look, kBlocksAtOnce, kRound);
+    bits = in_any_thread({&code_, code_.read(seen)});
+  }
+  const Reg ends = exact_div(keys_, how_.keys) ? kNoReg : code_.less(keys_, (block_of(count - 1) + 1) * how_.keys);
+  if (has_plain_blocks() && ends != kNoReg) bits = bits | bit(ends, count - 1 + kRound);
+  return {all.cast(DType::Int32), bits.cast(DType::Int32), (bits >> kRound).cast(DType::Int32)};
+}
+
+}  // namespace fusile::gpu

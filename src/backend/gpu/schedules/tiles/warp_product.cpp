@@ -1,0 +1,206 @@
+#include "backend/gpu/schedules/tiles/warp_product.h"
+
+#include <numeric>
+
+#include "backend/gpu/schedules/gemv/layout.h"
+
+namespace fusile::gpu {
+namespace {
+
+constexpr int kPairs = kRun / 2;
+
+std::vector<int> counting(int count, int first = 0) {
+  std::vector<int> lanes(count);
+  std::iota(lanes.begin(), lanes.end(), first);
+  return lanes;
+}
+
+Reg joined(CodeBuilder& code, const std::vector<Reg>& parts) {
+  return code.shuffle(parts, counting(static_cast<int>(parts.size()) * code.type(parts[0]).lanes));
+}
+
+/// The run of the upper or the lower row, out of the four sums of each of four instructions.
+Reg run_of(CodeBuilder& code, const std::vector<Reg>& sums, int first, size_t row) {
+  std::vector<int> lanes{0, 1, 4, 5, 8, 9, 12, 13};
+  for (int& lane : lanes) lane += first + static_cast<int>(row % 2) * 2;
+  return code.shuffle(sums, lanes);
+}
+
+}  // namespace
+
+Atom best_atom(const GpuInfo& gpu) {
+  return gpu.has_warp_groups() ? Atom::GroupMma : gpu.has_mma() ? Atom::Mma : Atom::Fma;
+}
+
+DType element_of(const Gemm& gemm, Atom atom) {
+  const DType narrow = gemm.narrow_dtype(0);
+  return atom != Atom::Fma && is_half(narrow) && gemm.narrow_dtype(1) == narrow ? narrow : DType::Float32;
+}
+
+TermId factor_of(const Gemm& gemm, int side, Atom atom) {
+  return is_half(element_of(gemm, atom)) ? gemm.factor(side).narrow : gemm.factor(side).value;
+}
+
+RunVariables::RunVariables(CodeBuilder& code, int rows, int units) : code_(code), variables_(rows) {
+  for (std::vector<Reg>& row : variables_) {
+    while (std::ssize(row) < units) row.push_back(code.variable(code.constant(0.0, {DType::Float32, kRun})));
+  }
+}
+
+Runs RunVariables::read() const {
+  Runs values = variables_;
+  for (std::vector<Reg>& row : values) {
+    for (Reg& run : row) run = code_.read(run);
+  }
+  return values;
+}
+
+void RunVariables::write(const Runs& values) const {
+  for (size_t row = 0; row < values.size(); ++row) {
+    for (size_t unit = 0; unit < values[row].size(); ++unit) code_.write(variables_[row][unit], values[row][unit]);
+  }
+}
+
+WarpProduct::WarpProduct(CodeBuilder& code, Atom atom, const Expr& thread, SharedFactor right, bool rows_are_steps)
+    : code_(code),
+      atom_(is_half(right.sizes().element) ? atom : Atom::Fma),
+      thread_(thread),
+      quarter_(mod(thread, kQuarters)),
+      right_(right),
+      rows_are_steps_(rows_are_steps) {}
+
+int WarpProduct::column_units() const {
+  return (rows_are_steps_ ? right_.sizes().columns : right_.sizes().rows) / kUnit;
+}
+
+Reg WarpProduct::left_run(TermId value, const std::function<Emitter(const Expr& steps)>& at) const {
+  const int lanes = atom_ == Atom::Fma ? kRun : 2;
+  std::vector<Reg> parts;
+  for (int first = 0; first < kUnit; first += lanes * kQuarters)
+    parts.push_back(at(first + quarter_ * lanes + CodeBuilder::lane(lanes)).value_or(value, 0, lanes));
+  return joined(code_, parts);
+}
+
+/// The pairs of four quarters are a square, which two rounds of swaps transpose.
+Reg WarpProduct::consecutive(Reg sums) const {
+  if (atom_ == Atom::Fma || !rows_are_steps_) return sums;
+  std::vector<Reg> pairs;
+  for (int pair = 0; pair < kPairs; ++pair) pairs.push_back(code_.shuffle({sums}, counting(2, 2 * pair)));
+  for (const int distance : {1, 2}) {
+    const Reg is_second = code_.less(0, mod(floor_div(quarter_, distance), 2));
+    const auto choose = [&](Reg if_second, Reg if_first) {
+      return code_.apply(ScalarOp::Select, {is_second, if_second, if_first});
+    };
+    for (const int low : {0, 3 - distance}) {
+      Reg& first = pairs[low];
+      Reg& second = pairs[low + distance];
+      const Reg theirs = code_.append({ins::WarpExchange{distance}, code_.type(first), {choose(first, second)}});
+      first = choose(theirs, first);
+      second = choose(second, theirs);
+    }
+  }
+  return joined(code_, pairs);
+}
+
+/// So many lanes of a run of a tile's upper row, and then of its lower one.
+Reg WarpProduct::of_both_rows(const Runs& runs, size_t tile, int unit, int first, int lanes) const {
+  const auto part = [&](size_t row) { return code_.shuffle({runs[row][unit]}, counting(lanes, first)); };
+  return joined(code_, {part(2 * tile), part(2 * tile + 1)});
+}
+
+std::function<Runs()> WarpProduct::start(const Runs& left, const Expr& slot, Runs sums) const {
+  if (atom_ == Atom::GroupMma) return start_group(left, slot, sums);
+  if (sums.empty()) sums.assign(left.size(), std::vector(column_units(), code_.constant(0.0, {DType::Float32, kRun})));
+  for (int unit = 0; unit < column_units(); ++unit)
+    atom_ == Atom::Mma ? add_by_mma(sums, left, slot, unit) : add_by_fma(sums, left, slot, unit);
+  return [sums] { return sums; };
+}
+
+std::function<Runs()> WarpProduct::start_group(const Runs& left, const Expr& slot, const Runs& sums) const {
+  const auto of_tile = [&](const Runs& runs, size_t tile, int lanes) {
+    std::vector<Reg> parts;
+    for (int first = 0; first < kRun * std::ssize(runs[0]); first += lanes)
+      parts.push_back(of_both_rows(runs, tile, first / kRun, first % kRun, lanes));
+    return joined(code_, parts);
+  };
+  const SharedFactor::Sizes& sizes = right_.sizes();
+  const ins::GroupMma how{right_.buffer(), right_.panel(), sizes.rows * right_.panel(), rows_are_steps_};
+  const Type type{DType::Float32, 2 * kRun * column_units()};
+  std::vector<Reg> started;
+  for (size_t tile = 0; tile < left.size() / 2; ++tile) {
+    std::vector<Reg> operands{code_.index(right_.offset(slot, 0, 0)), of_tile(left, tile, 4)};
+    if (!sums.empty()) operands.push_back(of_tile(sums, tile, 2));
+    started.push_back(code_.append({how, type, operands}));
+  }
+  return [this, started, type] {
+    Runs results;
+    for (const Reg tile : started) {
+      const Reg all = code_.append({ins::AwaitMma{}, type, {tile}});
+      for (const size_t row : {0, 1}) {
+        results.emplace_back();
+        for (int first = 0; first < type.lanes; first += 2 * kRun)
+          results.back().push_back(run_of(code_, {all}, first, row));
+      }
+    }
+    return results;
+  };
+}
+
+void WarpProduct::add_by_mma(Runs& sums, const Runs& left, const Expr& slot, int unit_of_columns) const {
+  const Expr lane = mod(thread_, kWarpThreads);
+  Runs results(left.size() / 2);
+  for (size_t tile = 0; tile < results.size(); ++tile) {
+    for (int pair = 0; pair < kPairs; ++pair)
+      results[tile].push_back(of_both_rows(sums, tile, unit_of_columns, 2 * pair, 2));
+  }
+  for (int unit = 0; unit < std::ssize(left[0]); ++unit) {
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const int column = unit_of_columns * kUnit + pair * kRun;
+      const Expr offset =
+          rows_are_steps_ ? right_.offset(slot, unit * kUnit + lane, column)
+                          : right_.offset(slot, column + mod(lane, kRun), unit * kUnit + floor_div(lane, kRun) * kRun);
+      const Reg right = code_.append(
+          {ins::LoadMatrices{right_.buffer(), rows_are_steps_}, {right_.sizes().element, kRun}, {code_.index(offset)}});
+      for (const int first : {0, 4}) {
+        for (size_t tile = 0; tile < results.size(); ++tile) {
+          std::vector<Reg> operands;
+          for (const Reg part : {of_both_rows(left, tile, unit, first, 4), code_.shuffle({right}, counting(4, first)),
+                                 results[tile][pair]})
+            std::ranges::copy(scalars_of(code_, part, code_.type(part).lanes), std::back_inserter(operands));
+          results[tile][pair] = code_.append({ins::Mma{}, {DType::Float32, 4}, operands});
+        }
+      }
+    }
+  }
+  for (size_t row = 0; row < left.size(); ++row) sums[row][unit_of_columns] = run_of(code_, results[row / 2], 0, row);
+}
+
+/// Each thread borrows the other quarters' runs of its rows in turn.
+void WarpProduct::add_by_fma(Runs& sums, const Runs& left, const Expr& slot, int unit_of_columns) const {
+  for (int turn = 0; turn < kQuarters * std::ssize(left[0]); ++turn) {
+    const int unit = turn / kQuarters;
+    const int distance = turn % kQuarters;
+    const Expr lender =
+        code_.name(code_.apply(ScalarOp::Xor, {code_.index(quarter_), code_.index(distance)}), kQuarters);
+    const Expr steps = unit * kUnit + lender * kRun;
+    const Expr columns = unit_of_columns * kUnit + quarter_ * kRun;
+    std::vector<Reg> square;
+    for (int i = 0; i < kRun; ++i) {
+      const Expr offset =
+          rows_are_steps_ ? right_.offset(slot, steps + i, columns) : right_.offset(slot, columns + i, steps);
+      square.push_back(code_.load(right_.buffer(), offset + CodeBuilder::lane(kRun)));
+    }
+    for (size_t row = 0; row < left.size(); ++row) {
+      const Reg own = left[row][unit];
+      const Reg borrowed = distance == 0 ? own : code_.append({ins::WarpExchange{distance}, code_.type(own), {own}});
+      Reg& sum = sums[row][unit_of_columns];
+      for (int step = 0; step < kRun; ++step) {
+        std::vector<int> lanes = counting(kRun);
+        for (int& lane : lanes) lane = rows_are_steps_ ? step * kRun + lane : lane * kRun + step;
+        sum = code_.apply(ScalarOp::Fma, {code_.shuffle({borrowed}, {step}), code_.shuffle(square, lanes), sum});
+      }
+    }
+  }
+}
+
+}  // namespace fusile::gpu

@@ -1,0 +1,70 @@
+#pragma once
+
+#include "backend/gpu/gpu_info.h"
+#include "backend/gpu/schedules/tiles/shared_factor.h"
+#include "kernel/patterns/gemm.h"
+
+namespace fusile::gpu {
+
+constexpr int kTileRows = 16;
+constexpr int kWarpsOfGroup = 4;
+
+/// Users' tuning files hold these numbers.
+enum class Atom : uint8_t { Fma, Mma, GroupMma };
+
+/// The best that the device has.
+Atom best_atom(const GpuInfo& gpu);
+
+/// What the factors are multiplied as: a 16-bit float on the tensor cores, or else float32.
+DType element_of(const Gemm& gemm, Atom atom);
+/// The term that gives a factor so.
+TermId factor_of(const Gemm& gemm, int side, Atom atom);
+
+/// A thread's part of a matrix, as [row][unit]. Of each tile it has two rows, 8 apart.
+using Runs = std::vector<std::vector<Reg>>;
+
+/// Float32 runs that start as zeros.
+class RunVariables {
+ public:
+  RunVariables(CodeBuilder& code, int rows, int units);
+
+  const std::vector<Reg>& of_row(size_t row) const { return variables_[row]; }
+  Runs read() const;
+  void write(const Runs& values) const;
+
+ private:
+  CodeBuilder& code_;
+  Runs variables_;
+};
+
+/// A warp's product of some rows in its registers with a factor in shared memory.
+class WarpProduct {
+ public:
+  WarpProduct(CodeBuilder& code, Atom atom, const Expr& thread, SharedFactor right, bool rows_are_steps);
+
+  const SharedFactor& right() const { return right_; }
+
+  /// A run of the left factor, for a right one whose rows are not steps. `at` gives the points at steps of the unit.
+  Reg left_run(TermId value, const std::function<Emitter(const Expr& steps)>& at) const;
+  /// A run of sums as consecutive columns. A whole warp takes part.
+  Reg consecutive(Reg sums) const;
+
+  /// Starts to add the product to the sums, if there are any. What it returns waits for the result.
+  std::function<Runs()> start(const Runs& left, const Expr& slot, Runs sums = {}) const;
+
+ private:
+  std::function<Runs()> start_group(const Runs& left, const Expr& slot, const Runs& sums) const;
+  void add_by_mma(Runs& sums, const Runs& left, const Expr& slot, int unit_of_columns) const;
+  void add_by_fma(Runs& sums, const Runs& left, const Expr& slot, int unit_of_columns) const;
+  Reg of_both_rows(const Runs& runs, size_t tile, int unit, int first, int lanes) const;
+  int column_units() const;
+
+  CodeBuilder& code_;
+  Atom atom_;
+  Expr thread_;
+  Expr quarter_;
+  SharedFactor right_;
+  bool rows_are_steps_;
+};
+
+}  // namespace fusile::gpu

@@ -1,0 +1,94 @@
+"""What stands in for the GPU's library kernels of attention. Their definitions compile for a CPU too."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fusile
+from attention import GENERATED, distance, heads
+from eager import compile_whole
+from products import schedules_of
+
+aten = torch.ops.aten
+on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+CLOSE = {"atol": 2**-6, "rtol": 2**-7}
+
+
+def added(q, k, fill):
+    sees = (distance(q, k) > -30) & (torch.arange(q.size(-2), device=q.device)[:, None] != 3)
+    return torch.where(sees, *(torch.scalar_tensor(x, dtype=q.dtype, device=q.device) for x in (0, fill)))[None, None]
+
+
+CALLS = {
+    "cudnn": (-65504, lambda q, k, v, mask: aten._scaled_dot_product_cudnn_attention(q, k, v, mask, False, scale=0.3)),
+    "efficient": (
+        -math.inf,
+        lambda q, k, v, mask: aten._scaled_dot_product_efficient_attention(
+            q, k, v, mask.expand(2, 2, -1, -1), False, scale=0.3
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize(("fill", "call"), CALLS.values(), ids=CALLS)
+def test_a_masked_call_is_one_kernel_that_skips_keys(fill, call, queries, device):
+    def fn(q, k, v):
+        return call(q, k, v, added(q, k, fill))[0]
+
+    q, k, v = heads(queries, 1024, 32, dtype=torch.bfloat16, device=device)
+    expected = F.scaled_dot_product_attention(*(x.double() for x in (q, k, v, added(q, k, fill))), scale=0.3)
+    if queries == 1:
+        k[:, :, 512:] = v[:, :, 512:] = math.nan
+    assert schedules_of(fn, q, k, v, options=GENERATED) == ["attention"]
+    torch.testing.assert_close(compile_whole(fn, options=GENERATED)(q, k, v).double(), expected, **CLOSE)
+
+
+@on_gpu
+@pytest.mark.parametrize("queries", [1, 200])
+@pytest.mark.parametrize("name", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"])
+def test_each_backend_gives_eagers_result(name, queries):
+    def fn(q, k, v):
+        mask = None if name == "FLASH_ATTENTION" else added(q, k, 1) == 0
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None and queries > 1)
+
+    factors = heads(queries, 200, 64, dtype=torch.bfloat16, device="cuda")
+    with sdpa_kernel(getattr(SDPBackend, name)):
+        assert schedules_of(fn, *factors, options=GENERATED).count("attention") == 1
+        actual, expected = compile_whole(fn, options=GENERATED)(*factors), fn(*factors)
+    torch.testing.assert_close(actual, expected, check_stride=True, **CLOSE)
+
+
+@on_gpu
+def test_dense_causal_attention_stays_with_the_library():
+    factors = heads(512, 512, 64, dtype=torch.bfloat16, device="cuda")
+    report = fusile.explain(lambda *factors: F.scaled_dot_product_attention(*factors, is_causal=True), *factors)
+    assert len(report.fallbacks) == 1 and not report.kernels
+
+
+def test_a_step_of_decoding_takes_few_kernels(device):
+    def rotated(x, cos, sin):
+        low, high = x.chunk(2, -1)
+        return x * cos + torch.cat([-high, low], -1) * sin
+
+    def fn(q, k, v, keys, values, cos, sin, position):
+        keys.index_copy_(2, position, rotated(k, cos, sin))
+        values.index_copy_(2, position, v)
+        mask = torch.arange(2048, device=device) <= position[:, None]
+        return F.scaled_dot_product_attention(rotated(q, cos, sin), keys, values, mask, enable_gqa=True)
+
+    options = {"dtype": torch.bfloat16, "device": device}
+    arguments = [
+        *heads(1, 1, 64, shared=4, **options),
+        *heads(1, 2048, 64, **options)[1:],
+        *torch.rand(2, 64, **options),
+    ]
+    arguments.append(torch.tensor([700], device=device))
+    copies = [x.clone() for x in arguments]
+    torch.testing.assert_close(compile_whole(fn)(*arguments), fn(*copies), **CLOSE)
+    assert all(map(torch.equal, arguments, copies))
+    # A GPU writes to both caches in one launch.
+    assert len(schedules_of(fn, *arguments)) == (2 if device == "cuda" else 3)
