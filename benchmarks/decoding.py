@@ -10,12 +10,16 @@ import inspect
 import statistics
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, StaticCache
 
 from measure import compiled, level_the_cpu_field, seconds
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "A compiler that fuses loops makes programs faster because"
+SHAPES = LlamaConfig(
+    vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9,
+    num_key_value_heads=3, tie_word_embeddings=True,
+)  # fmt: skip
 
 
 class Decoder:
@@ -47,13 +51,18 @@ def main():
     parser.add_argument("--backends", nargs="+", default=["fusile", "inductor"], metavar="BACKEND")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--random", action="store_true", help="random weights of the same shapes, and no download")
     options = parser.parse_args()
     if options.device == "cpu":
         level_the_cpu_field(options.backends)
 
     dtype = torch.bfloat16 if options.device == "cuda" else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(options.device)
-    prompt = AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt").input_ids.to(options.device)
+    if options.random:
+        model, prompt = AutoModelForCausalLM.from_config(SHAPES, dtype=dtype).eval(), torch.arange(10)[None]
+    else:
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+        prompt = AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt").input_ids
+    model, prompt = model.to(options.device), prompt.to(options.device)
     decoders = {backend: Decoder(model, prompt, backend, options.tokens) for backend in ["eager", *options.backends]}
     _, expected = decoders["eager"].decode()
     first = {backend: decoder.decode(expected) for backend, decoder in decoders.items()}

@@ -111,6 +111,12 @@ bool has_live_dot(const Graph& graph) {
   return false;
 }
 
+std::optional<size_t> output_for(const Graph& region, const op::Result& result) {
+  const std::vector<GraphSignature::Output>& outputs = region.signature.outputs;
+  const auto found = std::ranges::find(outputs, result.position, &GraphSignature::Output::storage);
+  return found == outputs.end() ? std::nullopt : std::optional<size_t>(found - outputs.begin());
+}
+
 /// The calls that are asked for a result that their region lacks, such as the state of a generator.
 std::set<ValueId> irreplaceable_calls(const Graph& graph, std::span<const int> uses) {
   std::set<ValueId> calls;
@@ -118,8 +124,7 @@ std::set<ValueId> irreplaceable_calls(const Graph& graph, std::span<const int> u
     const auto* result = graph[value].as<op::Result>();
     if (result == nullptr || uses[value] == 0) continue;
     const Node& call = graph[graph[value].operands[0]];
-    if (!call.regions.empty() && result->position >= std::ssize(call.regions[0]->signature.outputs))
-      calls.insert(graph[value].operands[0]);
+    if (!call.regions.empty() && !output_for(*call.regions[0], *result)) calls.insert(graph[value].operands[0]);
   }
   return calls;
 }
@@ -148,7 +153,8 @@ Graph& recognise(Graph& graph, const Context& context) {
            if (matches.contains(value)) return build_attention(out, node, matches.at(value));
            if (regions.contains(value)) results[value] = out.inline_region(regions.at(value), graph[value]);
            if (!node.is<op::Result>() || uses[value] == 0 || !results.contains(graph[value].operands[0])) return {};
-           return results.at(graph[value].operands[0]).at(node.as<op::Result>()->position);
+           const ValueId call = graph[value].operands[0];
+           return results.at(call).at(output_for(regions.at(call), *node.as<op::Result>()).value());
          });
 }
 

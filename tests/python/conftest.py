@@ -4,7 +4,7 @@ import tempfile
 import pytest
 import torch
 
-pytest.register_assert_rewrite("eager")
+pytest.register_assert_rewrite("attention", "eager")
 
 # Tests neither read nor fill the user's cache.
 _cache = tempfile.TemporaryDirectory()

@@ -24,6 +24,8 @@ _SHORT_IN_HEAD_SIZES = 16
 _SHORT_IF_MASKED = 7
 _MIN_HEAD_SIZE = 64
 _MAX_HEAD_SIZE = 512
+# Their scores take less memory than the keys do.
+_FEW_QUERIES = 8
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PRODUCTS = frozenset(operators("mm bmm addmm baddbmm"))
@@ -55,7 +57,7 @@ def _recompute(softmax: fx.Node, however_short: bool) -> None:
     weights = reachable([softmax], lambda node: filter(_is_cheap, _forward_users(node)))
     readers = [user for node in weights for user in _forward_users(node) if user not in weights]
     short = _longest_stored(scoring, weights, readers)
-    products = [node for node in scoring if node.target in _PRODUCTS and (however_short or _is_long(node, short))]
+    products = [node for node in scoring if node.target in _PRODUCTS and _is_long(node, short, however_short)]
     if count == 0 or not products or not readers or any(node.target not in _PRODUCTS for node in readers):
         return
 
@@ -147,11 +149,12 @@ def _is_cheap(node: fx.Node) -> bool:
     return is_pointwise or target in _CHEAP or target is torch.ops.fusile.uniform.default
 
 
-def _is_long(product: fx.Node, short: int) -> bool:
+def _is_long(product: fx.Node, short: int, however_short: bool) -> bool:
     right: Any = product.args[-1]
     depth = example_of(right.meta["val"].size(-2))
-    is_short = any(is_known(size <= short * max(depth, _MIN_HEAD_SIZE)) for size in product.meta["val"].shape[-2:])
-    return not is_short and depth <= _MAX_HEAD_SIZE
+    longest = _FEW_QUERIES if however_short else max(_FEW_QUERIES, short * max(depth, _MIN_HEAD_SIZE))
+    is_short = any(is_known(size <= longest) for size in product.meta["val"].shape[-2:])
+    return not is_short and (however_short or depth <= _MAX_HEAD_SIZE)
 
 
 def _replace(node: fx.Node, wide: fx.Node) -> None:

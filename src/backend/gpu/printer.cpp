@@ -260,18 +260,21 @@ class FunctionPrinter {
   }
   void emit(const ins::GroupMma& op) {
     const std::vector<Reg>& operands = instruction().operands;
-    const Type left = type_of(operands[1]);
-    const GroupOperands given{text("w", reg_), 2 * lanes(),    operands.size() > 2,
-                              text("a", reg_), 2 * left.lanes, address(op.buffer, operand(0))};
+    const GroupOperands given{.sums = text("w", reg_),
+                              .columns = 2 * lanes(),
+                              .adds = operands.size() > 2,
+                              .left = op.left ? address(op.left->buffer, operand(1)) : text("a", reg_),
+                              .right = address(op.right.buffer, operand(0))};
     Lanes words;
-    for (int first = 0; first < left.lanes; first += 8) {
+    for (int first = 0; !op.left && first < op.steps / 2; first += 8) {
       for (const int lane : {first, first + 4, first + 2, first + 6})
         words.push_back(word_of(operand(1, lane), operand(1, lane + 1)));
     }
-    line("unsigned ", given.left, "[] = {", join(words), "};");
+    if (!op.left) line("unsigned ", given.left, "[] = {", join(words), "};");
     line("float ", given.sums, '[', lanes(), ']', given.adds ? text(" = {", join(registers_[operands[2]]), '}') : "",
          ';');
-    for (const std::string& statement : dialect_.group_mma(op, left.dtype, given)) line(statement);
+    for (const std::string& statement : dialect_.group_mma(op, code_.buffers[op.right.buffer].dtype, given))
+      line(statement);
     result() = {given.sums};
   }
   void emit(const ins::AwaitMma& /*op*/) {
@@ -327,9 +330,9 @@ class FunctionPrinter {
                 operand(0), "]"));
   }
   void emit(const ins::WarpExchange& op) {
-    for (int lane = 0; lane < lanes(); ++lane) {
-      define(text("__shfl_xor_sync(0xffffffffu, ", operand(0, lane), ", ", op.mask, ")"));
-    }
+    const std::string mask = instruction().operands.size() > 1 ? text("(unsigned)", operand(1)) : text(op.mask);
+    for (int lane = 0; lane < lanes(); ++lane)
+      define(text("__shfl_xor_sync(0xffffffffu, ", operand(0, lane), ", ", mask, ")"));
   }
 
   const Instruction& instruction() const { return code_.instructions[reg_]; }

@@ -30,7 +30,8 @@ Value transposed(Value x) { return x.permute({0, 1, 3, 2}); }
 /// Where an operator has its arguments.
 struct Schema {
   int queries;
-  int dropout;  ///< which `is_causal` follows
+  int dropout;
+  int is_causal;
   std::optional<int> mask;
   int scale;
   /// What PyTorch puts in place of a false in a bool mask, if that is a number.
@@ -53,7 +54,7 @@ struct Operands {
     values = repeated_heads(values, queries.size(1));
   }
 
-  bool is_causal() const { return call.flag(schema.dropout + 1); }
+  bool is_causal() const { return call.flag(schema.is_causal); }
   bool has_mask() const { return schema.mask && call.has(*schema.mask); }
 
   Value scaled(Value x) const {
@@ -93,39 +94,69 @@ struct Operands {
   Value values;
 };
 
-/// The log-sum-exp of a query that sees no key is zero.
-Formula flash_attention_for_cpu(const Call& call) {
-  const Operands operands(call, {0, 3, 5, 6});
-  const Value scores = operands.scores();
+/// That of a query that sees no key is zero.
+Value log_sum_exp(Value scores) {
   const Value largest = scores.reduce(ScalarOp::Max, {3});
   const Value shift = where(largest == -kInfinity, 0, largest);
-  const Value log_sum_exp = where(largest == -kInfinity, 0, shift + log(sum(exp(scores - shift), {3})));
-  return {.result = operands.result(scores), .attends = true, .further_results = {log_sum_exp.squeeze({3})}};
+  return where(largest == -kInfinity, 0, shift + log(sum(exp(scores - shift), {3}))).squeeze({3});
 }
 
-/// The GPU's libraries are fast, but for masks, whose keys they never skip, and few queries. A call whose other results
-/// are used, as in training, stays with them.
-Formula gpu_attention(const Call& call, const Schema& schema) {
-  const Operands operands(call, schema);
-  // Some put the diagonal at the last key, and others at the first.
+Formula cpu_forward(const Call& call) {
+  const Operands operands(call, {0, 3, 4, 5, 6});
+  const Value scores = operands.scores();
+  return {.result = operands.result(scores), .attends = true, .further_results = {{1, log_sum_exp(scores)}}};
+}
+
+/// The GPU's libraries are fast, but for few queries and for masks, whose keys they never skip.
+bool beats_gpu_library(const Operands& operands) {
+  return known_at_most(operands.queries.size(2), kFewQueries) ||
+         (operands.has_mask() && is_half(operands.call.dtype()));
+}
+
+/// It takes no mask, so training stays with it.
+Formula flash_forward(const Call& call) {
+  const Operands operands(call, {0, 3, 4, {}, 6});
+  // Its diagonal ends at the last key.
   decline_unless(!operands.is_causal() || operands.queries.size(2) == operands.keys.size(2));
-  const bool has_few_queries = known_at_most(operands.queries.size(2), kFewQueries);
-  return {.result = operands.result(operands.scores()),
-          .is_faster = has_few_queries || (operands.has_mask() && is_half(call.dtype())),
-          .attends = true};
+  return {.result = operands.result(operands.scores()), .is_faster = beats_gpu_library(operands), .attends = true};
 }
 
-/// It takes seven products to the library's five, so it must skip keys or have better instructions to be faster.
-Formula flash_attention_for_cpu_backward(const Call& call) {
-  const Operands operands(call, {1, 6, 8, 9});
+/// The generator's seed and offset are the results at `seed` and after it. Without dropout, nothing reads them.
+Formula gpu_forward(const Call& call, const Schema& schema, int seed) {
+  const Operands operands(call, schema);
+  const Value scores = operands.scores();
+  Formula formula{.result = operands.result(scores), .is_faster = beats_gpu_library(operands), .attends = true};
+  const std::vector<TensorMeta>& results = call.results();
+  const bool is_for_backward = call.flag(4);
+  if (!is_for_backward || results.size() != 4 || results[2].device != results[0].device) return formula;
+  const Value statistic = log_sum_exp(scores);
+  const Expr padding = results[1].sizes.at(2) - statistic.size(2);
+  const Value zero = call.full(int64_t{0}, results[2].dtype, results[2].sizes);
+  formula.further_results = {
+      {1, padded(statistic, 2, 0, padding, call.full(kInfinity, DType::Float32)).reshape(results[1].sizes)},
+      {seed, zero},
+      {seed + 1, zero}};
+  return formula;
+}
+
+/// It takes seven products to the library's five, so it must skip keys or have better instructions to be faster. The
+/// forward's result is at `saved`, and its log-sum-exp after that.
+Formula backward(const Call& call, const Schema& schema, int saved) {
+  const Operands operands(call, schema);
   const Value gradient = call.tensor(0);
-  const Value result = call.tensor(4);
-  const Value log_sum_exp = call.tensor(5);
+  const Value result = call.tensor(saved);
   const Shape sizes = operands.queries.sizes();
   for (const Value& each : {gradient, result}) decline_unless(each.dtype() == call.dtype() && each.sizes() == sizes);
-  decline_unless(log_sum_exp.dtype() == DType::Float32 && log_sum_exp.sizes() == Shape(sizes.begin(), sizes.end() - 1));
+  Value shift = call.tensor(saved + 1);
+  decline_unless(call.results().size() == 3 && shift.dtype() == DType::Float32 && shift.rank() >= 3);
+  if (shift.rank() == 3) shift = shift.unsqueeze(3);
+  decline_unless(shift.sizes() == Shape{sizes[0], sizes[1], shift.size(2), 1} &&
+                 known_at_most(sizes[2], shift.size(2)));
+  shift = shift.slice(2, 0, sizes[2]);
+  // Tuning may leave the forward to a library that has no such zero.
+  if (!call.on_cpu()) shift = where(shift == -kInfinity, 0, shift);
 
-  const Value weights = exp(operands.scores() - log_sum_exp.unsqueeze(3));
+  const Value weights = exp(operands.scores() - shift);
   const Value of_weights = product(gradient.widened(), transposed(operands.values.widened()));
   const Value of_scores = weights * (of_weights - sum(gradient * result, {3}));
   const auto times = [&](Value left, Value right) { return product(left.to(call.dtype()).widened(), right.widened()); };
@@ -134,29 +165,31 @@ Formula flash_attention_for_cpu_backward(const Call& call) {
     if (heads == x.size(1)) return x;
     return sum(x.reshape({x.size(0), heads, floor_div(x.size(1), heads), x.size(2), x.size(3)}), {2}).squeeze({2});
   };
+  const bool is_narrow = is_half(call.dtype());
   return {.result = operands.scaled(times(of_scores, operands.keys)),
-          .is_faster = operands.is_causal() || operands.has_mask() || is_half(call.dtype()),
+          .is_faster = call.on_cpu() ? operands.is_causal() || operands.has_mask() || is_narrow
+                                     : operands.has_mask() && is_narrow,
           .attends = true,
-          .further_results = {operands.scaled(of_groups(times(transposed(of_scores), operands.queries))),
-                              of_groups(times(transposed(weights), gradient))}};
+          .further_results = {{1, operands.scaled(of_groups(times(transposed(of_scores), operands.queries)))},
+                              {2, of_groups(times(transposed(weights), gradient))}}};
 }
+
+Formula cpu_backward(const Call& call) { return backward(call, {1, 6, 7, 8, 9}, 4); }
+Formula efficient_forward(const Call& call) { return gpu_forward(call, {0, 5, 6, 3, 7}, 2); }
+Formula efficient_backward(const Call& call) { return backward(call, {1, 9, 11, 4, 12}, 5); }
+Formula cudnn_forward(const Call& call) { return gpu_forward(call, {0, 5, 6, 3, 8, kLowestFloat16}, 6); }
+Formula cudnn_backward(const Call& call) { return backward(call, {1, 13, 14, 8, 15, kLowestFloat16}, 4); }
 
 }  // namespace
 
 Formulas attention_formulas() {
-  return {{"_scaled_dot_product_flash_attention_for_cpu.default", flash_attention_for_cpu},
-          {"_scaled_dot_product_flash_attention_for_cpu_backward.default", flash_attention_for_cpu_backward},
-          {"_scaled_dot_product_flash_attention.default",
-           [](const Call& call) {
-             return gpu_attention(call, {0, 3, {}, 6});
-           }},
-          {"_scaled_dot_product_efficient_attention.default",
-           [](const Call& call) {
-             return gpu_attention(call, {0, 5, 3, 7});
-           }},
-          {"_scaled_dot_product_cudnn_attention.default", [](const Call& call) {
-             return gpu_attention(call, {0, 5, 3, 8, kLowestFloat16});
-           }}};
+  return {{"_scaled_dot_product_flash_attention_for_cpu.default", cpu_forward},
+          {"_scaled_dot_product_flash_attention_for_cpu_backward.default", cpu_backward},
+          {"_scaled_dot_product_flash_attention.default", flash_forward},
+          {"_scaled_dot_product_efficient_attention.default", efficient_forward},
+          {"_scaled_dot_product_efficient_attention_backward.default", efficient_backward},
+          {"_scaled_dot_product_cudnn_attention.default", cudnn_forward},
+          {"_scaled_dot_product_cudnn_attention_backward.default", cudnn_backward}};
 }
 
 }  // namespace fusile::aten

@@ -25,9 +25,12 @@ std::optional<Definition> definition_of(Operator call) try {
     tensor->value = graph.input(inputs++, dtype, device, sizes, layout.strides);
   }
   auto [first, is_faster, attends, results] = kFormulas.at(call.name)(Call(graph, call));
-  results.insert(results.begin(), first);
-  for (int k = 0; k < std::ssize(results); ++k)
-    graph.signature().outputs.push_back({results[k].to(call.results.at(k).dtype).id(), k, call.results[k].layout});
+  results.emplace(0, first);
+  std::vector<GraphSignature::Output>& outputs = graph.signature().outputs;
+  for (const auto& [position, value] : results) {
+    const TensorMeta& traced = call.results.at(outputs.size());
+    outputs.push_back({value.to(traced.dtype).id(), position, traced.layout});
+  }
   return Definition{std::make_shared<const Graph>(std::move(graph).finish()), is_faster, attends};
 } catch (const Declined&) {
   return {};

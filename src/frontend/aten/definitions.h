@@ -6,7 +6,8 @@
 
 namespace fusile::aten {
 
-/// A graph of Dots that computes a call's results, from the call's tensors in their order.
+/// A graph of Dots that computes a call's results, from the call's tensors in their order. The storage of each output
+/// is its position among the results.
 struct Definition {
   std::shared_ptr<const Graph> graph;
   bool is_faster;  ///< than PyTorch's own kernel, as a GEMV or as attention
@@ -20,7 +21,8 @@ struct Formula {
   Value result;
   bool is_faster = true;
   bool attends = false;
-  std::vector<Value> further_results = {};
+  /// By their positions among all that the operator returns. It may leave out its last tensors.
+  std::map<int, Value> further_results = {};
 };
 /// By the operator's name.
 using Formulas = std::map<std::string, Formula (*)(const Call&)>;

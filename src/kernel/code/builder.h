@@ -92,6 +92,7 @@ class CodeBuilder {
     Range range;
   };
   std::optional<Narrow> narrow_of(Reg reg);
+  std::optional<Narrow> narrow_beside(Reg reg, const Range& others);
   Reg widened(const Narrow& narrow);
   Reg apply_in_32_bits(ScalarOp op, const std::vector<Reg>& operands);
   /// Whether every step of it fits 32 bits.

@@ -91,14 +91,20 @@ struct LoadMatrices {
   int buffer;
   bool transposes;
 };
-/// GPU: (scalar offset, left) or (scalar offset, left, sums): four warps each start to multiply 16 rows by one matrix
-/// in a shared buffer. `left` has Mma's eight scalars for each 16 steps, and the result its four sums for each 8
-/// columns. Only AwaitMma takes the result. The matrix is swizzled, in panels of so many elements of each row.
+/// GPU: (right, left) or (right, left, sums): four warps each start to multiply 16 rows by one matrix. The result has
+/// Mma's four sums for each 8 columns, and only AwaitMma takes it. A factor is a scalar offset into a shared buffer,
+/// where it lies swizzled, in panels of so many elements of each row. Or the left one has Mma's eight scalars for each
+/// 16 steps. Those must not stay the same throughout a loop, or ptxas 13 may give their registers to other values.
 struct GroupMma {
-  int buffer;
-  int panel;  ///< 32 or 64
-  int panel_pitch;
-  bool rows_are_steps;  ///< or else columns
+  struct Factor {
+    int buffer;
+    int panel_pitch;
+  };
+  Factor right;
+  std::optional<Factor> left;
+  int steps;
+  int panel;            ///< 32 or 64
+  bool rows_are_steps;  ///< of the right factor, or else they are columns
 };
 /// GPU: (a GroupMma): its sums, once all that have been started are finished.
 struct AwaitMma {};
@@ -172,9 +178,10 @@ struct PeerLoad {
   int buffer;
   int rank;
 };
-/// GPU: (value) as held by the thread whose number differs in `mask`. All 32 threads of the warp take part.
+/// GPU: (value) or (value, scalar mask): as held by the thread whose number differs in the mask. All 32 threads of the
+/// warp take part.
 struct WarpExchange {
-  int mask;
+  int mask = 0;
 };
 
 }  // namespace ins

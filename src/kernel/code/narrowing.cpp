@@ -73,6 +73,15 @@ std::optional<CodeBuilder::Narrow> CodeBuilder::narrow_of(Reg reg) {
   return Narrow{cast(reg, DType::Int32), {*number, *number}};
 }
 
+/// A length that all lanes are compared with, brought as near to their range as gives the same answers.
+std::optional<CodeBuilder::Narrow> CodeBuilder::narrow_beside(Reg reg, const Range& others) {
+  const Range wider{others.min - 1, others.max + 1};
+  if (!std::holds_alternative<ins::Splat>(instruction(reg).op) || !fits(wider)) return {};
+  const int lanes = type(reg).lanes;
+  const Reg at_least = apply(Max, {instruction(reg).operands[0], constant(wider.min, {DType::Int64})});
+  return Narrow{widen(cast(apply(Min, {at_least, constant(wider.max, {DType::Int64})}), DType::Int32), lanes), wider};
+}
+
 /// The result is not shared, since its range holds only where this value is used.
 Reg CodeBuilder::widened(const Narrow& narrow) {
   if (integer_in(narrow.reg)) return cast(narrow.reg, DType::Int64);
@@ -84,8 +93,10 @@ Reg CodeBuilder::widened(const Narrow& narrow) {
 Reg CodeBuilder::apply_in_32_bits(ScalarOp op, const std::vector<Reg>& operands) {
   const Reg left = operands[op == Select ? 1 : 0];
   if (!narrow_.contains(left) && !narrow_.contains(operands.back())) return kNoReg;
-  const std::optional<Narrow> x = narrow_of(left);
-  const std::optional<Narrow> y = narrow_of(operands.back());
+  std::optional<Narrow> x = narrow_of(left);
+  std::optional<Narrow> y = narrow_of(operands.back());
+  if (is_comparison(op) && !x && y) x = narrow_beside(left, y->range);
+  if (is_comparison(op) && x && !y) y = narrow_beside(operands.back(), x->range);
   if (!x || !y) return kNoReg;
   std::vector<Reg> narrow = operands;
   narrow[op == Select ? 1 : 0] = x->reg;

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torchao import quantization
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fusile
 import hub
@@ -59,22 +59,6 @@ def test_a_pretrained_model_generates_eagers_tokens(device):
         lambda **given: (step if given["input_ids"].size(1) == 1 else whole)(**given)
     )
     assert torch.equal(model.generate(**prompt, **settings), expected)
-
-
-@pytest.mark.parametrize("implementation", ["eager", "sdpa", "flex_attention"])
-def test_each_implementation_of_attention_generates_eagers_tokens(implementation):
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = LlamaConfig(
-        num_hidden_layers=2, vocab_size=500, initializer_range=0.2, attn_implementation="eager", **sizes
-    )
-    model, prompts = LlamaForCausalLM(config).eval(), torch.randint(3, 500, (2, 20))
-    settings = {"max_new_tokens": 16, "do_sample": False, "cache_implementation": "static", "disable_compile": True}
-    settings |= {"attention_mask": (torch.arange(20) >= torch.tensor([[5], [0]])).long(), "pad_token_id": 0}
-    expected = model.generate(prompts, **settings)
-    model.set_attn_implementation(implementation)
-    assert model.config._attn_implementation == implementation
-    model.forward = torch.compile(model.forward, backend="fusile")
-    assert torch.equal(model.generate(prompts, **settings), expected)
 
 
 PEAKS = """

@@ -62,7 +62,7 @@ def test_one_kernel_serves_all_sizes(fn, device):
     compiled = compile_whole(fn, dynamic=True, options=GENERATED)
     compiled(*heads(40, 70, 16, count=3, device=device))
     with torch.compiler.set_stance("fail_on_recompile"):
-        for sizes in [(2, 2, 4), (300, 5, 16), (33, 700, 24), (64, 64, 80)]:
+        for sizes in [(2, 3, 4), (300, 5, 16), (33, 700, 24), (64, 128, 80)]:
             assert_like_eager(fn, *heads(*sizes, count=3, device=device), compiled=compiled)
 
 

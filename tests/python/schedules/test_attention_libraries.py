@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusile
-from attention import GENERATED, distance, heads
+from attention import GENERATED, Recorder, distance, heads, with_gradients
 from eager import compile_whole
 from products import schedules_of
 
@@ -23,11 +23,14 @@ def added(q, k, fill):
 
 
 CALLS = {
-    "cudnn": (-65504, lambda q, k, v, mask: aten._scaled_dot_product_cudnn_attention(q, k, v, mask, False, scale=0.3)),
+    "cudnn": (
+        -65504,
+        lambda q, k, v, mask: aten._scaled_dot_product_cudnn_attention(q, k, v, mask, q.requires_grad, scale=0.3),
+    ),
     "efficient": (
         -math.inf,
         lambda q, k, v, mask: aten._scaled_dot_product_efficient_attention(
-            q, k, v, mask.expand(2, 2, -1, -1), False, scale=0.3
+            q, k, v, mask.expand(2, 2, -1, -1), q.requires_grad, scale=0.3
         ),
     ),
 }
@@ -45,6 +48,39 @@ def test_a_masked_call_is_one_kernel_that_skips_keys(fill, call, queries, device
         k[:, :, 512:] = v[:, :, 512:] = math.nan
     assert schedules_of(fn, q, k, v, options=GENERATED) == ["attention"]
     torch.testing.assert_close(compile_whole(fn, options=GENERATED)(q, k, v).double(), expected, **CLOSE)
+
+
+@pytest.mark.parametrize(("fill", "call"), CALLS.values(), ids=CALLS)
+def test_a_masked_call_trains_in_three_kernels(fill, call, device):
+    factors = heads(100, 256, 32, dtype=torch.bfloat16, device=device)
+    # The stand-in's size leaves float32 few digits for a query that sees no key.
+    mask = added(*factors[:2], fill).clone()
+    mask[:, :, 3, 0] = 0
+    backend = Recorder()
+    compiled = torch.compile(lambda q, k, v: call(q, k, v, mask)[0], backend=backend, options=GENERATED)
+    actual = with_gradients(compiled, *factors)
+    exact = with_gradients(
+        lambda *factors: F.scaled_dot_product_attention(*factors, mask.double(), scale=0.3),
+        *factors,
+        dtype=torch.float64,
+    )
+    assert backend.steps.count("attention") == 3 and not [step for step in backend.steps if step.startswith("aten")]
+    for ours, theirs in zip(actual, exact, strict=True):
+        assert (ours - theirs).norm() <= 2**-7 * theirs.norm()
+
+
+@on_gpu
+@pytest.mark.parametrize("kind", ["bool", "added", "learnt", "causal"])
+@pytest.mark.parametrize("name", ["EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_each_backend_gives_eagers_gradients(name, kind):
+    def fn(q, k, v, bias):
+        mask = {"bool": added(q, k, 1) == 0, "added": added(q, k, -math.inf), "learnt": added(q, k, -math.inf) + bias}
+        return F.scaled_dot_product_attention(q, k, v, mask.get(kind), is_causal=kind == "causal") + bias.mean()
+
+    factors = [*heads(150, 200, 64, dtype=torch.bfloat16, device="cuda"), torch.randn(150, 200).bfloat16().cuda()]
+    with sdpa_kernel([getattr(SDPBackend, name), SDPBackend.EFFICIENT_ATTENTION], set_priority=True):
+        actual, expected = with_gradients(compile_whole(fn, options=GENERATED), *factors), with_gradients(fn, *factors)
+    torch.testing.assert_close(actual, expected, atol=2**-5, rtol=2**-6)
 
 
 @on_gpu

@@ -162,7 +162,8 @@ def test_attention_stays_fused_under_a_mask_that_repeats_along_the_keys():
     actual, expected = compiled(attend)(x, rows), attend(x, rows)
     torch.testing.assert_close(actual, expected, atol=2e-2, rtol=2e-2)
     assert actual.stride() == expected.stride()
-    (fallback,) = fusile.explain(attend, x, rows).fallbacks
+    assert [kernel.schedule for kernel in fusile.explain(attend, x, rows).kernels] == ["attention"]
+    (fallback,) = fusile.explain(attend, x, rows, options={"matmul": "aten"}).fallbacks
     assert "attention" in fallback
 
 

@@ -18,9 +18,8 @@ struct GroupOperands {
   std::string sums;
   int columns;
   bool adds;
-  std::string left;
-  int steps;
-  std::string matrix;  ///< its address
+  std::string left;   ///< an address, or an array of words
+  std::string right;  ///< an address
 };
 
 /// Spells operations, and collects the helpers that they need. NVRTC gets no header, since its time is dear.

@@ -69,30 +69,38 @@ std::string load_matrices_helper(std::string_view name, bool transposes) {
 )");
 }
 
-std::string wgmma_helper(DType dtype, int columns) {
-  const int count = columns / 2;
-  std::vector<std::string> numbers;
+std::string wgmma_helper(DType dtype, int columns, bool has_shared_left) {
   std::vector<std::string> sums;
-  for (int i = 0; i < count + 7; ++i) numbers.push_back(text('%', i));
-  for (int i = 0; i < count; ++i) sums.push_back(text("\"+f\"(d[", i, "])"));
-  const std::span<const std::string> all(numbers);
+  for (int i = 0; i < columns / 2; ++i) sums.push_back(text("\"+f\"(d[", i, "])"));
+  int used = 0;
+  const auto next = [&](int count) {
+    std::vector<std::string> numbers;
+    while (std::ssize(numbers) < count) numbers.push_back(text('%', used++));
+    return join(numbers);
+  };
+  std::string operands = text('{', next(columns / 2), "}, ");
+  operands += has_shared_left ? next(1) : text('{', next(4), '}');
+  operands += text(", ", next(2), has_shared_left ? ", 1, 1, 0, " : ", 1, 1, ");
+  operands += next(1);
   return text("#ifdef __CUDA_ARCH__\ntemplate <bool kAdds, bool kTransposes> __device__ inline void wgmma_", dtype,
-              "(float (&d)[", count, "],\n    const unsigned* a, unsigned long long b, Wgmma<kAdds, kTransposes>) {\n",
-              "  asm volatile(\"wgmma.mma_async.sync.aligned.m64n", columns, "k16.f32.", dtype, '.', dtype, " {",
-              join(all.first(count)), "}, {", join(all.subspan(count, 4)), "}, ", all[count + 4], ", ", all[count + 5],
-              ", 1, 1, ", all[count + 6], ";\"\n      : ", join(sums), R"(
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)kAdds), "n"((int)kTransposes) : "memory");
+              "(float (&d)[", columns / 2, "],\n    ", has_shared_left ? "unsigned long long" : "const unsigned*",
+              " a, unsigned long long b, Wgmma<kAdds, kTransposes>) {\n",
+              "  asm volatile(\"wgmma.mma_async.sync.aligned.m64n", columns, "k16.f32.", dtype, '.', dtype, ' ',
+              operands, ";\"\n      : ", join(sums),
+              "\n      : ", has_shared_left ? R"("l"(a))" : R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))",
+              R"(, "l"(b), "n"((int)kAdds), "n"((int)kTransposes) : "memory");
 }
 #endif
 )");
 }
 
-/// A matrix descriptor but for its address. It counts in 16 bytes: from panel to panel, and from 8 rows to the next 8.
-uint64_t layout_of(const ins::GroupMma& how) {
-  const uint64_t leading = how.panel_pitch * kElementBytes / 16;
-  const uint64_t stride = 8 * how.panel * kElementBytes / 16;
-  const uint64_t swizzle = how.panel * kElementBytes == 128 ? 1 : 2;
-  return leading << 16 | stride << 32 | swizzle << 62;
+/// It counts in 16 bytes: to where the step starts, from panel to panel, and from 8 rows to the next 8.
+std::string descriptor(const std::string& address, int panel, int panel_pitch, bool rows_are_steps, int step) {
+  const auto count = [](int elements) -> uint64_t { return elements * kElementBytes / 16; };
+  const int offset = rows_are_steps ? step * panel : step / panel * panel_pitch + step % panel;
+  const uint64_t swizzle = panel * kElementBytes == 128 ? 1 : 2;
+  return text(count(8 * panel) << 32 | swizzle << 62, "ull | ((unsigned)__cvta_generic_to_shared(", address,
+              ") % 0x40000 / 16 + ", count(panel_pitch) << 16 | count(offset), "u)");
 }
 
 }  // namespace
@@ -110,17 +118,17 @@ std::string Dialect::load_matrices(const std::string& words, const std::string& 
 
 std::vector<std::string> Dialect::group_mma(const ins::GroupMma& how, DType dtype, const GroupOperands& operands) {
   need(kGroupFences);
-  need(wgmma_helper(dtype, operands.columns));
-  const std::string start = operands.sums + "_start";
-  std::vector<std::string> lines{
-      text("const unsigned ", start, " = (unsigned)__cvta_generic_to_shared(", operands.matrix, ") % 0x40000 / 16;"),
-      text(operands.adds ? text("pin(", operands.sums, "); ") : "", "pin(", operands.left, "); wgmma_fence();")};
-  for (int step = 0; step < operands.steps; step += kStepsOfInstruction) {
-    const int offset = how.rows_are_steps ? step * how.panel : step / how.panel * how.panel_pitch + step % how.panel;
-    const uint64_t layout = layout_of(how) + offset * kElementBytes / 16;
-    lines.push_back(text("wgmma_", dtype, '(', operands.sums, ", ", operands.left, " + ", step / 4, ", ",
-                         layout >> 32 << 32, "ull | (", start, " + ", static_cast<uint32_t>(layout), "u), Wgmma<",
-                         int{operands.adds || step > 0}, ", ", int{how.rows_are_steps}, ">{});"));
+  need(wgmma_helper(dtype, operands.columns, how.left.has_value()));
+  std::vector<std::string> lines;
+  if (operands.adds) lines.push_back(text("pin(", operands.sums, ");"));
+  if (!how.left) lines.push_back(text("pin(", operands.left, ");"));
+  lines.emplace_back("wgmma_fence();");
+  for (int step = 0; step < how.steps; step += kStepsOfInstruction) {
+    const std::string left = how.left ? descriptor(operands.left, how.panel, how.left->panel_pitch, false, step)
+                                      : text(operands.left, " + ", step / 4);
+    lines.push_back(text("wgmma_", dtype, '(', operands.sums, ", ", left, ", ",
+                         descriptor(operands.right, how.panel, how.right.panel_pitch, how.rows_are_steps, step),
+                         ", Wgmma<", int{operands.adds || step > 0}, ", ", int{how.rows_are_steps}, ">{});"));
   }
   lines.emplace_back("wgmma_commit();");
   return lines;

@@ -32,20 +32,21 @@ static unsigned short fragment(unsigned group, unsigned word, unsigned k) {
   return offered(4 * group + k % 8 / 2, word) >> k % 2 * 16;
 }
 
-/// The i-th sum of m16n8k16, given the right factor by column and step.
-static float multiplied(bool is_brain, double sum, unsigned i, const auto& right) {
+static unsigned short offered_left(unsigned row, unsigned k) { return fragment(row % 8, row / 8 + k / 8 * 2, k); }
+
+/// The i-th sum of m16n8k16, given the factors by row or column, and by step.
+static float multiplied(bool is_brain, double sum, unsigned i, const auto& left, const auto& right) {
   const unsigned lane = current->number % 32;
-  for (unsigned k = 0; k < 16; ++k) {
-    sum += double{widen_half(is_brain, fragment(lane / 4, i / 2 + k / 8 * 2, k))} *
+  for (unsigned k = 0; k < 16; ++k)
+    sum += double{widen_half(is_brain, left(lane / 4 + i / 2 * 8, k))} *
            widen_half(is_brain, right(lane % 4 * 2 + i % 2, k));
-  }
   return sum;
 }
 
 static void finish_mma(bool is_brain, auto&... sums) {
   unsigned i = 0;
   const auto right = [](unsigned column, unsigned k) { return fragment(column, 4 + k / 8, k); };
-  ((sums = multiplied(is_brain, sums, i++, right)), ...);
+  ((sums = multiplied(is_brain, sums, i++, offered_left, right)), ...);
 }
 
 #define mma_bf16(c0, c1, c2, c3, ...) IN_WARP(finish_mma(true, c0, c1, c2, c3), __VA_ARGS__)
@@ -74,22 +75,31 @@ static void finish_ldmatrix(unsigned (&words)[4], bool transposes) {
 #define load_matrices(words, row) IN_WARP(finish_ldmatrix(words, false), __cvta_generic_to_shared(row))
 #define load_matrices_transposed(words, row) IN_WARP(finish_ldmatrix(words, true), __cvta_generic_to_shared(row))
 
-template <int N, template <bool, bool> class Way, bool kAdds, bool kTransposes>
-static void finish_wgmma(bool is_brain, float (&sums)[N], unsigned long long descriptor, Way<kAdds, kTransposes>) {
+static unsigned short described(unsigned long long descriptor, unsigned row, unsigned column) {
   const auto field = [&](int bit) -> unsigned { return (descriptor >> bit & 0x3fff) * 16; };
-  const unsigned row_bytes = 256 >> (descriptor >> 62);
+  const unsigned row_bytes = 256 >> (descriptor >> 62), byte = 2 * column;
+  const unsigned address =
+      field(0) + byte / row_bytes * field(16) + row / 8 * field(32) + row % 8 * row_bytes + byte % row_bytes;
+  return shared_half(address ^ address / 128 % (row_bytes / 16) * 16);
+}
+
+static void offer(unsigned* words) { offer(words[0], words[1], words[2], words[3]); }
+static auto left_factor(unsigned*) { return offered_left; }
+static auto left_factor(unsigned long long descriptor) {
+  return [=](unsigned row, unsigned k) { return described(descriptor, current->number / 32 % 4 * 16 + row, k); };
+}
+
+template <int N, template <bool, bool> class Way, bool kAdds, bool kTransposes>
+static void finish_wgmma(bool is_brain, float (&sums)[N], auto left, unsigned long long right,
+                         Way<kAdds, kTransposes>) {
   for (unsigned i = 0; i < N; ++i) {
-    sums[i] = multiplied(is_brain, kAdds ? sums[i] : 0, i % 4, [&](unsigned column, unsigned k) {
-      const unsigned row = kTransposes ? k : i / 4 * 8 + column;
-      const unsigned byte = 2 * (kTransposes ? i / 4 * 8 + column : k);
-      const unsigned address =
-          field(0) + byte / row_bytes * field(16) + row / 8 * field(32) + row % 8 * row_bytes + byte % row_bytes;
-      return shared_half(address ^ address / 128 % (row_bytes / 16) * 16);
+    sums[i] = multiplied(is_brain, kAdds ? sums[i] : 0, i % 4, left_factor(left), [&](unsigned column, unsigned k) {
+      return kTransposes ? described(right, k, i / 4 * 8 + column) : described(right, i / 4 * 8 + column, k);
     });
   }
 }
 
-#define WGMMA(is_brain, sums, a, ...) IN_WARP(finish_wgmma(is_brain, sums, __VA_ARGS__), (a)[0], (a)[1], (a)[2], (a)[3])
+#define WGMMA(is_brain, sums, left, ...) IN_WARP(finish_wgmma(is_brain, sums, left, __VA_ARGS__), left)
 #define wgmma_bf16(...) WGMMA(true, __VA_ARGS__)
 #define wgmma_f16(...) WGMMA(false, __VA_ARGS__)
 #define pin(registers)

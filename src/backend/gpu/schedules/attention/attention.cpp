@@ -8,9 +8,6 @@ namespace {
 
 using enum ScalarOp;
 
-/// The loads of so many parts are under way together.
-constexpr int kPartsAtOnce = 4;
-
 /// A block saves the same run of all its queries side by side.
 int64_t saved_pitch(const Attention& attention, const FlashAttention& how) {
   return std::min<int64_t>(attention.count(attention.queries()).range().max, how.queries()) * kUnit;
@@ -58,7 +55,7 @@ class AttentionBlock {
         }
         if (how_.parts > 1) code_.when(code_.less(attempt, 1), [&] { exchange(duties, part, saved); });
         if (!may_start_again) return;
-        const Reg is_unsure = code_.both(finishes, code_.both(code_.read(has_skipped_), sums_.has_masked_query()));
+        const Reg is_unsure = code_.both(finishes, code_.both(code_.read(has_skipped_), has_masked_query()));
         code_.write(goes_on, (queries_.in_any_thread(number(is_unsure).cast(DType::Int32)) > 0).reg);
       });
     });
@@ -70,6 +67,13 @@ class AttentionBlock {
   Number number(Reg reg) const { return {&code_, reg}; }
   Expr named(const Expr& value, const Expr& extent) const { return code_.name(code_.index(value), extent); }
   size_t rows() const { return queries_.rows().size(); }
+
+  Reg has_masked_query() const {
+    std::vector<Reg> are_masked;
+    for (size_t row = 0; row < rows(); ++row)
+      are_masked.push_back(code_.both(queries_.exists(row), sums_.is_masked(row)));
+    return code_.combine_all(Or, are_masked);
+  }
 
   void exchange(const Duties& duties, const Expr& part, const Expr& saved) {
     const auto scratch = static_cast<int>(body_.buffers.size());
@@ -84,10 +88,9 @@ class AttentionBlock {
     if (duties.walks) code_.append({ins::Barrier{.whole_cluster = true}});
     code_.when(code_.less(part, 1), [&] {
       sums_.clear();
-      const auto merge = [&](const Expr& other) {
-        for (size_t row = 0; row < rows(); ++row) sums_.merge(row, scratch, start(other, row, true), pitch);
-      };
-      code_.loop(0, how_.parts, merge, kPartsAtOnce);
+      for (size_t row = 0; row < rows(); ++row)
+        sums_.merge(
+            row, scratch, how_.parts, [&](const Expr& other) { return start(other, row, true); }, pitch);
     });
   }
 
@@ -102,11 +105,12 @@ class AttentionBlock {
       };
       const QueryBlock::Survey survey = queries_.survey(count, block_of);
       code_.write(has_skipped_, (number(code_.read(has_skipped_)) | ~survey.are_seen.equals(survey.all)).reg);
-      pipeline_.walk(
-          select(number(sees_all), survey.all, survey.are_seen), block_of, [&](const Expr& turn, const Expr& slot) {
-            const Number is_edge = survey.are_edges.apply(Shr, number(code_.index(turn)).cast(DType::Int32)) & 1;
-            take_block(block_of(turn), slot, is_edge > 0);
-          });
+      pipeline_.walk(select(number(sees_all), survey.all, survey.are_seen), code_.less(round, 1), block_of,
+                     [&](const Expr& turn, const Expr& slot) {
+                       const Number is_edge =
+                           survey.are_edges.apply(Shr, number(code_.index(turn)).cast(DType::Int32)) & 1;
+                       take_block(block_of(turn), slot, is_edge > 0);
+                     });
     };
     const bool has_one_round = known_at_most(key_blocks_, QueryBlock::kRound) && known_at_most(1, turns);
     code_.loop(0, has_one_round ? 1 : ceil_div(turns, QueryBlock::kRound), take_round, 1,

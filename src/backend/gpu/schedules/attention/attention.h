@@ -50,6 +50,9 @@ struct FlashAttention {
   int queries() const { return warps * tiles * kTileRows; }
 };
 
+/// How many queries a thread has. Of a few, none is in the lower half of a tile.
+int rows_of_thread(const Attention& attention, const FlashAttention& how);
+
 /// Whether the device can run it.
 bool fits(const Attention& attention, const FlashAttention& how, const GpuInfo& gpu);
 

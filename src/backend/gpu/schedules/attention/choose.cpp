@@ -10,13 +10,14 @@ namespace {
 /// Wider blocks leave a thread too few registers.
 constexpr int kMaxWidth = 128;
 constexpr int kMaxKeys = 128;
+constexpr int64_t kManyKeys = 1024;
 constexpr int kMaxStages = 4;
 constexpr int kMaxParts = 64;
 constexpr int kMaxRegisters = 255;
 /// For addresses, statistics, and the steps of a score.
 constexpr int kSpareRegisters = 48;
 /// For the votes, and to align the factors.
-constexpr int64_t kSpareBytes = 4096;
+constexpr int64_t kSpareBytes = 2048;
 
 bool is_on_tensor_cores(const Attention& attention, Atom atom) {
   return is_half(element_of(attention.of_keys[0], atom));
@@ -28,7 +29,8 @@ int width_for(const Expr& count, int most) {
 
 /// A tile of 16 rows has half a register for each float32 column, and a quarter for a 16-bit one.
 int registers_for(const Attention& attention, const FlashAttention& how) {
-  const int of_queries = how.depth / (is_on_tensor_cores(attention, how.atom) ? 4 : 2);
+  const bool is_half_width = is_on_tensor_cores(attention, how.atom);
+  const int of_queries = !is_half_width ? how.depth / 2 : how.atom == Atom::Mma ? how.depth / 4 : 0;
   const auto sums = static_cast<int>(attention.features.empty() ? 0 : attention.of_values.size());
   // The gradients of keys and values also hold three statistics of each query.
   const int statistics = sums == 2 ? 3 * how.keys / 4 : 0;
@@ -47,8 +49,10 @@ int resident_blocks(const Attention& attention, const FlashAttention& how, const
 /// Few queries leave multiprocessors idle, unless their keys are shared out.
 void split_keys(FlashAttention& how, int64_t blocks, int64_t keys, const GpuInfo& gpu) {
   const int64_t most = std::clamp<int64_t>(keys / how.keys, 1, kMaxParts);
-  how.parts =
-      static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(2 * gpu.multiprocessors / blocks, 1, most)));
+  how.parts = static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(gpu.multiprocessors / blocks, 1, most)));
+  // With one block on a multiprocessor, nothing else keeps memory busy.
+  if (blocks <= gpu.multiprocessors)
+    how.stages = static_cast<int>(std::clamp<int64_t>(most / how.parts / 2, 2, kMaxStages));
   // A second launch takes as long as a few more blocks of keys.
   constexpr int64_t kShortPart = 8;
   const bool is_short =
@@ -85,12 +89,17 @@ Offer choose_attention(const Bundle& kernel, const GpuInfo& gpu) {
   if (how.warps != kWarpsOfGroup) how.atom = std::min(atom, Atom::Mma);
   const int64_t heads = std::max<int64_t>(attention.count(attention.outer()).hint(), 1);
   const int64_t blocks = heads * std::max<int64_t>(divide_up(queries, how.queries()), 1);
-  // Twice the queries halve what is copied, which the second-level cache could not keep up with otherwise.
-  if (is_half_width && queries > how.queries() && blocks >= int64_t{4} * gpu.multiprocessors) {
-    if (atom == Atom::GroupMma && resident_blocks(attention, how, gpu) >= 4) how.warps *= 2;
-    if (atom == Atom::Mma && 2 * registers_for(attention, how) - kSpareRegisters <= kMaxRegisters) how.tiles = 2;
-  }
+  // A second tile halves the loads from shared memory.
+  const bool has_room_for_tile = 2 * registers_for(attention, how) - kSpareRegisters <= kMaxRegisters;
+  if (is_half_width && atom == Atom::Mma && has_room_for_tile && queries > how.queries() &&
+      blocks >= int64_t{4} * gpu.multiprocessors)
+    how.tiles = 2;
+  // Longer blocks rescale the sums less often, but skip fewer keys.
+  if (is_half_width && atom == Atom::GroupMma && attention.score != kNoTerm && keys >= kManyKeys &&
+      std::max(how.depth, how.features) <= kMaxWidth / 2)
+    how.keys = kMaxKeys;
   if (attention.score != kNoTerm && queries <= how.queries()) split_keys(how, blocks, keys, gpu);
+  while (!fits(attention, how, gpu) && how.stages > 2) --how.stages;
   while (!fits(attention, how, gpu))
     (how.keys > kUnit ? how.keys : how.depth > how.features ? how.depth : how.features) -= kUnit;
   how.resident = resident_blocks(attention, how, gpu);

@@ -13,6 +13,10 @@ constexpr int kBlocksAtOnce = 2;
 
 }  // namespace
 
+int rows_of_thread(const Attention& attention, const FlashAttention& how) {
+  return known_at_most(attention.count(attention.queries()), kGroups) ? 1 : 2 * how.tiles;
+}
+
 QueryBlock::QueryBlock(CodeBuilder& code, const Attention& attention, const FlashAttention& how, const Expr& head,
                        const Expr& first_query)
     : code_(code),
@@ -24,18 +28,24 @@ QueryBlock::QueryBlock(CodeBuilder& code, const Attention& attention, const Flas
       quarter_(mod(thread_, kQuarters)),
       first_query_(first_query),
       outer_(Emitter(attention.body(), code).at(attention.outer(), head)) {
-  for (int row = 0; row < 2 * how.tiles; ++row)
-    rows_.push_back(outer_.clamped(attention.queries(), first_query_ + query_of(row), how.queries()));
+  for (int row = 0; row < rows_of_thread(attention, how); ++row) rows_.push_back(at_query(query_of(row)));
 }
 
 Expr QueryBlock::query_of(size_t row, bool is_clamped) const {
   const Division place = divide(floor_div(thread_, kQuarters), kGroups);
-  const Expr query = place.quotient * how_.tiles * kTileRows + static_cast<int64_t>(row) * kGroups + place.remainder;
+  const Expr query = (place.quotient + static_cast<int64_t>(row / 2) * how_.warps) * kTileRows +
+                     static_cast<int64_t>(row % 2) * kGroups + place.remainder;
   return is_clamped ? min(query, queries_ - first_query_ - 1) : query;
 }
 
 Reg QueryBlock::exists(size_t row) const {
   return exact_div(queries_, how_.queries()) ? kNoReg : code_.less(first_query_ + query_of(row), queries_);
+}
+
+int64_t QueryBlock::most_queries() const { return std::clamp<int64_t>(queries_.range().max, 1, how_.queries()); }
+
+Emitter QueryBlock::at_query(const Expr& query) const {
+  return outer_.clamped(attention_.queries(), first_query_ + query, how_.queries());
 }
 
 Emitter QueryBlock::at_keys(const Emitter& from, const Expr& block, int unit, bool may_end) const {
@@ -60,6 +70,8 @@ bool QueryBlock::has_proof() const {
 }
 
 bool QueryBlock::has_plain_blocks() const {
+  // Few queries wait for memory and for their code, and not for arithmetic.
+  if (known_at_most(queries_, kTileRows)) return false;
   if (has_proof() && !attention_.mask.conditions.empty()) return true;
   return !exact_div(keys_, how_.keys) && !known_at_most(keys_, how_.keys);
 }
@@ -86,7 +98,7 @@ Emitter QueryBlock::proof_for(const Expr& block, int helpers) const {
     const int lanes = std::clamp(static_cast<int>(std::bit_floor<unsigned>(most / helpers)), 1, kRun);
     bind_extremes_together(code_, attention_, proof, {is_of_keys, first, most, lanes}, helpers, mod(thread_, helpers));
   };
-  bind(false, first_query_, how_.queries());
+  bind(false, first_query_, static_cast<int>(std::min<int64_t>(how_.queries(), round_up(most_queries(), kRun))));
   bind(true, block * how_.keys, how_.keys);
   return proof;
 }
@@ -102,7 +114,8 @@ QueryBlock::Survey QueryBlock::survey(const Expr& count, const std::function<Exp
     Emitter proof = proof_for(block_of(turn), helpers);
     const auto fails = [&](TermId holds) { return (~Number{&code_, proof.value(holds)}).reg; };
     bits = bit(fails(mask.for_block.holds), turn);
-    if (!mask.conditions.empty()) bits = bits | bit(fails(mask.for_block.other_holds), turn + kRound);
+    if (has_plain_blocks() && !mask.conditions.empty())
+      bits = bits | bit(fails(mask.for_block.other_holds), turn + kRound);
     bits = in_any_thread(bits);
   } else if (mask.holds != kNoTerm) {
     const Reg seen = code_.variable(one.like(0).reg);

@@ -27,6 +27,8 @@ class QueryBlock {
   /// Within the block.
   Expr query_of(size_t row, bool is_clamped = false) const;
   Reg exists(size_t row) const;
+  int64_t most_queries() const;
+  Emitter at_query(const Expr& query) const;
   /// A thread's run of keys.
   Emitter at_keys(const Emitter& from, const Expr& block, int unit, bool may_end = true) const;
 

@@ -13,6 +13,11 @@ using enum ScalarOp;
 /// Up to here, a shift can be scaled to base 2 by itself. That rounds it by far less than a weight is rounded.
 constexpr double kMaxScaledShift = 128;
 
+/// The loads of so many parts are under way together.
+constexpr int kPartsAtOnce = 8;
+
+Number shift_for(Number largest) { return select(largest.equals(-kInfinity), 0, largest); }
+
 int units_of(const Attention& attention, const FlashAttention& how) {
   return attention.features.empty() ? 1 : how.features / kUnit;
 }
@@ -26,8 +31,8 @@ RunningSums::RunningSums(CodeBuilder& code, const Attention& attention, const Fl
       is_rough_(is_half(weight_dtype_) || (attention.score == kNoTerm && attention.features.empty() &&
                                            is_half(element_of(attention.of_keys[0], how.atom)))) {
   const Reg zero = code.constant(0.0, {DType::Float32});
-  for (int i = 0; i < 2 * how.tiles; ++i) rows_.push_back({code.variable(zero), code.variable(zero)});
-  while (sums_.size() < attention.of_values.size()) sums_.emplace_back(code, 2 * how.tiles, units_of(attention, how));
+  for (int i = 0; i < rows_of_thread(attention, how); ++i) rows_.push_back({code.variable(zero), code.variable(zero)});
+  while (sums_.size() < attention.of_values.size()) sums_.emplace_back(code, rows_.size(), units_of(attention, how));
 }
 
 void RunningSums::clear() const {
@@ -56,7 +61,7 @@ Number RunningSums::across_quarters(ScalarOp combine, Reg x) const {
 /// Scales the query's sums to a new largest score, and gives what is to be taken from each score.
 Number RunningSums::shift_to(size_t row, Number largest) const {
   const Row& own = rows_[row];
-  const Number shift = select(largest.equals(-kInfinity), 0, largest);
+  const Number shift = shift_for(largest);
   const Number scale = exp(read(own.largest) - shift);
   code_.write(own.largest, largest.reg);
   code_.write(own.total, (read(own.total) * scale).reg);
@@ -67,7 +72,7 @@ Number RunningSums::shift_to(size_t row, Number largest) const {
 }
 
 void RunningSums::take_off_large_shifts(Runs& scores, std::vector<Number>& shifts) const {
-  const RunVariables shifted(code_, static_cast<int>(scores.size()), static_cast<int>(scores[0].size()));
+  const RunVariables shifted(code_, scores.size(), scores[0].size());
   shifted.write(scores);
   std::vector<Reg> are_large;
   for (const Number shift : shifts) are_large.push_back((abs(shift) > kMaxScaledShift).reg);
@@ -101,11 +106,7 @@ Runs RunningSums::weigh(Runs scores) const {
   return scores;
 }
 
-Reg RunningSums::has_masked_query() const {
-  std::vector<Reg> are_masked;
-  for (const Row& row : rows_) are_masked.push_back((read(row.largest) < Mask::kUnmasked).reg);
-  return code_.combine_all(Or, are_masked);
-}
+Reg RunningSums::is_masked(size_t row) const { return (read(rows_[row].largest) < Mask::kUnmasked).reg; }
 
 int RunningSums::saved_runs(const Attention& attention, const FlashAttention& how) {
   return 1 + static_cast<int>(attention.of_values.size()) * units_of(attention, how);
@@ -120,17 +121,27 @@ void RunningSums::save(size_t row, int scratch, const Expr& start, int64_t pitch
   }
 }
 
-void RunningSums::merge(size_t row, int scratch, const Expr& start, int64_t pitch) const {
-  const Number theirs{&code_, code_.load(scratch, start)};
-  const Number scale = exp(theirs - shift_to(row, theirs.apply(Max, read(rows_[row].largest))));
-  const auto add = [&](Reg variable, const Expr& offset) {
-    code_.write(variable, fma({&code_, code_.load(scratch, offset)}, scale, read(variable)).reg);
+void RunningSums::merge(size_t row, int scratch, int parts, const std::function<Expr(const Expr&)>& start_of,
+                        int64_t pitch) const {
+  const Row& own = rows_[row];
+  const auto load = [&](const Expr& offset) { return Number{&code_, code_.load(scratch, offset)}; };
+  const auto take_largest = [&](const Expr& part) {
+    code_.write(own.largest, load(start_of(part)).apply(Max, read(own.largest)).reg);
   };
-  add(rows_[row].total, start + 1);
-  Expr offset = start + CodeBuilder::lane(kRun);
-  for (const RunVariables& each : sums_) {
-    for (const Reg sum : each.of_row(row)) add(sum, offset += pitch);
-  }
+  code_.loop(0, parts, take_largest, kPartsAtOnce);
+  const Number shift = shift_for(read(own.largest));
+  const auto take_sums = [&](const Expr& part) {
+    const Number scale = exp(load(start_of(part)) - shift);
+    const auto add = [&](Reg variable, const Expr& offset) {
+      code_.write(variable, fma(load(offset), scale, read(variable)).reg);
+    };
+    add(own.total, start_of(part) + 1);
+    Expr offset = start_of(part) + CodeBuilder::lane(kRun);
+    for (const RunVariables& each : sums_) {
+      for (const Reg sum : each.of_row(row)) add(sum, offset += pitch);
+    }
+  };
+  code_.loop(0, parts, take_sums, kPartsAtOnce);
 }
 
 std::optional<SoftmaxResults> RunningSums::finish_softmax(size_t row) const {

@@ -15,8 +15,8 @@ class RunningSums {
   Runs weigh(Runs scores) const;
   /// By product with values. Without features, a row has one run, whose lanes and quarters are yet to be added up.
   const std::vector<RunVariables>& sums() const { return sums_; }
-  /// Whether a largest score is so low that masked keys count for its query.
-  Reg has_masked_query() const;
+  /// Whether the query's largest score is so low that masked keys count for it.
+  Reg is_masked(size_t row) const;
   /// Rounding to 16 bits drops the digits that the precise function adds.
   Number exp(Number x) const;
 
@@ -24,7 +24,9 @@ class RunningSums {
   static int saved_runs(const Attention& attention, const FlashAttention& how);
   /// Its runs lie `pitch` apart.
   void save(size_t row, int scratch, const Expr& start, int64_t pitch) const;
-  void merge(size_t row, int scratch, const Expr& start, int64_t pitch) const;
+  /// The row must be clear.
+  void merge(size_t row, int scratch, int parts, const std::function<Expr(const Expr& part)>& start_of,
+             int64_t pitch) const;
 
   /// Over all of a query's quarters, if there is a softmax. A whole warp takes part.
   std::optional<SoftmaxResults> finish_softmax(size_t row) const;

@@ -41,9 +41,9 @@ Expr SharedFactor::offset(const Expr& slot, const Expr& row, const Expr& column)
 }
 
 void SharedFactor::fill(const Expr& slot, const Expr& thread, TermId value, const Points& at,
-                        bool has_consecutive_columns) const {
+                        bool has_consecutive_columns, int64_t rows) const {
   const int lanes = kWidestAccess / byte_size(sizes_.element);
-  const int pieces = sizes_.rows * sizes_.columns / lanes;
+  const int64_t pieces = rows * sizes_.columns / lanes;
   struct Piece {
     Expr offset;
     Reg value;
@@ -54,11 +54,12 @@ void SharedFactor::fill(const Expr& slot, const Expr& thread, TermId value, cons
   for (int64_t first = 0; first < pieces; first += thread.extent().hint()) {
     const Reg exists = code_.less(first + thread, pieces);
     const Division place =
-        divide(min(first + thread, pieces - 1), has_consecutive_columns ? sizes_.columns / lanes : sizes_.rows);
+        divide(min(first + thread, pieces - 1), has_consecutive_columns ? sizes_.columns / lanes : rows);
     const Expr row = has_consecutive_columns ? place.quotient : place.remainder;
     const Expr column = (has_consecutive_columns ? place.remainder : place.quotient) * lanes;
     const Expr to = offset(slot, row, column);
-    Emitter points = at(is_half(sizes_.element) ? in_pairs(row) : row, column + CodeBuilder::lane(lanes));
+    Emitter points =
+        at(is_half(sizes_.element) && !sizes_.is_left ? in_pairs(row) : row, column + CodeBuilder::lane(lanes));
     if (start_copy(to, points.value(value), points.mask(), exists)) continue;
     computed.push_back({to + CodeBuilder::lane(lanes), points.value_or(value, 0, lanes), exists});
   }

@@ -8,7 +8,7 @@
 //     consecutive     0 0 0 0 0 0 0 0 1 1 1 1 1 1 1 1 2 2 2 2 2 2 2 2 3 3 3 3 3 3 3 3
 //     in pairs        0 0 1 1 2 2 3 3 0 0 1 1 2 2 3 3 0 0 1 1 2 2 3 3 0 0 1 1 2 2 3 3
 //
-// The rows of a factor in shared memory are permuted from the one order to the other. So along them a run is
+// The rows of a right factor in shared memory are permuted from the one order to the other. So along them a run is
 // consecutive all the same, and whatever else is read or written there takes one access.
 
 namespace fusile::gpu {
@@ -27,6 +27,7 @@ class SharedFactor {
     int rows;
     int columns;
     int slots = 1;
+    bool is_left = false;  ///< then its rows stay in order
 
     int64_t slot_elements() const;
     int64_t bytes() const { return slots * slot_elements() * byte_size(element); }
@@ -36,8 +37,10 @@ class SharedFactor {
 
   SharedFactor(CodeBuilder& code, const Sizes& sizes);
 
-  /// All threads take part. They must then await their copies, and meet at a barrier.
-  void fill(const Expr& slot, const Expr& thread, TermId value, const Points& at, bool has_consecutive_columns) const;
+  /// Fills the first `rows`, a multiple of 32 unless it is the left factor. All threads take part. They must then await
+  /// their copies, and meet at a barrier.
+  void fill(const Expr& slot, const Expr& thread, TermId value, const Points& at, bool has_consecutive_columns,
+            int64_t rows) const;
 
   const Sizes& sizes() const { return sizes_; }
   int buffer() const { return buffer_; }

@@ -41,9 +41,9 @@ TermId factor_of(const Gemm& gemm, int side, Atom atom) {
   return is_half(element_of(gemm, atom)) ? gemm.factor(side).narrow : gemm.factor(side).value;
 }
 
-RunVariables::RunVariables(CodeBuilder& code, int rows, int units) : code_(code), variables_(rows) {
+RunVariables::RunVariables(CodeBuilder& code, size_t rows, size_t units) : code_(code), variables_(rows) {
   for (std::vector<Reg>& row : variables_) {
-    while (std::ssize(row) < units) row.push_back(code.variable(code.constant(0.0, {DType::Float32, kRun})));
+    while (row.size() < units) row.push_back(code.variable(code.constant(0.0, {DType::Float32, kRun})));
   }
 }
 
@@ -104,43 +104,66 @@ Reg WarpProduct::consecutive(Reg sums) const {
 
 /// So many lanes of a run of a tile's upper row, and then of its lower one.
 Reg WarpProduct::of_both_rows(const Runs& runs, size_t tile, int unit, int first, int lanes) const {
-  const auto part = [&](size_t row) { return code_.shuffle({runs[row][unit]}, counting(lanes, first)); };
+  const auto part = [&](size_t row) {
+    return row < runs.size() ? code_.shuffle({runs[row][unit]}, counting(lanes, first))
+                             : code_.constant(0.0, {code_.type(runs[0][0]).dtype, lanes});
+  };
   return joined(code_, {part(2 * tile), part(2 * tile + 1)});
 }
 
+Reg WarpProduct::of_tile(const Runs& runs, size_t tile, int lanes) const {
+  std::vector<Reg> parts;
+  for (int first = 0; first < kRun * std::ssize(runs[0]); first += lanes)
+    parts.push_back(of_both_rows(runs, tile, first / kRun, first % kRun, lanes));
+  return joined(code_, parts);
+}
+
 std::function<Runs()> WarpProduct::start(const Runs& left, const Expr& slot, Runs sums) const {
-  if (atom_ == Atom::GroupMma) return start_group(left, slot, sums);
+  if (atom_ == Atom::GroupMma) {
+    std::vector<Reg> tiles;
+    while (2 * tiles.size() < left.size()) tiles.push_back(of_tile(left, tiles.size(), 4));
+    return start_group(tiles, nullptr, left.size(), slot, sums);
+  }
   if (sums.empty()) sums.assign(left.size(), std::vector(column_units(), code_.constant(0.0, {DType::Float32, kRun})));
-  for (int unit = 0; unit < column_units(); ++unit)
-    atom_ == Atom::Mma ? add_by_mma(sums, left, slot, unit) : add_by_fma(sums, left, slot, unit);
+  if (atom_ == Atom::Fma) sums = add_by_fma(sums, left, slot);
+  for (int unit = 0; atom_ == Atom::Mma && unit < column_units(); ++unit) add_by_mma(sums, left, slot, unit);
   return [sums] { return sums; };
 }
 
-std::function<Runs()> WarpProduct::start_group(const Runs& left, const Expr& slot, const Runs& sums) const {
-  const auto of_tile = [&](const Runs& runs, size_t tile, int lanes) {
-    std::vector<Reg> parts;
-    for (int first = 0; first < kRun * std::ssize(runs[0]); first += lanes)
-      parts.push_back(of_both_rows(runs, tile, first / kRun, first % kRun, lanes));
-    return joined(code_, parts);
+std::function<Runs()> WarpProduct::start(const SharedFactor& left, size_t rows, const Expr& slot,
+                                         const Runs& sums) const {
+  const Expr first = floor_div(thread_, kWarpsOfGroup * kWarpThreads) * kWarpsOfGroup * kTileRows;
+  const int64_t rows_of_warps = thread_.extent().hint() / kWarpThreads * kTileRows;
+  std::vector<Reg> tiles;
+  while (2 * tiles.size() < rows)
+    tiles.push_back(code_.index(left.offset(slot, first + std::ssize(tiles) * rows_of_warps, 0)));
+  return start_group(tiles, &left, rows, slot, sums);
+}
+
+std::function<Runs()> WarpProduct::start_group(const std::vector<Reg>& left, const SharedFactor* shared, size_t rows,
+                                               const Expr& slot, const Runs& sums) const {
+  const auto describe = [](const SharedFactor& factor) {
+    return ins::GroupMma::Factor{factor.buffer(), factor.sizes().rows * factor.panel()};
   };
-  const SharedFactor::Sizes& sizes = right_.sizes();
-  const ins::GroupMma how{right_.buffer(), right_.panel(), sizes.rows * right_.panel(), rows_are_steps_};
+  const ins::GroupMma how{.right = describe(right_),
+                          .left = shared != nullptr ? std::optional(describe(*shared)) : std::nullopt,
+                          .steps = rows_are_steps_ ? right_.sizes().rows : right_.sizes().columns,
+                          .panel = right_.panel(),
+                          .rows_are_steps = rows_are_steps_};
   const Type type{DType::Float32, 2 * kRun * column_units()};
   std::vector<Reg> started;
-  for (size_t tile = 0; tile < left.size() / 2; ++tile) {
-    std::vector<Reg> operands{code_.index(right_.offset(slot, 0, 0)), of_tile(left, tile, 4)};
+  for (size_t tile = 0; tile < left.size(); ++tile) {
+    std::vector<Reg> operands{code_.index(right_.offset(slot, 0, 0)), left[tile]};
     if (!sums.empty()) operands.push_back(of_tile(sums, tile, 2));
     started.push_back(code_.append({how, type, operands}));
   }
-  return [this, started, type] {
-    Runs results;
-    for (const Reg tile : started) {
-      const Reg all = code_.append({ins::AwaitMma{}, type, {tile}});
-      for (const size_t row : {0, 1}) {
-        results.emplace_back();
-        for (int first = 0; first < type.lanes; first += 2 * kRun)
-          results.back().push_back(run_of(code_, {all}, first, row));
-      }
+  return [this, started, type, rows] {
+    Runs results(rows);
+    Reg tile = kNoReg;
+    for (size_t row = 0; row < rows; ++row) {
+      if (row % 2 == 0) tile = code_.append({ins::AwaitMma{}, type, {started[row / 2]}});
+      for (int first = 0; first < type.lanes; first += 2 * kRun)
+        results[row].push_back(run_of(code_, {tile}, first, row));
     }
     return results;
   };
@@ -148,7 +171,7 @@ std::function<Runs()> WarpProduct::start_group(const Runs& left, const Expr& slo
 
 void WarpProduct::add_by_mma(Runs& sums, const Runs& left, const Expr& slot, int unit_of_columns) const {
   const Expr lane = mod(thread_, kWarpThreads);
-  Runs results(left.size() / 2);
+  Runs results((left.size() + 1) / 2);
   for (size_t tile = 0; tile < results.size(); ++tile) {
     for (int pair = 0; pair < kPairs; ++pair)
       results[tile].push_back(of_both_rows(sums, tile, unit_of_columns, 2 * pair, 2));
@@ -176,31 +199,47 @@ void WarpProduct::add_by_mma(Runs& sums, const Runs& left, const Expr& slot, int
 }
 
 /// Each thread borrows the other quarters' runs of its rows in turn.
-void WarpProduct::add_by_fma(Runs& sums, const Runs& left, const Expr& slot, int unit_of_columns) const {
-  for (int turn = 0; turn < kQuarters * std::ssize(left[0]); ++turn) {
-    const int unit = turn / kQuarters;
-    const int distance = turn % kQuarters;
+Runs WarpProduct::add_by_fma(const Runs& sums, const Runs& left, const Expr& slot) const {
+  const RunVariables variables(code_, left.size(), column_units());
+  variables.write(sums);
+  code_.loop(0, kQuarters, [&](const Expr& distance) {
     const Expr lender =
         code_.name(code_.apply(ScalarOp::Xor, {code_.index(quarter_), code_.index(distance)}), kQuarters);
-    const Expr steps = unit * kUnit + lender * kRun;
-    const Expr columns = unit_of_columns * kUnit + quarter_ * kRun;
-    std::vector<Reg> square;
-    for (int i = 0; i < kRun; ++i) {
-      const Expr offset =
-          rows_are_steps_ ? right_.offset(slot, steps + i, columns) : right_.offset(slot, columns + i, steps);
-      square.push_back(code_.load(right_.buffer(), offset + CodeBuilder::lane(kRun)));
-    }
-    for (size_t row = 0; row < left.size(); ++row) {
-      const Reg own = left[row][unit];
-      const Reg borrowed = distance == 0 ? own : code_.append({ins::WarpExchange{distance}, code_.type(own), {own}});
-      Reg& sum = sums[row][unit_of_columns];
-      for (int step = 0; step < kRun; ++step) {
-        std::vector<int> lanes = counting(kRun);
-        for (int& lane : lanes) lane = rows_are_steps_ ? step * kRun + lane : lane * kRun + step;
-        sum = code_.apply(ScalarOp::Fma, {code_.shuffle({borrowed}, {step}), code_.shuffle(square, lanes), sum});
+    Runs more = variables.read();
+    for (int unit = 0; unit < std::ssize(left[0]); ++unit) {
+      std::vector<Reg> borrowed;
+      for (const std::vector<Reg>& row : left)
+        borrowed.push_back(
+            code_.append({ins::WarpExchange{}, code_.type(row[unit]), {row[unit], code_.index(distance)}}));
+      for (int part = 0; part < column_units(); ++part) {
+        const std::vector<Reg> right = load_square(slot, unit * kUnit + lender * kRun, part * kUnit + quarter_ * kRun);
+        for (size_t row = 0; row < left.size(); ++row) {
+          for (int step = 0; step < kRun; ++step)
+            more[row][part] =
+                code_.apply(ScalarOp::Fma, {code_.shuffle({borrowed[row]}, {step}), right[step], more[row][part]});
+        }
       }
     }
+    variables.write(more);
+  });
+  return variables.read();
+}
+
+/// For each of a run of steps, a run of columns.
+std::vector<Reg> WarpProduct::load_square(const Expr& slot, const Expr& step, const Expr& column) const {
+  std::vector<Reg> rows;
+  for (int i = 0; i < kRun; ++i) {
+    const Expr offset = rows_are_steps_ ? right_.offset(slot, step + i, column) : right_.offset(slot, column + i, step);
+    rows.push_back(code_.load(right_.buffer(), offset + CodeBuilder::lane(kRun)));
   }
+  if (rows_are_steps_) return rows;
+  std::vector<Reg> columns;
+  for (int i = 0; i < kRun; ++i) {
+    std::vector<int> lanes = counting(kRun);
+    for (int& lane : lanes) lane = lane * kRun + i;
+    columns.push_back(code_.shuffle(rows, lanes));
+  }
+  return columns;
 }
 
 }  // namespace fusile::gpu

@@ -20,13 +20,14 @@ DType element_of(const Gemm& gemm, Atom atom);
 /// The term that gives a factor so.
 TermId factor_of(const Gemm& gemm, int side, Atom atom);
 
-/// A thread's part of a matrix, as [row][unit]. Of each tile it has two rows, 8 apart.
+/// A thread's part of a matrix, as [row][unit]. Of each tile it has two rows, 8 apart. If the last is left out,
+/// it counts as zero. The first tiles of all the warps come before their second ones.
 using Runs = std::vector<std::vector<Reg>>;
 
 /// Float32 runs that start as zeros.
 class RunVariables {
  public:
-  RunVariables(CodeBuilder& code, int rows, int units);
+  RunVariables(CodeBuilder& code, size_t rows, size_t units);
 
   const std::vector<Reg>& of_row(size_t row) const { return variables_[row]; }
   Runs read() const;
@@ -51,12 +52,17 @@ class WarpProduct {
 
   /// Starts to add the product to the sums, if there are any. What it returns waits for the result.
   std::function<Runs()> start(const Runs& left, const Expr& slot, Runs sums = {}) const;
+  /// The same for `Atom::GroupMma` alone, with so many of the thread's rows in shared memory.
+  std::function<Runs()> start(const SharedFactor& left, size_t rows, const Expr& slot, const Runs& sums = {}) const;
 
  private:
-  std::function<Runs()> start_group(const Runs& left, const Expr& slot, const Runs& sums) const;
+  std::function<Runs()> start_group(const std::vector<Reg>& left, const SharedFactor* shared, size_t rows,
+                                    const Expr& slot, const Runs& sums) const;
+  Reg of_tile(const Runs& runs, size_t tile, int lanes) const;
   void add_by_mma(Runs& sums, const Runs& left, const Expr& slot, int unit_of_columns) const;
-  void add_by_fma(Runs& sums, const Runs& left, const Expr& slot, int unit_of_columns) const;
+  Runs add_by_fma(const Runs& sums, const Runs& left, const Expr& slot) const;
   Reg of_both_rows(const Runs& runs, size_t tile, int unit, int first, int lanes) const;
+  std::vector<Reg> load_square(const Expr& slot, const Expr& step, const Expr& column) const;
   int column_units() const;
 
   CodeBuilder& code_;
