@@ -114,7 +114,7 @@ class Archive {
   FUSILE_FIELDS(RuntimeAssert, violation, message)
   FUSILE_FIELDS(KernelImage::Family, function, members, buffer_count, size_count, tasks, weight)
   FUSILE_FIELDS(KernelImage::Launch, families, module, buffers, local_bytes, grain, band, threads, words, interleaved,
-                starts_early, early_buffers)
+                starts_early, early_buffers, shared_percent)
   FUSILE_FIELDS(Assumptions::Size, divisor, range)
   FUSILE_FIELDS(Assumptions, alignments, narrow_indices, sizes)
   FUSILE_FIELDS(KernelSignature::Size, range, shapes_a_reduction, shapes_a_tile)

@@ -56,6 +56,7 @@ struct KernelImage {
     bool interleaved = false;   ///< GPU: each thread looks up its member, and not each block
     bool starts_early = false;  ///< GPU: it may start while the kernel before it runs, and itself waits for that
     std::vector<int> early_buffers = {};  ///< those that it reads before then
+    int shared_percent = 0;  ///< GPU: if not 0, how much of the most shared memory a multiprocessor is to provide
   };
 
   Device device;

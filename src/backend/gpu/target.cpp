@@ -46,7 +46,7 @@ int add_early_buffers(KernelImage::Launch& launch, const Launch& function, int f
   return first;
 }
 
-void add_launches(KernelImage& image, const Bundle& kernel, Lowered& lowered) {
+void add_launches(KernelImage& image, const Bundle& kernel, Lowered& lowered, const GpuInfo& gpu) {
   for (Launch& launch : lowered.launches) {
     launch.name += name_suffix(kernel.body());
     image.launches.push_back({.families = {family_of(kernel.families[0], launch.name, launch.blocks)},
@@ -54,6 +54,9 @@ void add_launches(KernelImage& image, const Bundle& kernel, Lowered& lowered) {
                               .threads = launch.threads,
                               .starts_early = launch.starts_early()});
     add_early_buffers(image.launches.back(), launch, 0);
+    const int64_t needed = launch.spares_cache ? launch.resident_blocks * dynamic_shared_bytes(launch) : 0;
+    image.launches.back().shared_percent =
+        static_cast<int>(std::min<int64_t>(divide_up(100 * needed, gpu.shared_bytes), 100));
   }
   image.source = print(lowered.launches);
 }
@@ -103,7 +106,7 @@ KernelImage GpuTarget::compile_launches(const Bundle& kernel, const Schedule& sc
                  schedule);
   }
   KernelImage image{.device = kernel.body().device, .scratch_bytes = lowered.scratch_bytes, .schedule = schedule};
-  lowered.dispatch ? add_dispatcher(image, kernel, lowered) : add_launches(image, kernel, lowered);
+  lowered.dispatch ? add_dispatcher(image, kernel, lowered) : add_launches(image, kernel, lowered, gpu_);
   if (!image.launches.empty()) image.modules = {compiler_(image.source)};
   return image;
 }

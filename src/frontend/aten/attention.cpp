@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "frontend/aten/definitions.h"
 #include "frontend/aten/ops/normalization.h"
@@ -12,6 +13,8 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kLowestFloat16 = -65504;
+/// The GPU's libraries scale scores by log2(e), so below this a mask is minus infinity to them.
+constexpr double kLowestInBase2 = std::numeric_limits<float>::lowest() / std::numbers::log2e;
 /// As in kernel/patterns/masks.h.
 constexpr double kMaskedScore = -5000;
 
@@ -77,7 +80,8 @@ struct Operands {
                    (mask.dtype() == call.dtype() || mask.dtype() == DType::Float32));
     for (int dim = 0; dim < mask.rank(); ++dim)
       decline_unless(mask.size(dim) == 1 || mask.size(dim) == result.size(4 - mask.rank() + dim));
-    result = result + mask;
+    result = result +
+             (call.on_cpu() || mask.dtype() == DType::Float16 ? mask : where(mask < kLowestInBase2, -kInfinity, mask));
     if (!schema.stand_in) return result;
     // The limit says that no score makes up for the stand-in, so that such keys can be skipped.
     return where(mask == call.full(*schema.stand_in, mask.dtype()),

@@ -55,6 +55,8 @@ class MaskFinder {
   }
 
   TermId choice_at_most(const std::vector<TermId>& operands, double bound) {
+    if (const auto* fixed = body_.terms[operands[0]].as<term::Constant>())
+      return is_at_most(operands[fixed->value == Scalar(int64_t{0}) ? 2 : 1], bound);
     const std::array are_low{is_at_most(operands[1], bound), is_at_most(operands[2], bound)};
     const auto is_mask = [&](int side) {
       const bool outranks = body_.terms[operands[1 + side]].stage < body_.terms[operands[2 - side]].stage;
@@ -188,7 +190,7 @@ class MaskFinder {
   std::map<TermId, bool> conditions_;
 };
 
-/// `select(c, 0, -65504) == -65504` is `not c`, which a proof can follow.
+/// `select(c, 0, -65504) < -100` is `not c`, which a proof can follow.
 void fold_tests_of_choices(Body& body) {
   const auto unwidened = [&](TermId id) -> const Term& {
     const Term& term = body.terms[id];
@@ -197,16 +199,20 @@ void fold_tests_of_choices(Body& body) {
     return widens ? body.terms[term.operands[0]] : term;
   };
   for (Term& term : body.terms) {
-    if (!term.applies(Eq) || !unwidened(term.operands[0]).applies(Select)) continue;
+    if ((!term.applies(Eq) && !term.applies(Lt)) || !unwidened(term.operands[0]).applies(Select)) continue;
     const std::vector<TermId> choice = unwidened(term.operands[0]).operands;
     const auto* wanted = unwidened(term.operands[1]).as<term::Constant>();
     const auto* first = body.terms[choice[1]].as<term::Constant>();
     const auto* second = body.terms[choice[2]].as<term::Constant>();
     if (wanted == nullptr || first == nullptr || second == nullptr) continue;
-    const bool is_first = first->value == wanted->value;
-    if (is_first == (second->value == wanted->value)) continue;
+    const auto holds = [&](const term::Constant* x) {
+      return term.applies(Eq) ? x->value == wanted->value : x->value < wanted->value;
+    };
+    const bool is_first = holds(first);
+    const bool is_fixed = is_first == holds(second);
+    term.operands.assign(is_fixed ? 0 : 1, choice[0]);
     term.op = term::Apply{is_first ? Copy : Not};
-    term.operands = {choice[0]};
+    if (is_fixed) term.op = term::Constant{int64_t{is_first}};
   }
 }
 
@@ -234,6 +240,7 @@ Mask find_mask(Body& body, TermId score, std::span<const TermId> weights, AxisSe
   if (std::ranges::any_of(checks, needs_more)) return {};
 
   fold_tests_of_choices(body);
+  find_depths(body);
   MaskFinder finder(body);
   TermId holds = score != kNoTerm ? finder.is_at_most(score, Mask::kMasked) : finder.is_zero(weights[0]);
   for (size_t k = 1; score == kNoTerm && k < weights.size(); ++k)

@@ -8,6 +8,7 @@ namespace {
 
 /// CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 constexpr int kMaxDynamicSharedBytes = 8;
+constexpr int kPreferredSharedCarveout = 9;
 
 /// CUlaunchAttribute, as CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 struct EarlyStart {
@@ -94,6 +95,8 @@ void* Context::function(void* module, const Entry& entry) const {
   if (const auto bytes = static_cast<int>(entry.dynamic_shared_bytes); bytes > kMaxSharedBytes) {
     check(driver().set_attribute(function, kMaxDynamicSharedBytes, bytes), "asking for shared memory");
   }
+  if (entry.shared_percent > 0)
+    check(driver().set_attribute(function, kPreferredSharedCarveout, entry.shared_percent), "dividing the cache");
   return function;
 }
 

@@ -17,7 +17,7 @@ class GpuKernel final : public Kernel {
     std::vector<std::vector<Entry>> entries(image().modules.size());
     for (const KernelImage::Launch& launch : image().launches) {
       entry_of_.push_back(static_cast<int>(entries[launch.module].size()));
-      entries[launch.module].push_back({launch.families[0].function, launch.local_bytes});
+      entries[launch.module].push_back({launch.families[0].function, launch.local_bytes, launch.shared_percent});
     }
     for (size_t i = 0; i < entries.size(); ++i) modules_.push_back(loader(image().modules[i], entries[i]));
   }

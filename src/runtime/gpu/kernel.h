@@ -11,6 +11,7 @@ constexpr int64_t kMaxSharedBytes = 48 << 10;
 struct Entry {
   std::string name;
   int64_t dynamic_shared_bytes = 0;  ///< what each launch must supply
+  int shared_percent = 0;            ///< as in KernelImage
 };
 
 /// Starts the function at position `entry` of a loaded module. `arguments` points at each argument's value.

@@ -21,7 +21,7 @@ namespace {
 using enum ScalarOp;
 using reference::Dice;
 
-enum class Hidden : uint8_t { Nothing, Future, Distant, PastLength, ByData, ForSomeQueries };
+enum class Hidden : uint8_t { Nothing, Future, Distant, PastLength, ByData, ForSomeQueries, OutOfReach };
 
 struct Problem {
   DType dtype;
@@ -99,6 +99,8 @@ class AttentionGraph : public Builder {
         return hiding(below(20 * at[0] + 5, at[2]), -1e4);
       case Hidden::ByData:
         return hiding(apply(And, {below(20, at[2]), apply(Lt, {input(DType::Float32, sizes_), number(0.99)})}), -1e4);
+      case Hidden::OutOfReach:
+        return hiding(below(at[2] + 1000, at[1]), -1e4);
       default:
         return hiding(below(at[1], at[2] + 2), -1e4);
     }
@@ -112,9 +114,10 @@ Problem random_problem(int seed) {
   Dice dice(seed);
   const bool is_backward = seed % 5 >= 3;
   const int64_t depth = dice.pick<int64_t>({9, 16, 40});
-  const auto keys = dice.pick<int64_t>({7, 64, 75, 130});
+  const bool has_short_block = seed % 7 == static_cast<int>(Hidden::OutOfReach);
+  const auto keys = has_short_block ? 31 : dice.pick<int64_t>({7, 64, 75, 130});
   return {dice.pick({DType::Float32, DType::BFloat16, DType::BFloat16, DType::Float16}),
-          static_cast<Hidden>(seed % 6),
+          static_cast<Hidden>(seed % 7),
           is_backward,
           is_backward ? dice.between(17, 40) : dice.pick<int64_t>({1, 5, 32, 40}),
           dice.one_in(3) ? Expr::size(0, {2, 1 << 20}, keys) : keys,

@@ -252,9 +252,12 @@ Lowered lower_attention(const Bundle& kernel, const Schedule& schedule, const Gp
 
   Code signature =
       signature_of(attention.body(), kernel.assumptions(), std::vector(how.parts > 1 ? 1 : 0, DType::Float32));
+  // Other blocks of the cluster write it.
+  if (how.parts > 1) signature.buffers.back().shares_memory = true;
   if (how.parts > 1 && !known_at_most(element_count(grid) * saved, std::numeric_limits<int32_t>::max()))
     signature.index_dtype = DType::Int64;
 
+  const bool is_in_chain = gpu.starts_kernels_early && known_at_most(queries, kTileRows);
   Lowered lowered;
   const auto add_launch = [&](const char* name, const Duties& duties) {
     CodeBuilder code(signature);
@@ -273,7 +276,8 @@ Lowered lower_attention(const Bundle& kernel, const Schedule& schedule, const Gp
                                 .has_dynamic_shared = true,
                                 .resident_blocks = how.resident,
                                 .packs_lanes = true,
-                                .awaits_first = gpu.starts_kernels_early && known_at_most(queries, kTileRows)});
+                                .awaits_first = is_in_chain,
+                                .spares_cache = is_in_chain});
   };
   const bool has_one_launch = how.parts == 1 || how.has_cluster;
   if (!has_one_launch) add_launch("fusile_attention_part", {.walks = true, .combines = false});

@@ -14,8 +14,6 @@ constexpr int64_t kManyKeys = 1024;
 constexpr int kMaxStages = 4;
 constexpr int kMaxParts = 64;
 constexpr int kMaxRegisters = 255;
-/// For addresses, statistics, and the steps of a score.
-constexpr int kSpareRegisters = 48;
 /// For the votes, and to align the factors.
 constexpr int64_t kSpareBytes = 2048;
 
@@ -27,6 +25,19 @@ int width_for(const Expr& count, int most) {
   return static_cast<int>(std::clamp<int64_t>(round_up(count.hint(), kUnit), kUnit, most));
 }
 
+/// For addresses, statistics, and the steps of a score.
+int spare_registers(const Attention& attention) {
+  constexpr int kFew = 36;
+  constexpr int kMany = 48;
+  const auto is_heavy = [&](const Term& term) {
+    const auto* apply = term.as<term::Apply>();
+    const bool is_of_scores =
+        (term.axes & attention.body().key_axes()) != 0 && (term.axes & set_of(attention.queries())) != 0;
+    return is_of_scores && (term.as<term::Load>() != nullptr || (apply != nullptr && info(apply->op).work > 4));
+  };
+  return std::ranges::any_of(attention.body().terms, is_heavy) ? kMany : kFew;
+}
+
 /// A tile of 16 rows has half a register for each float32 column, and a quarter for a 16-bit one.
 int registers_for(const Attention& attention, const FlashAttention& how) {
   const bool is_half_width = is_on_tensor_cores(attention, how.atom);
@@ -36,7 +47,7 @@ int registers_for(const Attention& attention, const FlashAttention& how) {
   const int statistics = sums == 2 ? 3 * how.keys / 4 : 0;
   const int of_tile =
       static_cast<int>(attention.of_keys.size()) * (of_queries + how.keys / 2) + sums * how.features / 2;
-  return how.tiles * of_tile + statistics + kSpareRegisters;
+  return how.tiles * of_tile + statistics + spare_registers(attention);
 }
 
 int resident_blocks(const Attention& attention, const FlashAttention& how, const GpuInfo& gpu) {
@@ -90,19 +101,21 @@ Offer choose_attention(const Bundle& kernel, const GpuInfo& gpu) {
   const int64_t heads = std::max<int64_t>(attention.count(attention.outer()).hint(), 1);
   const int64_t blocks = heads * std::max<int64_t>(divide_up(queries, how.queries()), 1);
   // A second tile halves the loads from shared memory.
-  const bool has_room_for_tile = 2 * registers_for(attention, how) - kSpareRegisters <= kMaxRegisters;
+  const bool has_room_for_tile = 2 * registers_for(attention, how) - spare_registers(attention) <= kMaxRegisters;
   if (is_half_width && atom == Atom::Mma && has_room_for_tile && queries > how.queries() &&
       blocks >= int64_t{4} * gpu.multiprocessors)
     how.tiles = 2;
-  // Longer blocks rescale the sums less often, but skip fewer keys.
-  if (is_half_width && atom == Atom::GroupMma && attention.score != kNoTerm && keys >= kManyKeys &&
-      std::max(how.depth, how.features) <= kMaxWidth / 2)
+  // Few queries wait for each block in turn.
+  if (is_half_width && queries <= kTileRows && keys >= kManyKeys && std::max(how.depth, how.features) <= kMaxWidth / 2)
     how.keys = kMaxKeys;
   if (attention.score != kNoTerm && queries <= how.queries()) split_keys(how, blocks, keys, gpu);
   while (!fits(attention, how, gpu) && how.stages > 2) --how.stages;
   while (!fits(attention, how, gpu))
     (how.keys > kUnit ? how.keys : how.depth > how.features ? how.depth : how.features) -= kUnit;
   how.resident = resident_blocks(attention, how, gpu);
+  if (queries <= kTileRows)
+    how.resident =
+        static_cast<int>(std::min<int64_t>(how.resident, divide_up(blocks * how.parts, gpu.multiprocessors)));
   Schedule schedule = encode(how);  // TEMPORARY
   const char mine = attention.score != kNoTerm        ? 'f'
                     : attention.features.empty()      ? 'r'

@@ -125,8 +125,11 @@ QueryBlock::Survey QueryBlock::survey(const Expr& count, const std::function<Exp
     code_.loop(0, count, look, kBlocksAtOnce, kRound);
     bits = in_any_thread({&code_, code_.read(seen)});
   }
-  const Reg ends = exact_div(keys_, how_.keys) ? kNoReg : code_.less(keys_, (block_of(count - 1) + 1) * how_.keys);
-  if (has_plain_blocks() && ends != kNoReg) bits = bits | bit(ends, count - 1 + kRound);
+  if (has_plain_blocks() && !exact_div(keys_, how_.keys)) {
+    const Number keys{&code_, code_.data(keys_)};
+    bits =
+        bits | bit((keys < Number{&code_, code_.data((block_of(count - 1) + 1) * how_.keys)}).reg, count - 1 + kRound);
+  }
   return {all.cast(DType::Int32), bits.cast(DType::Int32), (bits >> kRound).cast(DType::Int32)};
 }
 
