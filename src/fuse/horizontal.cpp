@@ -116,13 +116,11 @@ class Batcher {
       const Traits traits{body.device, -1, to_text(body), true, false, true, temporaries_of(step)};
       return added_bytes({}, traits) <= most_held_bytes_ ? std::optional(traits) : std::nullopt;
     }
-    if (is_small(step) && scatters_pointwise(body))
-      return Traits{.device = body.device, .pattern = to_text(body), .mixes_patterns = true};
-    if (runs_alone(body)) return {};
+    if (runs_alone(body) && !(is_small(step) && scatters_pointwise(body))) return {};
     Traits traits{.device = body.device, .pattern = pattern ? pattern->key : to_text(body)};
     traits.reduces = body.has_reduction();
     if (traits.reduces && !is_small_reduction(step)) return {};
-    if (!traits.reduces) traits.whole = tensor_in_pieces(step);
+    if (!traits.reduces && !body.scatters()) traits.whole = tensor_in_pieces(step);
     if (traits.whole >= 0) return traits;
     const bool is_in_place =
         std::ranges::all_of(written_by(step), [&](StorageId storage) { return is_input(storage); });

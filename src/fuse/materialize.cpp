@@ -258,6 +258,9 @@ class RootChooser {
     // A costly bias that layers and heads share is stored, as eager stores it, while that takes little memory.
     const auto keeps_it = [&](const Evaluation& use) {
       const Node& root = graph_[use.root];
+      if (root.is<op::Updates>())
+        return is_unstored_scores(graph_, root.operands[0]) && (is_cheap || elements >= kHugeBias) &&
+               (!is_float(node.dtype) || elements >= kLargeMask);
       const bool is_large = elements >= (is_cheap ? kLargeMask : kHugeBias) && elements > count_of(root.sizes);
       return root.is<op::Attention>() && (is_condition || is_large);
     };
@@ -276,6 +279,7 @@ class RootChooser {
     // The next view may multiply the growth once more.
     const auto has_large_index = [](const Evaluation& use) { return use.growth > kMaxIndexGrowth / 4; };
     const auto fills_its_kernel = [&](const Evaluation& use) { return size_[use.root] >= kMaxGroupNodes; };
+    if (is_unstored_scores(graph_, value)) return false;
     if (accumulates(node)) return true;
     if (is_free(node) || std::ranges::any_of(evaluations, is_dots_product)) return false;
     if (std::ranges::any_of(evaluations, has_large_index)) return true;

@@ -93,6 +93,12 @@ Shape score_sizes(const Graph& graph, const Node& attention) {
   return sizes;
 }
 
+bool is_unstored_scores(const Graph& graph, ValueId value) {
+  while (graph[value].applies(ScalarOp::Copy)) value = graph[value].operands[0];
+  const auto* attention = graph[value].as<op::Attention>();
+  return attention != nullptr && attention->kind == op::Attention::Kind::Scores;
+}
+
 void for_each_expr(Node& node, const std::function<void(Expr&)>& visit) {
   const auto visit_all = [&](Shape& shape) {
     for (Expr& expr : shape) visit(expr);

@@ -142,8 +142,10 @@ struct Attention {
     Largest,  ///< of each query's scores, as [batch..., m, 1]
     Total,    ///< of `exp(score - largest)`, likewise
     Plain,    ///< `scores @ values`, as in the backward. The scores have the values' dtype.
+    Scores,   ///< as they are, [batch..., m, n], for Updates that add them up. That is the gradient of a table of
+              ///< biases.
   };
-  static constexpr std::array<std::string_view, 4> kKindNames{"softmax", "largest", "total", "plain"};
+  static constexpr std::array<std::string_view, 5> kKindNames{"softmax", "largest", "total", "plain", "scores"};
   static constexpr int kMaxPairs = 2;
 
   Kind kind = Kind::Softmax;
@@ -280,6 +282,8 @@ ValueId base_of(const Graph& graph, ValueId value);
 
 /// Of an Attention node: [batch..., queries, keys].
 Shape score_sizes(const Graph& graph, const Node& attention);
+/// Whether it is attention's Scores or a Copy of them, which exist only within the kernel of their Updates.
+bool is_unstored_scores(const Graph& graph, ValueId value);
 
 /// Calls `visit` on every expression of the node that bears on its value, and lets it rewrite them.
 void for_each_expr(Node& node, const std::function<void(Expr&)>& visit);

@@ -16,6 +16,7 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <utility>
 
 #include "graph/dot.h"
 #include "passes/finish_product.h"
@@ -66,8 +67,9 @@ class RegionWriter {
   }
 
   std::optional<AttentionMatch> run(const Element& score, const std::optional<AttentionMatch::Operand>& values) && {
-    const std::optional<ValueId> result = copy(score);
+    std::optional<ValueId> result = copy(score);
     if (!result) return {};
+    if (match_.how.kind == Kind::Scores) result = region_.cast(*result, DType::Float32);
     // The shallower pair is padded.
     const Expr depth = max(match_.operands[0].sizes.back(), match_.operands.back().sizes.back());
     for (AttentionMatch::Operand& factor : match_.operands) {
@@ -209,6 +211,29 @@ class Matcher {
     return score ? with_region(Kind::Total, *score) : with_region(Kind::Plain, each);
   }
 
+  /// The root adds to a table what may first have been summed, as over the batch. The scores have the dimensions of
+  /// that sum, and then those of the Updates, of which `dim` may be the keys.
+  std::optional<AttentionMatch> match_scatter(int dim) {
+    const Node& updates = graph_[root_.operands[1]];
+    Element each = source({updates.operands[0], index_variables(Role::Dim, updates.sizes)});
+    const auto* sum = graph_[each.value].as<op::Reduce>();
+    // A sum along the keys or the queries leaves little to store.
+    if (sum != nullptr && (sum->combine != Add || match_attention(graph_, each.value, kinds_, stored_))) return {};
+    const std::vector<int> summed = sum != nullptr ? sum->dims : std::vector<int>();
+    if (sum != nullptr) each.value = graph_[each.value].operands[0];
+    if (kinds_[each.value] != ScoreKind::Weight) return {};
+
+    for (const int other : summed) match_.scores.push_back(graph_[each.value].sizes[other]);
+    match_.scores.insert(match_.scores.end(), updates.sizes.begin(), updates.sizes.end());
+    match_.scores.insert(match_.scores.end(), {1, std::exchange(match_.scores[summed.size() + dim], 1)});
+    const Shape index = index_variables(Role::Dim, match_.scores);
+    match_.of_updates.assign(index.begin() + std::ssize(summed), index.end() - 2);
+    match_.of_updates[dim] = key();
+    for (Expr& entry : each.index) entry = substitute(entry, Role::Dim, match_.of_updates);
+    for (size_t k = 0; k < summed.size(); ++k) each.index[summed[k]] = index[k];
+    return with_region(Kind::Scores, each);
+  }
+
  private:
   Expr key() const { return index_variables(Role::Dim, match_.scores).back(); }
 
@@ -216,7 +241,8 @@ class Matcher {
   Element source(Element element) const {
     for (;; element = operand_of(graph_, element, 0)) {
       const Node& node = graph_[element.value];
-      const bool is_wide_enough = is_half(node.dtype) ? node.dtype == root_.dtype : is_float(node.dtype);
+      const bool is_wide_enough =
+          is_half(node.dtype) ? node.dtype == root_.dtype || root_.is<op::Scatter>() : is_float(node.dtype);
       const bool converts = node.applies(Cast) && is_wide_enough && is_float(graph_[node.operands[0]].dtype);
       if (!node.is<op::View>() && !node.applies(Copy) && !converts) return element;
     }
@@ -298,11 +324,11 @@ class Matcher {
   }
 
   std::optional<AttentionMatch> with_region(Kind kind, const Element& score) {
-    const bool is_plain = kind == Kind::Plain;
+    const bool is_plain = kind == Kind::Plain || kind == Kind::Scores;
     match_.how.kind = kind;
     match_.how.zeroes_masked_rows &= !is_plain;
     match_.sums_infinities &= !is_plain;
-    const DType dtype = is_plain ? root_.dtype : DType::Float32;
+    const DType dtype = kind == Kind::Scores ? graph_[score.value].dtype : is_plain ? root_.dtype : DType::Float32;
     if (!known_at_most(2, match_.scores.back()) || graph_[score.value].dtype != dtype ||
         math_dtype(dtype) != DType::Float32)
       return {};
@@ -332,6 +358,20 @@ ValueId view_of(Rewriter& out, const AttentionMatch::Operand& operand) {
   return out.view(value, operand.sizes, operand.map);
 }
 
+/// The sums are made in float32, in a table of their own.
+ValueId add_to_table(Rewriter& out, const Node& scatter, Node scores, const AttentionMatch& match) {
+  const Node updates = out[scatter.operands[1]];
+  std::vector<ValueId> indices;
+  for (size_t k = 1; k < updates.operands.size(); ++k)
+    indices.push_back(out.view(out[updates.operands[k]].operands[0], match.scores, match.of_updates));
+  op::Gather where = updates.as<op::Updates>()->where;
+  for (Expr& entry : where.map) entry = substitute(entry, Role::Dim, match.of_updates);
+  scores.sizes = match.scores;
+  const ValueId zeros = out.constant(0.0, DType::Float32, scatter.device, scatter.sizes);
+  const ValueId sums = out.scatter(zeros, out.add(std::move(scores)), indices, std::move(where), Add);
+  return out.cast(out.apply(Add, {out.cast(scatter.operands[0], DType::Float32), sums}), scatter.dtype);
+}
+
 }  // namespace
 
 std::vector<ScoreKind> find_scores(const Graph& graph) {
@@ -356,6 +396,14 @@ std::optional<AttentionMatch> match_attention(const Graph& graph, ValueId root, 
   const Node& node = graph[root];
   Matcher matcher(graph, root, kinds, stored);
   if (node.is<op::Reduce>()) return kinds[node.operands[0]] == ScoreKind::None ? std::nullopt : matcher.match_reduce();
+  if (node.is<op::Scatter>()) {
+    const Node& updates = graph[node.operands[1]];
+    const bool adds = updates.as<op::Updates>()->combine == Add && math_dtype(node.dtype) == DType::Float32;
+    for (int dim = static_cast<int>(updates.sizes.size()) - 1; adds && dim >= 0; --dim) {
+      if (auto match = Matcher(graph, root, kinds, stored).match_scatter(dim)) return match;
+    }
+    return {};
+  }
   if (!is_matrix_product(node) || node.operands.size() > 2 || node.as<op::Dot>()->alpha != 1) return {};
   const std::optional<AttentionMatch> match = matcher.match_dot(0);
   return match ? match : matcher.match_dot(1);
@@ -367,6 +415,7 @@ ValueId build_attention(Rewriter& out, const Node& root, const AttentionMatch& m
   node.sizes.back() = match.features;
   for (const AttentionMatch::Operand& operand : match.operands) node.operands.push_back(view_of(out, operand));
   node.regions = {std::make_shared<const Graph>(match.region)};
+  if (root.is<op::Scatter>()) return add_to_table(out, root, std::move(node), match);
   if (root.is<op::Dot>()) {
     const ValueId result = out.cast(out.add(std::move(node)), root.dtype);
     const Shape index = index_variables(Role::Dim, root.sizes);

@@ -6,7 +6,7 @@
 
 namespace fusile {
 
-/// How a Dot or a Reduce, the *root*, can be computed by an Attention node.
+/// How a Dot, a Reduce or a Scatter, the *root*, can be computed by an Attention node.
 struct AttentionMatch {
   /// A view of the value.
   struct Operand {
@@ -23,6 +23,8 @@ struct AttentionMatch {
   /// A sum along the keys has no values among them.
   std::vector<Operand> operands = {};
   Graph region = {};
+  /// For a Scatter, the index of its Updates at that of the scores.
+  Shape of_updates = {};
   Expr features = 1;
   DType dtype = DType::Float32;  ///< of the root's product
   bool is_transposed = false;    ///< the root is a Dot, and the weights are its second operand

@@ -28,8 +28,16 @@ constexpr int64_t kShortIfMasked = 7;
 /// With narrower heads, the exponentials take much of the time.
 constexpr int64_t kMinHeadSize = 64;
 
+/// Scattering each score takes longer than summing them over the batch first, so that waits until they take much
+/// memory.
+bool adds_many(const Graph& graph, const Node& node, Matmul wish) {
+  constexpr int64_t kMostStored = 1 << 24;
+  return node.is<op::Scatter>() &&
+         (wish == Matmul::Generated || element_count(graph[node.operands[1]].sizes).hint() > kMostStored);
+}
+
 /// Those that are needed, and that leave none of their products to be stored.
-Matches find_matches(const Graph& graph) {
+Matches find_matches(const Graph& graph, Matmul wish) {
   const std::vector<ScoreKind> kinds = find_scores(graph);
   if (std::ranges::count(kinds, ScoreKind::Weight) == 0) return {};
   const std::vector<int> uses = count_uses(graph);
@@ -37,15 +45,19 @@ Matches find_matches(const Graph& graph) {
     Matches matches;
     for (ValueId root = 0; root < graph.size(); ++root) {
       const bool sums = uses[root] > 0 && (graph[root].is<op::Dot>() || graph[root].is<op::Reduce>());
-      if (!sums) continue;
+      if (!sums && (uses[root] == 0 || !adds_many(graph, graph[root], wish))) continue;
       if (auto match = match_attention(graph, root, kinds, stored)) matches.emplace(root, std::move(*match));
     }
     if (matches.empty()) return matches;
     Graph rewired = graph;
     for (const auto& [root, match] : matches) {
-      rewired.nodes[root].operands.clear();
-      for (const AttentionMatch::Operand& operand : match.operands)
-        rewired.nodes[root].operands.push_back(operand.value);
+      std::vector<ValueId>& operands = rewired.nodes[root].operands;
+      operands.clear();
+      if (graph[root].is<op::Scatter>()) {
+        operands = graph[graph[root].operands[1]].operands;
+        operands[0] = graph[root].operands[0];
+      }
+      for (const AttentionMatch::Operand& operand : match.operands) operands.push_back(operand.value);
     }
     const std::vector<int> uses_left = count_uses(rewired);
     std::erase_if(matches, [&](const auto& entry) { return uses_left[entry.first] == 0; });
@@ -130,7 +142,7 @@ std::set<ValueId> irreplaceable_calls(const Graph& graph, std::span<const int> u
 }
 
 Graph& recognise(Graph& graph, const Context& context) {
-  Matches matches = find_matches(graph);
+  Matches matches = find_matches(graph, context.wish);
   std::map<ValueId, std::vector<const AttentionMatch*>> families;
   for (const auto& [root, match] : matches) families[match.products[0]].push_back(&match);
   std::erase_if(families, [&](const auto& entry) { return !is_worth_generating(graph, entry.second, context); });

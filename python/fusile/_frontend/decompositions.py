@@ -9,6 +9,7 @@ from torch import fx
 from fusile._frontend import random
 from fusile._frontend.strides import EXACT_STRIDES, STRIDE_CORRECTIONS
 from fusile._pytorch.calls import operators
+from fusile._pytorch.flex import FLEX_DECOMPOSITIONS
 from fusile._pytorch.sizes import has_data_dependent_size, is_known
 from fusile._pytorch.tracing import decompositions_of, has_higher_order_operator
 
@@ -55,5 +56,6 @@ def decompositions_for(module: fx.GraphModule, eager_random: bool) -> dict[Any, 
         # Only the overload with a message counts as having an effect.
         aten._assert_async.default: lambda x: aten._assert_async.msg(x, "Expected a nonzero value, but got zero"),
         **decompositions_of(LONG_TAIL),
+        **FLEX_DECOMPOSITIONS,
         **({} if eager_random else random.DECOMPOSITIONS),
     }

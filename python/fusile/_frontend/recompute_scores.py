@@ -63,8 +63,10 @@ def _recompute(softmax: fx.Node, however_short: bool) -> None:
 
     users = (user for view in with_views([softmax]) for user in view.users)
     gradients = [user for user in users if user.target is aten._softmax_backward_data.default]
-    # Only `flex_attention` has this softmax in front of a 16-bit product. Its backward is as eager's own.
-    is_flex = softmax.target is aten._safe_softmax.default and _is_narrow(readers[0])
+    # `flex_attention` has this softmax between a float32 product and a 16-bit one. Its backward is as eager's own.
+    is_flex = (
+        softmax.target is aten._safe_softmax.default and _is_narrow(readers[0]) and not any(map(_is_narrow, products))
+    )
     if is_flex:
         _round_gradients_of_scores(products, readers[0].meta["val"].dtype)
     if len(gradients) == len(readers) == 1 and (
@@ -87,14 +89,19 @@ def _is_narrow(node: fx.Node) -> bool:
     return node.meta["val"].dtype in _DTYPES[1:]
 
 
+def _is_on_tensor_cores(node: fx.Node) -> bool:
+    if node.target not in _PRODUCTS or not _is_narrow(node):
+        return False
+    return bool(node.meta["val"].is_cuda and torch.cuda.get_device_capability(node.meta["val"].device) >= (8, 0))
+
+
 def _longest_stored(scoring: set[fx.Node], weights: set[fx.Node], readers: list[fx.Node]) -> int:
     """In head sizes. A GPU's tensor cores are faster than its memory at any length, unless dropout must draw again."""
-    is_on_tensor_cores = all(
-        node.target in _PRODUCTS and node.meta["val"].is_cuda and _is_narrow(node) for node in readers
-    )
     count = max(map(_elements, weights))
     steps = _with_sources(weights, lambda node: _elements(node) == count)
-    if is_on_tensor_cores and all(node.target is not torch.ops.fusile.uniform.default for node in steps):
+    if all(map(_is_on_tensor_cores, readers)) and all(
+        node.target is not torch.ops.fusile.uniform.default for node in steps
+    ):
         return 0
     return _SHORT_IF_MASKED if any(node.target in _MASKS for node in scoring) else _SHORT_IN_HEAD_SIZES
 

@@ -3,9 +3,18 @@
 from typing import Any
 
 import torch
+import torch._dynamo._trace_wrapped_higher_order_op
 from torch._higher_order_ops.flex_attention import _permute_strides, flex_attention, math_attention
 
 FLEX_ATTENTION = flex_attention
+
+
+def _zeros_and_scatter(sizes: list[int], indices: list[torch.Tensor], values: torch.Tensor) -> torch.Tensor:
+    """The gradient of a tensor that a score is indexed from."""
+    return values.new_zeros(sizes).index_put(indices, values, accumulate=True) if indices else values.sum()
+
+
+FLEX_DECOMPOSITIONS = {torch.ops.flex_lib.zeros_and_scatter.default: _zeros_and_scatter}
 
 
 def _laid_out_like(x: torch.Tensor, model: torch.Tensor) -> torch.Tensor:

@@ -183,13 +183,16 @@ class NodeVerifier : private AtSizes {
     require(node_.dtype == DType::Float32 && rank >= 2 && node_.operands.size() >= how.factors() &&
                 node_.regions.size() == 1,
             "this attention is f32, and has ", how.factors(), " factors and one region");
-    require(how.has_values() || node_.sizes.back() == 1, "without values, attention has one result for each query");
+    const bool gives_scores = how.kind == op::Attention::Kind::Scores;
+    require(how.has_values() || gives_scores || node_.sizes.back() == 1,
+            "without values, attention has one result for each query");
     for (int k = 0; k < how.factors(); ++k) {
       require(math_dtype(operand(k).dtype) == DType::Float32 && operand(k).sizes.size() == rank, "operand ", k,
               " has another rank or type");
     }
     const Expr keys = operand(1).sizes[rank - 2];
     const Expr depth = operand(1).sizes.back();
+    require(!gives_scores || node_.sizes.back() == keys, "there is a score for each key");
     require(known_at_most(2, keys) && known_at_most(2, depth), "attention needs two keys or more, and as much depth");
     for (int k = 0; k < node_.operands.size(); ++k) {
       const bool is_values = how.has_values() && k == values;
@@ -369,6 +372,9 @@ void verify(const Graph& graph, const Node& node) {
   for (int k = 0; k < node.operands.size() && !node.is<op::Result>(); ++k) {
     const Node& operand = graph[node.operands[k]];
     require(is_value(operand) || (node.is<op::Scatter>() && k == 1), "operand ", k, " is not a value");
+    const bool adds_up = node.is<op::Updates>() && node.as<op::Updates>()->combine == ScalarOp::Add;
+    require(adds_up || node.applies(ScalarOp::Copy) || !is_unstored_scores(graph, node.operands[k]),
+            "attention's scores can only be added up by updates");
     const bool is_packed = node.is<op::Dot>() && k == 1 && operand.dtype == DType::Opaque;
     require(is_outside || is_packed || (operand.dtype != DType::Opaque && operand.device == node.device), "operand ", k,
             " is opaque, or on another device");
@@ -390,7 +396,7 @@ void verify_at_sizes(const Graph& graph, std::span<const int64_t> sizes) {
 
 void verify(const Graph& graph, const GraphSignature::Output& output) {
   const Node& node = graph[output.value];
-  require(is_value(node), "an output must be a value");
+  require(is_value(node) && !is_unstored_scores(graph, output.value), "an output must be a value");
   const int64_t span = AtSizes().verify_strides(node.sizes, output.layout.strides);
   const int64_t offset = AtSizes().fixed(output.layout.offset).hint();
   require(offset <= kMaxElements && offset >= (output.input ? -kMaxElements : 0),

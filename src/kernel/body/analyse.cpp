@@ -13,7 +13,10 @@ namespace {
 
 /// Attention never numbers its scores, so of what stands for each of those only the dimensions that meet count.
 Shape bounds_beside_attention(const Node& node) {
-  if (!node.is<op::View>() && !node.is<op::Apply>() && !node.is<op::Iota>()) return {element_count(node.sizes)};
+  const bool has_each_score = node.is<op::Updates>() || (node.is<op::Attention>() &&
+                                                         node.as<op::Attention>()->kind == op::Attention::Kind::Scores);
+  if (!node.is<op::View>() && !node.is<op::Apply>() && !node.is<op::Iota>() && !has_each_score)
+    return {element_count(node.sizes)};
   Shape bounds = node.sizes;
   for (const Expr& entry : node.is<op::View>() ? node.as<op::View>()->map : Shape()) {
     Expr points = 1;
@@ -27,6 +30,9 @@ Shape bounds_beside_attention(const Node& node) {
 void describe_buffers(const Group& group, Body& body) {
   const bool attends = std::ranges::any_of(group.graph.nodes, &Node::is<op::Attention>);
   for (const Node& node : group.graph.nodes) {
+    // Blocks and tasks are numbered by queries.
+    if (node.is<op::Attention>())
+      body.index_bounds.push_back(element_count(Shape(node.sizes.begin(), node.sizes.end() - 1)));
     std::ranges::copy(attends ? bounds_beside_attention(node) : Shape{element_count(node.sizes)},
                       std::back_inserter(body.index_bounds));
     if (const auto* input = node.as<op::Input>()) {
@@ -64,7 +70,8 @@ bool has_rival_orders(const Group& group) {
   const std::vector<Node>& nodes = group.graph.nodes;
   const auto is_ordered = [](const Node& node) { return node.is<op::Scan>() || node.is<op::Attention>(); };
   const auto accumulations = std::ranges::count_if(nodes, accumulates);
-  if (std::ranges::any_of(nodes, &Node::is<op::Updates>)) return group.outputs.size() > 1 || accumulations > 0;
+  if (const auto updates = std::ranges::find_if(nodes, &Node::is<op::Updates>); updates != nodes.end())
+    return group.outputs.size() > 1 || accumulations > (is_unstored_scores(group.graph, updates->operands[0]) ? 1 : 0);
   return accumulations > std::max<ptrdiff_t>(std::ranges::count_if(nodes, &Node::is<op::Attention>), 1) &&
          std::ranges::any_of(nodes, is_ordered);
 }
@@ -84,6 +91,7 @@ Body::Store scalarize_store(const Group& group, const Domain::Anchor& anchor, in
 /// A scan runs along what the domain took for reduced axes. A scatter's points can meet along the axes that its
 /// address does not name.
 std::optional<Refusal> find_ordered_axes(Body& body) {
+  if (body.nested_axes() != 0) return {};
   const AxisSet scanned = body.scan() != kNoTerm ? body.reduced_axes() : 0;
   if (std::ranges::any_of(body.stores, [&](const Body::Store& store) { return (store.axes & scanned) != scanned; })) {
     return Refusal{"their sizes do not line up"};

@@ -104,6 +104,7 @@ struct Term {
 /// store of its statistics lacks the axes of the features.
 ///
 /// A body with a scan or a scatter has no reduction, but may have ordered axes, which are walked as they are listed.
+/// Attention may instead scatter its scores, and then its schedule keeps apart the points that can meet.
 struct Body {
   struct Axis {
     Expr extent;  ///< never the constant 1; a symbolic extent may be 0

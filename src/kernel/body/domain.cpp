@@ -47,6 +47,10 @@ class Unifier {
       const auto* how = graph_[anchor.value].as<op::Attention>();
       return how != nullptr && how->has_values();
     });
+    if (!anchors_.empty() && is_unstored_scores(graph_, anchors_[0].value)) {
+      updates_of_scores_ = group.outputs[0].value;
+      return;
+    }
     for (int output = 0; output < group.outputs.size(); ++output) add_anchor(group.outputs[output].value, output);
   }
 
@@ -70,6 +74,10 @@ class Unifier {
       for (Expr& entry : anchor.index) entry = substitute(entry, Role::Axis, renamed);
       domain.anchors.push_back(anchor);
     }
+    if (updates_of_scores_) {
+      const Shape& index = domain.anchors[0].index;
+      domain.anchors.push_back({*updates_of_scores_, 0, {index.begin(), index.end() - 2}});
+    }
     return domain;
   }
 
@@ -84,12 +92,14 @@ class Unifier {
       if (variable != 0) anchor.variables.push_back({variable, kind});
     };
     const bool reduces = output < 0 && !node.is<op::Attention>();
-    for (int dim = 0; dim < node.sizes.size(); ++dim) {
+    const bool ends_in_keys = is_unstored_scores(graph_, value);
+    for (int dim = 0; dim < std::ssize(node.sizes) - (ends_in_keys ? 1 : 0); ++dim) {
       const bool combined = reduces && (node.is<op::Scan>() ? node.as<op::Scan>()->dim == dim : node.sizes[dim] == 1);
       add_variable(graph_[reduces ? node.operands[0] : value].sizes[dim], combined ? Kind::Reduced : Kind::Kept);
     }
     if (output < 0 && !reduces) {
       add_variable(graph_[node.operands[1]].sizes.end()[-2], Kind::Reduced);
+      if (ends_in_keys) anchor.index.push_back(Expr(anchor.index.back()));
       add_variable(graph_[node.operands[1]].sizes.back(), Kind::Nested);
     }
     Scalarizer scalarizer(graph_);
@@ -223,6 +233,8 @@ class Unifier {
   const Graph& graph_;
   std::vector<Anchor> anchors_;
   std::vector<Variable> axes_;
+  /// They are the only output, and have the scores' own index.
+  std::optional<ValueId> updates_of_scores_;
   int next_id_ = 0;
 };
 

@@ -108,6 +108,7 @@ TermId Scalarizer::attend(const Node& node, const Shape& index) {
     }
   }
   TermId weight = inner[region.signature.outputs[0].value];
+  if (how.kind == op::Attention::Kind::Scores) return weight;
   const DType dtype = how.has_values() ? graph_[node.operands[values]].dtype : DType::Float32;
   if (how.kind != op::Attention::Kind::Plain)
     weight = add({term::Softmax{how.kind, how.zeroes_masked_rows}, dtype, {weight}});

@@ -34,6 +34,7 @@ Parts parts_of(const Body& body) {
         parts.scores.push_back(factors[0]);
     }
   }
+  if (body.scatters()) parts.scores = {body.stores[0].value};
   return parts;
 }
 
@@ -101,7 +102,8 @@ std::optional<Attention> find_attention(const Body& body) {
     if (store.axes == (axes.outer | axes.queries | axes.features)) return true;
     return store.axes == (axes.outer | axes.queries) && (body.terms[store.value].axes & axes.features) == 0;
   };
-  if (!belong_together(body, parts) || !std::ranges::all_of(body.stores, is_of_results)) return {};
+  if (!belong_together(body, parts) || (!body.scatters() && !std::ranges::all_of(body.stores, is_of_results)))
+    return {};
 
   Attention found;
   for (const TermId id : parts.softmaxes) {
@@ -113,7 +115,7 @@ std::optional<Attention> find_attention(const Body& body) {
       found.zeroes_masked_rows = softmax.zeroes_masked_rows;
     }
   }
-  for (int id = 0; id < std::ssize(body.stores); ++id) {
+  for (int id = 0; id < std::ssize(body.stores) && !body.scatters(); ++id) {
     const bool has_features = !parts.of_values.empty() && (axes.features & ~body.stores[id].axes) == 0;
     (has_features ? found.of_features : found.of_queries).push_back(id);
   }

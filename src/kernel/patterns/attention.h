@@ -13,7 +13,8 @@ namespace fusile {
 ///
 /// So the heads of a group, which share their keys and values, are further rows. Either there is one softmax, with its
 /// statistics and at most one product with values. Or, as in the backward, the weights are plain functions of the first
-/// products. For the gradients of keys and values, queries and keys change places.
+/// products. For the gradients of keys and values, queries and keys change places. For that of a table, the weights are
+/// scattered.
 struct Attention {
   std::vector<Gemm> of_keys = {};
   std::vector<Gemm> of_values = {};
@@ -40,7 +41,7 @@ struct Attention {
   const Gemm& last_product() const { return of_values.empty() ? of_keys[0] : of_values[0]; }
 };
 
-/// Nothing if the body has no attention, stores anything along its keys, or has several that share no product.
+/// Nothing if the body has no attention, stores anything else along its keys, or has several that share no product.
 std::optional<Attention> find_attention(const Body& body);
 
 }  // namespace fusile

@@ -34,6 +34,7 @@ struct Problem {
   bool has_transposed_inputs = false;
   Expr heads = 2;
   bool shares_keys = false;
+  bool learns_table = false;
 };
 
 class AttentionGraph : public Builder {
@@ -53,6 +54,7 @@ class AttentionGraph : public Builder {
       output(product(of_scores, keys));
       output(product(transposed(of_scores), queries));
       output(product(transposed(narrow(weights)), gradient));
+      if (problem.learns_table) output(by_distance(wide(of_scores)));
       return;
     }
     const ValueId largest = reduce(Max, scores, {2});
@@ -78,6 +80,12 @@ class AttentionGraph : public Builder {
   ValueId product(ValueId left, ValueId right) {
     const Shape sizes{sizes_[0], (*this)[left].sizes[1], (*this)[right].sizes[2]};
     return add({op::Dot{}, problem_.dtype, device(), sizes, {left, right}});
+  }
+
+  ValueId by_distance(ValueId values) {
+    const Shape at = index_variables(Role::Dim, sizes_);
+    const ValueId table = constant(0.0, DType::Float32, device(), {sizes_[0], 5});
+    return scatter(table, values, {iota(mod(at[1] - at[2], 5), device(), sizes_)}, {{at[0], 0}, {1}, false}, Add);
   }
 
   ValueId masked(ValueId scores) {
@@ -125,7 +133,8 @@ Problem random_problem(int seed) {
           dice.pick<int64_t>({1, 35, depth, depth}),
           dice.one_in(4),
           2,
-          dice.one_in(3)};
+          dice.one_in(3),
+          seed % 5 == 4};
 }
 
 class Attention : public testing::TestWithParam<Device::Kind> {};

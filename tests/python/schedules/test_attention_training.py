@@ -73,6 +73,37 @@ def test_a_query_that_sees_no_key_has_eagers_gradients(spelled, fill, dtype, dev
     )
 
 
+def test_the_math_backend_may_keep_its_scores_in_16_bits(device):
+    def fn(q, k, v):
+        return torch.ops.aten._safe_softmax(q @ k.mT / 4, -1) @ v
+
+    factors = heads(dtype=torch.bfloat16, device=device)
+    assert_gradients_are_about_as_accurate_as_eager(compile_whole(fn, options=GENERATED), fn, *factors)
+
+
+TABLES = {
+    "by distance": lambda table, gap: table[:, gap.clamp(-8, 7)],
+    "for all heads": lambda table, gap: table[0, gap.abs() % 16],
+    "heads last": lambda table, gap: F.embedding(gap.clamp(0, 15), table.T).permute(2, 0, 1),
+}
+
+
+@pytest.mark.parametrize("seed", [None, 1, 2])
+@pytest.mark.parametrize("bias", TABLES.values(), ids=TABLES)
+def test_a_tables_gradient_is_added_up_without_storing_scores(bias, seed, device):
+    def fn(q, k, v, table):
+        gap = distance(q, k)
+        return (q @ k.mT / 4 + bias(table, gap)).masked_fill(gap < -20, -math.inf).softmax(-1) @ v
+
+    dtype = torch.bfloat16 if seed == 2 else torch.float32
+    arguments = [x.to(device, dtype) for x in (*heads(75, 130, count=3), torch.randn(3, 16))]
+    backend = Recorder(Debug(seed, "attention"))
+    assert_gradients_are_about_as_accurate_as_eager(
+        torch.compile(fn, backend=backend, options=GENERATED), fn, *arguments
+    )
+    assert backend.steps.count("attention") == (5 if seed == 2 else 4)
+
+
 def test_captured_tensors_get_their_gradients(device):
     def fn(q, k, v, temperature, table):
         return ((q @ k.mT) * temperature + table[distance(q, k).clamp(-8, 7)]).softmax(-1) @ v

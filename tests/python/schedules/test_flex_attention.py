@@ -125,9 +125,13 @@ def test_one_compilation_serves_all_lengths(device):
 
 
 def test_memory_is_linear_in_the_length(device):
-    def fn(q, k, v):
-        return flex_attention(q, k, v, lambda x, b, h, i, j: torch.where((i - j).abs() < 99, x, -torch.inf))
+    def fn(q, k, v, table):
+        def score(x, b, h, i, j):
+            return torch.where((i - j).abs() < 99, x + table[(i - j).clamp(-8, 7) + 8], -torch.inf)
+
+        return flex_attention(q, k, v, score)
 
     factors = [torch.randn(1, 1, 32768, 32, dtype=torch.bfloat16, device=device) for _ in range(3)]
+    factors.append(torch.randn(16, device=device))
     compiled = compile_whole(fn)
     assert factors[0].nbytes < peak_bytes(lambda: with_gradients(compiled, *factors), device) <= 16 * factors[0].nbytes

@@ -111,8 +111,8 @@ def assert_gradients_are_about_as_accurate_as_eager(compiled, fn, *arguments):
 
 
 class Recorder(Backend):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, debug=None):
+        super().__init__(debug)
         self.steps = []
 
     def _adopt(self, module, function, seconds):

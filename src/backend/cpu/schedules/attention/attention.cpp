@@ -199,6 +199,18 @@ class AttentionTask {
         points.bind(attention_.of_keys[k].products[0].sum, code_.load(scores_[k], scores + at));
       return points;
     };
+    if (attention_.body().scatters()) {
+      // Lanes may meet, so only the weights are computed as vectors.
+      const TermId weight = attention_.body().terms[attention_.body().stores[0].value].operands[0];
+      for_each_vector(code_, blocks_.lanes(), count, pitch_,
+                      [&](const Expr& at) { code_.store(scores_[0], scores + at, points_at(at).value(weight)); });
+      const auto add = [&](const Expr& key) {
+        Emitter point = of_query.at(attention_.keys(), code_.name(code_.index(first_key + key), blocks_.keys.extent));
+        point.bind(weight, code_.load(scores_[0], scores + key));
+        point.store_all();
+      };
+      return code_.loop(0, count, add, 1, pitch_);
+    }
     if (attention_.score == kNoTerm) {
       return for_each_vector(code_, blocks_.lanes(), count, pitch_, [&](const Expr& at) {
         Emitter points = points_at(at);
@@ -235,6 +247,26 @@ class AttentionTask {
   std::vector<int> weights_;
 };
 
+/// Only heads that have their own parts of the table run side by side.
+Lowered lower_scattering(const Bundle& kernel, const Blocks& blocks, const Expr& points) {
+  const Body& body = blocks.attention.body();
+  const std::vector<int>& outer = blocks.attention.outer();
+  const Shape all = extents(body, outer);
+  Shape apart = all;
+  Shape together = all;
+  for (size_t k = 0; k < outer.size(); ++k)
+    ((axes_in(body.stores[0].offset) >> outer[k] & 1) != 0 ? together : apart)[k] = 1;
+  const auto take_task = [&](CodeBuilder& code, const Expr& task) {
+    code.loop(0, element_count(together) * blocks.queries.blocks, [&](const Expr& turn) {
+      const auto [others, queries] = divide(turn, blocks.queries.blocks);
+      const Expr head =
+          flatten_index(unflatten_index(task, apart), all) + flatten_index(unflatten_index(others, together), all);
+      AttentionTask(code, blocks, {head, queries, 0}).take_all();
+    });
+  };
+  return {{make_launch(signature_of(body, kernel.assumptions()), element_count(apart), points, take_task)}};
+}
+
 }  // namespace
 
 Lowered lower_attention(const Bundle& kernel, const Schedule& schedule, const CpuInfo& cpu) {
@@ -247,6 +279,7 @@ Lowered lower_attention(const Bundle& kernel, const Schedule& schedule, const Cp
   const Expr points = grid[0] * (blocks.queries.extent + 8) * blocks.keys.extent *
                       (attention.count(attention.depth()) * std::ssize(blocks.of_keys) +
                        blocks.features.extent * std::ssize(blocks.of_values));
+  if (attention.body().scatters()) return lower_scattering(kernel, blocks, points);
   if (how.parts == 1 || attention.score == kNoTerm || blocks.keys.blocks == 1) {
     return {{make_launch(signature_of(attention.body(), kernel.assumptions()), tasks, points,
                          [&](CodeBuilder& code, const Expr& task) {

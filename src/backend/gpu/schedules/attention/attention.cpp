@@ -170,6 +170,9 @@ class AttentionBlock {
     std::vector<Runs> weights;
     if (attention_.score != kNoTerm) weights = {sums_.weigh(runs_of(attention_.score, -kInfinity))};
     for (std::vector<Emitter>& row : points) std::ranges::for_each(row, [&](Emitter& run) { bind_powers(run); });
+    for (size_t row = 0; body_.scatters() && row < rows(); ++row)
+      code_.when(queries_.exists(row),
+                 [&] { std::ranges::for_each(points[row], [](Emitter& run) { run.store_all(); }); });
     for (size_t k = weights.size(); k < attention_.of_values.size(); ++k)
       weights.push_back(runs_of(factor_of(attention_.of_values[k], 0, how_.atom), 0));
 

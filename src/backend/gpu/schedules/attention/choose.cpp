@@ -85,6 +85,8 @@ Offer choose_attention(const Bundle& kernel, const GpuInfo& gpu) {
   const Atom atom = best_atom(gpu);
   const bool is_half_width = is_on_tensor_cores(attention, atom);
   const int64_t queries = attention.count(attention.queries()).hint();
+  // The same kernel serves a long prompt after a short one.
+  const int64_t most_queries = std::min<int64_t>(attention.count(attention.queries()).range().max, kManyKeys);
   const int64_t keys = attention.count(attention.keys()).hint();
   FlashAttention how{.warps = kWarpsOfGroup,
                      .tiles = 1,
@@ -96,7 +98,8 @@ Offer choose_attention(const Bundle& kernel, const GpuInfo& gpu) {
                      .parts = 1,
                      .atom = atom};
   if (registers_for(attention, how) > kMaxRegisters) how.keys = kUnit;
-  if (!is_half_width) how.warps = static_cast<int>(std::clamp<int64_t>(divide_up(queries, kTileRows), 1, how.warps));
+  if (!is_half_width)
+    how.warps = static_cast<int>(std::clamp<int64_t>(divide_up(most_queries, kTileRows), 1, how.warps));
   if (how.warps != kWarpsOfGroup) how.atom = std::min(atom, Atom::Mma);
   const int64_t heads = std::max<int64_t>(attention.count(attention.outer()).hint(), 1);
   const int64_t blocks = heads * std::max<int64_t>(divide_up(queries, how.queries()), 1);
@@ -106,14 +109,15 @@ Offer choose_attention(const Bundle& kernel, const GpuInfo& gpu) {
       blocks >= int64_t{4} * gpu.multiprocessors)
     how.tiles = 2;
   // Few queries wait for each block in turn.
-  if (is_half_width && queries <= kTileRows && keys >= kManyKeys && std::max(how.depth, how.features) <= kMaxWidth / 2)
+  if (is_half_width && most_queries <= kTileRows && keys >= kManyKeys &&
+      std::max(how.depth, how.features) <= kMaxWidth / 2)
     how.keys = kMaxKeys;
-  if (attention.score != kNoTerm && queries <= how.queries()) split_keys(how, blocks, keys, gpu);
+  if (attention.score != kNoTerm && most_queries <= how.queries()) split_keys(how, blocks, keys, gpu);
   while (!fits(attention, how, gpu) && how.stages > 2) --how.stages;
   while (!fits(attention, how, gpu))
     (how.keys > kUnit ? how.keys : how.depth > how.features ? how.depth : how.features) -= kUnit;
   how.resident = resident_blocks(attention, how, gpu);
-  if (queries <= kTileRows)
+  if (most_queries <= kTileRows)
     how.resident =
         static_cast<int>(std::min<int64_t>(how.resident, divide_up(blocks * how.parts, gpu.multiprocessors)));
   Schedule schedule = encode(how);  // TEMPORARY

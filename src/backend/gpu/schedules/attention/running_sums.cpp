@@ -76,14 +76,17 @@ void RunningSums::take_off_large_shifts(Runs& scores, std::vector<Number>& shift
   shifted.write(scores);
   std::vector<Reg> are_large;
   for (const Number shift : shifts) are_large.push_back((abs(shift) > kMaxScaledShift).reg);
-  const Number is_any_large{&code_, code_.combine_all(Or, are_large)};
-  code_.when(is_any_large.reg, [&] {
+  // Each row decides for itself, since another may hold anything.
+  const auto large_part = [&](size_t row) {
+    return select({&code_, are_large[row]}, shifts[row], shifts[row].like(0));
+  };
+  code_.when(code_.combine_all(Or, are_large), [&] {
     for (size_t row = 0; row < scores.size(); ++row) {
-      for (const Reg score : shifted.of_row(row)) code_.write(score, (read(score) - shifts[row]).reg);
+      for (const Reg score : shifted.of_row(row)) code_.write(score, (read(score) - large_part(row)).reg);
     }
   });
   scores = shifted.read();
-  for (Number& shift : shifts) shift = select(is_any_large, 0, shift);
+  for (size_t row = 0; row < scores.size(); ++row) shifts[row] = select({&code_, are_large[row]}, 0, shifts[row]);
 }
 
 Runs RunningSums::weigh(Runs scores) const {
