@@ -25,12 +25,18 @@ from fusile._frontend.streams import compile_by_stream, uses_streams
 from fusile._fusile import Function, with_default_floating_point
 from fusile._options import Debug, Options, parse_options
 from fusile._pytorch import Run, is_saving
+from fusile._pytorch.cudnn import lay_queries_out_as_tangents
 from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.patches import settings_for_tracing, tracing_exactly
 from fusile._pytorch.tracing import Role, Rules, compile_through_aten
 from fusile._pytorch.unused_outputs import leaving_unused_gradients_out
 
 log = logging.getLogger("fusile")
+
+
+def _prepare_joint(options: Options, joint: fx.Graph) -> None:
+    lay_queries_out_as_tangents(joint)
+    recompute_scores(joint, options.matmul)
 
 
 class Backend:
@@ -58,9 +64,7 @@ class Backend:
         if obstacle := eager_fallback.obstacle_in(module):
             return eager_fallback.uncompiled(module, obstacle)
         compile_aten = functools.partial(self._compile, options=parsed)
-        rules = Rules(
-            decompositions_for(module, parsed.eager_random), functools.partial(recompute_scores, matmul=parsed.matmul)
-        )
+        rules = Rules(decompositions_for(module, parsed.eager_random), functools.partial(_prepare_joint, parsed))
         prefer_fused_attention(module, parsed.eager_random)
         try:
             with settings_for_tracing(parsed.eager_random):

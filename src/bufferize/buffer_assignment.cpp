@@ -67,8 +67,14 @@ class BufferAssigner {
       const ValueId value = base_of(graph_, factors.back());
       factors.pop_back();
       if (!seen.insert(value).second || is_factory(graph_[value])) continue;
-      if (streamed_[value] < 0) placer_.require(value);
-      if (streamed_[value] >= 0) std::ranges::copy(graph_[value].operands, std::back_inserter(factors));
+      // Matrix instructions take the 16-bit float itself, whoever else reads it widened.
+      const Node& node = graph_[value];
+      if (streamed_[value] >= 0 ||
+          (node.applies(ScalarOp::Cast) && node.dtype == DType::Float32 && is_half(graph_[node.operands[0]].dtype))) {
+        std::ranges::copy(node.operands, std::back_inserter(factors));
+      } else {
+        placer_.require(value);
+      }
     }
   }
 

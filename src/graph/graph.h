@@ -142,7 +142,7 @@ struct Attention {
     Largest,  ///< of each query's scores, as [batch..., m, 1]
     Total,    ///< of `exp(score - largest)`, likewise
     Plain,    ///< `scores @ values`, as in the backward. The scores have the values' dtype.
-    Scores,   ///< as they are, [batch..., m, n], for Updates that add them up. That is the gradient of a table of
+    Scores,   ///< in float64, [batch..., m, n], for Updates that add them up. That is the gradient of a table of
               ///< biases.
   };
   static constexpr std::array<std::string_view, 5> kKindNames{"softmax", "largest", "total", "plain", "scores"};

@@ -35,6 +35,8 @@ struct TargetInfo {
   std::vector<MatrixInstruction> matrix_instructions = {};
   /// Attention on these dtypes is faster in one kernel than with a library's products.
   std::set<DType> attention_dtypes = {};
+  /// A wider head is a layer of a perceptron, whose weights a blocked product reads better.
+  int64_t max_head_size = 0;
   /// On these, its backward also computes the scores again sooner than it would load them.
   std::set<DType> rescored_dtypes = {};
   int64_t vector_elements = 1;

@@ -69,7 +69,7 @@ class RegionWriter {
   std::optional<AttentionMatch> run(const Element& score, const std::optional<AttentionMatch::Operand>& values) && {
     std::optional<ValueId> result = copy(score);
     if (!result) return {};
-    if (match_.how.kind == Kind::Scores) result = region_.cast(*result, DType::Float32);
+    if (match_.how.kind == Kind::Scores) result = region_.cast(*result, DType::Float64);
     // The shallower pair is padded.
     const Expr depth = max(match_.operands[0].sizes.back(), match_.operands.back().sizes.back());
     for (AttentionMatch::Operand& factor : match_.operands) {
@@ -215,7 +215,9 @@ class Matcher {
   /// that sum, and then those of the Updates, of which `dim` may be the keys.
   std::optional<AttentionMatch> match_scatter(int dim) {
     const Node& updates = graph_[root_.operands[1]];
-    Element each = source({updates.operands[0], index_variables(Role::Dim, updates.sizes)});
+    const Element added{updates.operands[0], index_variables(Role::Dim, updates.sizes)};
+    // That sum's rounding is lost with it.
+    Element each = graph_[source(added).value].is<op::Reduce>() ? source(added) : added;
     const auto* sum = graph_[each.value].as<op::Reduce>();
     // A sum along the keys or the queries leaves little to store.
     if (sum != nullptr && (sum->combine != Add || match_attention(graph_, each.value, kinds_, stored_))) return {};
@@ -358,7 +360,7 @@ ValueId view_of(Rewriter& out, const AttentionMatch::Operand& operand) {
   return out.view(value, operand.sizes, operand.map);
 }
 
-/// The sums are made in float32, in a table of their own.
+/// Very many terms are added one by one, so that is done in float64, in a table of its own.
 ValueId add_to_table(Rewriter& out, const Node& scatter, Node scores, const AttentionMatch& match) {
   const Node updates = out[scatter.operands[1]];
   std::vector<ValueId> indices;
@@ -367,9 +369,11 @@ ValueId add_to_table(Rewriter& out, const Node& scatter, Node scores, const Atte
   op::Gather where = updates.as<op::Updates>()->where;
   for (Expr& entry : where.map) entry = substitute(entry, Role::Dim, match.of_updates);
   scores.sizes = match.scores;
-  const ValueId zeros = out.constant(0.0, DType::Float32, scatter.device, scatter.sizes);
+  scores.dtype = DType::Float64;
+  const ValueId zeros = out.constant(0.0, DType::Float64, scatter.device, scatter.sizes);
   const ValueId sums = out.scatter(zeros, out.add(std::move(scores)), indices, std::move(where), Add);
-  return out.cast(out.apply(Add, {out.cast(scatter.operands[0], DType::Float32), sums}), scatter.dtype);
+  return out.cast(out.apply(Add, {out.cast(scatter.operands[0], DType::Float32), out.cast(sums, DType::Float32)}),
+                  scatter.dtype);
 }
 
 }  // namespace

@@ -17,8 +17,6 @@ using Kind = op::Attention::Kind;
 /// By root.
 using Matches = std::map<ValueId, AttentionMatch>;
 
-/// A wider head is a layer of a perceptron, whose weights the blocked product reads better.
-constexpr int64_t kMaxHeadSize = 512;
 /// In multiply-adds for one query.
 constexpr int64_t kTinyHead = 256;
 /// Computing scores again takes a third longer than storing them, unless a mask skips some. So they are stored up to a
@@ -105,7 +103,8 @@ bool is_worth_generating(const Graph& graph, const std::vector<const AttentionMa
   // Separate products vectorise across tiny heads.
   const bool is_one_pass = count(Kind::Softmax) == 1 && count(Kind::Plain) == 0;
   const bool beats_products = is_one_pass ? widest.scores.back().hint() * (depth + features) >= kTinyHead : is_long;
-  const bool is_faster = std::max(depth, features) <= kMaxHeadSize && target->info().attention_dtypes.contains(dtype) &&
+  const bool is_faster = std::max(depth, features) <= target->info().max_head_size &&
+                         target->info().attention_dtypes.contains(dtype) &&
                          (context.call != nullptr ? context.call->prefers_region : beats_products);
   const double seconds = static_cast<double>(work) / target->info().multiply_adds_per_second(dtype);
   return context.policy.should_fuse(FusionPolicy::Kind::Dot, is_faster, seconds, [&] {

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 _SHORT_IN_HEAD_SIZES = 16
 _SHORT_IF_MASKED = 7
 _MIN_HEAD_SIZE = 64
-_MAX_HEAD_SIZE = 512
+_MAX_HEAD_SIZE = {"cpu": 512, "cuda": 256}
 # Their scores take less memory than the keys do.
 _FEW_QUERIES = 8
 
@@ -96,13 +96,16 @@ def _is_on_tensor_cores(node: fx.Node) -> bool:
 
 
 def _longest_stored(scoring: set[fx.Node], weights: set[fx.Node], readers: list[fx.Node]) -> int:
-    """In head sizes. A GPU's tensor cores are faster than its memory at any length, unless dropout must draw again."""
+    """In head sizes. A GPU's tensor cores beat its memory at any length, unless heads are wide or dropout draws again.
+
+    They also beat its float32 products, which would make the scores from widened queries and keys."""
     count = max(map(_elements, weights))
     steps = _with_sources(weights, lambda node: _elements(node) == count)
-    if all(map(_is_on_tensor_cores, readers)) and all(
-        node.target is not torch.ops.fusile.uniform.default for node in steps
-    ):
-        return 0
+    if all(map(_is_on_tensor_cores, readers)):
+        draws = any(node.target is torch.ops.fusile.uniform.default for node in steps)
+        is_narrow = all(is_known(node.meta["val"].size(-1) <= _MIN_HEAD_SIZE) for node in readers)
+        if (is_narrow and not draws) or not all(_is_narrow(node) for node in scoring if node.target in _PRODUCTS):
+            return 0
     return _SHORT_IF_MASKED if any(node.target in _MASKS for node in scoring) else _SHORT_IN_HEAD_SIZES
 
 
@@ -161,7 +164,7 @@ def _is_long(product: fx.Node, short: int, however_short: bool) -> bool:
     depth = example_of(right.meta["val"].size(-2))
     longest = _FEW_QUERIES if however_short else max(_FEW_QUERIES, short * max(depth, _MIN_HEAD_SIZE))
     is_short = any(is_known(size <= longest) for size in product.meta["val"].shape[-2:])
-    return not is_short and (however_short or depth <= _MAX_HEAD_SIZE)
+    return not is_short and (however_short or depth <= _MAX_HEAD_SIZE.get(right.meta["val"].device.type, 0))
 
 
 def _replace(node: fx.Node, wide: fx.Node) -> None:

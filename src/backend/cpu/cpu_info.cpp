@@ -65,6 +65,7 @@ CpuInfo host_cpu() {
 }
 
 TargetInfo describe(const CpuInfo& processor) {
+  constexpr int64_t kMaxHeadSize = 512;
   const double additions_per_second = kVectorAdditionsPerSecond * processor.lanes() * processor.cores;
   TargetInfo info{
       .hardware = text(processor.name, " CPU with ", processor.lanes(), " lanes"),
@@ -74,6 +75,7 @@ TargetInfo describe(const CpuInfo& processor) {
       .core_cache_bytes = processor.core_cache_bytes,
       .shared_cache_bytes = processor.shared_cache_bytes,
       .matrix_instructions = matrix_instructions(processor, additions_per_second),
+      .max_head_size = kMaxHeadSize,
       .vector_elements = processor.lanes(),
       .max_gemv_rows = max_gemv_rows(processor),
       // A kernel so short that its launch counts runs on one core, so the launch is scaled as that core's work is.

@@ -12,6 +12,8 @@ constexpr int kAdditionsPerCycle = 128;
 constexpr double kUncoalescedPenalty = 12;
 /// Memory is read two sectors at a time.
 constexpr int kLineBytes = 64;
+/// The sums of so many features fill half of a thread's registers.
+constexpr int64_t kMaxHeadSize = 256;
 constexpr int64_t kMaxPlainMultiplyAdds = 1 << 18;
 
 std::vector<TargetInfo::MatrixInstruction> matrix_instructions(const GpuInfo& gpu, double cycles_per_second) {
@@ -56,6 +58,7 @@ TargetInfo describe(const GpuInfo& gpu) {
           .shared_cache_bytes = gpu.cache_bytes,
           .matrix_instructions = matrix_instructions(gpu, cycles_per_second),
           .attention_dtypes = floats,
+          .max_head_size = kMaxHeadSize,
           .rescored_dtypes = halves,
           .max_plain_multiply_adds = kMaxPlainMultiplyAdds,
           .max_gemv_rows = {{DType::Float16, 16}, {DType::BFloat16, 16}, {DType::Float32, 16}},

@@ -111,10 +111,14 @@ Formula cpu_forward(const Call& call) {
   return {.result = operands.result(scores), .attends = true, .further_results = {{1, log_sum_exp(scores)}}};
 }
 
-/// The GPU's libraries are fast, but for few queries and for masks, whose keys they never skip.
+/// The GPU's libraries never skip keys that a mask hides. With none to skip, they are about as fast for narrow heads.
+bool skips_more_than_gpu_library(const Operands& operands) {
+  constexpr int64_t kMaxHeadSize = 128;
+  return operands.has_mask() && is_half(operands.call.dtype()) && operands.queries.size(3).hint() <= kMaxHeadSize;
+}
+
 bool beats_gpu_library(const Operands& operands) {
-  return known_at_most(operands.queries.size(2), kFewQueries) ||
-         (operands.has_mask() && is_half(operands.call.dtype()));
+  return known_at_most(operands.queries.size(2), kFewQueries) || skips_more_than_gpu_library(operands);
 }
 
 /// It takes no mask, so training stays with it.
@@ -162,17 +166,23 @@ Formula backward(const Call& call, const Schema& schema, int saved) {
 
   const Value weights = exp(operands.scores() - shift);
   const Value of_weights = product(gradient.widened(), transposed(operands.values.widened()));
-  const Value of_scores = weights * (of_weights - sum(gradient * result, {3}));
+  const Value mean = sum(gradient * result, {3});
+  // The keys' kernel reads it along the queries.
+  mean.graph().prefer_strides(mean.id(), contiguous_strides(mean.sizes()));
+  const Value of_scores = weights * (of_weights - mean);
   const auto times = [&](Value left, Value right) { return product(left.to(call.dtype()).widened(), right.widened()); };
   const auto of_groups = [&](Value x) {
     const Expr heads = call.tensor(2).size(1);
     if (heads == x.size(1)) return x;
     return sum(x.reshape({x.size(0), heads, floor_div(x.size(1), heads), x.size(2), x.size(3)}), {2}).squeeze({2});
   };
-  const bool is_narrow = is_half(call.dtype());
+  // Among so many keys, a mask hides whole blocks.
+  constexpr int64_t kManyKeys = 1024;
+  const bool is_faster = call.on_cpu()
+                             ? operands.is_causal() || operands.has_mask() || is_half(call.dtype())
+                             : skips_more_than_gpu_library(operands) && operands.keys.size(2).hint() >= kManyKeys;
   return {.result = operands.scaled(times(of_scores, operands.keys)),
-          .is_faster = call.on_cpu() ? operands.is_causal() || operands.has_mask() || is_narrow
-                                     : operands.has_mask() && is_narrow,
+          .is_faster = is_faster,
           .attends = true,
           .further_results = {{1, operands.scaled(of_groups(times(transposed(of_scores), operands.queries)))},
                               {2, of_groups(times(transposed(weights), gradient))}}};

@@ -180,10 +180,10 @@ class NodeVerifier : private AtSizes {
   void operator()(const op::Attention& how) const {
     const int values = 2 * how.pairs;
     const size_t rank = node_.sizes.size();
-    require(node_.dtype == DType::Float32 && rank >= 2 && node_.operands.size() >= how.factors() &&
-                node_.regions.size() == 1,
-            "this attention is f32, and has ", how.factors(), " factors and one region");
     const bool gives_scores = how.kind == op::Attention::Kind::Scores;
+    const DType dtype = gives_scores ? DType::Float64 : DType::Float32;
+    require(node_.dtype == dtype && rank >= 2 && node_.operands.size() >= how.factors() && node_.regions.size() == 1,
+            "this attention is ", dtype, ", and has ", how.factors(), " factors and one region");
     require(how.has_values() || gives_scores || node_.sizes.back() == 1,
             "without values, attention has one result for each query");
     for (int k = 0; k < how.factors(); ++k) {
@@ -201,7 +201,7 @@ class NodeVerifier : private AtSizes {
       if (!is_values) sizes.back() = k < values ? depth : keys;
       require(operand(k).sizes == sizes, "operand ", k, " must have the sizes [", join(sizes), "]");
     }
-    verify_score(how, how.kind == op::Attention::Kind::Plain ? operand(values).dtype : DType::Float32);
+    verify_score(how, how.kind == op::Attention::Kind::Plain ? operand(values).dtype : dtype);
   }
 
   void verify_score(const op::Attention& how, DType dtype) const {

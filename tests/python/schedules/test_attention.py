@@ -57,6 +57,16 @@ def test_any_schedule_is_about_as_accurate_as_eager(seed, device):
     )
 
 
+@pytest.mark.parametrize(
+    "sizes", [(100, 300, 256), (100, 300, 160), (130, 2100, 64), (1, 9000, 128), (4, 1500, 64)], ids=str
+)
+def test_wide_heads_and_long_caches_are_about_as_accurate_as_eager(sizes, device):
+    def fn(q, k, v):
+        return (q @ k.mT / 16).masked_fill(distance(q, k) < -k.size(-2) // 2, -math.inf).softmax(-1) @ v
+
+    assert_about_as_accurate_as_eager(compile_whole(fn), fn, *heads(*sizes, dtype=torch.bfloat16, device=device))
+
+
 @pytest.mark.parametrize("fn", [causal, SPELLINGS["library"], SPELLINGS["library, grouped"]])
 def test_one_kernel_serves_all_sizes(fn, device):
     compiled = compile_whole(fn, dynamic=True, options=GENERATED)

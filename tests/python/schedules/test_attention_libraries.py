@@ -70,16 +70,17 @@ def test_a_masked_call_trains_in_three_kernels(fill, call, device):
 
 
 @on_gpu
+@pytest.mark.parametrize("options", [{}, GENERATED], ids=["auto", "generated"])
 @pytest.mark.parametrize("kind", ["bool", "added", "learnt", "causal"])
 @pytest.mark.parametrize("name", ["EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
-def test_each_backend_gives_eagers_gradients(name, kind):
+def test_each_backend_gives_eagers_gradients(name, kind, options):
     def fn(q, k, v, bias):
         mask = {"bool": added(q, k, 1) == 0, "added": added(q, k, -math.inf), "learnt": added(q, k, -math.inf) + bias}
         return F.scaled_dot_product_attention(q, k, v, mask.get(kind), is_causal=kind == "causal") + bias.mean()
 
     factors = [*heads(150, 200, 64, dtype=torch.bfloat16, device="cuda"), torch.randn(150, 200).bfloat16().cuda()]
     with sdpa_kernel([getattr(SDPBackend, name), SDPBackend.EFFICIENT_ATTENTION], set_priority=True):
-        actual, expected = with_gradients(compile_whole(fn, options=GENERATED), *factors), with_gradients(fn, *factors)
+        actual, expected = with_gradients(compile_whole(fn, options=options), *factors), with_gradients(fn, *factors)
     torch.testing.assert_close(actual, expected, atol=2**-5, rtol=2**-6)
 
 
@@ -96,6 +97,20 @@ def test_each_backend_gives_eagers_result(name, queries):
         assert schedules_of(fn, *factors, options=GENERATED).count("attention") == 1
         actual, expected = compile_whole(fn, options=GENERATED)(*factors), fn(*factors)
     torch.testing.assert_close(actual, expected, check_stride=True, **CLOSE)
+
+
+def test_gradients_are_right_after_eager_has_had_another_layout_of_the_results_gradient(device):
+    def fn(q, k, v):
+        return aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)[0]
+
+    factors = [
+        torch.randn(2, 136, 3, 64, dtype=torch.bfloat16, device=device).transpose(1, 2).requires_grad_()
+        for _ in range(3)
+    ]
+    gradient = torch.randn_like(factors[0])
+    expected = torch.autograd.grad(F.scaled_dot_product_attention(*factors), factors, gradient)
+    compiled = compile_whole(fn, options={} if device == "cuda" else GENERATED)
+    torch.testing.assert_close(torch.autograd.grad(compiled(*factors), factors, gradient), expected, **CLOSE)
 
 
 @on_gpu

@@ -202,11 +202,12 @@ class AttentionTask {
     if (attention_.body().scatters()) {
       // Lanes may meet, so only the weights are computed as vectors.
       const TermId weight = attention_.body().terms[attention_.body().stores[0].value].operands[0];
-      for_each_vector(code_, blocks_.lanes(), count, pitch_,
-                      [&](const Expr& at) { code_.store(scores_[0], scores + at, points_at(at).value(weight)); });
+      for_each_vector(code_, blocks_.lanes(), count, pitch_, [&](const Expr& at) {
+        code_.store(scores_[0], scores + at, code_.cast(points_at(at).value(weight), DType::Float32));
+      });
       const auto add = [&](const Expr& key) {
         Emitter point = of_query.at(attention_.keys(), code_.name(code_.index(first_key + key), blocks_.keys.extent));
-        point.bind(weight, code_.load(scores_[0], scores + key));
+        point.bind(weight, code_.cast(code_.load(scores_[0], scores + key), DType::Float64));
         point.store_all();
       };
       return code_.loop(0, count, add, 1, pitch_);

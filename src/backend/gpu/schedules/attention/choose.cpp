@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <bit>
-#include <sstream>
 
 #include "backend/gpu/schedules/attention/key_pipeline.h"
 
@@ -58,12 +57,14 @@ int resident_blocks(const Attention& attention, const FlashAttention& how, const
 }
 
 /// Few queries leave multiprocessors idle, unless their keys are shared out.
-void split_keys(FlashAttention& how, int64_t blocks, int64_t keys, const GpuInfo& gpu) {
-  const int64_t most = std::clamp<int64_t>(keys / how.keys, 1, kMaxParts);
+void split_keys(FlashAttention& how, int64_t blocks, int64_t queries, int64_t keys, const GpuInfo& gpu) {
+  // Saving and combining the sums of whole tiles takes as long as several blocks of keys.
+  const int64_t least_blocks = queries <= kTileRows ? 1 : 8;
+  const int64_t most = std::clamp<int64_t>(keys / how.keys / least_blocks, 1, kMaxParts);
   how.parts = static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(gpu.multiprocessors / blocks, 1, most)));
   // With one block on a multiprocessor, nothing else keeps memory busy.
   if (blocks <= gpu.multiprocessors)
-    how.stages = static_cast<int>(std::clamp<int64_t>(most / how.parts / 2, 2, kMaxStages));
+    how.stages = static_cast<int>(std::clamp<int64_t>(keys / how.keys / how.parts / 3, 2, kMaxStages));
   // A second launch takes as long as a few more blocks of keys.
   constexpr int64_t kShortPart = 8;
   const bool is_short =
@@ -88,12 +89,13 @@ Offer choose_attention(const Bundle& kernel, const GpuInfo& gpu) {
   // The same kernel serves a long prompt after a short one.
   const int64_t most_queries = std::min<int64_t>(attention.count(attention.queries()).range().max, kManyKeys);
   const int64_t keys = attention.count(attention.keys()).hint();
+  const int widest =
+      is_half_width && attention.score != kNoTerm && attention.of_keys.size() == 1 ? 2 * kMaxWidth : kMaxWidth;
   FlashAttention how{.warps = kWarpsOfGroup,
                      .tiles = 1,
                      .keys = is_half_width && keys > kUnit ? 2 * kUnit : kUnit,
-                     .depth = width_for(attention.count(attention.depth()),
-                                        is_half_width && attention.of_keys.size() == 1 ? 2 * kMaxWidth : kMaxWidth),
-                     .features = width_for(attention.count(attention.features), kMaxWidth),
+                     .depth = width_for(attention.count(attention.depth()), widest),
+                     .features = width_for(attention.count(attention.features), widest),
                      .stages = 2,
                      .parts = 1,
                      .atom = atom};
@@ -108,11 +110,11 @@ Offer choose_attention(const Bundle& kernel, const GpuInfo& gpu) {
   if (is_half_width && atom == Atom::Mma && has_room_for_tile && queries > how.queries() &&
       blocks >= int64_t{4} * gpu.multiprocessors)
     how.tiles = 2;
+  if (attention.score != kNoTerm && most_queries < kManyKeys) split_keys(how, blocks, most_queries, keys, gpu);
   // Few queries wait for each block in turn.
-  if (is_half_width && most_queries <= kTileRows && keys >= kManyKeys &&
+  if (is_half_width && most_queries <= kTileRows && how.parts == 1 && keys >= kManyKeys &&
       std::max(how.depth, how.features) <= kMaxWidth / 2)
     how.keys = kMaxKeys;
-  if (attention.score != kNoTerm && most_queries <= how.queries()) split_keys(how, blocks, keys, gpu);
   while (!fits(attention, how, gpu) && how.stages > 2) --how.stages;
   while (!fits(attention, how, gpu))
     (how.keys > kUnit ? how.keys : how.depth > how.features ? how.depth : how.features) -= kUnit;
@@ -120,16 +122,7 @@ Offer choose_attention(const Bundle& kernel, const GpuInfo& gpu) {
   if (most_queries <= kTileRows)
     how.resident =
         static_cast<int>(std::min<int64_t>(how.resident, divide_up(blocks * how.parts, gpu.multiprocessors)));
-  Schedule schedule = encode(how);  // TEMPORARY
-  const char mine = attention.score != kNoTerm        ? 'f'
-                    : attention.features.empty()      ? 'r'
-                    : attention.of_values.size() == 1 ? 'q'
-                                                      : 'k';
-  std::stringstream given(getenv("KNOBS") ? getenv("KNOBS") : "");
-  for (std::string word; std::getline(given, word, ',');)
-    if (word[0] == mine)
-      schedule.knobs.at(word.substr(2, word.find('=') - 2)) = std::stoi(word.substr(word.find('=') + 1));
-  return schedule;
+  return encode(how);
 }
 
 void vary_attention(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu, Neighbours& neighbours) {

@@ -6,12 +6,6 @@
 #include "kernel/schedule/attention_parts.h"
 
 namespace fusile::gpu {
-namespace {
-
-/// The loads of so many blocks of a mask are under way together.
-constexpr int kBlocksAtOnce = 2;
-
-}  // namespace
 
 int rows_of_thread(const Attention& attention, const FlashAttention& how) {
   return known_at_most(attention.count(attention.queries()), kGroups) ? 1 : 2 * how.tiles;
@@ -80,16 +74,17 @@ Number QueryBlock::bit(Reg is_set, const Expr& position) const {
   return Number{&code_, is_set}.cast(DType::Int64).apply(ScalarOp::Shl, Number{&code_, code_.data(position)});
 }
 
+Reg QueryBlock::sees(Emitter run) const {
+  return code_.combine_lanes(ScalarOp::Or,
+                             code_.both(run.mask(), (~Number{&code_, run.value(attention_.mask.holds)}).reg));
+}
+
 Reg QueryBlock::sees_any(const Expr& block) const {
   std::vector<Reg> seen;
   for (const Emitter& row : rows_) {
-    for (int unit = 0; unit < how_.keys / kUnit; ++unit) {
-      Emitter points = at_keys(row, block, unit);
-      seen.push_back(
-          code_.widen(code_.both(points.mask(), (~Number{&code_, points.value(attention_.mask.holds)}).reg), kRun));
-    }
+    for (int unit = 0; unit < how_.keys / kUnit; ++unit) seen.push_back(sees(at_keys(row, block, unit)));
   }
-  return code_.combine_lanes(ScalarOp::Or, code_.combine_all(ScalarOp::Or, seen));
+  return code_.combine_all(ScalarOp::Or, seen);
 }
 
 Emitter QueryBlock::proof_for(const Expr& block, int helpers) const {
@@ -108,22 +103,32 @@ QueryBlock::Survey QueryBlock::survey(const Expr& count, const std::function<Exp
   const Number one{&code_, code_.constant(int64_t{1}, {DType::Int64})};
   const Number all = one.apply(ScalarOp::Shl, Number{&code_, code_.data(count)}) - 1;
   Number bits = all;
+  // A few neighbouring threads look at each block.
+  const auto helpers = static_cast<int>(std::bit_floor<unsigned>(how_.warps));
+  const Expr own = code_.name(code_.index(min(floor_div(thread_, helpers), count - 1)), kRound);
   if (has_proof()) {
-    const auto helpers = static_cast<int>(std::bit_floor<unsigned>(how_.warps));
-    const Expr turn = code_.name(code_.index(min(floor_div(thread_, helpers), count - 1)), kRound);
-    Emitter proof = proof_for(block_of(turn), helpers);
+    Emitter proof = proof_for(block_of(own), helpers);
     const auto fails = [&](TermId holds) { return (~Number{&code_, proof.value(holds)}).reg; };
-    bits = bit(fails(mask.for_block.holds), turn);
+    bits = bit(fails(mask.for_block.holds), own);
     if (has_plain_blocks() && !mask.conditions.empty())
-      bits = bits | bit(fails(mask.for_block.other_holds), turn + kRound);
+      bits = bits | bit(fails(mask.for_block.other_holds), own + kRound);
     bits = in_any_thread(bits);
   } else if (mask.holds != kNoTerm) {
-    const Reg seen = code_.variable(one.like(0).reg);
+    // A sample shows most of the blocks that are seen. Only the others are read whole.
+    const Emitter row = at_query(mod(thread_, helpers) * (how_.queries() / helpers));
+    const Number sampled = in_any_thread(bit(sees(at_keys(row, block_of(own), 0)), own));
+    const Reg seen = code_.variable(sampled.reg);
     const auto look = [&](const Expr& turn) {
-      code_.write(seen, (bit(sees_any(block_of(turn)), turn) | Number{&code_, code_.read(seen)}).reg);
+      const Number is_known = sampled.apply(ScalarOp::Shr, Number{&code_, code_.data(turn)}) & 1;
+      code_.when(is_known.equals(0).reg, [&] {
+        code_.write(seen, (bit(sees_any(block_of(turn)), turn) | Number{&code_, code_.read(seen)}).reg);
+      });
     };
-    code_.loop(0, count, look, kBlocksAtOnce, kRound);
-    bits = in_any_thread({&code_, code_.read(seen)});
+    code_.when((~sampled.equals(all)).reg, [&] {
+      code_.loop(0, count, look, 1, kRound);
+      code_.write(seen, in_any_thread({&code_, code_.read(seen)}).reg);
+    });
+    bits.reg = code_.read(seen);
   }
   if (has_plain_blocks() && !exact_div(keys_, how_.keys)) {
     const Number keys{&code_, code_.data(keys_)};

@@ -42,6 +42,7 @@ class QueryBlock {
 
  private:
   Number bit(Reg is_set, const Expr& position) const;
+  Reg sees(Emitter run) const;
   Reg sees_any(const Expr& block) const;
   Emitter proof_for(const Expr& block, int helpers) const;
 
