@@ -86,7 +86,7 @@ def _recompute(softmax: fx.Node, however_short: bool) -> None:
 
 
 def _is_narrow(node: fx.Node) -> bool:
-    return node.meta["val"].dtype in _DTYPES[1:]
+    return node.meta["val"].dtype in (torch.bfloat16, torch.float16)
 
 
 def _is_on_tensor_cores(node: fx.Node) -> bool:
@@ -116,7 +116,7 @@ def _copies_of_factors(products: list[fx.Node]) -> set[fx.Node]:
         if node.target in _COPIES and not node.is_impure():
             source: Any = node.args[0]
             own, original = node.meta["val"], source.meta["val"]
-            return own.device == original.device and own.element_size() >= original.element_size()
+            return bool(own.device == original.device and own.element_size() >= original.element_size())
         return base_of(node) is not node and isinstance(node.meta["val"], torch.Tensor)
 
     factors = [factor for product in products for factor in product.all_input_nodes]

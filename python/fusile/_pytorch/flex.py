@@ -11,7 +11,7 @@ FLEX_ATTENTION = flex_attention
 
 def _zeros_and_scatter(sizes: list[int], indices: list[torch.Tensor], values: torch.Tensor) -> torch.Tensor:
     """The gradient of a tensor that a score is indexed from."""
-    return values.new_zeros(sizes).index_put(indices, values, accumulate=True) if indices else values.sum()
+    return values.new_zeros(sizes).index_put(tuple(indices), values, accumulate=True) if indices else values.sum()
 
 
 FLEX_DECOMPOSITIONS = {torch.ops.flex_lib.zeros_and_scatter.default: _zeros_and_scatter}
@@ -25,7 +25,7 @@ def _laid_out_like(x: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
 def _with_gradient_laid_out_alike(x: torch.Tensor) -> torch.Tensor:
     view = x.view_as(x)
     if view.requires_grad:
-        view.register_hook(lambda gradient: _laid_out_like(gradient, x))  # type: ignore[no-untyped-call]
+        view.register_hook(lambda gradient: _laid_out_like(gradient, x))
     return view
 
 
@@ -36,5 +36,6 @@ def spelled_flex_attention(*arguments: Any) -> Any:
     if torch.is_autocast_enabled(device):
         factors = tuple(x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(device)) for x in factors)
     with torch.autocast(device, enabled=False):
-        result, *statistics = math_attention(*map(_with_gradient_laid_out_alike, factors), *arguments[3:])
+        query, key, value = map(_with_gradient_laid_out_alike, factors)
+        result, *statistics = math_attention(query, key, value, *arguments[3:])
     return _laid_out_like(result, factors[0]), *statistics

@@ -213,7 +213,11 @@ LONG = {
 def test_memory_is_linear_in_the_length(fn, device):
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     factors = [torch.randn(1, 1, 32768, 16, dtype=dtype, device=device, requires_grad=True) for _ in range(3)]
-    compiled = compile_whole(fn)
-    peak = peak_bytes(lambda: with_gradients(compiled, *factors), device)
+    peak = peak_bytes(fn, *factors)
     # Three inputs and a result, and a gradient for each.
     assert factors[0].nbytes < peak <= 2 * 8 * factors[0].nbytes
+
+
+def test_weights_that_are_returned_take_memory_for_each_score(device):
+    factors = heads(1024, 1024, count=1, device=device)
+    assert peak_bytes(lambda q, k, v: torch.cat([(q @ k.mT).softmax(-1), v], -1), *factors) > 2 * 8 * factors[0].nbytes

@@ -133,5 +133,4 @@ def test_memory_is_linear_in_the_length(device):
 
     factors = [torch.randn(1, 1, 32768, 32, dtype=torch.bfloat16, device=device) for _ in range(3)]
     factors.append(torch.randn(16, device=device))
-    compiled = compile_whole(fn)
-    assert factors[0].nbytes < peak_bytes(lambda: with_gradients(compiled, *factors), device) <= 16 * factors[0].nbytes
+    assert factors[0].nbytes < peak_bytes(fn, *factors) <= 16 * factors[0].nbytes

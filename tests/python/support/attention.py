@@ -114,17 +114,22 @@ class Recorder(Backend):
     def __init__(self, debug=None):
         super().__init__(debug)
         self.steps = []
+        self.most_bytes = 0
 
     def _adopt(self, module, function, seconds):
         self.steps += [step.get("schedule") or step["ops"][0] for step in function.steps if step["ops"]]
+        self.most_bytes = max([self.most_bytes, *(step["bytes"] for step in function.steps)])
         return function
 
 
-def peak_bytes(call, device):
-    """Of its second call."""
-    call()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        call()
-    events = profile.profiler.kineto_results.events()
-    events = [each for each in events if each.name() == "[memory]" and each.device_type().name == device.upper()]
-    return torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]).cumsum(0).max()
+def peak_bytes(fn, *arguments):
+    """Of a training step. The CPU's temporaries lie in a pool, so there it is the most that one step touches."""
+    backend = Recorder()
+    compiled = torch.compile(fn, backend=backend, fullgraph=True)
+    with_gradients(compiled, *arguments)
+    if arguments[0].is_cpu:
+        return backend.most_bytes
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with_gradients(compiled, *arguments)
+    return torch.cuda.max_memory_allocated() - before
