@@ -92,7 +92,9 @@ TermId Scalarizer::attend(const Node& node, const Shape& index) {
   const int values = 2 * how.pairs;
   std::vector<TermId> inputs;
   for (int k = 0; k < values; k += 2) inputs.push_back(dot({operand(k, query, step), operand(k + 1, key, step)}, true));
+  is_in_attention_ = true;
   for (int k = how.factors(); k < node.operands.size(); ++k) inputs.push_back(operand(k, query, key));
+  is_in_attention_ = false;
 
   const Graph& region = *node.regions[0];
   std::vector<TermId> inner;
@@ -167,6 +169,13 @@ Term Scalarizer::check_indices(const Node& node, const op::Gather& how, const Sh
   for (size_t k = 0; k < how.dims.size(); ++k) {
     const Expr& bound = bounds[how.dims[k]];
     const TermId raw = scalarize(node.operands[k + 1], index, guard);
+    // Masks look positions up, as in `document[key]`. That is a plain load, which attention repeats for each query.
+    const auto* position = terms_[raw].as<term::Index>();
+    if (is_in_attention_ && position != nullptr && terms_[raw].operands.empty() && known_at_most(0, position->value) &&
+        known_less(position->value, bound)) {
+      target[how.dims[k]] = position->value;
+      continue;
+    }
     checked.operands.push_back(add({term::CheckedIndex{bound, how.wraps}, DType::Int64, {raw}, guard}));
     target[how.dims[k]] = Expr::variable(Role::Data, checked.operands.back(), bound);
   }
@@ -178,7 +187,7 @@ TermId Scalarizer::gather(const Node& node, const Shape& index, TermId guard) {
   Shape source_index = operand_index(graph_, node, 0, index);
   Term checked = check_indices(node, *node.as<op::Gather>(), graph_[source].sizes, index, guard, source_index);
   checked.operands[0] = scalarize(source, source_index, guard);
-  return add(std::move(checked));
+  return checked.operands.size() == 1 ? checked.operands[0] : add(std::move(checked));
 }
 
 TermId Scalarizer::non_negative(const Expr& value) {

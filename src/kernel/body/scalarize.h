@@ -48,6 +48,7 @@ class Scalarizer {
 
   const Graph& graph_;
   std::vector<Term> terms_;
+  bool is_in_attention_ = false;
   std::vector<Read> reads_;
   std::unordered_map<ValueId, TermId> accumulated_;
   std::unordered_map<Shape, TermId, ShapeHash> scalarized_;
