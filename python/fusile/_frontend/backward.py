@@ -6,7 +6,7 @@ optimiser treats a parameter with a gradient of zeros otherwise than one with no
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -14,7 +14,7 @@ from torch import fx
 from fusile._pytorch import Run
 from fusile._pytorch.retracing import differ_only_in_layout, tracing_like
 from fusile._pytorch.tensors import materialise
-from fusile._pytorch.unused_outputs import autograd_node_of, size_node
+from fusile._pytorch.unused_outputs import autograd_node_of, parts_of_subclasses, size_node
 
 aten = torch.ops.aten
 
@@ -59,7 +59,8 @@ def _without_gradients(module: fx.GraphModule, gradients: Sequence[int], missing
     output.meta = module.graph.output_node().meta
     if missing:
         absent = _absent_nodes(graph, *({placeholders[position] for position in each} for each in (missing, gradients)))
-        output.args = fx.map_arg(output.args, lambda node: None if node in absent else node)
+        parts, results = parts_of_subclasses(output), cast(Sequence[object], output.args[0])
+        output.args = (tuple(None if node in absent and k not in parts else node for k, node in enumerate(results)),)
         for node in list(graph.nodes):
             if node not in absent:
                 _do_without(node, absent)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTOutput
+from torch._functorch._aot_autograd.schemas import PlainTensorMeta
 from torch.autograd.function import BackwardCFunction
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -21,8 +23,7 @@ def leaving_unused_gradients_out(forward: Run) -> Run:
 
     def run(arguments: list[Any]) -> object:
         context = _calling_context()
-        # AOTAutograd must take a tensor subclass apart, and so needs the zeros.
-        if context is not None and context._forward_cls.maybe_subclass_metadata is None:
+        if context is not None and _has_plain_gradients(context._forward_cls):
             context.set_materialize_grads(False)
             if "_compiled_autograd_key" not in vars(type(context)):
                 type(context)._compiled_autograd_key = _key_for_compiled_autograd
@@ -30,6 +31,17 @@ def leaving_unused_gradients_out(forward: Run) -> Run:
 
     run._boxed_call = True
     return run
+
+
+def _has_plain_gradients(function: Any) -> bool:
+    """AOTAutograd must take a tensor subclass apart, and raises if the loss does not use one."""
+    gradients = function.metadata.subclass_tangent_meta if function.maybe_subclass_metadata else ()
+    return all(isinstance(each, PlainTensorMeta) for each in gradients)
+
+
+def parts_of_subclasses(output: fx.Node) -> set[int]:
+    """The positions of the results that AOTAutograd puts a tensor subclass together from. None cannot be one."""
+    return {k for k, each in enumerate(output.meta.get("desc") or ()) if isinstance(each, SubclassGetAttrAOTOutput)}
 
 
 def _calling_context() -> Any:

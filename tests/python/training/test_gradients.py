@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing._internal.two_tensor import TwoTensor
 
 from eager import compile_whole
 from watched import Watched, library_calls
@@ -151,6 +152,30 @@ def test_an_output_that_the_loss_does_not_use_adds_nothing(dynamic, device):
         assert_same(
             with_infinite_slopes, lambda: [torch.randn(n, 3, device=device).requires_grad_() for n in (4, 5)], used, run
         )
+
+
+class Plain(torch.autograd.Function):
+    @staticmethod
+    def forward(context, pair):
+        return pair.a + pair.b
+
+    @staticmethod
+    def backward(context, gradient):
+        return TwoTensor(gradient, gradient.clone())
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_an_unused_output_adds_nothing_beside_a_tensor_subclass(learns, device):
+    def fn(x, pair):
+        return x.sin(), (x * 0).sqrt() * Plain.apply(pair * 2)
+
+    def gradients(run):
+        x = torch.arange(3.0, device=device, requires_grad=True)
+        pair = TwoTensor(x.detach() + 1, x.detach() + 2).requires_grad_(learns)
+        run(x, pair)[0].sum().backward()
+        return x.grad, pair.grad is None or not pair.grad.a.any()
+
+    torch.testing.assert_close(gradients(compile_whole(fn)), gradients(fn))
 
 
 def test_only_the_backward_that_is_needed_is_compiled(device):
