@@ -157,6 +157,10 @@ IrValue write_operation(IrWriter& ir, ScalarOp op, DType dtype, const std::vecto
   return is_float(dtype) ? float_operation(ir, op, dtype, operands) : integer_operation(ir, op, dtype, operands);
 }
 
+IrValue truncate_to_bfloat16(IrWriter& ir, const IrValue& value) {
+  return ir.cast("trunc", ir.binary("lshr", ir.cast("bitcast", value, "i32"), 16), "i16");
+}
+
 IrValue write_cast(IrWriter& ir, const CpuInfo& processor, const IrValue& value, DType from, DType to) {
   if (from == to) return value;
   if (is_half(from)) {

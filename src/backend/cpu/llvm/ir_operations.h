@@ -14,6 +14,8 @@ IrValue write_operation(IrWriter& ir, ScalarOp op, DType dtype, const std::vecto
 /// Converts as eager PyTorch does on this processor, also where C++ leaves the result undefined.
 IrValue write_cast(IrWriter& ir, const CpuInfo& processor, const IrValue& value, DType from, DType to);
 
+IrValue truncate_to_bfloat16(IrWriter& ir, const IrValue& value);
+
 /// As ins::Lookup.
 IrValue write_lookup(IrWriter& ir, const CpuInfo& processor, const IrValue& table, const IrValue& indices);
 

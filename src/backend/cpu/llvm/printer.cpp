@@ -12,6 +12,27 @@
 namespace fusile::cpu {
 namespace {
 
+/// By register: whether it is a float32 that needs no rounding to bfloat16, as after `abs` or `max`.
+std::vector<bool> find_exact_bfloat16(const Code& code) {
+  using enum ScalarOp;
+  constexpr std::array kExact{Copy, Select, Neg, Abs, Min, Max, Floor, Ceil, Trunc, Round};
+  std::vector<bool> fits;
+  for (const Instruction& each : code.instructions) {
+    const auto is_narrow = [&](Reg reg) {
+      const DType dtype = code.instructions[reg].type.dtype;
+      return fits[reg] || dtype == DType::BFloat16 || dtype == DType::Bool;
+    };
+    const auto* constant = std::get_if<ins::Constant>(&each.op);
+    const auto* apply = std::get_if<ins::Apply>(&each.op);
+    const bool is_exact = apply != nullptr ? apply->op == Cast || std::ranges::count(kExact, apply->op) > 0
+                                           : std::holds_alternative<ins::Splat>(each.op);
+    fits.push_back(each.type.dtype == DType::Float32 &&
+                   (constant != nullptr ? convert(constant->value, DType::BFloat16) == constant->value
+                                        : is_exact && std::ranges::all_of(each.operands, is_narrow)));
+  }
+  return fits;
+}
+
 IrValue i32(int value) { return literal({"i32"}, value); }
 
 IrType pointer_to(const IrType& type) { return {text(type, '*')}; }
@@ -191,6 +212,9 @@ class Printer {
 
   IrValue write(const ins::Apply& apply) {
     const DType dtype = operand_type(0).dtype;
+    if (instruction().type.dtype == DType::BFloat16 && apply.op == ScalarOp::Cast &&
+        fits_bfloat16_[instruction().operands[0]])
+      return truncate_to_bfloat16(ir_, operand(0));
     if (apply.op == ScalarOp::Cast) return write_cast(ir_, processor_, operand(0), dtype, instruction().type.dtype);
     if (apply.op == ScalarOp::Bitcast) return ir_.bitcast(operand(0), result_type());
     std::vector<IrValue> operands;
@@ -369,6 +393,7 @@ class Printer {
   const CpuInfo& processor_;
   IrWriter& ir_;
   std::vector<IrValue> values_;
+  const std::vector<bool> fits_bfloat16_ = find_exact_bfloat16(code_);
   std::vector<bool> is_constant_;  ///< by register: LLVM will fold it
   int parameter_count_;            ///< of the buffers; the others are on the stack
   Reg reg_ = 0;                    ///< the instruction being printed

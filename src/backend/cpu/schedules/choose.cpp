@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <set>
 
 namespace fusile::cpu {
 namespace {
@@ -32,6 +33,13 @@ double work_per_point(const Body& body) { return total_work(body) / all_points(b
 int inner_axes_of(const Body& body, std::span<const int> axes, int lanes) {
   constexpr double kWorkPerGatheredLane = 8;
   const int merged = mergeable_suffix(body, axes);
+  // A guard, as of padding, would have to divide each lane's position to find its own axis.
+  const auto is_guard = [&](const Term& term) {
+    return term.as<term::NonNegative>() != nullptr && (term.axes & set_of(axes.last(merged))) != 0;
+  };
+  for (int fewer = 1; fewer < merged && std::ranges::any_of(body.terms, is_guard); ++fewer) {
+    if (hinted_count(body, axes.last(fewer)) >= int64_t{4} * lanes) return fewer;
+  }
   if (merged == std::ssize(axes)) return merged;
   const auto length = static_cast<double>(hinted_count(body, axes.last(merged)));
   const double gathers = static_cast<double>(accesses(body).size()) * kWorkPerGatheredLane;
@@ -50,7 +58,8 @@ int64_t lay_lines(const Body& body, std::span<const int> axes, int lanes, Knobs&
   knobs.rows = std::max<int64_t>(kTilePoints / length, 1);
   knobs.grain = grain_of(body, std::min(knobs.lanes, length));
   knobs.stream = streams(body, length) ? 1 : 0;
-  knobs.prefetch = prefetch_distance(body, length);
+  knobs.prefetch =
+      prefetch_distance(body, std::max(length, hinted_count(body, axes.last(mergeable_suffix(body, axes)))));
   return length;
 }
 
@@ -66,7 +75,10 @@ Knobs for_pointwise(const Body& body, const AxisOrder& order, int lanes) {
   Knobs knobs;
   const int64_t length = lay_lines(body, order.kept, lanes, knobs);
   // Long chains of arithmetic wait for each other's results. Two registers to a vector interleave two such chains.
-  if (lanes <= 8 && work_per_point(body) >= 24 && length % (2 * lanes) == 0 && all_points(body) >= 8 * kTilePoints)
+  // But the many taps of a window in float64 would then not fit the registers.
+  const auto is_wide = [&](const Access& access) { return body.buffers[access.buffer].dtype == DType::Float64; };
+  if (lanes <= 8 && work_per_point(body) >= 24 && length % (2 * lanes) == 0 && all_points(body) >= 8 * kTilePoints &&
+      std::ranges::count_if(accesses(body), is_wide) <= 8)
     knobs.lanes = 2 * knobs.lanes;
   // Light work on 16-bit elements is bound by its loads and stores, which should each fill a register.
   const auto is_narrow = [](const Body::Buffer& buffer) { return byte_size(buffer.dtype) <= 2; };
@@ -123,8 +135,8 @@ Knobs for_columns(const Body& body, const AxisOrder& order, int lanes) {
   const int64_t strip = std::min(length, kStripPoints);
   const int64_t rows = hinted_count(body, order.reduced);
   knobs.columns = kStripPoints;
-  knobs.rows = strip <= 64 ? 4 * kRowsAtOnce : kRowsAtOnce;
   knobs.prefetch_below = strip >= kMinPrefetchedStrip && bytes_moved(body) >= cached_bytes(*body.target) ? 1 : 0;
+  knobs.rows = strip <= 64 && knobs.prefetch_below == 0 ? 4 * kRowsAtOnce : kRowsAtOnce;
   knobs.split = split_of(body, hinted_count(body, order.kept) / strip,
                          std::min(rows / kMinRowsPerSplit, rows * strip / (8 * kTilePoints)));
   return knobs;
@@ -156,9 +168,12 @@ bool streams(const Body& body, int64_t line_length, int copies) {
 int64_t prefetch_distance(const Body& body, int64_t line_length, int copies) {
   constexpr int64_t kDistance = 1024;
   constexpr int kMostStreams = 4;
-  const auto is_stream = [&](const Access& access) { return is_large_load(body, access); };
+  std::set<int> streams;
+  for (const Access& access : accesses(body)) {
+    if (is_large_load(body, access)) streams.insert(access.buffer);
+  }
   const bool pays = copies * bytes_moved(body) >= cached_bytes(*body.target) && line_length >= kDistance / 2 &&
-                    std::ranges::count_if(accesses(body), is_stream) <= kMostStreams;
+                    streams.size() <= kMostStreams;
   return pays ? kDistance : 0;
 }
 

@@ -21,10 +21,15 @@ struct Axis {
   Expr dilation = 1;
   Expr padding = 0;   ///< as the user gave it
   Expr overhang = 0;  ///< how far the last window reaches past the input
+  /// If the input's border stands in for the padding.
+  std::optional<Expr> last = {};
 
   Expr unclamped(const Expr& tap) const { return start + tap * dilation; }
   /// A short window repeats its last element.
-  Expr position(const Expr& tap) const { return min(unclamped(tap), end - 1); }
+  Expr position(const Expr& tap) const {
+    const Expr in_window = min(unclamped(tap), end - 1);
+    return last ? max(min(in_window, *last), 0) : in_window;
+  }
 };
 using Axes = std::vector<Axis>;
 
@@ -153,8 +158,22 @@ Value averages(const Call& call, const Axes& axes, const Expr& divisor) {
   return total / call.narrow_iota(divisor, call.sizes()).to(total.dtype());
 }
 
+/// A window that reaches the padding holds the border too, and an element that repeats changes no maximum. So across
+/// the CPU's vectors no tap needs a guard. But what one pass leaves for the next would not follow the input's layout.
+Axes with_borders(const Call& call, Axes axes) {
+  if (!call.on_cpu() || passes_over(call, axes).size() > 1) return axes;
+  const Shape& strides = call.traced(0).meta.layout.strides;
+  for (Axis& axis : axes) {
+    if (axis.dilation != 1 || strides[axis.dim] == 1 || axis.padding + axis.overhang == 0) continue;
+    axis.last = call.tensor(0).size(axis.dim) - 1;
+    axis.padding = axis.overhang = 0;
+  }
+  return axes;
+}
+
 auto max_pool(int count) {
-  return [=](const Call& call) { return maxima(call, sliding_axes(call, count, call.integers(4))); };
+  return
+      [=](const Call& call) { return maxima(call, with_borders(call, sliding_axes(call, count, call.integers(4)))); };
 }
 
 auto adaptive_max_pool(int count) {

@@ -56,8 +56,10 @@ auto truth_over_list(ScalarOp op) {
 Values average(const Call& call, const Dims& dims) { return {mean(call.operand(0, math_dtype(call.dtype())), dims)}; }
 
 Values nan_sum(const Call& call, const Dims& dims) {
-  const Value x = call.tensor(0);
-  return {sum(where(is_nan(x), 0, x).to(call.dtype()), dims)};
+  // Choosing among 16-bit floats would take narrower masks than their comparison gives.
+  const Value x = call.tensor(0).dtype() == call.dtype() ? call.tensor(0).widened() : call.tensor(0);
+  const Value numbers = where(is_nan(x), 0, x);
+  return {sum(call.tensor(0).dtype() == call.dtype() ? numbers : numbers.to(call.dtype()), dims)};
 }
 
 Values count_nonzero(const Call& call, const Dims& dims) {
