@@ -24,7 +24,7 @@ std::vector<TargetInfo::MatrixInstruction> matrix_instructions(const GpuInfo& gp
   const double rate = cycles_per_second * per_cycle * 2 / 3;
   std::vector<TargetInfo::MatrixInstruction> found{{"mma.f16", DType::Float16, rate}};
   if (gpu.architecture >= 75) found.push_back({"mma.s8", DType::Int8, 2 * rate});
-  if (gpu.architecture >= 80) found.push_back({"mma.bf16", DType::BFloat16, rate});
+  if (gpu.has_mma()) found.push_back({"mma.bf16", DType::BFloat16, rate});
   if (gpu.architecture >= 89) found.push_back({"mma.e4m3", DType::Float8E4M3, 2 * rate});
   return found;
 }

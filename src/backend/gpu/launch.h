@@ -24,11 +24,10 @@ struct Launch {
   int resident_blocks = 0;
   /// Whether it has so much arithmetic on narrow values that packed_lanes.h pays.
   bool packs_lanes = false;
-  /// Whether an `ins::AwaitLaunch` goes before all its code.
+  /// Whether an `ins::AwaitLaunch` goes before all its code. It then takes no more of the first-level cache than its
+  /// `resident_blocks` need as shared memory: where kernels overlap, a multiprocessor never falls idle, and so keeps
+  /// that division for those that follow.
   bool awaits_first = false;
-  /// It takes no more of the first-level cache than its `resident_blocks` need as shared memory. Where kernels overlap,
-  /// a multiprocessor never falls idle, and so keeps that division for those that follow.
-  bool spares_cache = false;
 
   std::string bounds(int block_threads) const {
     return text("__launch_bounds__(", block_threads, resident_blocks > 0 ? text(", ", resident_blocks) : "", ") ");

@@ -54,7 +54,7 @@ void add_launches(KernelImage& image, const Bundle& kernel, Lowered& lowered, co
                               .threads = launch.threads,
                               .starts_early = launch.starts_early()});
     add_early_buffers(image.launches.back(), launch, 0);
-    const int64_t needed = launch.spares_cache ? launch.resident_blocks * dynamic_shared_bytes(launch) : 0;
+    const int64_t needed = launch.awaits_first ? launch.resident_blocks * dynamic_shared_bytes(launch) : 0;
     image.launches.back().shared_percent =
         static_cast<int>(std::min<int64_t>(divide_up(100 * needed, gpu.shared_bytes), 100));
   }

@@ -134,6 +134,12 @@ Reg CodeBuilder::combine_lanes(ScalarOp combine, Reg vector) {
   return vector;
 }
 
+Reg CodeBuilder::combine_threads(ScalarOp combine, Reg value, int threads, int spacing) {
+  for (int distance = 1; distance < threads; distance *= 2)
+    value = apply(combine, {value, append({ins::WarpExchange{distance * spacing}, type(value), {value}})});
+  return value;
+}
+
 Reg CodeBuilder::combine_all(ScalarOp combine, std::span<const Reg> values) {
   if (values.size() == 1) return values[0];
   const size_t half = values.size() / 2;

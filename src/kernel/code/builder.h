@@ -44,6 +44,8 @@ class CodeBuilder {
   Reg shuffle(std::vector<Reg> vectors, std::vector<int> lanes);
   /// Combines the lanes in a fixed tree, giving a scalar.
   Reg combine_lanes(ScalarOp combine, Reg vector);
+  /// Of so many threads of a warp, which are `spacing` apart. Both are powers of two, and the whole warp takes part.
+  Reg combine_threads(ScalarOp combine, Reg value, int threads, int spacing = 1);
   /// Combines one or more values in a balanced tree.
   Reg combine_all(ScalarOp combine, std::span<const Reg> values);
   /// The conjunction of two masks. kNoReg is the mask that excludes nothing.

@@ -18,12 +18,6 @@ ScalarOp combine_of(const Term& extreme) { return extreme.as<term::Reduce>()->co
 
 }  // namespace
 
-Reg across_threads(CodeBuilder& code, ScalarOp combine, Reg value, int threads) {
-  for (int distance = 1; distance < threads; distance *= 2)
-    value = code.apply(combine, {value, code.append({ins::WarpExchange{distance}, code.type(value), {value}})});
-  return value;
-}
-
 void bind_extremes(CodeBuilder& code, const Attention& attention, Emitter& proof, const Edge& edge) {
   const std::vector<Term>& terms = attention.body().terms;
   const std::vector<int>& axes = edge.is_of_keys ? attention.keys() : attention.queries();
@@ -65,7 +59,7 @@ void bind_extremes_together(CodeBuilder& code, const Attention& attention, Emitt
     for (Reg& value : values) value = code.cast(value, are_narrow ? DType::Int32 : DType::Int64);
     const ScalarOp combine = combine_of(terms[id]);
     const Reg own = code.combine_lanes(combine, code.combine_all(combine, values));
-    proof.bind(id, code.cast(across_threads(code, combine, own, threads), DType::Int64));
+    proof.bind(id, code.cast(code.combine_threads(combine, own, threads), DType::Int64));
   }
 }
 

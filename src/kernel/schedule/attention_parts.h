@@ -16,9 +16,6 @@ struct Edge {
   int lanes = 1;
 };
 
-/// Combines the values of so many neighbouring threads, a power of two. A whole warp takes part.
-Reg across_threads(CodeBuilder& code, ScalarOp combine, Reg value, int threads);
-
 /// Supplies those extremes of the mask's proof that lie along the edge.
 void bind_extremes(CodeBuilder& code, const Attention& attention, Emitter& proof, const Edge& edge);
 /// The same without a loop, by so many neighbouring threads of a warp, of which this is one.

@@ -279,8 +279,7 @@ Lowered lower_attention(const Bundle& kernel, const Schedule& schedule, const Gp
                                 .has_dynamic_shared = true,
                                 .resident_blocks = how.resident,
                                 .packs_lanes = true,
-                                .awaits_first = is_in_chain,
-                                .spares_cache = is_in_chain});
+                                .awaits_first = is_in_chain});
   };
   const bool has_one_launch = how.parts == 1 || how.has_cluster;
   if (!has_one_launch) add_launch("fusile_attention_part", {.walks = true, .combines = false});

@@ -49,7 +49,7 @@ Emitter QueryBlock::at_keys(const Emitter& from, const Expr& block, int unit, bo
 
 Number QueryBlock::in_any_thread(Number bits) const {
   const int of_warps = code_.allocate(Code::Buffer::Space::Shared, bits.dtype(), how_.warps);
-  bits.reg = across_threads(code_, ScalarOp::Or, bits.reg, kWarpThreads);
+  bits.reg = code_.combine_threads(ScalarOp::Or, bits.reg, kWarpThreads);
   code_.append({ins::Barrier{}});
   code_.store(of_warps, floor_div(thread_, kWarpThreads), bits.reg, code_.less(mod(thread_, kWarpThreads), 1));
   code_.append({ins::Barrier{}});

@@ -55,7 +55,7 @@ Number RunningSums::exp(Number x) const { return is_rough_ ? exp2(x * std::numbe
 int RunningSums::halvings() const { return weight_dtype_ == DType::Float16 ? 0 : attention_.halvings(); }
 
 Number RunningSums::across_quarters(ScalarOp combine, Reg x) const {
-  return {&code_, across_threads(code_, combine, code_.combine_lanes(combine, x), kQuarters)};
+  return {&code_, code_.combine_threads(combine, code_.combine_lanes(combine, x), kQuarters)};
 }
 
 /// Scales the query's sums to a new largest score, and gives what is to be taken from each score.

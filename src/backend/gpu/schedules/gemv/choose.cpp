@@ -34,7 +34,7 @@ Warp choose_warp(const Gemv& gemv, const GpuInfo& gpu) {
                 .teams = 1,
                 .tiles = 1,
                 .early = gpu.starts_kernels_early};
-  how.mma = gemv.narrow_dtype && gpu.architecture >= 80;
+  how.mma = gemv.narrow_dtype && gpu.has_mma();
   how.rows = static_cast<int>(how.mma ? rows : even_part(rows, 8));
   if (gemv.across) {
     how.lanes = std::min(how.lanes, rows > 8 ? 4 : 8);

@@ -20,7 +20,7 @@ GemvLayout::GemvLayout(const Gemv& gemv, const GemvKnobs& knobs, const GpuInfo& 
       depth_lanes(gemv.across ? static_cast<int>(std::bit_ceil<unsigned>(divide_up(4, codes))) : how.lanes),
       line(gemv.count(gemv.line)),
       pieces(gemv.count(gemv.groups) * ceil_div(line, depth_lanes)) {
-  how.mma &= gemv.narrow_dtype && gpu.architecture >= 80;
+  how.mma &= gemv.narrow_dtype && gpu.has_mma();
   how.early &= gpu.starts_kernels_early;
   how.resident = std::clamp(gpu.threads_per_multiprocessor / threads(), 1, how.resident);
 

@@ -22,7 +22,7 @@ ThreadGroup::ThreadGroup(CodeBuilder& code, int size, int teams, bool interleave
 Reg ThreadGroup::combine(ScalarOp op, Reg value) {
   const int members_per_warp = std::clamp(kWarpThreads / spacing_, 1, size_);
   const int warps = size_ / members_per_warp;
-  value = combine_in_warp(op, value, members_per_warp);
+  value = code_.combine_threads(op, value, members_per_warp, spacing_);
   if (warps == 1) return value;
 
   const Type type = code_.type(value);
@@ -40,15 +40,7 @@ Reg ThreadGroup::combine(ScalarOp op, Reg value) {
   for (int warp = 0; warp < warps; warp += readers) {
     parts.push_back(code_.load(shared, slot(warp + mod(member_, readers))));
   }
-  return combine_in_warp(op, code_.combine_all(op, parts), readers);
-}
-
-Reg ThreadGroup::combine_in_warp(ScalarOp op, Reg value, int members) {
-  for (int distance = 1; distance < members; distance *= 2) {
-    const Reg other = code_.append({ins::WarpExchange{distance * spacing_}, code_.type(value), {value}});
-    value = code_.apply(op, {value, other});
-  }
-  return value;
+  return code_.combine_threads(op, code_.combine_all(op, parts), readers, spacing_);
 }
 
 /// One buffer for each dtype, so that shared memory does not grow with the number of reductions.

@@ -22,7 +22,6 @@ class ThreadGroup {
   Reg combine(ScalarOp op, Reg value);
 
  private:
-  Reg combine_in_warp(ScalarOp op, Reg value, int members);
   int shared_buffer(Type type, int warps);
 
   CodeBuilder& code_;
