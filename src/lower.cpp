@@ -83,6 +83,7 @@ Plan make_plan_with(FusionPolicy& policy, Graph graph, const CompileOptions& opt
   after("imported.graph", graph);
   after("merge_seeds.graph", merge_seeds(graph));
   after("fold_batch_norms.graph", fold_batch_norms(graph));
+  after("split_table_gradients.graph", split_table_gradients(graph, options.matmul));
   after("recognise_attention.graph", recognise_attention(graph, options.matmul, targets, policy));
   after("select_implementations.graph", select_implementations(graph, options.matmul, targets, policy));
   after("pad_dots.graph", pad_dots(graph, targets));

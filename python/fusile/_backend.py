@@ -64,7 +64,7 @@ class Backend:
         if obstacle := eager_fallback.obstacle_in(module):
             return eager_fallback.uncompiled(module, obstacle)
         compile_aten = functools.partial(self._compile, options=parsed)
-        rules = Rules(decompositions_for(module, parsed.eager_random), functools.partial(_prepare_joint, parsed))
+        rules = Rules(decompositions_for(module, parsed), functools.partial(_prepare_joint, parsed))
         prefer_fused_attention(module, parsed.eager_random)
         try:
             with settings_for_tracing(parsed.eager_random):

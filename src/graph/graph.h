@@ -142,8 +142,7 @@ struct Attention {
     Largest,  ///< of each query's scores, as [batch..., m, 1]
     Total,    ///< of `exp(score - largest)`, likewise
     Plain,    ///< `scores @ values`, as in the backward. The scores have the values' dtype.
-    Scores,   ///< in float64, [batch..., m, n], for Updates that add them up. That is the gradient of a table of
-              ///< biases.
+    Scores,   ///< [batch..., m, n], for Updates: the gradient of a bias, or in float64 that of a table of biases
   };
   static constexpr std::array<std::string_view, 5> kKindNames{"softmax", "largest", "total", "plain", "scores"};
   static constexpr int kMaxPairs = 2;

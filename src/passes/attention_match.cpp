@@ -16,7 +16,6 @@
 #include <algorithm>
 #include <limits>
 #include <map>
-#include <utility>
 
 #include "graph/dot.h"
 #include "passes/finish_product.h"
@@ -69,7 +68,7 @@ class RegionWriter {
   std::optional<AttentionMatch> run(const Element& score, const std::optional<AttentionMatch::Operand>& values) && {
     std::optional<ValueId> result = copy(score);
     if (!result) return {};
-    if (match_.how.kind == Kind::Scores) result = region_.cast(*result, DType::Float64);
+    if (!match_.of_updates.empty()) result = region_.cast(*result, DType::Float64);
     // The shallower pair is padded.
     const Expr depth = max(match_.operands[0].sizes.back(), match_.operands.back().sizes.back());
     for (AttentionMatch::Operand& factor : match_.operands) {
@@ -212,8 +211,8 @@ class Matcher {
   }
 
   /// The root adds to a table what may first have been summed, as over the batch. The scores have the dimensions of
-  /// that sum, and then those of the Updates, of which `dim` may be the keys.
-  std::optional<AttentionMatch> match_scatter(int dim) {
+  /// that sum, and then those of the Updates, of which `dim` may be the keys, or else rows of keys end to end.
+  std::optional<AttentionMatch> match_scatter(int dim, bool is_flattened) {
     const Node& updates = graph_[root_.operands[1]];
     const Element added{updates.operands[0], index_variables(Role::Dim, updates.sizes)};
     // That sum's rounding is lost with it.
@@ -223,17 +222,28 @@ class Matcher {
     if (sum != nullptr && (sum->combine != Add || match_attention(graph_, each.value, kinds_, stored_))) return {};
     const std::vector<int> summed = sum != nullptr ? sum->dims : std::vector<int>();
     if (sum != nullptr) each.value = graph_[each.value].operands[0];
-    if (kinds_[each.value] != ScoreKind::Weight) return {};
+    if (kinds_[each.value] != ScoreKind::Weight || graph_[each.value].sizes.empty()) return {};
+    const Expr keys = is_flattened ? graph_[each.value].sizes.back() : updates.sizes[dim];
+    const std::optional<Expr> rows = is_flattened ? exact_div(updates.sizes[dim], keys) : 1;
+    if (!rows) return {};
 
     for (const int other : summed) match_.scores.push_back(graph_[each.value].sizes[other]);
     match_.scores.insert(match_.scores.end(), updates.sizes.begin(), updates.sizes.end());
-    match_.scores.insert(match_.scores.end(), {1, std::exchange(match_.scores[summed.size() + dim], 1)});
+    match_.scores.insert(match_.scores.end(), {1, keys});
+    match_.scores[summed.size() + dim] = *rows;
     const Shape index = index_variables(Role::Dim, match_.scores);
     match_.of_updates.assign(index.begin() + std::ssize(summed), index.end() - 2);
-    match_.of_updates[dim] = key();
+    match_.of_updates[dim] = match_.of_updates[dim] * keys + key();
     for (Expr& entry : each.index) entry = substitute(entry, Role::Dim, match_.of_updates);
     for (size_t k = 0; k < summed.size(); ++k) each.index[summed[k]] = index[k];
     return with_region(Kind::Scores, each);
+  }
+
+  /// The root has an element for each score, and is to be stored.
+  std::optional<AttentionMatch> match_scores(ValueId root) {
+    if (root_.sizes.size() < 2) return {};
+    match_.scores = root_.sizes;
+    return with_region(Kind::Scores, {root, index_variables(Role::Dim, root_.sizes)});
   }
 
  private:
@@ -395,6 +405,26 @@ std::vector<ScoreKind> find_scores(const Graph& graph) {
   return kinds;
 }
 
+std::vector<ValueId> find_powers(const Graph& graph, std::span<const ScoreKind> kinds) {
+  std::vector<ValueId> powers(graph.size(), kNoPower);
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    const Node& node = graph[value];
+    for (size_t k = 0; (is_elementwise(node) || node.is<op::Reduce>()) && k < node.operands.size(); ++k)
+      powers[value] = std::max(powers[value], powers[node.operands[k]]);
+    if (is_exp(node) && kinds[value] == ScoreKind::Weight) powers[value] = value;
+  }
+  return powers;
+}
+
+bool adds_many(const Graph& graph, const Node& node, Matmul wish) {
+  if (!node.is<op::Scatter>() || math_dtype(node.dtype) != DType::Float32) return false;
+  const Node& updates = graph[node.operands[1]];
+  // Scattering each score takes longer than summing them over the batch first.
+  constexpr int64_t kMostStored = 1 << 24;
+  return updates.as<op::Updates>()->combine == Add &&
+         (wish == Matmul::Generated || element_count(updates.sizes).hint() > kMostStored);
+}
+
 std::optional<AttentionMatch> match_attention(const Graph& graph, ValueId root, std::span<const ScoreKind> kinds,
                                               const std::set<ValueId>& stored) {
   const Node& node = graph[root];
@@ -402,12 +432,14 @@ std::optional<AttentionMatch> match_attention(const Graph& graph, ValueId root, 
   if (node.is<op::Reduce>()) return kinds[node.operands[0]] == ScoreKind::None ? std::nullopt : matcher.match_reduce();
   if (node.is<op::Scatter>()) {
     const Node& updates = graph[node.operands[1]];
-    const bool adds = updates.as<op::Updates>()->combine == Add && math_dtype(node.dtype) == DType::Float32;
-    for (int dim = static_cast<int>(updates.sizes.size()) - 1; adds && dim >= 0; --dim) {
-      if (auto match = Matcher(graph, root, kinds, stored).match_scatter(dim)) return match;
+    for (const bool is_flattened : {false, true}) {
+      for (int dim = static_cast<int>(updates.sizes.size()) - 1; dim >= 0; --dim) {
+        if (auto match = Matcher(graph, root, kinds, stored).match_scatter(dim, is_flattened)) return match;
+      }
     }
     return {};
   }
+  if (node.is<op::Apply>()) return matcher.match_scores(root);
   if (!is_matrix_product(node) || node.operands.size() > 2 || node.as<op::Dot>()->alpha != 1) return {};
   const std::optional<AttentionMatch> match = matcher.match_dot(0);
   return match ? match : matcher.match_dot(1);
@@ -420,6 +452,13 @@ ValueId build_attention(Rewriter& out, const Node& root, const AttentionMatch& m
   for (const AttentionMatch::Operand& operand : match.operands) node.operands.push_back(view_of(out, operand));
   node.regions = {std::make_shared<const Graph>(match.region)};
   if (root.is<op::Scatter>()) return add_to_table(out, root, std::move(node), match);
+  if (root.is<op::Apply>()) {
+    // The zeros stay where a block is skipped.
+    node.sizes = root.sizes;
+    node.dtype = root.dtype;
+    const ValueId zeros = out.constant(0.0, root.dtype, root.device, root.sizes);
+    return out.scatter(zeros, out.add(std::move(node)), {}, {index_variables(Role::Dim, root.sizes), {}, false});
+  }
   if (root.is<op::Dot>()) {
     const ValueId result = out.cast(out.add(std::move(node)), root.dtype);
     const Shape index = index_variables(Role::Dim, root.sizes);

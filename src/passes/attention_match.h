@@ -3,10 +3,11 @@
 #include <set>
 
 #include "graph/rewrite.h"
+#include "passes/passes.h"
 
 namespace fusile {
 
-/// How a Dot, a Reduce or a Scatter, the *root*, can be computed by an Attention node.
+/// How a Dot, a Reduce, a Scatter or the gradient of the scores, the *root*, can be computed by an Attention node.
 struct AttentionMatch {
   /// A view of the value.
   struct Operand {
@@ -34,6 +35,14 @@ struct AttentionMatch {
 /// By value: whether it is made element by element from a product, or else from the exponential of a shifted one.
 enum class ScoreKind : uint8_t { None, Score, Weight };
 std::vector<ScoreKind> find_scores(const Graph& graph);
+
+/// By value: the last exponential of a shifted score that it is made from, by elementwise work and reductions. That
+/// tells the attentions of a graph apart.
+constexpr ValueId kNoPower = -1;
+std::vector<ValueId> find_powers(const Graph& graph, std::span<const ScoreKind> kinds);
+
+/// Whether it is a Scatter that adds, and has so many updates that they should not be stored.
+bool adds_many(const Graph& graph, const Node& node, Matmul wish);
 
 /// The `stored` products may only be read as further operands.
 std::optional<AttentionMatch> match_attention(const Graph& graph, ValueId root, std::span<const ScoreKind> kinds,

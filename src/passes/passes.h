@@ -22,6 +22,9 @@ enum class Matmul : uint8_t { Auto, Generated, Library };
 /// Fewer multiply-adds than this take a library about as long as calling it does, and are not worth compiling.
 constexpr int64_t kMinMultiplyAdds = 1 << 15;
 
+/// Scatters the gradients of several attentions' scores one by one, and not their sum. That rounds otherwise.
+Graph& split_table_gradients(Graph& graph, Matmul wish);
+
 /// Makes Attention nodes of products, elementwise work, a softmax and what sums along its keys, however they are
 /// spelled, unless something else needs a result for each score. So it does with a backward that computes the softmax
 /// again, and with a library's attention. That rounds otherwise.

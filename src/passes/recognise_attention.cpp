@@ -26,38 +26,78 @@ constexpr int64_t kShortIfMasked = 7;
 /// With narrower heads, the exponentials take much of the time.
 constexpr int64_t kMinHeadSize = 64;
 
-/// Scattering each score takes longer than summing them over the batch first, so that waits until they take much
-/// memory.
-bool adds_many(const Graph& graph, const Node& node, Matmul wish) {
-  constexpr int64_t kMostStored = 1 << 24;
-  return node.is<op::Scatter>() &&
-         (wish == Matmul::Generated || element_count(graph[node.operands[1]].sizes).hint() > kMostStored);
+struct Context {
+  Matmul wish;
+  const Targets& targets;
+  FusionPolicy& policy;
+  /// If the graph is a Call's region, so that the alternative is the library's attention.
+  const op::Call* call = nullptr;
+};
+
+/// The graph as it would be used, if each root read only what its Attention node does.
+Graph rewired(Graph graph, const Matches& matches) {
+  for (const auto& [root, match] : matches) {
+    std::vector<ValueId> operands;
+    if (graph[root].is<op::Scatter>()) {
+      operands = graph[graph[root].operands[1]].operands;
+      operands[0] = graph[root].operands[0];
+    }
+    for (const AttentionMatch::Operand& operand : match.operands) operands.push_back(operand.value);
+    graph.nodes[root].operands = std::move(operands);
+  }
+  return graph;
+}
+
+/// The last elementwise steps after each softmax that something other than attention needs.
+std::vector<ValueId> escaping_weights(const Graph& graph, std::span<const ScoreKind> kinds,
+                                      std::span<const ValueId> powers) {
+  std::vector<int> escapes = count_uses(graph);
+  std::vector<ValueId> found;
+  const std::vector<int> uses = escapes;
+  for (ValueId value = graph.size() - 1; value >= 0; --value) {
+    if (uses[value] == 0 || kinds[value] != ScoreKind::Weight) continue;
+    const Node& node = graph[value];
+    const auto is_rival = [&](ValueId used) {
+      return kinds[used] == ScoreKind::Weight && powers[used] != powers[value];
+    };
+    if (std::ranges::any_of(node.operands, is_rival) || (node.is<op::View>() && escapes[value] > 0)) continue;
+    if (escapes[value] > 0) found.push_back(value);
+    for (const ValueId used : node.operands) --escapes[used];
+  }
+  return found;
+}
+
+/// The gradient of a bias for each score is stored, but the backward's two products need not be. That takes two more.
+void match_stored_gradients(const Graph& graph, std::span<const ScoreKind> kinds, const std::set<ValueId>& stored,
+                            const Context& context, Matches& matches) {
+  for (const ValueId root : escaping_weights(rewired(graph, matches), kinds, find_powers(graph, kinds))) {
+    std::optional<AttentionMatch> match = match_attention(graph, root, kinds, stored);
+    if (!match || match->products.size() < 2) continue;
+    const std::shared_ptr<const Target> target = context.targets(graph[root].device);
+    const auto is_sibling = [&](const auto& entry) {
+      return entry.second.products == match->products &&
+             (context.wish == Matmul::Generated || target->info().rescored_dtypes.contains(entry.second.dtype));
+    };
+    if (std::ranges::any_of(matches, is_sibling)) matches.emplace(root, std::move(*match));
+  }
 }
 
 /// Those that are needed, and that leave none of their products to be stored.
-Matches find_matches(const Graph& graph, Matmul wish) {
+Matches find_matches(const Graph& graph, const Context& context) {
   const std::vector<ScoreKind> kinds = find_scores(graph);
   if (std::ranges::count(kinds, ScoreKind::Weight) == 0) return {};
   const std::vector<int> uses = count_uses(graph);
   for (std::set<ValueId> stored;;) {
     Matches matches;
     for (ValueId root = 0; root < graph.size(); ++root) {
-      const bool sums = uses[root] > 0 && (graph[root].is<op::Dot>() || graph[root].is<op::Reduce>());
-      if (!sums && (uses[root] == 0 || !adds_many(graph, graph[root], wish))) continue;
+      const Node& node = graph[root];
+      if (uses[root] == 0 || !(node.is<op::Dot>() || node.is<op::Reduce>() || adds_many(graph, node, context.wish)))
+        continue;
       if (auto match = match_attention(graph, root, kinds, stored)) matches.emplace(root, std::move(*match));
     }
     if (matches.empty()) return matches;
-    Graph rewired = graph;
-    for (const auto& [root, match] : matches) {
-      std::vector<ValueId>& operands = rewired.nodes[root].operands;
-      operands.clear();
-      if (graph[root].is<op::Scatter>()) {
-        operands = graph[graph[root].operands[1]].operands;
-        operands[0] = graph[root].operands[0];
-      }
-      for (const AttentionMatch::Operand& operand : match.operands) operands.push_back(operand.value);
-    }
-    const std::vector<int> uses_left = count_uses(rewired);
+    match_stored_gradients(graph, kinds, stored, context, matches);
+    const std::vector<int> uses_left = count_uses(rewired(graph, matches));
     std::erase_if(matches, [&](const auto& entry) { return uses_left[entry.first] == 0; });
     const size_t before = stored.size();
     for (const auto& [root, match] : matches) {
@@ -67,14 +107,6 @@ Matches find_matches(const Graph& graph, Matmul wish) {
     if (stored.size() == before) return matches;
   }
 }
-
-struct Context {
-  Matmul wish;
-  const Targets& targets;
-  FusionPolicy& policy;
-  /// If the graph is a Call's region, so that the alternative is the library's attention.
-  const op::Call* call = nullptr;
-};
 
 bool is_worth_generating(const Graph& graph, const std::vector<const AttentionMatch*>& family, const Context& context) {
   const auto count = [&](Kind kind) {
@@ -141,7 +173,7 @@ std::set<ValueId> irreplaceable_calls(const Graph& graph, std::span<const int> u
 }
 
 Graph& recognise(Graph& graph, const Context& context) {
-  Matches matches = find_matches(graph, context.wish);
+  Matches matches = find_matches(graph, context);
   std::map<ValueId, std::vector<const AttentionMatch*>> families;
   for (const auto& [root, match] : matches) families[match.products[0]].push_back(&match);
   std::erase_if(families, [&](const auto& entry) { return !is_worth_generating(graph, entry.second, context); });

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusile._frontend import random
+from fusile._frontend import attention_dropout, random
 from fusile._frontend.strides import EXACT_STRIDES, STRIDE_CORRECTIONS
+from fusile._options import Options
 from fusile._pytorch.calls import operators
 from fusile._pytorch.flex import FLEX_DECOMPOSITIONS
 from fusile._pytorch.sizes import has_data_dependent_size, is_known
@@ -45,7 +46,7 @@ def _checked_squeeze(x: torch.Tensor, dims: int | Sequence[int] | None = None) -
     return NotImplemented
 
 
-def decompositions_for(module: fx.GraphModule, eager_random: bool) -> dict[Any, Callable[..., object]]:
+def decompositions_for(module: fx.GraphModule, options: Options) -> dict[Any, Callable[..., object]]:
     """For tracing one of Dynamo's graphs."""
     return {
         **STRIDE_CORRECTIONS,
@@ -57,5 +58,5 @@ def decompositions_for(module: fx.GraphModule, eager_random: bool) -> dict[Any, 
         aten._assert_async.default: lambda x: aten._assert_async.msg(x, "Expected a nonzero value, but got zero"),
         **decompositions_of(LONG_TAIL),
         **FLEX_DECOMPOSITIONS,
-        **({} if eager_random else random.DECOMPOSITIONS),
+        **({} if options.eager_random else random.DECOMPOSITIONS | attention_dropout.decompositions(options.matmul)),
     }

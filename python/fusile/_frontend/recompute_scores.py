@@ -26,8 +26,11 @@ _MIN_HEAD_SIZE = 64
 _MAX_HEAD_SIZE = {"cpu": 512, "cuda": 256}
 # Their scores take less memory than the keys do.
 _FEW_QUERIES = 8
+_LONG_MASK = 1024
+_MUCH_SMALLER = 16
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_UNIFORM = torch.ops.fusile.uniform.default
 _PRODUCTS = frozenset(operators("mm bmm addmm baddbmm"))
 _COPIES = frozenset(operators("_to_copy clone"))
 _SCALINGS = frozenset(operators("mul.Tensor native_dropout_backward"))
@@ -45,10 +48,25 @@ _CHEAP = (
 
 
 def recompute_scores(joint: fx.Graph, matmul: str) -> None:
-    for op in (aten._softmax.default, aten._safe_softmax.default) if matmul != "aten" else ():
+    if matmul == "aten":
+        return
+    _recompute_masks(joint)
+    for op in (aten._softmax.default, aten._safe_softmax.default):
         for softmax in joint.find_nodes(op="call_function", target=op):
             if softmax.meta["val"].dtype in _DTYPES and not is_in_backward(softmax):
                 _recompute(softmax, however_short=matmul == "generated")
+
+
+def _recompute_masks(joint: fx.Graph) -> None:
+    """Those for each query and key that are made from positions, or from other things that are much smaller."""
+    masks: set[fx.Node] = set()
+    for node in joint.nodes:
+        sizes = node.meta["val"].shape[-2:] if _is_cheap(node) and not is_in_backward(node) else ()
+        if len(sizes) < 2 or any(is_known(size < _LONG_MASK) for size in sizes) or node.target is _UNIFORM:
+            continue
+        if all(each in masks or _MUCH_SMALLER * _elements(each) <= _elements(node) for each in node.all_input_nodes):
+            masks.add(node)
+            must_recompute(node)
 
 
 def _recompute(softmax: fx.Node, however_short: bool) -> None:
@@ -102,7 +120,7 @@ def _longest_stored(scoring: set[fx.Node], weights: set[fx.Node], readers: list[
     count = max(map(_elements, weights))
     steps = _with_sources(weights, lambda node: _elements(node) == count)
     if all(map(_is_on_tensor_cores, readers)):
-        draws = any(node.target is torch.ops.fusile.uniform.default for node in steps)
+        draws = any(node.target is _UNIFORM for node in steps)
         is_narrow = all(is_known(node.meta["val"].size(-1) <= _MIN_HEAD_SIZE) for node in readers)
         if (is_narrow and not draws) or not all(_is_narrow(node) for node in scoring if node.target in _PRODUCTS):
             return 0
@@ -156,7 +174,7 @@ def _is_cheap(node: fx.Node) -> bool:
     if not isinstance(node.meta.get("val"), torch.Tensor) or node.op != "call_function" or node.is_impure():
         return False
     is_pointwise = torch.Tag.pointwise in getattr(target, "tags", ()) or getattr(target, "is_view", False)
-    return is_pointwise or target in _CHEAP or target is torch.ops.fusile.uniform.default
+    return is_pointwise or target in _CHEAP or target is _UNIFORM
 
 
 def _is_long(product: fx.Node, short: int, however_short: bool) -> bool:

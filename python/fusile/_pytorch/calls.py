@@ -3,13 +3,13 @@
 import functools
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch import fx
-from torch._higher_order_ops import auto_functionalize
+from torch._higher_order_ops import auto_functionalize, wrap
 from torch._library.custom_ops import _maybe_get_opdef
 from torch._library.utils import get_layout_constraint_tag
 from torch._ops import HigherOrderOperator, OpOverload
@@ -34,12 +34,19 @@ _ENUM_DEFAULTS: dict[str, dict[object, object]] = {
 }
 
 
+CHECKPOINT = wrap.tag_activation_checkpoint
 ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 
 
 def operators(names: str) -> list[Any]:
     """Of ATen's, named as in the compiler's rules: "relu add.Tensor"."""
     return [operator.attrgetter(name if "." in name else f"{name}.default")(aten) for name in names.split()]
+
+
+def named_arguments(op: OpOverload, arguments: Sequence[object], keywords: Mapping[str, object]) -> dict[str, Any]:
+    parameters = op._schema.arguments
+    given = {parameter.name: argument for parameter, argument in zip(parameters, arguments, strict=False)}
+    return {**{parameter.name: _default(parameter) for parameter in parameters}, **given, **keywords}
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch._dynamo
 from torch import fx
-from torch._decomp import decomposition_table
+from torch._decomp import decomposition_table, meta_table
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._dynamo.source import is_from_unspecialized_param_buffer_source
 from torch._dynamo.utils import flatten_graph_inputs
@@ -152,6 +152,11 @@ def _is_weight(placeholder: fx.Node, example: object) -> bool:
 
 def decompositions_of(ops: Sequence[OpOverload]) -> dict[Any, Callable[..., object]]:
     return {op: decomposition_table[op] for op in ops}
+
+
+def empty_results(op: OpOverload, arguments: Sequence[object], keywords: Mapping[str, object]) -> list[Any]:
+    """Laid out as the operator's own, for a decomposition that must not trace the operator itself."""
+    return list(meta_table[op](*arguments, **keywords))
 
 
 def positional_names(op: OpOverload) -> list[str]:

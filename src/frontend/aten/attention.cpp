@@ -7,6 +7,7 @@
 #include "frontend/aten/definitions.h"
 #include "frontend/aten/ops/normalization.h"
 #include "graph/prologues.h"
+#include "kernel/patterns/masks.h"
 
 namespace fusile::aten {
 namespace {
@@ -15,8 +16,6 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kLowestFloat16 = -65504;
 /// The GPU's libraries scale scores by log2(e), so below this a mask is minus infinity to them.
 constexpr double kLowestInBase2 = std::numeric_limits<float>::lowest() / std::numbers::log2e;
-/// As in kernel/patterns/masks.h.
-constexpr double kMaskedScore = -5000;
 
 /// With a head for each head of the queries.
 Value repeated_heads(Value x, const Expr& heads) {
@@ -85,7 +84,7 @@ struct Operands {
     if (!schema.stand_in) return result;
     // The limit says that no score makes up for the stand-in, so that such keys can be skipped.
     return where(mask == call.full(*schema.stand_in, mask.dtype()),
-                 minimum(result, call.full(kMaskedScore, DType::Float32)), result);
+                 minimum(result, call.full(Mask::kMasked, DType::Float32)), result);
   }
 
   /// Weights are rounded for the second product.
@@ -156,7 +155,7 @@ Formula backward(const Call& call, const Schema& schema, int saved) {
   const Shape sizes = operands.queries.sizes();
   for (const Value& each : {gradient, result}) decline_unless(each.dtype() == call.dtype() && each.sizes() == sizes);
   Value shift = call.tensor(saved + 1);
-  decline_unless(call.results().size() == 3 && shift.dtype() == DType::Float32 && shift.rank() >= 3);
+  decline_unless(shift.dtype() == DType::Float32 && shift.rank() >= 3);
   if (shift.rank() == 3) shift = shift.unsqueeze(3);
   decline_unless(shift.sizes() == Shape{sizes[0], sizes[1], shift.size(2), 1} &&
                  known_at_most(sizes[2], shift.size(2)));
@@ -178,14 +177,21 @@ Formula backward(const Call& call, const Schema& schema, int saved) {
   };
   // Among so many keys, a mask hides whole blocks.
   constexpr int64_t kManyKeys = 1024;
-  const bool is_faster = call.on_cpu()
-                             ? operands.is_causal() || operands.has_mask() || is_half(call.dtype())
-                             : skips_more_than_gpu_library(operands) && operands.keys.size(2).hint() >= kManyKeys;
-  return {.result = operands.scaled(times(of_scores, operands.keys)),
-          .is_faster = is_faster,
-          .attends = true,
-          .further_results = {{1, operands.scaled(of_groups(times(transposed(of_scores), operands.queries)))},
-                              {2, of_groups(times(transposed(weights), gradient))}}};
+  // Only the slowest of the GPU's libraries gives a mask its gradient.
+  const bool has_learnt_mask = call.results().size() > 3;
+  const bool is_faster = call.on_cpu() ? operands.is_causal() || operands.has_mask() || is_half(call.dtype())
+                                       : skips_more_than_gpu_library(operands) &&
+                                             (has_learnt_mask || operands.keys.size(2).hint() >= kManyKeys);
+  Formula formula{.result = operands.scaled(times(of_scores, operands.keys)),
+                  .is_faster = is_faster,
+                  .attends = true,
+                  .further_results = {{1, operands.scaled(of_groups(times(transposed(of_scores), operands.queries)))},
+                                      {2, of_groups(times(transposed(weights), gradient))}}};
+  if (has_learnt_mask) {
+    decline_unless(call.results()[3].sizes == of_scores.sizes());
+    formula.further_results.emplace(3, of_scores.to(call.results()[3].dtype));
+  }
+  return formula;
 }
 
 Formula cpu_backward(const Call& call) { return backward(call, {1, 6, 7, 8, 9}, 4); }

@@ -181,7 +181,7 @@ class NodeVerifier : private AtSizes {
     const int values = 2 * how.pairs;
     const size_t rank = node_.sizes.size();
     const bool gives_scores = how.kind == op::Attention::Kind::Scores;
-    const DType dtype = gives_scores ? DType::Float64 : DType::Float32;
+    const DType dtype = gives_scores && is_float(node_.dtype) ? node_.dtype : DType::Float32;
     require(node_.dtype == dtype && rank >= 2 && node_.operands.size() >= how.factors() && node_.regions.size() == 1,
             "this attention is ", dtype, ", and has ", how.factors(), " factors and one region");
     require(how.has_values() || gives_scores || node_.sizes.back() == 1,
@@ -358,6 +358,13 @@ class NodeVerifier : private AtSizes {
 
 bool is_value(const Node& node) { return !node.is<op::Call>() && !node.is<op::Hoisted>() && !node.is<op::Updates>(); }
 
+bool takes_scores(const Node& node) {
+  const auto* how = node.as<op::Updates>();
+  if (how == nullptr) return node.applies(ScalarOp::Copy);
+  if (how->combine) return how->combine == ScalarOp::Add && node.dtype == DType::Float64;
+  return how->where.dims.empty() && how->where.map == index_variables(Role::Dim, node.sizes);
+}
+
 }  // namespace
 
 void verify(const Graph& graph, const Node& node) {
@@ -372,9 +379,8 @@ void verify(const Graph& graph, const Node& node) {
   for (int k = 0; k < node.operands.size() && !node.is<op::Result>(); ++k) {
     const Node& operand = graph[node.operands[k]];
     require(is_value(operand) || (node.is<op::Scatter>() && k == 1), "operand ", k, " is not a value");
-    const bool adds_up = node.is<op::Updates>() && node.as<op::Updates>()->combine == ScalarOp::Add;
-    require(adds_up || node.applies(ScalarOp::Copy) || !is_unstored_scores(graph, node.operands[k]),
-            "attention's scores can only be added up by updates");
+    require(takes_scores(node) || !is_unstored_scores(graph, node.operands[k]),
+            "attention's scores can only be added up by f64 updates, or each stored by updates in its own place");
     const bool is_packed = node.is<op::Dot>() && k == 1 && operand.dtype == DType::Opaque;
     require(is_outside || is_packed || (operand.dtype != DType::Opaque && operand.device == node.device), "operand ", k,
             " is opaque, or on another device");

@@ -69,6 +69,21 @@ def test_a_masked_call_trains_in_three_kernels(fill, call, device):
         assert (ours - theirs).norm() <= 2**-7 * theirs.norm()
 
 
+@pytest.mark.parametrize("keys", [256, 200])
+def test_a_mask_gets_its_gradient(keys, device):
+    def fn(q, k, v, bias):
+        return CALLS["efficient"][1](q, k, v, F.pad(bias, (0, -keys % 16))[..., :keys])[0]
+
+    arguments = [*heads(100, keys, 32, dtype=torch.bfloat16, device=device), torch.randn(2, 100, keys).to(device)]
+    arguments[3] = (arguments[3] + added(*arguments[:2], -math.inf)[0]).bfloat16()
+    backend = Recorder()
+    actual = with_gradients(torch.compile(fn, backend=backend, options=GENERATED), *arguments)
+    exact = with_gradients(lambda *x: F.scaled_dot_product_attention(*x, scale=0.3), *arguments, dtype=torch.float64)
+    assert backend.steps.count("attention") == 4 and not [step for step in backend.steps if step.startswith("aten")]
+    for ours, theirs in zip(actual, exact, strict=True):
+        assert (ours - theirs).norm() <= 2**-7 * theirs.norm()
+
+
 @on_gpu
 @pytest.mark.parametrize("options", [{}, GENERATED], ids=["auto", "generated"])
 @pytest.mark.parametrize("kind", ["bool", "added", "learnt", "causal"])

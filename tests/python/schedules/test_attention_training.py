@@ -85,6 +85,8 @@ TABLES = {
     "by distance": lambda table, gap: table[:, gap.clamp(-8, 7)],
     "for all heads": lambda table, gap: table[0, gap.abs() % 16],
     "heads last": lambda table, gap: F.embedding(gap.clamp(0, 15), table.T).permute(2, 0, 1),
+    "with padding": lambda table, gap: F.embedding(gap.clamp(0, 15), table.T, padding_idx=3).permute(2, 0, 1),
+    "flattened": lambda table, gap: table.T[gap.clamp(0, 15).view(-1)].view(*gap.shape, -1).permute(2, 0, 1),
 }
 
 
@@ -102,6 +104,43 @@ def test_a_tables_gradient_is_added_up_without_storing_scores(bias, seed, device
         torch.compile(fn, backend=backend, options=GENERATED), fn, *arguments
     )
     assert backend.steps.count("attention") == (5 if seed == 2 else 4)
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_layers_that_share_a_bias_add_to_its_table_one_by_one(dtype, is_masked, device):
+    def fn(q, k, v, table, padding):
+        bias = TABLES["heads last"](table, distance(q, k))
+        if is_masked:
+            bias = bias + padding.detach()
+        for _ in range(3):
+            q = (q @ k.mT / 4 + bias).softmax(-1) @ v
+        return q + padding.mean()
+
+    arguments = [
+        x.to(device, dtype) for x in (*heads(750, 600, count=3), torch.randn(3, 16), torch.randn(2, 1, 1, 600))
+    ]
+    backend = Recorder()
+    assert_gradients_are_about_as_accurate_as_eager(
+        torch.compile(fn, backend=backend, options=GENERATED), fn, *arguments
+    )
+    assert not [step for step in backend.steps if step == "matmul" or step.startswith("aten")]
+    assert backend.most_bytes < 2 * 3 * 750 * 600 * dtype.itemsize
+
+
+@pytest.mark.parametrize("seed", [None, 1, 2])
+@pytest.mark.parametrize("sizes", [(75, 130), (3, 75, 130), (2, 3, 75, 130)], ids=str)
+def test_of_a_bias_for_each_score_only_the_gradient_is_stored(sizes, seed, device):
+    def fn(q, k, v, bias):
+        return (q @ k.mT / 4 + bias).masked_fill(distance(q, k) < -20, -math.inf).softmax(-1) @ v
+
+    dtype = torch.bfloat16 if seed == 2 else torch.float32
+    arguments = [x.to(device, dtype) for x in (*heads(75, 130, count=3), torch.randn(sizes))]
+    backend = Recorder(Debug(seed, "attention"))
+    assert_gradients_are_about_as_accurate_as_eager(
+        torch.compile(fn, backend=backend, options=GENERATED), fn, *arguments
+    )
+    assert not [step for step in backend.steps if step == "matmul" or step.startswith("aten")]
 
 
 def test_captured_tensors_get_their_gradients(device):
@@ -202,10 +241,11 @@ def windowed(q, k, v):
 LONG = {
     "spelled": windowed,
     "library": SPELLINGS["library"],
-    # On a GPU that is the library's, which reads any mask from memory.
-    "dropout": lambda q, k, v: F.scaled_dot_product_attention(
-        q, k, v, distance(q, k).abs() < 50 if q.is_cpu else None, dropout_p=0.1
+    "a mask of positions": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, distance(q, k).abs() < 50),
+    "a mask of documents": lambda q, k, v: F.scaled_dot_product_attention(
+        q, k, v, (document := (q[0, 0, :, 0] > 2).cumsum(0)) == document[:, None]
     ),
+    "dropout": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, distance(q, k).abs() < 50, dropout_p=0.1),
 }
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 from attention import (
     GENERATED,
@@ -100,6 +101,17 @@ def test_three_kernels_do_the_products_and_gradients_have_eagers_strides(dtype, 
     results = with_gradients(torch.compile(fn, backend=backend, options=GENERATED), *factors)
     assert backend.steps.count("attention") == 3 and not [step for step in backend.steps if step.startswith("aten")]
     assert [x.stride() for x in results] == [x.stride() for x in with_gradients(fn, *factors)]
+
+
+def test_a_checkpoint_is_fused_too(device):
+    def fn(q, k, v, slopes):
+        return flex_attention(q, k, v, lambda x, b, h, i, j: x - slopes[h] * (i - j).abs())
+
+    arguments, backend = [x.to(device) for x in (*heads(), torch.rand(2))], Recorder()
+    compiled = torch.compile(lambda *x: checkpoint(fn, *x, use_reentrant=False), backend=backend, options=GENERATED)
+    actual = with_gradients(compiled, *arguments)
+    assert "attention" in backend.steps and not [step for step in backend.steps if "flex" in step or step == "matmul"]
+    torch.testing.assert_close(actual, with_gradients(fn, *arguments), rtol=1e-4, atol=1e-4)
 
 
 def test_captured_tensors_get_their_gradients(device):

@@ -57,11 +57,15 @@ Value embedding_backward(const Call& call) {
   if (is_empty(rows.sizes())) return zeros;
   const Value padding = call.operand(3, DType::Int64);
   Value gradient = call.tensor(0);
-  if (padding.literal() != -1) gradient = where(rows.unsqueeze(rows.rank()) == padding, 0, gradient);
+  // The padding is cleared in whichever is smaller.
+  const bool is_padded = padding.literal() != -1;
+  const bool clears_table = is_padded && zeros.size(0).hint() < element_count(rows.sizes()).hint();
+  if (is_padded && !clears_table) gradient = where(rows.unsqueeze(rows.rank()) == padding, 0, gradient);
   const auto totals = [&](Value base, Value values) {
     return put(call, base, select_slices(base, {0}, {rows}, 0, /*wraps=*/false), values, ScalarOp::Add);
   };
-  const Value sums = totals(zeros, gradient);
+  Value sums = totals(zeros, gradient);
+  if (clears_table) sums = where(call.iota(index_of(sums.sizes())[0], sums.sizes()) == padding, 0, sums);
   return call.flag(4) ? sums / maximum(totals(zeros.slice(1, 0, 1), call.full(1.0, zeros.dtype())), 1) : sums;
 }
 

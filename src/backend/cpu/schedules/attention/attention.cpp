@@ -199,6 +199,8 @@ class AttentionTask {
         points.bind(attention_.of_keys[k].products[0].sum, code_.load(scores_[k], scores + at));
       return points;
     };
+    if (attention_.body().scatters() && !attention_.body().stores[0].combine)
+      return for_each_vector(code_, blocks_.lanes(), count, pitch_, [&](const Expr& at) { points_at(at).store_all(); });
     if (attention_.body().scatters()) {
       // Lanes may meet, so only the weights are computed as vectors.
       const TermId weight = attention_.body().terms[attention_.body().stores[0].value].operands[0];
