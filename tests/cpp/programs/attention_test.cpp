@@ -35,6 +35,7 @@ struct Problem {
   Expr heads = 2;
   bool shares_keys = false;
   bool learns_table = false;
+  bool learns_bias = false;
 };
 
 class AttentionGraph : public Builder {
@@ -55,6 +56,7 @@ class AttentionGraph : public Builder {
       output(product(transposed(of_scores), queries));
       output(product(transposed(narrow(weights)), gradient));
       if (problem.learns_table) output(by_distance(wide(of_scores)));
+      if (problem.learns_bias) output(of_scores);
       return;
     }
     const ValueId largest = reduce(Max, scores, {2});
@@ -124,17 +126,20 @@ Problem random_problem(int seed) {
   const int64_t depth = dice.pick<int64_t>({9, 16, 40});
   const bool has_short_block = seed % 7 == static_cast<int>(Hidden::OutOfReach);
   const auto keys = has_short_block ? 31 : dice.pick<int64_t>({7, 64, 75, 130});
-  return {dice.pick({DType::Float32, DType::BFloat16, DType::BFloat16, DType::Float16}),
-          static_cast<Hidden>(seed % 7),
-          is_backward,
-          is_backward ? dice.between(17, 40) : dice.pick<int64_t>({1, 5, 32, 40}),
-          dice.one_in(3) ? Expr::size(0, {2, 1 << 20}, keys) : keys,
-          depth,
-          dice.pick<int64_t>({1, 35, depth, depth}),
-          dice.one_in(4),
-          2,
-          dice.one_in(3),
-          seed % 5 == 4};
+  Problem problem{dice.pick({DType::Float32, DType::BFloat16, DType::BFloat16, DType::Float16}),
+                  static_cast<Hidden>(seed % 7),
+                  is_backward,
+                  is_backward ? dice.between(17, 40) : dice.pick<int64_t>({1, 5, 32, 40}),
+                  dice.one_in(3) ? Expr::size(0, {2, 1 << 20}, keys) : keys,
+                  depth,
+                  dice.pick<int64_t>({1, 35, depth, depth}),
+                  dice.one_in(4),
+                  2,
+                  dice.one_in(3),
+                  seed % 5 == 4};
+  // With one feature, the backward's second product has no depth.
+  problem.learns_bias = is_backward && problem.features > 1;
+  return problem;
 }
 
 class Attention : public testing::TestWithParam<Device::Kind> {};
@@ -191,6 +196,9 @@ TEST(AttentionOnAGpu, CompilesToFewKernelsForHopper) {
   const Expr length = Expr::size(0, {2, 1 << 20}, 2048);
   EXPECT_EQ(count_launches({DType::BFloat16, Hidden::Future, false, 2048, 2048, 64, 64, false, 64}), 1);
   EXPECT_EQ(count_launches({DType::Float16, Hidden::Distant, true, length, length, 64, 64, false, 64}), 2);
+  // Zeros, and then a third kernel of attention.
+  EXPECT_EQ(count_launches({DType::BFloat16, Hidden::Future, true, 512, 512, 64, 64, false, 64, false, false, true}),
+            4);
   // Its keys are shared out.
   EXPECT_EQ(count_launches({DType::BFloat16, Hidden::PastLength, false, 4, 8192, 128, 128, false, 64}), 2);
 }
