@@ -41,7 +41,7 @@ std::vector<ScoreKind> find_scores(const Graph& graph);
 constexpr ValueId kNoPower = -1;
 std::vector<ValueId> find_powers(const Graph& graph, std::span<const ScoreKind> kinds);
 
-/// Whether it is a Scatter that adds, and has so many updates that they should not be stored.
+/// Whether it is a Scatter that adds floats of up to 32 bits, and has so many updates that they should not be stored.
 bool adds_many(const Graph& graph, const Node& node, Matmul wish);
 
 /// The `stored` products may only be read as further operands.

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from fusile._pytorch.calls import named_arguments
+from fusile._pytorch.calls import named_arguments, operators
 from fusile._pytorch.sizes import is_known
 from fusile._pytorch.tracing import empty_results
 
@@ -86,17 +86,23 @@ def _odd_numbers(*sizes: int, device: torch.device) -> torch.Tensor:
 def _forward(attention: _Attention, _: dict[str, Any], like: list[Any]) -> tuple[object, ...]:
     scores = attention.scores()
     rows, columns = (_odd_numbers(*scores.shape[:2], count, device=scores.device) for count in scores.shape[2:])
-    shift = scores.logsumexp(3, keepdim=True)
-    shift = shift.masked_fill(shift == -math.inf, 0)
-    weights = attention.dropped((scores - shift).exp(), rows, columns).to(attention.value.dtype)
+    # A log-sum-exp alone would lose the total beside a huge score.
+    largest = scores.amax(3, keepdim=True)
+    shift = largest.masked_fill(largest == -math.inf, 0)
+    powers = (scores - shift).exp()
+    total = powers.sum(3, keepdim=True).masked_fill(largest == -math.inf, 1)
+    weights = attention.dropped(powers * total.reciprocal(), rows, columns).to(attention.value.dtype)
     result = aten.copy(like[0], weights @ attention.for_each_head(attention.value))
-    return (result, shift, rows, columns) if len(like) == 4 else (result, shift, *like[2:6], rows, columns, like[8])
+    padding = (0, like[1].size(2) - scores.size(2))
+    log_sum_exp = aten.constant_pad_nd((shift + total.log()).squeeze(3), padding, math.inf).view(like[1].shape)
+    middle, end = (like[2:6], like[8:]) if len(like) > 4 else ((), ())
+    return result, log_sum_exp, *middle, rows, columns, *end
 
 
 def _backward(attention: _Attention, named: dict[str, Any], like: list[Any]) -> tuple[object, ...]:
     gradient, draws = named.get("grad_out", named.get("grad_out_")), (named["philox_seed"], named["philox_offset"])
     keys, values = map(attention.for_each_head, (attention.key, attention.value))
-    weights = (attention.scores() - named["logsumexp"]).exp()
+    weights = (attention.scores() - named["logsumexp"].flatten(2).narrow(2, 0, gradient.size(2)).unsqueeze(3)).exp()
     of_weights = attention.dropped(gradient.float() @ values.float().mT, *draws)
     of_scores = weights * (of_weights - (gradient.float() * named["out"]).sum(3, keepdim=True))
     of_products = attention.scaled(of_scores).to(keys.dtype)
@@ -109,19 +115,19 @@ def _backward(attention: _Attention, named: dict[str, Any], like: list[Any]) -> 
     return tuple(None if empty is None else aten.copy(empty, x) for empty, x in zip(like, gradients, strict=False))
 
 
-def _decompose(op: Any, spell: Callable[..., object], is_wanted: bool, *arguments: Any, **keywords: Any) -> object:
+def _decompose(op: Any, is_wanted: bool, *arguments: Any, **keywords: Any) -> object:
     named = named_arguments(op, arguments, keywords)
     attention = _Attention.of(named)
-    if named.get("return_debug_mask") or not attention.can_be_spelled() or not (is_wanted or attention.beats_library()):
-        return NotImplemented
-    return spell(attention, named, empty_results(op, arguments, keywords))
+    if "philox_seed" in named:
+        # The libraries' own seeds have 64 bits.
+        spell, is_spelled = _backward, named["philox_seed"].dtype == torch.int32
+    else:
+        is_possible = attention.can_be_spelled() and not named.get("return_debug_mask")
+        spell, is_spelled = _forward, is_possible and (is_wanted or attention.beats_library())
+    return spell(attention, named, empty_results(op, arguments, keywords)) if is_spelled else NotImplemented
 
 
 def decompositions(matmul: str) -> dict[Any, Callable[..., object]]:
     libraries = ("flash", "efficient", "cudnn") if matmul != "aten" else ()
-    spellings = {
-        getattr(aten, f"_scaled_dot_product_{library}_attention{suffix}").default: spell
-        for library in libraries
-        for suffix, spell in (("", _forward), ("_backward", _backward))
-    }
-    return {op: functools.partial(_decompose, op, spell, matmul == "generated") for op, spell in spellings.items()}
+    names = [f"_scaled_dot_product_{each}_attention{suffix}" for each in libraries for suffix in ("", "_backward")]
+    return {op: functools.partial(_decompose, op, matmul == "generated") for op in operators(" ".join(names))}

@@ -58,15 +58,23 @@ def recompute_scores(joint: fx.Graph, matmul: str) -> None:
 
 
 def _recompute_masks(joint: fx.Graph) -> None:
-    """Those for each query and key that are made from positions, or from other things that are much smaller."""
-    masks: set[fx.Node] = set()
-    for node in joint.nodes:
+    """Those of the libraries' attention that are made from positions, or from other things that are much smaller."""
+
+    def is_long_and_cheap(node: fx.Node) -> bool:
         sizes = node.meta["val"].shape[-2:] if _is_cheap(node) and not is_in_backward(node) else ()
-        if len(sizes) < 2 or any(is_known(size < _LONG_MASK) for size in sizes) or node.target is _UNIFORM:
-            continue
+        return len(sizes) == 2 and not any(is_known(size < _LONG_MASK) for size in sizes) and _has_one_device(node)
+
+    calls = (node for node in joint.nodes if "scaled_dot_product" in str(node.meta.get("original_aten")))
+    steps = _with_sources((each for call in calls for each in call.all_input_nodes), is_long_and_cheap)
+    masks: set[fx.Node] = set()
+    for node in sorted(steps):
         if all(each in masks or _MUCH_SMALLER * _elements(each) <= _elements(node) for each in node.all_input_nodes):
             masks.add(node)
             must_recompute(node)
+
+
+def _has_one_device(node: fx.Node) -> bool:
+    return node.target not in _COPIES or node.all_input_nodes[0].meta["val"].device == node.meta["val"].device
 
 
 def _recompute(softmax: fx.Node, however_short: bool) -> None:
@@ -134,7 +142,7 @@ def _copies_of_factors(products: list[fx.Node]) -> set[fx.Node]:
         if node.target in _COPIES and not node.is_impure():
             source: Any = node.args[0]
             own, original = node.meta["val"], source.meta["val"]
-            return bool(own.device == original.device and own.element_size() >= original.element_size())
+            return _has_one_device(node) and bool(own.element_size() >= original.element_size())
         return base_of(node) is not node and isinstance(node.meta["val"], torch.Tensor)
 
     factors = [factor for product in products for factor in product.all_input_nodes]

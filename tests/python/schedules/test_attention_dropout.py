@@ -101,9 +101,23 @@ def test_a_checkpoint_drops_the_same_weights_again(where, device):
     torch.testing.assert_close(gradients(runs[where]), gradients(plain))
 
 
-def test_one_compilation_serves_all_lengths(device):
+@pytest.mark.parametrize(("fill", "mean"), [(-1e9, 1), (-1e30, 1), (-math.inf, 0)])
+def test_a_query_that_sees_no_key_gets_what_the_library_gives(fill, mean, device):
+    def fn(q, k, v, mask):
+        return aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, 1e-7)[:2]
+
+    q, k, v = heads(40, 128, DEPTH, dtype=torch.bfloat16, device=device)
+    mask = torch.zeros(2, 2, 40, 128, dtype=q.dtype, device=device)
+    mask[:, :, :5] = fill
+    result, log_sum_exp = compile_whole(fn)(q, k, torch.ones_like(v), mask)
+    assert (result[:, :, :5] == mean).all() and log_sum_exp.shape == (2, 2, 64)
+    torch.testing.assert_close(log_sum_exp[:, :, 5:40], (q.float() @ k.float().mT / 8).logsumexp(3)[:, :, 5:])
+
+
+@pytest.mark.parametrize("name", ["cudnn", "efficient"])
+def test_one_compilation_serves_all_lengths(name, device):
     def fn(q, k, v):
-        return CALLS["cudnn"](q, k, v, None)
+        return CALLS[name](q, k, v, 0)
 
     compiled = compile_whole(fn, dynamic=True, options=GENERATED)
     with_gradients(compiled, *heads(136, 200, 32, count=3, dtype=torch.bfloat16, device=device))

@@ -168,12 +168,12 @@ bool streams(const Body& body, int64_t line_length, int copies) {
 int64_t prefetch_distance(const Body& body, int64_t line_length, int copies) {
   constexpr int64_t kDistance = 1024;
   constexpr int kMostStreams = 4;
-  std::set<int> streams;
+  std::set<int> sources;
   for (const Access& access : accesses(body)) {
-    if (is_large_load(body, access)) streams.insert(access.buffer);
+    if (is_large_load(body, access)) sources.insert(access.buffer);
   }
   const bool pays = copies * bytes_moved(body) >= cached_bytes(*body.target) && line_length >= kDistance / 2 &&
-                    streams.size() <= kMostStreams;
+                    sources.size() <= kMostStreams;
   return pays ? kDistance : 0;
 }
 

@@ -57,9 +57,9 @@ Values average(const Call& call, const Dims& dims) { return {mean(call.operand(0
 
 Values nan_sum(const Call& call, const Dims& dims) {
   // Choosing among 16-bit floats would take narrower masks than their comparison gives.
-  const Value x = call.tensor(0).dtype() == call.dtype() ? call.tensor(0).widened() : call.tensor(0);
-  const Value numbers = where(is_nan(x), 0, x);
-  return {sum(call.tensor(0).dtype() == call.dtype() ? numbers : numbers.to(call.dtype()), dims)};
+  const Value x = call.tensor(0);
+  const Value numbers = where(is_nan(x), 0, x.widened());
+  return {sum(x.dtype() == call.dtype() ? numbers : numbers.to(call.dtype()), dims)};
 }
 
 Values count_nonzero(const Call& call, const Dims& dims) {
