@@ -51,7 +51,7 @@ def _is_held_back_by_its_mask(call: fx.Node, eager_random: bool) -> bool:
 def prefer_fused_attention(module: fx.GraphModule, eager_random: bool) -> None:
     """Rewrites Dynamo's graph in place, and the checkpoints in it."""
     for region in module.graph.find_nodes(op="call_function", target=CHECKPOINT):
-        prefer_fused_attention(module.get_submodule(region.all_input_nodes[0].target), eager_random)
+        prefer_fused_attention(getattr(module, region.all_input_nodes[0].target), eager_random)
     calls = module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
     targets = {call: _attention for call in calls if _is_held_back_by_its_mask(call, eager_random)}
     targets |= dict.fromkeys(module.graph.find_nodes(op="call_function", target=FLEX_ATTENTION), spelled_flex_attention)

@@ -59,7 +59,7 @@ class _Attention:
         return x.unsqueeze(2).expand(-1, -1, self.query.size(1) // x.size(1), -1, -1).flatten(1, 2)
 
     def of_groups(self, gradient: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-        return gradient.unflatten(1, (like.size(1), -1)).sum(2)
+        return torch.unflatten(gradient, 1, (like.size(1), -1)).sum(2)
 
     def scaled(self, x: torch.Tensor) -> torch.Tensor:
         return x * (1 / torch.sym_sqrt(self.query.size(3)) if self.scale is None else self.scale)
@@ -83,7 +83,7 @@ def _odd_numbers(*sizes: int, device: torch.device) -> torch.Tensor:
     return torch.randint(-(2**31), 2**31, sizes, dtype=torch.int32, device=device) | 1
 
 
-def _forward(attention: _Attention, _: dict[str, Any], like: list[Any]) -> tuple[object, ...]:
+def _forward(attention: _Attention, like: list[Any]) -> tuple[object, ...]:
     scores = attention.scores()
     rows, columns = (_odd_numbers(*scores.shape[:2], count, device=scores.device) for count in scores.shape[2:])
     # A log-sum-exp alone would lose the total beside a huge score.
@@ -100,7 +100,8 @@ def _forward(attention: _Attention, _: dict[str, Any], like: list[Any]) -> tuple
 
 
 def _backward(attention: _Attention, named: dict[str, Any], like: list[Any]) -> tuple[object, ...]:
-    gradient, draws = named.get("grad_out", named.get("grad_out_")), (named["philox_seed"], named["philox_offset"])
+    gradient = named["grad_out" if "grad_out" in named else "grad_out_"]
+    draws = named["philox_seed"], named["philox_offset"]
     keys, values = map(attention.for_each_head, (attention.key, attention.value))
     weights = (attention.scores() - named["logsumexp"].flatten(2).narrow(2, 0, gradient.size(2)).unsqueeze(3)).exp()
     of_weights = attention.dropped(gradient.float() @ values.float().mT, *draws)
@@ -120,11 +121,11 @@ def _decompose(op: Any, is_wanted: bool, *arguments: Any, **keywords: Any) -> ob
     attention = _Attention.of(named)
     if "philox_seed" in named:
         # The libraries' own seeds have 64 bits.
-        spell, is_spelled = _backward, named["philox_seed"].dtype == torch.int32
-    else:
-        is_possible = attention.can_be_spelled() and not named.get("return_debug_mask")
-        spell, is_spelled = _forward, is_possible and (is_wanted or attention.beats_library())
-    return spell(attention, named, empty_results(op, arguments, keywords)) if is_spelled else NotImplemented
+        if named["philox_seed"].dtype == torch.int32:
+            return _backward(attention, named, empty_results(op, arguments, keywords))
+    elif attention.can_be_spelled() and not named.get("return_debug_mask") and (is_wanted or attention.beats_library()):
+        return _forward(attention, empty_results(op, arguments, keywords))
+    return NotImplemented
 
 
 def decompositions(matmul: str) -> dict[Any, Callable[..., object]]:

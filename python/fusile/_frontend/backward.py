@@ -59,7 +59,7 @@ def _without_gradients(module: fx.GraphModule, gradients: Sequence[int], missing
     output.meta = module.graph.output_node().meta
     if missing:
         absent = _absent_nodes(graph, *({placeholders[position] for position in each} for each in (missing, gradients)))
-        parts, results = parts_of_subclasses(output), cast(Sequence[object], output.args[0])
+        parts, results = parts_of_subclasses(output), cast(Sequence[Any], output.args[0])
         output.args = (tuple(None if node in absent and k not in parts else node for k, node in enumerate(results)),)
         for node in list(graph.nodes):
             if node not in absent:

@@ -121,6 +121,16 @@ def test_extremes_keep_nan_and_infinities(device, dtype):
     check(EXTREMES, *awkward_pairs(dtype, device), assertion=assert_equal)
 
 
+def test_what_needs_no_rounding_is_right_for_every_bfloat16(device):
+    cases = {
+        "signs": lambda x: (-x, x.abs(), x.copysign(x.flip(0))),
+        "integers": lambda x: (x.floor(), x.ceil(), x.trunc(), x.round()),
+        "a limit that fits": lambda x: x.float().clamp(min=0.5).bfloat16(),
+        "a limit that does not": lambda x: x.float().clamp(min=0.3).bfloat16(),
+    }
+    check(cases, torch.arange(-(2**15), 2**15, device=device).short().view(torch.bfloat16), assertion=assert_equal)
+
+
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 def test_integer_division_rounds_as_eager_does(device, dtype):
     x, y = awkward_pairs(dtype, device)

@@ -55,6 +55,14 @@ def test_averages(device, dtype):
     check_against_float64(AVERAGES, random(2, 3, 14, 19, dtype=dtype, device=device))
 
 
+def test_padded_windows_over_many_channels_that_lie_innermost(device):
+    x = random(2, 40, 9, 11, dtype=torch.int64, device=device).float().contiguous(memory_format=torch.channels_last)
+    x[0, 1] = -torch.inf
+    x[0, 2, :2, -2:] = torch.nan
+    check({name: MAXIMA[name] for name in ("2d", "dilated", "large")}, x, assertion=assert_equal)
+    check_against_float64({"same size": lambda x: F.avg_pool2d(x, 3, 1, 1)}, x[1:])
+
+
 def test_windows_with_symbolic_sizes(device):
     # On a GPU, PyTorch's tracing of upsampling guards on whether there are at least four channels.
     calls = [(random(*shape, device=device),) for shape in [(2, 6, 14, 19), (4, 5, 22, 13)]]
