@@ -100,6 +100,19 @@ def test_each_backend_gives_eagers_gradients(name, kind, options):
 
 
 @on_gpu
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("name", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_each_librarys_backward_gets_the_seeds_of_its_forward(name, dropout):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+
+    factors, compiled = heads(256, 256, 64, dtype=torch.bfloat16, device="cuda"), compile_whole(fn)
+    with sdpa_kernel(getattr(SDPBackend, name)):
+        for _ in range(3):
+            torch.testing.assert_close(with_gradients(compiled, *factors), with_gradients(fn, *factors), **CLOSE)
+
+
+@on_gpu
 @pytest.mark.parametrize("queries", [1, 200])
 @pytest.mark.parametrize("name", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"])
 def test_each_backend_gives_eagers_result(name, queries):

@@ -50,23 +50,12 @@ Invoke efficient_attention(Shim shim, const Arguments& a) {
       };
 }
 
-/// Calls an attention with nine results. The two lengths among them are already known from tracing.
-Status with_nine_results(Shim shim, Frame& f, auto... arguments) {
-  std::array<int64_t, 2> lengths{};
-  return shim(f.in[0], f.in[1], f.in[2], arguments..., &f.out[0], &f.out[1], &f.out[2], &f.out[3], &lengths[0],
-              &lengths[1], &f.out[6], &f.out[7], &f.out[8]);
-}
-
-Invoke flash_attention(Shim shim, const Arguments& a) {
-  return [=, dropout = number(a[3]), causal = flag(a[4]), debug = flag(a[5]), scale = OptionalNumber(a[6])](Frame& f) {
-    return with_nine_results(shim, f, dropout, causal, debug, scale.pointer());
-  };
-}
-
 Invoke cudnn_attention(Shim shim, const Arguments& a) {
   return [=, log_sum = flag(a[4]), dropout = number(a[5]), causal = flag(a[6]), debug = flag(a[7]),
           scale = OptionalNumber(a[8])](Frame& f) {
-    return with_nine_results(shim, f, f.optional(3), log_sum, dropout, causal, debug, scale.pointer());
+    std::array<int64_t, 2> lengths{};  // already known from tracing
+    return shim(f.in[0], f.in[1], f.in[2], f.optional(3), log_sum, dropout, causal, debug, scale.pointer(), &f.out[0],
+                &f.out[1], &f.out[2], &f.out[3], &lengths[0], &lengths[1], &f.out[6], &f.out[7], &f.out[8]);
   };
 }
 
@@ -78,7 +67,6 @@ struct Recipe {
 const std::map<std::string_view, Recipe> kRecipes{
     {"_scaled_dot_product_flash_attention_for_cpu.default", {cpu_attention, 7}},
     {"_scaled_dot_product_efficient_attention.default", {efficient_attention, 8}},
-    {"_scaled_dot_product_flash_attention.default", {flash_attention, 7}},
     {"_scaled_dot_product_cudnn_attention.default", {cudnn_attention, 9}},
 };
 

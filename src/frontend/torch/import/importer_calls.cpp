@@ -111,7 +111,9 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
     if (std::optional<nb::list> lowered = lower(*op, results, placeholders)) return *lowered;
     python->keeps_operands |= copies_asynchronously(callee, *op);
     python->only_queues_work &= !has_dropout_on_host(callee, *op);
-    if (!op->results.empty() && std::ranges::all_of(placeholders.operands, tensor_in))
+    size_t tensors = 0;
+    for (const nb::handle traced : results) tensors += traced.is_none() || as<TracedInteger>(traced) ? 0 : 1;
+    if (tensors > 0 && op->results.size() == tensors && std::ranges::all_of(placeholders.operands, tensor_in))
       runner = fastest_call(*op, python);
     if (has_tensors_in_order(*op, placeholders.operands)) definition = aten::definition_of(*op);
   }
