@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import fusile
 from against_eager import assert_close, assert_equal, check, check_against_float64, check_dynamic, random
-from eager import assert_like_eager
+from eager import assert_like_eager, compile_whole
 
 # `x` has four dimensions. Windows of more than 32 elements are reductions.
 MAXIMA = {
@@ -59,7 +59,10 @@ def test_padded_windows_over_many_channels_that_lie_innermost(device):
     x = random(2, 40, 9, 11, dtype=torch.int64, device=device).float().contiguous(memory_format=torch.channels_last)
     x[0, 1] = -torch.inf
     x[0, 2, :2, -2:] = torch.nan
-    check({name: MAXIMA[name] for name in ("2d", "dilated", "large")}, x, assertion=assert_equal)
+    for name in ("2d", "dilated", "large"):
+        # For a window of only -inf, eager's channels-last kernel on a GPU gives a position outside it.
+        actual, expected = compile_whole(MAXIMA[name])(x), MAXIMA[name](x.contiguous())
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     check_against_float64({"same size": lambda x: F.avg_pool2d(x, 3, 1, 1)}, x[1:])
 
 

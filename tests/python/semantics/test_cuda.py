@@ -228,7 +228,7 @@ def test_attention_with_dropout_stays_fused_unless_eagers_numbers_are_wanted(eag
 
     x, rows = torch.randn(2, 4, 128, 64, device="cuda").bfloat16(), torch.ones(128, dtype=torch.bool, device="cuda")
     report = fusile.explain(attend, x, rows, options={"eager_random": eager_random})
-    assert any("attention" in name for name in report.fallbacks) != eager_random
+    assert any(kernel.schedule == "attention" for kernel in report.kernels) != eager_random
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
