@@ -217,6 +217,20 @@ def test_no_block_that_is_seen_is_proven_hidden(hides, seed, device):
         assert_about_as_accurate_as_eager(compiled, fn, *factors, data)
 
 
+@pytest.mark.parametrize("past", [0, 5])
+def test_positions_after_a_cache_look_documents_up_without_a_kernel_of_their_own(past, device):
+    def fn(q, k, v, document):
+        i, j = torch.arange(q.size(-2), device=device)[:, None] + past, torch.arange(k.size(-2), device=device) + 0
+        return F.scaled_dot_product_attention(q, k, v, (j <= i) & (document[i] == document[j]))
+
+    arguments = *heads(300, 300 + past, device=device), torch.arange(300 + past, device=device) // 90
+    (kernel,) = fusile.explain(fn, *arguments, options=GENERATED).kernels
+    assert kernel.schedule == "attention"
+    assert_like_eager(fn, *arguments, compiled=compile_whole(fn, options=GENERATED))
+    with pytest.raises(IndexError):
+        compile_whole(lambda document: document[torch.arange(300) + 1])(torch.arange(300))
+
+
 @pytest.mark.parametrize("filled", [0, 1, 700, 4000])
 def test_a_few_queries_share_out_their_keys(filled, device):
     def fn(q, k, v, count):

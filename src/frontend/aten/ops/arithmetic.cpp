@@ -39,10 +39,24 @@ Value alpha_of(const Call& call) {
   return !call.on_cpu() && is_half(call.dtype()) ? unrounded(call, 2) : call.checked_operand(2);
 }
 
+/// Positions plus a number, as after a cache, are still positions. So what they look up needs no check of its index,
+/// and a check would keep a GPU's attention from overlapping its products.
+std::optional<Value> shifted_positions(const Call& call, Value left, Value right) {
+  constexpr double kMaxShift = 0x1p31;
+  constexpr int64_t kMaxPosition = int64_t{1} << 62;
+  const auto* positions = left.graph()[left.id()].as<op::Iota>();
+  const std::optional<double> shift = right.literal();
+  if (positions == nullptr || !shift || std::abs(*shift) > kMaxShift || left.sizes() != call.sizes()) return {};
+  const Range range = positions->value.range();
+  if (range.min < -kMaxPosition || range.max > kMaxPosition) return {};
+  return call.iota(positions->value + static_cast<int64_t>(*shift), call.sizes());
+}
+
 Value add(const Call& call, int first, int second) {
   const Value left = addend(call, first);
   const Value right = addend(call, second);
   const Value alpha = alpha_of(call);
+  if (const auto positions = shifted_positions(call, left, right); positions && alpha.literal() == 1) return *positions;
   return alpha.literal() == 1 ? left + right : fma(alpha, right, left);
 }
 
