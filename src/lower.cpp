@@ -85,6 +85,7 @@ Plan make_plan_with(FusionPolicy& policy, Graph graph, const CompileOptions& opt
   after("fold_batch_norms.graph", fold_batch_norms(graph));
   after("split_table_gradients.graph", split_table_gradients(graph, options.matmul));
   after("recognise_attention.graph", recognise_attention(graph, options.matmul, targets, policy));
+  after("chunk_products.graph", chunk_products(graph));
   after("select_implementations.graph", select_implementations(graph, options.matmul, targets, policy));
   after("pad_dots.graph", pad_dots(graph, targets));
   after("pack_filters.graph", pack_filters(graph));
@@ -112,7 +113,7 @@ CompiledProgram make_program(Plan plan, const CompileOptions& options) {
   const std::shared_ptr<const Graph> graph = plan.graph;
   std::optional<CompiledProgram> program;
   try {
-    plan = after("plan.txt", reuse_dead_buffers(std::move(plan)));
+    plan = after("plan.txt", reuse_dead_buffers(std::move(plan), options.donated));
     ExecutionPlan execution = after("memory.txt", plan_execution(plan));
     program.emplace(compile_kernels(plan, std::move(execution), options.targets, options.interruption));
   } catch (const InternalError& error) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "codegen/compiled_program.h"
 #include "fusile/basics.h"
 #include "passes/passes.h"
@@ -12,6 +14,8 @@ struct CompileOptions {
   Matmul matmul = Matmul::Auto;
   /// Whether FUSILE_DUMP applies. Tuning makes hundreds of plans that never run.
   bool dumps = true;
+  /// The positions of inputs that a call may be the last to use, as a backward is of what the forward saved.
+  std::set<int> donated = {};
 };
 
 /// All passes up to a plan. `policy` has the last word on their choices.

@@ -18,6 +18,8 @@ struct Storage {
   Device device;
   Expr elements;
   int position = -1;
+  /// Of an Allocated one: the position of a dead input whose memory it may take over.
+  int donor = -1;
 
   int64_t hinted_bytes() const { return elements.hint() * byte_size(dtype); }
 };

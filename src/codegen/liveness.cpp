@@ -169,6 +169,7 @@ class ExecutionPlanner {
     memory.device = storage.device;
     memory.elements = storage.elements;
     memory.holder.dtype = storage.dtype;
+    memory.donor = storage.donor;
     memory.is_constant = storage.kind == Storage::Kind::Input && !memory.written && !use.filled_by_call;
     // An output that views an input must view the caller's own memory.
     if (storage.kind == Storage::Kind::Input && storage.dtype != DType::Opaque && (memory.written || !use.is_output)) {

@@ -4,16 +4,18 @@
 
 namespace fusile {
 
-Graph Rewriter::run(const Graph& graph, const Replace& replace) {
+Graph Rewriter::run(const Graph& graph, const Replace& replace, const std::vector<ValueId>& order) {
   Rewriter out(graph.origins);
+  out.renamed_.resize(graph.size());
   const auto rename = [&](ValueId& value) { value = out.renamed_[value]; };
-  for (ValueId value = 0; value < graph.size(); ++value) {
+  for (ValueId position = 0; position < graph.size(); ++position) {
+    const ValueId value = order.empty() ? position : order[position];
     Node node = graph[value];
     std::ranges::for_each(node.operands, rename);
     out.credit_to(node.origin);
     const std::optional<ValueId> other = replace(out, value, node);
     if (other && graph[value].eager_strides) out.prefer_strides(*other, *graph[value].eager_strides);
-    out.renamed_.push_back(other ? *other : out.add(std::move(node)));
+    out.renamed_[value] = other ? *other : out.add(std::move(node));
   }
   GraphSignature& signature = out.signature() = graph.signature;
   for (GraphSignature::Output& output : signature.outputs) {

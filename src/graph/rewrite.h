@@ -11,7 +11,8 @@ class Rewriter : public GraphBuilder {
   /// What is added meanwhile is credited to the same operator.
   using Replace = std::function<std::optional<ValueId>(Rewriter& out, ValueId value, Node& node)>;
 
-  static Graph run(const Graph& graph, const Replace& replace);
+  /// `order` lists every value, operands before their users. Without it they keep theirs.
+  static Graph run(const Graph& graph, const Replace& replace, const std::vector<ValueId>& order = {});
 
   /// The new name of an earlier value.
   ValueId renamed(ValueId old) const { return renamed_[old]; }

@@ -30,6 +30,10 @@ Graph& split_table_gradients(Graph& graph, Matmul wish);
 /// again, and with a library's attention. That rounds otherwise.
 Graph& recognise_attention(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy);
 
+/// Computes a product that is much larger than its factors, and all work on it, a chunk at a time, if only reductions,
+/// gathers and further products read the outcome. A sum over several chunks rounds otherwise.
+Graph& chunk_products(Graph& graph);
+
 /// Decides for each Dot between generating it and calling its library. One that is to be generated loses its fallback.
 /// With `Auto` that follows from the target and the library's habits, and then from what `policy` has measured.
 Graph& select_implementations(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy);
@@ -68,6 +72,9 @@ bool is_likely_channels_last(const Graph& graph, ValueId value);
 
 /// Whether `value` itself has, once that pass has run.
 bool has_channels_innermost(const Graph& graph, ValueId value);
+
+/// Whether a product of these sizes is large enough for `chunk_products`.
+bool is_worth_chunking(int64_t rows, int64_t depth, int64_t columns, int element_bytes);
 
 /// Whether the node is a Dot that is to be generated, and has few enough rows.
 bool becomes_gemv(const Graph& graph, const Node& node, const Targets& targets);

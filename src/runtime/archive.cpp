@@ -123,7 +123,8 @@ class Archive {
   FUSILE_FIELDS(SavedVariant, assumptions, image)
   FUSILE_FIELDS(SavedKernel, signature, variants)
   FUSILE_FIELDS(ExecutionPlan::Tensor, storage, dtype, numbers, whole)
-  FUSILE_FIELDS(ExecutionPlan::Memory, source, device, elements, holder, used_by_kernels, written, viewed, is_constant)
+  FUSILE_FIELDS(ExecutionPlan::Memory, source, device, elements, holder, used_by_kernels, written, viewed, is_constant,
+                donor)
   FUSILE_FIELDS(ExecutionPlan::Launch, kernel, buffers, byte_offsets, sizes, name)
   FUSILE_FIELDS(ExecutionPlan::Step, work, allocates, frees, asserts, probes, recycled)
   FUSILE_FIELDS(ExecutionPlan, storages, inputs, asserts, mutated_inputs, read_inputs, steps, allocates_last, outputs)

@@ -45,6 +45,7 @@ struct ExecutionPlan {
     bool written = false;
     bool viewed = false;       ///< as a tensor that is not `whole`
     bool is_constant = false;  ///< an input that no step writes
+    int donor = -1;            ///< the position of an input whose memory it takes over, if the host gives that up
   };
 
   struct Launch {

@@ -54,8 +54,14 @@ class CallLauncher final : public Launcher {
 /// The state of one call. The vectors at the end are reused from step to step.
 class Execution {
  public:
-  Execution(const ExecutionPlan& plan, const std::deque<Variants>& kernels, Host& host, std::span<int64_t> sizes)
-      : plan_(plan), kernels_(kernels), host_(host), sizes_(sizes), storages_(plan.storages.size()) {}
+  Execution(const ExecutionPlan& plan, const std::deque<Variants>& kernels, Host& host, std::span<int64_t> sizes,
+            std::span<const int> given_up)
+      : plan_(plan),
+        kernels_(kernels),
+        host_(host),
+        sizes_(sizes),
+        given_up_(given_up),
+        storages_(plan.storages.size()) {}
 
   std::vector<Handle> run(std::vector<Handle> inputs) {
     if (inputs.size() < plan_.inputs.size()) {
@@ -133,6 +139,10 @@ class Execution {
     const ExecutionPlan::Memory& memory = plan_.storages[storage];
     Live& live = storages_[storage];
     const int element_bytes = byte_size(memory.holder.dtype);
+    if (memory.donor >= 0 && std::ranges::count(given_up_, memory.donor) > 0) {
+      const Handle& donor = storages_[plan_.inputs[memory.donor]].holder;
+      return hold(storage, host_.view(donor, memory.holder.locate(sizes_, numbers_).first, 0));
+    }
     if (memory.source == ExecutionPlan::Memory::Source::Pooled && !host_.lends_cpu_memory()) {
       live.block = PooledBlock(evaluate(memory.elements, sizes_), element_bytes);
       live.data = static_cast<std::byte*>(live.block.data());
@@ -218,6 +228,7 @@ class Execution {
   const std::deque<Variants>& kernels_;
   Host& host_;
   std::span<int64_t> sizes_;
+  std::span<const int> given_up_;
   std::vector<Live> storages_;
   size_t step_number_ = 0;
   CallLauncher launcher_{plan_, host_};
@@ -232,8 +243,9 @@ class Execution {
 
 }  // namespace
 
-std::vector<Handle> Program::run(Host& host, std::vector<Handle> inputs, std::span<int64_t> sizes) const {
-  return Execution(plan, kernels, host, sizes).run(std::move(inputs));
+std::vector<Handle> Program::run(Host& host, std::vector<Handle> inputs, std::span<int64_t> sizes,
+                                 std::span<const int> given_up) const {
+  return Execution(plan, kernels, host, sizes, given_up).run(std::move(inputs));
 }
 
 std::vector<Device> Program::devices() const {

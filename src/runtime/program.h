@@ -17,7 +17,9 @@ struct Program {
 
   /// Returns the outputs by position. Each input has the sizes and strides that it was compiled for, and is dropped
   /// after its last use. `sizes` holds every symbolic size by id; the run fills in those that depend on data.
-  std::vector<Handle> run(Host& host, std::vector<Handle> inputs, std::span<int64_t> sizes) const;
+  /// Kernels may store over the inputs whose positions are `given_up`.
+  std::vector<Handle> run(Host& host, std::vector<Handle> inputs, std::span<int64_t> sizes,
+                          std::span<const int> given_up = {}) const;
   std::vector<Device> devices() const;
 };
 

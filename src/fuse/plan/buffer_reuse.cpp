@@ -11,6 +11,9 @@
 namespace fusile {
 namespace {
 
+/// A smaller input is not worth asking the host who owns it.
+constexpr int64_t kMinDonatedBytes = 1 << 20;
+
 struct Lifetime {
   size_t first_step = SIZE_MAX;
   size_t last_step = 0;
@@ -53,7 +56,8 @@ bool can_replace(const Body& body, const Body::Store& store, int input) {
 
 class Reuser {
  public:
-  explicit Reuser(Plan plan) : plan_(std::move(plan)), lifetimes_(lifetimes_in(plan_)), hosts_(plan_.storages.size()) {
+  Reuser(Plan plan, const std::set<int>& donated)
+      : plan_(std::move(plan)), donated_(donated), lifetimes_(lifetimes_in(plan_)), hosts_(plan_.storages.size()) {
     std::iota(hosts_.begin(), hosts_.end(), 0);
   }
 
@@ -71,7 +75,13 @@ class Reuser {
       for (const auto& [input, output] : pairs) {
         std::vector<Body::Buffer>& buffers = plan_.kernels[step->kernel].families[0].body.buffers;
         buffers[input].shares_memory = buffers[output].shares_memory = true;
-        hosts_[step->buffers[output].storage] = hosts_[step->buffers[input].storage];
+        const StorageId old = step->buffers[input].storage;
+        const StorageId fresh = step->buffers[output].storage;
+        if (is_input(old)) {
+          plan_.storages[fresh].donor = plan_.storages[old].position;
+        } else {
+          hosts_[fresh] = hosts_[old];
+        }
       }
     }
     collect_storages(plan_, plan_.storages, hosts_);
@@ -91,8 +101,10 @@ class Reuser {
     // What was made last is likeliest to be in the cache, and is the same in each layer, the first one included.
     std::vector<int> newest_first(buffers.size());
     std::iota(newest_first.begin(), newest_first.end(), 0);
-    std::ranges::stable_sort(newest_first, std::greater(),
-                             [&](int buffer) { return lifetimes_[buffers[buffer].storage].first_step; });
+    std::ranges::stable_sort(newest_first, std::greater(), [&](int buffer) {
+      const StorageId storage = buffers[buffer].storage;
+      return std::pair(!is_input(storage), lifetimes_[storage].first_step);
+    });
     for (const Body::Store& store : body.stores) {
       const Place& output = buffers[store.buffer];
       if (plan_.storages[output.storage].kind != Storage::Kind::Allocated ||
@@ -110,8 +122,12 @@ class Reuser {
     return pairs;
   }
 
+  bool is_input(StorageId storage) const { return plan_.storages[storage].kind == Storage::Kind::Input; }
+
   bool dies(StorageId storage, size_t step) const {
-    return plan_.storages[storage].kind != Storage::Kind::Input && !lifetimes_[storage].is_shared &&
+    const Storage& memory = plan_.storages[storage];
+    const bool is_donated = donated_.contains(memory.position) && memory.hinted_bytes() >= kMinDonatedBytes;
+    return (!is_input(storage) || is_donated) && !lifetimes_[storage].is_shared &&
            lifetimes_[storage].last_step == step;
   }
 
@@ -125,6 +141,7 @@ class Reuser {
   }
 
   Plan plan_;
+  const std::set<int>& donated_;
   const std::vector<Lifetime> lifetimes_;
   /// By storage: the one whose memory it takes over, or itself.
   std::vector<StorageId> hosts_;
@@ -137,6 +154,6 @@ bool lets_memory_escape(const Plan::CallStep& step) {
          std::ranges::any_of(step.results, &Plan::CallStep::Result::may_alias);
 }
 
-Plan reuse_dead_buffers(Plan plan) { return Reuser(std::move(plan)).run(); }
+Plan reuse_dead_buffers(Plan plan, const std::set<int>& donated) { return Reuser(std::move(plan), donated).run(); }
 
 }  // namespace fusile

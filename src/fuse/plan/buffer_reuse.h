@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "fuse/plan/plan.h"
 
 namespace fusile {
@@ -12,6 +14,8 @@ bool lets_memory_escape(const Plan::CallStep& step);
 /// by one that is computed at the same point. That saves the memory, and on a CPU the fetching of a second buffer.
 ///
 /// It comes after all planning and tuning, since it alone makes a kernel depend on the order of the steps.
-Plan reuse_dead_buffers(Plan plan);
+///
+/// The `donated` inputs count as temporaries too. But each call decides whether it really stores over one.
+Plan reuse_dead_buffers(Plan plan, const std::set<int>& donated = {});
 
 }  // namespace fusile
