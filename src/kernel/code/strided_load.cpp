@@ -7,8 +7,8 @@ namespace fusile {
 
 Reg load_strided(CodeBuilder& code, int buffer, const Expr& offset, Reg mask) {
   constexpr int64_t kMaxStride = 4;
-  // Few processors can mask the loads of narrower elements.
-  if (!offset.mentions(Role::Lane) || byte_size(code.buffer(buffer).dtype) < 4) return kNoReg;
+  const int element_bytes = byte_size(code.buffer(buffer).dtype);
+  if (!offset.mentions(Role::Lane) || element_bytes < 2) return kNoReg;
   const std::vector<Expr> all = variables(offset);
   const Expr lane = *std::ranges::find(all, Role::Lane, &Expr::role);
   const std::optional<Linear> linear = linear_in(offset, lane);
@@ -17,6 +17,14 @@ Reg load_strided(CodeBuilder& code, int buffer, const Expr& offset, Reg mask) {
   if (stride < 2 || stride > kMaxStride || code.type(code.index(linear->rest)).lanes > 1) return kNoReg;
 
   const auto lanes = static_cast<int>(lane.extent().hint());
+  // Few processors can mask the loads of 16 bits. Two loads that share an element reach no further than the last lane.
+  if (element_bytes == 2) {
+    if (stride != 2 || mask != kNoReg) return kNoReg;
+    std::vector<int> picked(lanes);
+    for (int i = 0; i < lanes; ++i) picked[i] = 2 * i + (2 * i < lanes ? 0 : 1);
+    const Expr first = linear->rest + lane;
+    return code.shuffle({code.load(buffer, first), code.load(buffer, first + (lanes - 1))}, picked);
+  }
   const auto width = static_cast<int>(std::bit_ceil<unsigned>(lanes * stride));
   std::vector<int> wanted(lanes);
   std::vector<int> owners(width, lanes);  // past the mask's lanes come false ones

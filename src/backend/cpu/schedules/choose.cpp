@@ -4,6 +4,8 @@
 #include <bit>
 #include <set>
 
+#include "backend/cpu/schedules/pairs.h"
+
 namespace fusile::cpu {
 namespace {
 
@@ -73,6 +75,10 @@ int64_t split_of(const Body& body, int64_t tasks, int64_t most) {
 
 Knobs for_pointwise(const Body& body, const AxisOrder& order, int lanes) {
   Knobs knobs;
+  if (stores_pairs(body, order.kept)) {
+    lay_lines(body, std::span(order.kept).first(order.kept.size() - 1), lanes, knobs);
+    return knobs;
+  }
   const int64_t length = lay_lines(body, order.kept, lanes, knobs);
   // Long chains of arithmetic wait for each other's results. Two registers to a vector interleave two such chains.
   // But the many taps of a window in float64 would then not fit the registers.

@@ -1,6 +1,7 @@
 #include "backend/cpu/schedules/lowering.h"
 
 #include "backend/cpu/math/vector_math.h"
+#include "backend/cpu/schedules/pairs.h"
 #include "backend/cpu/schedules/tiling.h"
 #include "kernel/patterns/accesses.h"
 
@@ -18,16 +19,19 @@ Launch make_launch(Code signature, const Expr& tasks, const Expr& points,
 
 Lowered lower_pointwise(const Body& body, const Assumptions& assumptions, const Knobs& knobs) {
   const std::vector<int> axes = order_axes(body).kept;
-  const Tiling tiling(body, axes, {knobs.inner_axes, knobs.rows, knobs.columns, knobs.lanes});
+  const bool has_pairs = stores_pairs(body, axes);
+  const Tiling tiling(body, std::span(axes).first(axes.size() - (has_pairs ? 1 : 0)),
+                      {knobs.inner_axes, knobs.rows, knobs.columns, knobs.lanes});
   const auto unroll = static_cast<int>(knobs.unroll);
   const auto emit_tile = [&](CodeBuilder& code, const Expr& tile) {
     tiling.for_each_segment(code, Emitter(body, code), tile, [&](Segment& segment) {
       const auto store = [&](Points& points) {
+        if (has_pairs) return store_pairs(body, code, points.emitter, axes.back(), tiling.lanes());
         if (knobs.prefetch > 0) tiling.prefetch(code, points.emitter, knobs.prefetch);
         if (knobs.prefetch_below != 0) tiling.prefetch_below(code, points.emitter);
         points.emitter.store_all(knobs.stream != 0);
       };
-      if (knobs.stream == 0) return tiling.sweep(code, segment, unroll, store);
+      if (knobs.stream == 0 || has_pairs) return tiling.sweep(code, segment, unroll, store);
       tiling.sweep_aligned(code, segment, body.stores[0].offset, unroll, store);
     });
   };

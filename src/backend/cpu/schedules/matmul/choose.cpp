@@ -116,17 +116,22 @@ void choose_block(Matmul& how, const Gemm& gemm, const CpuInfo& cpu, const TaskC
       gemm.inner_factor() != how.packed || !gemm.factor(1 - static_cast<int>(how.packed)).runs_along_line;
   const int64_t unit = has_vectors_of_rows ? std::lcm(how.height, how.lanes) : how.height;
   const int64_t floats = keep_bytes(*gemm.body.target) / byte_size(DType::Float32);
+  const auto time_of_row = [&](int64_t count, int64_t high, int64_t wide) {
+    // The first thread has whole blocks, while the others may have some that are cut short.
+    const int64_t in_turn = gemm.totalled ? divide_up(count, high) : 1;
+    const int64_t tasks = outer * divide_up(count, high) / in_turn * divide_up(columns, wide);
+    return static_cast<double>(divide_up(tasks, cpu.cores) * in_turn) *
+           cost(std::min(high, round_up(count, how.height)), std::min(wide, round_up(columns, how.lanes))) /
+           static_cast<double>(count);
+  };
+  // Another call may have just one block of rows, and its columns must then occupy the cores.
+  const int64_t few = gemm.count(gemm.own[1 - how.packed]).constant() ? rows : std::min(rows, kShared.rows);
   double best = std::numeric_limits<double>::infinity();
   for (int64_t wide = width; wide == width || (wide < columns + width && wide <= limits.columns); wide += width) {
     for (int64_t high = unit; high == unit || (high < rows + unit && high <= limits.rows &&
                                                wide * (high * std::ssize(gemm.products) + how.depth) <= floats);
          high += unit) {
-      // The first thread has whole blocks, while the others may have some that are cut short.
-      const int64_t in_turn = gemm.totalled ? divide_up(rows, high) : 1;
-      const int64_t tasks = outer * divide_up(rows, high) / in_turn * divide_up(columns, wide);
-      const double time =
-          static_cast<double>(divide_up(tasks, cpu.cores) * in_turn) *
-          cost(std::min(high, round_up(rows, how.height)), std::min(wide, round_up(columns, how.lanes)));
+      const double time = time_of_row(rows, high, wide) + time_of_row(few, high, wide);
       if (time < best) std::tie(best, how.rows, how.columns) = std::tuple(time, high, wide);
     }
   }
