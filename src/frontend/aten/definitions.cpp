@@ -21,7 +21,7 @@ std::optional<Definition> definition_of(Operator call) try {
   for (Argument& argument : call.arguments) {
     auto* tensor = std::get_if<Tensor>(&argument.value);
     if (tensor == nullptr) continue;
-    const auto& [dtype, device, sizes, layout] = tensor->meta;
+    const auto& [dtype, device, sizes, layout, is_complex] = tensor->meta;
     tensor->value = graph.input(inputs++, dtype, device, sizes, layout.strides);
   }
   auto [first, is_faster, attends, results] = kFormulas.at(call.name)(Call(graph, call));

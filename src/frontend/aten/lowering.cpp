@@ -36,7 +36,7 @@ const Table& rules() {
         {activation_rules, activation_backward_rules, arithmetic_rules, concat_rules, factory_rules, indexing_rules,
          logic_rules, math_rules, reduction_rules, softmax_rules, softmax_backward_rules, view_rules});
     add(Costly, {loss_rules, normalization_rules, normalization_backward_rules, pooling_rules, pooling_backward_rules,
-                 random_rules, scan_rules, scatter_rules, upsampling_rules});
+                 random_rules, scan_rules, scatter_rules, sorting_rules, upsampling_rules});
     add(Unfused, {matmul_rules});
     return all;
   }();

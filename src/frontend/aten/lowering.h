@@ -1,5 +1,6 @@
 #pragma once
 
+#include <complex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -17,6 +18,8 @@ struct TensorMeta {
   Device device;
   Shape sizes;
   Strided layout;  ///< the offset counts from the start of the storage
+  /// Then `dtype` is that of the real part, and the layout counts pairs.
+  bool is_complex = false;
 };
 
 struct Tensor {
@@ -32,11 +35,20 @@ struct Tensor {
   Expr magnitude_bits = 0;
 };
 
+/// The real part and the imaginary one.
+struct ComplexTensor {
+  std::array<ValueId, 2> parts;
+  TensorMeta meta;
+};
+
 /// An argument of an operator. An int or SymInt is an Expr. A dtype is a DType, a device a Device, and a layout or
-/// memory format its name as a string ("torch.strided", "torch.channels_last").
+/// memory format its name as a string ("torch.strided", "torch.channels_last"). Only `lower_complex` is given complex
+/// ones.
 struct Argument {
   using List = std::vector<Argument>;
-  std::variant<std::monostate, bool, Expr, double, std::string, DType, Device, Tensor, List> value;
+  std::variant<std::monostate, bool, Expr, double, std::string, DType, Device, Tensor, List, ComplexTensor,
+               std::complex<double>>
+      value;
 };
 
 /// What eager's behaviour depends on, besides an operator's arguments.

@@ -41,6 +41,7 @@ Rules scan_rules();
 Rules scatter_rules();
 Rules softmax_rules();           // in normalization.cpp
 Rules softmax_backward_rules();  // in normalization_backward.cpp
+Rules sorting_rules();
 Rules upsampling_rules();
 Rules view_rules();
 

@@ -60,7 +60,19 @@ Value as_bits(Value x) {
   return wide.bitcast(wide.dtype() == DType::Float64 ? DType::Int64 : DType::Int32);
 }
 
+int64_t largest_integer(DType dtype) { return std::get<int64_t>(identity_of(ScalarOp::Min, dtype)); }
+
+Value with_negatives_reversed(Value bits) { return where(bits < 0, bits ^ largest_integer(bits.dtype()), bits); }
+
 }  // namespace
+
+Value as_keys(Value x, bool nan_is_largest) {
+  const Value bits = as_bits(x);
+  const int64_t largest = largest_integer(bits.dtype());
+  return where(is_nan(x), nan_is_largest ? largest : ~largest, with_negatives_reversed(bits));
+}
+
+Value from_keys(Value keys, DType dtype) { return with_negatives_reversed(keys).bitcast(math_dtype(dtype)); }
 
 double largest_finite(DType dtype) {
   return std::get<double>(from_bits(to_bits(std::numeric_limits<double>::infinity(), dtype) - 1, dtype));

@@ -134,6 +134,9 @@ inline Value is_nan(Value x) { return x != x; }  // NOLINT(misc-redundant-expres
 Value is_infinite(Value x);
 Value sign_bit(Value x);
 Value copy_sign(Value magnitude, Value sign);
+/// Integers in the order of the floats, with -0.0 below 0.0 and NaN at one end. `from_keys` is the inverse.
+Value as_keys(Value x, bool nan_is_largest = true);
+Value from_keys(Value keys, DType dtype);
 
 inline Value sum(Value x, const Dims& dims) { return x.reduce(ScalarOp::Add, dims); }
 /// Of elements whose largest is zero. Those far below it, of which a rough exponential loses digits, add next to

@@ -11,6 +11,7 @@
 #include "compile.h"
 #include "frontend/aten/eager_strides.h"
 #include "frontend/torch/import/importer.h"
+#include "support/cache.h"
 #include "support/error.h"
 #include "support/floating_point.h"
 
@@ -66,9 +67,19 @@ std::optional<std::string> obstacle_on_gpu(int index) try {
   return error.what();
 }
 
+std::optional<nb::bytes> find_cached(const std::string& key) {
+  const std::optional<std::string> found = Cache::from_environment().find(key);
+  return found ? std::optional(nb::bytes(found->data(), found->size())) : std::nullopt;
+}
+
+void store_cached(const std::string& key, const nb::bytes& value) {
+  Cache::from_environment().store(key, {value.c_str(), value.size()});
+}
+
 void define(nb::module_& module) {
   // Compiled functions live in PyTorch's caches until the process ends.
   nb::set_leak_warnings(false);
+  module.attr("__version__") = FUSILE_VERSION;
   // Eager raises the one for some operators and the other for the rest, and a kernel may hold both kinds. Any other
   // Error becomes a RuntimeError.
   const nb::exception<IndexError> index_error(
@@ -110,6 +121,7 @@ void define(nb::module_& module) {
       .def("probe", &Importer::probe)
       .def("graph_text", &Importer::graph_text)
       .def("laid_out_as", &Importer::laid_out_as)
+      .def("donate", &Importer::donate)
       .def("freeze", &Importer::freeze)
       .def("compile", &Importer::compile, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
 
@@ -123,6 +135,10 @@ void define(nb::module_& module) {
       "empty_cache", release_unused_memory, nb::call_guard<nb::gil_scoped_release>(),
       "Frees the CPU memory that is kept for temporaries, and the GPU code of compiled functions that are gone.");
   module.def("lowered_operators", aten::lowered_operators);
+  module.def("is_worth_chunking", is_worth_chunking);
+  module.def("find_cached", find_cached);
+  module.def("store_cached", store_cached);
+  module.def("is_cache_on", [] { return Cache::from_environment().most_bytes() > 0; });
 
   nb::class_<Function>(module, "Function")
       .def("__call__", &Function::call)

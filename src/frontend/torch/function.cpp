@@ -32,6 +32,9 @@ Function::Function(Signature signature, std::unique_ptr<const CompiledProgram> p
     : signature_(std::move(signature)),
       argument_count_(signature_.inputs.size() - signature_.constants.size()),
       program_(std::move(program)) {
+  for (const ExecutionPlan::Memory& memory : program_->plan.storages) {
+    if (memory.donor >= 0) donors_.push_back(memory.donor);
+  }
   if (!program_->hoisted) return;
   const Graph& region = *program_->hoisted->region;
   for (const GraphSignature::Output& output : region.signature.outputs) {
@@ -117,6 +120,13 @@ std::vector<nb::object> Function::run_program(std::vector<nb::object> objects, s
   // Dropping a tensor that Python knows takes the GIL. One that the caller holds too would not be freed by that, so
   // it is only lent to the program, and dropped at the end.
   constexpr Py_ssize_t kOwnReferences = 2;  // those of `objects` and of `inputs`
+  // A recording must hold for all its replays, whoever owns the inputs then.
+  std::vector<int> given_up;
+  for (const int donor : replayer_ ? std::span<const int>() : donors_) {
+    if (Py_REFCNT(objects[donor].ptr()) <= kOwnReferences &&
+        nb::cast<bool>(pytorch_helper("tensors", "is_given_up")(objects[donor])))
+      given_up.push_back(donor);
+  }
   std::vector<Handle> lent;
   lent.reserve(objects.size());
   for (size_t i = 0; i < objects.size(); ++i) {
@@ -128,7 +138,7 @@ std::vector<nb::object> Function::run_program(std::vector<nb::object> objects, s
   try {
     const bool is_profiled = profiler_is_running();
     const nb::gil_scoped_release without_gil;
-    const auto run_on = [&](Host&& host) { return program_->run(host, std::move(inputs), sizes); };
+    const auto run_on = [&](Host&& host) { return program_->run(host, std::move(inputs), sizes, given_up); };
     outputs = observation != nullptr ? run_on(ObservingHost(*observation))
                                      : run_on(TorchHost(is_profiled, !signature_.guarded.empty()));
   } catch (const InternalError& error) {

@@ -88,6 +88,7 @@ class Function {
   Signature signature_;
   size_t argument_count_;  ///< without what is hoisted
   std::vector<Kind> hoisted_kinds_;
+  std::vector<int> donors_;
   std::unique_ptr<const CompiledProgram> program_;
   std::shared_ptr<Replayer> replayer_;
 };

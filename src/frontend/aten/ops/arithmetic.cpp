@@ -48,7 +48,9 @@ std::optional<Value> shifted_positions(const Call& call, Value left, Value right
   const std::optional<double> shift = right.literal();
   if (positions == nullptr || !shift || std::abs(*shift) > kMaxShift || left.sizes() != call.sizes()) return {};
   const Range range = positions->value.range();
-  if (range.min < -kMaxPosition || range.max > kMaxPosition) return {};
+  // A symbolic length has no bound, but eager could not hold a tensor that long.
+  const bool is_index = positions->value.kind() == Expr::Kind::Variable && positions->value.role() == Role::Dim;
+  if (!is_index && (range.min < -kMaxPosition || range.max > kMaxPosition)) return {};
   return call.iota(positions->value + static_cast<int64_t>(*shift), call.sizes());
 }
 

@@ -15,6 +15,24 @@ Value gather(Value source, const Selection& selection) {
 
 bool holds_indices(Value tensor) { return tensor.dtype() == DType::Int64 || tensor.dtype() == DType::Int32; }
 
+/// In `x[arange(n), labels]`, the first index only says that each row keeps its place.
+Selection without_positions(Value source, Selection selection) {
+  const GraphBuilder& graph = source.graph();
+  if (std::ranges::all_of(selection.indices, [&](Value index) { return is_factory(graph[index.id()]); }))
+    return selection;
+  auto& [map, dims, wraps] = selection.where;
+  for (int k = static_cast<int>(dims.size()) - 1; k >= 0; --k) {
+    const op::Iota* positions = graph[selection.indices[k].id()].as<op::Iota>();
+    if (positions == nullptr || positions->value.kind() != Expr::Kind::Variable) continue;
+    const Expr& position = positions->value;
+    if (position.role() != Role::Dim || position.extent() != source.size(dims[k]) || mentions(map, position)) continue;
+    map[dims[k]] = position;
+    dims.erase(dims.begin() + k);
+    selection.indices.erase(selection.indices.begin() + k);
+  }
+  return selection;
+}
+
 Value index(const Call& call) { return gather(call.tensor(0), select_by_indices(call.tensor(0), call.tensors(1))); }
 
 Value index_select(const Call& call) {
@@ -74,7 +92,7 @@ Selection select_by_indices(Value source, const std::vector<std::optional<Value>
   decline_unless(!dims.empty() && std::ssize(given) <= source.rank());
   // As in NumPy, the indexed dimensions move to the front if a slice lies between them.
   const bool adjacent = dims.back() - dims.front() + 1 == std::ssize(dims);
-  return select_slices(source, dims, indices, adjacent ? dims.front() : 0, /*wraps=*/true);
+  return without_positions(source, select_slices(source, dims, indices, adjacent ? dims.front() : 0, /*wraps=*/true));
 }
 
 Selection select_elements(Value source, int dim, Value indices) {
@@ -92,8 +110,8 @@ Value gather_along(Value source, int dim, Value indices) {
   return gather(source, select_elements(source, dim, indices));
 }
 
-Value look_up(Value source, int dim, Value indices) {
-  return gather(source, select_slices(source, {dim}, {indices}, dim, /*wraps=*/false));
+Value look_up(Value source, int dim, Value indices, bool wraps) {
+  return gather(source, select_slices(source, {dim}, {indices}, dim, wraps));
 }
 
 Rules indexing_rules() {

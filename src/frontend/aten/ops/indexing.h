@@ -31,7 +31,7 @@ inline Value at_least_1d(Value x) { return x.rank() == 0 ? x.unsqueeze(0) : x; }
 
 /// `result[i] = source[i with indices[i] along dim]`, for indices of the source's rank. None may be negative.
 Value gather_along(Value source, int dim, Value indices);
-/// `source` with dimension `dim` replaced by the dimensions of `indices`. None may be negative.
-Value look_up(Value source, int dim, Value indices);
+/// `source` with dimension `dim` replaced by the dimensions of `indices`. Only with `wraps` may one be negative.
+Value look_up(Value source, int dim, Value indices, bool wraps = false);
 
 }  // namespace fusile::aten

@@ -1,5 +1,7 @@
 // Matrix products and convolutions, each of which becomes a Dot. A later pass decides what computes it.
 
+#include <algorithm>
+
 #include "frontend/aten/rules.h"
 
 namespace fusile::aten {
@@ -108,7 +110,73 @@ Value depthwise_filter_gradient(const Call& call, Value gradient, const op::Dot:
   return cat(sums, 1).reshape(sizes);
 }
 
-/// On the CPU, of a depthwise convolution with few taps and no stride.
+/// As `aten.mm`, which is its fallback.
+Value matrix_product(const Call& call, Value left, Value right) {
+  const Shape sizes{left.size(0), right.size(1)};
+  op::Dot dot;
+  dot.fallback = {call.settings().library,
+                  {contiguous_strides(left.sizes()), contiguous_strides(right.sizes())},
+                  contiguous_strides(sizes)};
+  return left.with(left.graph().add({std::move(dot), left.dtype(), left.device(), sizes, {left.id(), right.id()}}));
+}
+
+/// Whether the windows are single pixels, or cut the image into patches as a vision transformer's first layer does.
+/// Narrow patches would be gathered, which takes three times as long as the library.
+bool reads_patches(const Call& call, const op::Dot::Window& window) {
+  constexpr int64_t kMinWidth = 8;
+  const Value image = call.tensor(1);
+  const Value filters = call.tensor(2);
+  const Value gradient = call.tensor(0);
+  bool fits = window.groups == 1 && image.size(1) == filters.size(1) && gradient.size(0) == image.size(0) &&
+              gradient.size(1) == filters.size(0) && !is_empty(image.sizes()) && !is_empty(filters.sizes());
+  for (int dim = 2; dim < image.rank(); ++dim) {
+    fits &= window.strides[dim - 2] == filters.size(dim) && window.padding[dim - 2] == 0 &&
+            window.dilation[dim - 2] == 1 && gradient.size(dim) * filters.size(dim) == image.size(dim);
+  }
+  const Shape taps = fits ? filters.squeeze({0, 1}).sizes() : Shape();
+  return fits && (element_count(taps) == 1 || taps.back().hint() >= kMinWidth);
+}
+
+/// No pixel is in two patches, so this is the backward of a linear layer with a row for each patch.
+Values patches_backward(const Call& call) {
+  const Value image = call.tensor(1);
+  const Value filters = call.tensor(2);
+  const int rank = image.rank();
+  // The image as [batch, channels, rows, taps, columns, taps], and from there as [batch, rows, columns, channels, ...].
+  Shape cut{image.size(0), image.size(1)};
+  Dims order{0};
+  Dims within{1};
+  for (int dim = 2; dim < rank; ++dim) {
+    order.push_back(static_cast<int>(cut.size()));
+    within.push_back(order.back() + 1);
+    cut.insert(cut.end(), {call.tensor(0).size(dim), filters.size(dim)});
+  }
+  order.insert(order.end(), within.begin(), within.end());
+  const Value patches = image.reshape(cut).permute(order);
+
+  Dims channels_last = dim_range(0, rank);
+  std::rotate(channels_last.begin() + 1, channels_last.begin() + 2, channels_last.end());
+  const Shape pixels = call.tensor(0).squeeze({1}).sizes();
+  const Shape filter = filters.squeeze({0}).sizes();
+  const Value rows = call.tensor(0).permute(channels_last).reshape({element_count(pixels), filters.size(0)});
+  const std::vector<bool> wanted = call.flags(10);
+  Values gradients;
+  if (wanted.at(0)) {
+    Dims back(order.size());
+    for (int dim = 0; dim < std::ssize(order); ++dim) back[order[dim]] = dim;
+    const Value flat = matrix_product(call, rows, filters.reshape({filters.size(0), element_count(filter)}));
+    gradients.push_back(flat.reshape(patches.sizes()).permute(back).reshape(image.sizes()));
+  }
+  if (wanted.at(1)) {
+    const Value flat = patches.reshape({element_count(pixels), element_count(filter)});
+    gradients.push_back(matrix_product(call, rows.permute({1, 0}), flat).reshape(filters.sizes()));
+  }
+  if (wanted.at(2)) gradients.push_back(sum(rows, {0}).squeeze({0}));
+  decline_unless(gradients.size() == call.results().size());
+  return gradients;
+}
+
+/// On the CPU, of a convolution of patches, and of a depthwise one with few taps and no stride.
 Values convolution_backward(const Call& call) {
   constexpr int64_t kMaxTaps = 9;
   const Value image = call.tensor(1);
@@ -116,12 +184,12 @@ Values convolution_backward(const Call& call) {
   decline_unless(call.on_cpu() && image.rank() > 2 && filters.rank() == image.rank() &&
                  call.tensor(0).rank() == image.rank());
   const op::Dot::Window window = window_of(call, 4, image.rank());
+  decline_unless(!window.output_padding && math_dtype(image.dtype()) == DType::Float32 &&
+                 filters.dtype() == image.dtype() && call.tensor(0).dtype() == image.dtype());
+  if (reads_patches(call, window)) return patches_backward(call);
   const Expr& channels = window.groups;
-  decline_unless(!window.output_padding && image.size(1) == channels && filters.size(0) == channels &&
-                 filters.size(1) == 1);
+  decline_unless(image.size(1) == channels && filters.size(0) == channels && filters.size(1) == 1);
   decline_unless(floor_div(element_count(filters.sizes()), channels).constant().value_or(kMaxTaps + 1) <= kMaxTaps);
-  decline_unless(math_dtype(image.dtype()) == DType::Float32 && filters.dtype() == image.dtype() &&
-                 call.tensor(0).dtype() == image.dtype());
   Shape sizes = image.sizes();
   Dims summed = dim_range(1, image.rank());
   summed[0] = 0;

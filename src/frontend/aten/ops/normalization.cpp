@@ -26,6 +26,13 @@ Value log_softmax(const Call& call) {
   return shifted - log_of_summed_exps(shifted, dims);
 }
 
+/// What the backward needs to compute `log_softmax` again. They are that operator's own nodes, and so cost nothing.
+Values log_softmax_statistics(const Call& call) {
+  const Dims dims = softmax_dims(call, 1);
+  const Value x = call.tensor(0);
+  return {x.reduce(ScalarOp::Max, dims), log_of_summed_exps(below_maximum(x, dims), dims)};
+}
+
 Value safe_softmax(const Call& call) { return softmax_or_zeros(call.operand(0), softmax_dims(call, 1)); }
 
 struct Moments {
@@ -49,6 +56,13 @@ Values layer_norm(const Call& call) {
   const Value normal = (x - centre) * scale;
   const Value weight = parameter(call, 2, 1);
   return {call.has(3) ? fma(normal, weight, parameter(call, 3, 0)) : normal * weight, centre, scale};
+}
+
+/// Gives the weight, and the norms of its direction.
+Values weight_norm(const Call& call) {
+  const Value direction = call.tensor(0);
+  const Value norms = sqrt(sum(square(direction), dims_of_weight_norm(call, 2, direction, call.tensor(1))));
+  return {direction * (call.tensor(1) / norms), norms};
 }
 
 Values rms_norm(const Call& call) {
@@ -190,6 +204,17 @@ Dims normalized_dims(const Call& call, Value x, int position) {
   return dim_range(x.rank() - static_cast<int>(call.integers(position).size()), x.rank());
 }
 
+Dims dims_of_weight_norm(const Call& call, int position, Value direction, Value length) {
+  const int rank = direction.rank();
+  const int64_t kept = call.constant(position);
+  decline_unless(rank > 1 && (kept == 0 || kept == rank - 1) && is_float(direction.dtype()) &&
+                 length.dtype() == direction.dtype());
+  Shape sizes(rank, 1);
+  sizes[kept] = direction.size(static_cast<int>(kept));
+  decline_unless(length.sizes() == sizes);
+  return kept == 0 ? dim_range(1, rank) : dim_range(0, rank - 1);
+}
+
 Dims batch_dims(Value x) {
   Dims dims = dim_range(0, x.rank());
   dims.erase(dims.begin() + 1);
@@ -220,6 +245,7 @@ Rules softmax_rules() {
   return {
       {"_softmax", softmax},
       {"_log_softmax", log_softmax},
+      {"fusile.log_softmax_statistics.default", log_softmax_statistics},
       {"_safe_softmax", safe_softmax},
   };
 }
@@ -227,6 +253,7 @@ Rules softmax_rules() {
 Rules normalization_rules() {
   return {
       {"native_layer_norm", layer_norm},
+      {"_weight_norm_interface", weight_norm},
       {"_fused_rms_norm", rms_norm},
       {"native_group_norm", group_norm},
       {"_native_batch_norm_legit_no_training _batch_norm_no_update", inference_batch_norm},

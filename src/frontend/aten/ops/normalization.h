@@ -8,6 +8,8 @@ namespace fusile::aten {
 Dims softmax_dims(const Call& call, int position);
 /// The trailing dimensions of `x` whose sizes argument `position` gives.
 Dims normalized_dims(const Call& call, Value x, int position);
+/// Every dimension of `direction` but the first or the last, which argument `position` names and `length` runs along.
+Dims dims_of_weight_norm(const Call& call, int position, Value direction, Value length);
 /// Every dimension of `x` but the channels.
 Dims batch_dims(Value x);
 /// A weight, bias or statistic, in the dtype of the arithmetic, or `absent` if it is None.

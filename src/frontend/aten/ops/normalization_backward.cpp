@@ -17,6 +17,14 @@ Value log_softmax(const Call& call) {
   return gradient - exp(call.tensor(1), allows_approximation(call.tensor(1))) * sum(gradient, softmax_dims(call, 2));
 }
 
+Values weight_norm(const Call& call) {
+  const Value gradient = call.tensor(0);
+  const Value direction = call.tensor(1);
+  const Value norms = call.tensor(3);
+  const Value of_length = sum(gradient * direction, dims_of_weight_norm(call, 4, direction, call.tensor(2))) / norms;
+  return {call.tensor(2) / norms * (gradient - direction * (of_length / norms)), of_length};
+}
+
 /// Those of the gradients for the input, weight and bias that argument `mask` asks for. The others are None.
 Values requested(const Call& call, int mask, const Values& gradients) {
   if (call.results().size() == gradients.size()) return gradients;
@@ -109,6 +117,7 @@ Rules softmax_backward_rules() {
 Rules normalization_backward_rules() {
   return {
       {"native_layer_norm_backward", layer_norm},
+      {"_weight_norm_interface_backward", weight_norm},
       {"_fused_rms_norm_backward", rms_norm},
       {"native_group_norm_backward", group_norm},
       {"native_batch_norm_backward batch_norm_backward", batch_norm},

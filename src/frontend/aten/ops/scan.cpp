@@ -42,11 +42,7 @@ auto running(ScalarOp combine) {
 /// A running maximum or minimum, as that of integers in the order of the floats. A CPU waits for each step of a scan,
 /// and a float's takes several instructions because of NaN.
 Value scan_of_keys(const Call& call, ScalarOp combine, Value x, int dim) {
-  const DType integer = integer_as_wide_as(x.dtype());
-  const int64_t largest = std::get<int64_t>(identity_of(ScalarOp::Min, integer));
-  const auto flipped = [&](Value bits) { return where(bits < 0, bits ^ largest, bits); };
-  const Value keys = where(is_nan(x), combine == ScalarOp::Max ? largest : ~largest, flipped(x.bitcast(integer)));
-  return flipped(scan(call, combine, keys, dim)).bitcast(x.dtype());
+  return from_keys(scan(call, combine, as_keys(x, combine == ScalarOp::Max), dim), x.dtype());
 }
 
 /// The position is the last one so far that holds the running extreme, or a NaN.

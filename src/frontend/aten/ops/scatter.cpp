@@ -1,6 +1,8 @@
 // Writes at positions that come from a tensor.
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 
 #include "frontend/aten/ops/indexing.h"
 #include "frontend/aten/rules.h"
@@ -26,6 +28,43 @@ Value put_reduced(const Call& call, Value base, const Selection& selection, Valu
   const Value counts =
       put(call, call.full(int64_t{include_self}, dtype, base.sizes()), selection, call.full(1.0, dtype), ScalarOp::Add);
   return combined / maximum(counts, 1);
+}
+
+/// A few writes to each row of a constant, as for one-hot labels or the gradient of `gather` or `topk`. Each element
+/// compares its position with the indices, which fuses where a scatter would need the whole tensor in memory.
+std::optional<Value> put_by_comparing(const Call& call, Value base, const Selection& selection, Value values,
+                                      Combine combine) {
+  constexpr int64_t kMaxWrites = 8;
+  constexpr int64_t kShortRow = 512;
+  if (!base.literal() || selection.where.dims.size() != 1) return {};
+  const int dim = selection.where.dims[0];
+  Shape rows = base.sizes();
+  const Expr length = std::exchange(rows[dim], 1);
+  Shape writes = selection.sizes();
+  Shape map(writes.size());
+  for (int other = 0; other < base.rank(); ++other) {
+    const Expr& position = selection.where.map[other];
+    if (rows[other] == 1) continue;
+    if (position.kind() != Expr::Kind::Variable || position.role() != Role::Dim || writes[position.id()] != rows[other])
+      return {};
+    map[position.id()] = index_of(rows)[other];
+    writes[position.id()] = 1;
+  }
+  const int64_t count = element_count(writes).constant().value_or(kMaxWrites + 1);
+  if (count > (known_at_most(length, kShortRow) ? kMaxWrites : 1)) return {};
+
+  const Value positions = call.narrow_iota(index_of(base.sizes())[dim], base.sizes());
+  // Looking the indices up checks them.
+  const Value all = call.iota(index_of({length})[0], {length});
+  for (int64_t write = 0; write < count; ++write) {
+    Shape index = unflatten_index(write, writes);
+    std::ranges::transform(index, map, index.begin(), std::plus());
+    const Value wanted = look_up(all, 0, selection.indices[0].view(rows, index), selection.where.wraps);
+    const Value value = values.broadcast(selection.sizes()).view(rows, index);
+    base = where(positions == wanted.to(positions.dtype()),
+                 combine ? apply(*combine, {base, value}).to(base.dtype()) : value, base);
+  }
+  return base;
 }
 
 Value index_put(const Call& call) {
@@ -142,12 +181,35 @@ Value reduce(const Call& call, const Target& target) {
                      call.word(4), !call.has(5) || call.flag(5));
 }
 
+/// Within given bounds. A GPU's atomics would contend for the few bins, so there each bin counts its own.
+Value histogram(const Call& call) {
+  constexpr int64_t kFewBins = 256;
+  const Value x = call.tensor(0).reshape({element_count(call.tensor(0).sizes())});
+  const int64_t count = call.constant(1);
+  decline_unless(!is_empty(x.sizes()) && !is_half(x.dtype()) && call.real(2) < call.real(3) &&
+                 std::isfinite(call.real(3) - call.real(2)));
+  decline_unless(call.on_cpu() ? is_float(x.dtype()) : count <= kFewBins && !call.settings().deterministic);
+  const Value wide = is_float(x.dtype()) ? x : x.to(DType::Int64);
+  const Value least = call.operand(2, wide.dtype());
+  const Value most = call.operand(3, wide.dtype());
+  decline_unless(least.literal() < most.literal() && x.dtype() != DType::Bool);
+  const Value is_inside = (wide >= least) & (wide <= most);
+  const Value bins = minimum(where(is_inside, (wide - least) * count / (most - least), 0).to(DType::Int32), count - 1);
+  if (call.on_cpu()) {
+    const Value zeros = call.full(int64_t{0}, DType::Int64, {count});
+    return put(call, zeros, select_slices(zeros, {0}, {bins}, 0, /*wraps=*/false), is_inside, ScalarOp::Add);
+  }
+  const Value own = call.narrow_iota(index_of({count})[0], {count}).unsqueeze(1);
+  return sum((is_inside & (bins == own)).to(DType::Int64), {1}).squeeze({1});
+}
+
 }  // namespace
 
 Value put(const Call& call, Value base, const Selection& selection, Value values, Combine combine) {
   const DType dtype = base.dtype();
   values = values.to(dtype);
   decline_unless(!combine || !is_float8(dtype));
+  if (const std::optional<Value> compared = put_by_comparing(call, base, selection, values, combine)) return *compared;
   if (!call.on_cpu()) {
     // Threads race where indices repeat. ATen sorts them when asked to be deterministic.
     decline_unless(!call.settings().deterministic || values.literal() || (combine && !is_float(dtype)));
@@ -166,6 +228,7 @@ Rules scatter_rules() {
   return {
       {"index_put _unsafe_index_put", index_put},
       {"embedding_dense_backward", embedding_backward},
+      {"histc", histogram},
       {"index_copy", writing(plain_slices, replace)},
       {"index_fill.int_Scalar index_fill.int_Tensor",
        writing([](const Call& call) { return slices(call, /*wraps=*/true); }, fill)},

@@ -80,7 +80,7 @@ nb::object Importer::add_input(nb::handle traced) {
   }
   const std::optional<aten::TensorMeta> meta = meta_of(traced);
   signature_.inputs.push_back(meta ? Kind::Tensor : Kind::Object);
-  if (!meta) return wrap({opaque_object(graph_.input(position, DType::Opaque, {}, {}, {}), traced), position});
+  if (!meta) return wrap({add_object(graph_.input(position, DType::Opaque, {}, {}, {}), traced), position});
   const ValueId value = graph_.input(position, meta->dtype, meta->device, meta->sizes, meta->layout.strides);
   Value::Tensor tensor = make_tensor(value, *meta, traced, {});
   tensor.views_input = true;
@@ -129,9 +129,12 @@ Expr Importer::integer(nb::handle traced) {
 
 std::optional<aten::TensorMeta> Importer::meta_of(nb::handle traced) {
   const TracedTensor* tensor = as_plain_tensor(traced);
-  if (tensor == nullptr) return std::nullopt;
+  return tensor == nullptr ? std::nullopt : meta_of(*tensor, dtype_from_python(tensor->dtype).value());
+}
+
+std::optional<aten::TensorMeta> Importer::meta_of(const TracedTensor& tensor, DType dtype) {
   // The state of a random generator has a size that nothing defines. It is passed along as an object.
-  for (const nb::handle size : tensor->sizes) {
+  for (const nb::handle size : tensor.sizes) {
     if (!symbols_.translate(size) && Symbols::is_symbol(size)) return std::nullopt;
   }
   const auto shape = [&](const nb::tuple& integers) {
@@ -139,10 +142,10 @@ std::optional<aten::TensorMeta> Importer::meta_of(nb::handle traced) {
     for (const nb::handle item : integers) result.push_back(integer(item));
     return result;
   };
-  return aten::TensorMeta{*dtype_from_python(tensor->dtype),
-                          *device_from_python(tensor->device),
-                          shape(tensor->sizes),
-                          {shape(tensor->strides), integer(tensor->offset)}};
+  return aten::TensorMeta{dtype,
+                          device_from_python(tensor.device).value(),
+                          shape(tensor.sizes),
+                          {shape(tensor.strides), integer(tensor.offset)}};
 }
 
 Value::Tensor Importer::make_tensor(ValueId value, aten::TensorMeta meta, nb::handle traced,
@@ -205,8 +208,8 @@ Function Importer::compile(const nb::list& outputs, Matmul matmul, nb::handle tu
   }
   {
     const nb::gil_scoped_release without_gil;
-    program =
-        std::make_unique<const CompiledProgram>(fusile::compile(graph, {targets, python_signals(), matmul}, planner));
+    const CompileOptions options{targets, python_signals(), matmul, true, donated_inputs_};
+    program = std::make_unique<const CompiledProgram>(fusile::compile(graph, options, planner));
   }
   return {std::move(signature_), std::move(program)};
 }

@@ -46,6 +46,8 @@ class Importer {
     signature_.aliases.push_back({result, source, is_same});
   }
   void guard_against_overlap(size_t input, bool is_written) { signature_.guarded.push_back({input, is_written}); }
+  /// Kernels may store over these arguments, in a call that is their only owner.
+  void donate(std::set<int> inputs) { donated_inputs_ = std::move(inputs); }
   /// Makes these arguments invariant, none of which may be written, and the constants so far.
   void freeze(const std::set<size_t>& weights);
 
@@ -68,6 +70,7 @@ class Importer {
   Expr integer(nb::handle traced);
   /// Nothing unless kernels can hold the tensor.
   std::optional<aten::TensorMeta> meta_of(nb::handle traced);
+  std::optional<aten::TensorMeta> meta_of(const TracedTensor& tensor, DType dtype);
   Value::Tensor make_tensor(ValueId value, aten::TensorMeta meta, nb::handle traced, const Placeholders& arguments);
 
   std::shared_ptr<PythonCall> python_call(const Callee& callee, const nb::tuple& arguments, const nb::dict& keywords,
@@ -78,6 +81,13 @@ class Importer {
   bool bring_numbers(aten::Argument::List& arguments, const aten::TensorMeta& result);
   bool mutate_input(const nb::tuple& arguments);
   void bind_size(PythonCall& call, nb::handle expression, nb::object read);
+  /// In importer_complex.cpp. The first gives nothing unless kernels can hold the parts of the tensor.
+  std::optional<aten::TensorMeta> complex_meta_of(nb::handle traced);
+  Value::Object add_object(ValueId node, nb::handle traced);
+  std::optional<aten::Argument> complex_argument(nb::handle object);
+  std::optional<nb::list> lower_complex(const Callee& callee, const nb::tuple& arguments, const nb::dict& keywords,
+                                        const nb::list& results, const std::function<nb::list()>& call_library);
+  ValueId convert_view(const char* function, ValueId operand, Shape strides, Kind operand_kind);
   ValueId add_call(const Callee& callee, const PythonCall& python, std::shared_ptr<const LibraryCall> runner,
                    const Placeholders& arguments, bool has_effects);
   nb::list add_results(ValueId call, const Callee& callee, PythonCall& python, const nb::list& results,
@@ -97,6 +107,14 @@ class Importer {
   std::unordered_map<int64_t, Value::Tensor> storage_owners_;
   /// By host number and GPU, or -1 for the CPU: what `pass_as_parameters` gave.
   std::map<std::pair<ValueId, int>, PassedNumber> passed_numbers_;
+  /// A complex tensor is an opaque node for libraries and for the caller, and two parts for kernels. Either is made
+  /// from the other, and runs only if it is needed.
+  struct Complex {
+    aten::TensorMeta meta;
+    std::optional<std::array<ValueId, 2>> parts = {};
+  };
+  std::unordered_map<ValueId, Complex> complex_;
+  std::set<int> donated_inputs_;
   std::vector<std::pair<size_t, Value>> late_copies_;
   /// They hold Python objects, so the compiler, which runs without the GIL, must not drop the last reference.
   std::vector<std::shared_ptr<const LibraryCall>> callees_;

@@ -119,9 +119,13 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
   }
   // What has a definition is pure, although attention counts as random even without dropout.
   const bool has_effects = (callee.has_effects && !definition) || !python->bindings.empty();
-  const ValueId call = add_call(callee, *python, std::move(runner), placeholders, has_effects);
-  if (definition) graph_.define_as(call, definition->graph, definition->is_faster, definition->attends);
-  return add_results(call, callee, *python, results, placeholders);
+  const auto call_library = [&] {
+    const ValueId call = add_call(callee, *python, runner, placeholders, has_effects);
+    if (definition) graph_.define_as(call, definition->graph, definition->is_faster, definition->attends);
+    return add_results(call, callee, *python, results, placeholders);
+  };
+  const auto in_parts = has_effects ? std::nullopt : lower_complex(callee, arguments, keywords, results, call_library);
+  return in_parts ? *in_parts : call_library();
 }
 
 std::shared_ptr<PythonCall> Importer::python_call(const Callee& callee, const nb::tuple& arguments,
@@ -281,7 +285,7 @@ nb::list Importer::add_results(ValueId call, const Callee& callee, PythonCall& p
       values.append(wrap({std::move(tensor)}));
     } else {
       python.result_kinds.push_back(Kind::Object);
-      values.append(wrap({opaque_object(graph_.result(call, DType::Opaque, {}, {}, {position, {}, true}), traced)}));
+      values.append(wrap({add_object(graph_.result(call, DType::Opaque, {}, {}, {position, {}, true}), traced)}));
     }
   }
   for (int k = 0; k < callee.overwritten_count; ++k) {

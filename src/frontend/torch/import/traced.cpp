@@ -7,7 +7,7 @@ namespace {
 
 using aten::Argument;
 
-std::optional<Argument> to_argument(nb::handle object);
+std::optional<Argument> to_argument(nb::handle object, const Converter& convert);
 
 std::optional<Argument> to_argument(const Value& value) {
   if (const auto* tensor = std::get_if<Value::Tensor>(&value.value)) return Argument{aten::Tensor(*tensor)};
@@ -17,17 +17,18 @@ std::optional<Argument> to_argument(const Value& value) {
   return Argument{aten::Tensor{.value = node, .meta = {DType::Float64, {}, {}, {}}, .base = node, .is_number = true}};
 }
 
-std::optional<Argument> to_list(nb::handle items) {
+std::optional<Argument> to_list(nb::handle items, const Converter& convert) {
   Argument::List list;
   for (const nb::handle item : items) {
-    std::optional<Argument> argument = to_argument(item);
+    std::optional<Argument> argument = to_argument(item, convert);
     if (!argument) return std::nullopt;
     list.push_back(std::move(*argument));
   }
   return Argument{std::move(list)};
 }
 
-std::optional<Argument> to_argument(nb::handle object) {
+std::optional<Argument> to_argument(nb::handle object, const Converter& convert) {
+  if (std::optional<Argument> converted = convert ? convert(object) : std::nullopt) return converted;
   if (const Value* value = as_value(object)) return to_argument(*value);
   if (object.is_none()) return Argument{};
   if (nb::isinstance<nb::bool_>(object)) return Argument{nb::cast<bool>(object)};
@@ -35,7 +36,7 @@ std::optional<Argument> to_argument(nb::handle object) {
     return Argument{Expr(integer)};
   }
   if (nb::isinstance<nb::float_>(object)) return Argument{nb::cast<double>(object)};
-  if (nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object)) return to_list(object);
+  if (nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object)) return to_list(object, convert);
   if (nb::isinstance<nb::str>(object)) return Argument{nb::cast<std::string>(object)};
   if (const auto dtype = dtype_from_python(object); dtype && dtype != DType::Opaque) return Argument{*dtype};
   if (const auto device = device_from_python(object)) return Argument{*device};
@@ -68,12 +69,13 @@ bool can_store(const Value::Tensor* to, const Value::Tensor* from) {
 }
 
 std::optional<std::vector<Argument>> bind_arguments(const Callee& callee, const nb::tuple& arguments,
-                                                    const nb::dict& keywords) {
+                                                    const nb::dict& keywords, const Converter& convert) {
   std::vector<Argument> bound;
   for (const auto& [name, default_value] : callee.parameters) {
     const size_t position = bound.size();
     std::optional<Argument> argument = to_argument(
-        position < arguments.size() ? nb::object(arguments[position]) : keywords.get(name.c_str(), default_value));
+        position < arguments.size() ? nb::object(arguments[position]) : keywords.get(name.c_str(), default_value),
+        convert);
     if (!argument) return std::nullopt;
     bound.push_back(std::move(*argument));
   }

@@ -89,7 +89,9 @@ bool can_store(const Value::Tensor* to, const Value::Tensor* from);
 
 /// The arguments of an ATen operator in its schema's order, or nothing if one of them is opaque. A Python
 /// float becomes a 0-d float64 CPU tensor, whose value is still the opaque node.
+/// `convert` is asked first about each item.
+using Converter = std::function<std::optional<aten::Argument>(nb::handle object)>;
 std::optional<std::vector<aten::Argument>> bind_arguments(const Callee& callee, const nb::tuple& arguments,
-                                                          const nb::dict& keywords);
+                                                          const nb::dict& keywords, const Converter& convert = {});
 
 }  // namespace fusile::torch
