@@ -19,12 +19,13 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "distilbert/distilgpt2"
-BATCH, LENGTH = 2, 32
+BATCH = 2
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--length", type=int, default=32, help="the tokens of each sequence")
     parser.add_argument("--layers", type=int, default=6, help="keep only so many of the model's layers")
     parser.add_argument("--backend", choices=["fusile", "eager"], default="fusile")
     parser.add_argument("--eager-random", action="store_true", help="draw exactly the numbers that eager does")
@@ -40,7 +41,8 @@ def main() -> None:
 
     text = (Path(sysconfig.get_path("stdlib")) / "LICENSE.txt").read_text()
     tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(" ".join(text.split()), verbose=False).input_ids)
-    batches = tokens[: 4 * ranks * BATCH * LENGTH].view(4, ranks, BATCH, LENGTH)[:, rank].to(arguments.device)
+    places = torch.arange(4 * ranks * BATCH * arguments.length) % len(tokens)
+    batches = tokens[places].view(4, ranks, BATCH, -1)[:, rank].to(arguments.device)
 
     model: Any = AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False)
     del model.transformer.h[arguments.layers :]
@@ -50,15 +52,19 @@ def main() -> None:
         dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
         model = DistributedDataParallel(model)
 
-    update = optimiser.step
+    def loss_of(batch: torch.Tensor) -> Any:
+        """Since it does not return the logits, large ones are never held whole."""
+        return model(batch, labels=batch).loss
+
+    forward, update = loss_of, optimiser.step
     if arguments.backend == "fusile":
-        model = torch.compile(model, backend="fusile", options={"eager_random": arguments.eager_random})
+        forward = torch.compile(loss_of, backend="fusile", options={"eager_random": arguments.eager_random})
         update = torch.compile(update, backend="fusile")
 
     torch.manual_seed(rank)
     for step in range(arguments.steps):
         batch = batches[step % len(batches)].clone()
-        loss = model(batch, labels=batch).loss
+        loss = forward(batch)
         loss.backward()
         update()
         optimiser.zero_grad()

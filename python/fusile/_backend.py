@@ -4,6 +4,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from fusile._frontend.few_rows import compile_by_rows
 from fusile._frontend.frozen_weights import Frozen
 from fusile._frontend.graph_pass import run_graph_pass
 from fusile._frontend.import_fx import compile_graph
+from fusile._frontend.recompute_logits import recompute_logits
 from fusile._frontend.recompute_scores import recompute_scores
+from fusile._frontend.regions import splice_regions
 from fusile._frontend.streams import compile_by_stream, uses_streams
 from fusile._fusile import Function, with_default_floating_point
 from fusile._options import Debug, Options, parse_options
@@ -28,7 +31,10 @@ from fusile._pytorch import Run, is_saving
 from fusile._pytorch.cudnn import lay_queries_out_as_tangents
 from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.patches import settings_for_tracing, tracing_exactly
-from fusile._pytorch.tracing import Role, Rules, compile_through_aten
+from fusile._pytorch.saved_graph import SavedGraph, pickled
+from fusile._pytorch.trace_cache import Key, keeps_traces
+from fusile._pytorch.trace_key import UncacheableError, graph_key, installation_key
+from fusile._pytorch.tracing import Role, Rules, compile_through_aten, weights_of
 from fusile._pytorch.unused_outputs import leaving_unused_gradients_out
 
 log = logging.getLogger("fusile")
@@ -37,12 +43,19 @@ log = logging.getLogger("fusile")
 def _prepare_joint(options: Options, joint: fx.Graph) -> None:
     lay_queries_out_as_tangents(joint)
     recompute_scores(joint, options.matmul)
+    recompute_logits(joint)
+
+
+def _installation_key(options: Options) -> str:
+    return installation_key((options.eager_random, options.matmul))
 
 
 class Backend:
     """A backend for Dynamo."""
 
     __name__ = "fusile"
+    # Whether it reports the user's lines, which a cached trace has as they once were.
+    _shows_lines = False
 
     def __init__(self, debug: Debug | None = None) -> None:
         self._debug = debug or Debug()
@@ -66,29 +79,59 @@ class Backend:
         compile_aten = functools.partial(self._compile, options=parsed)
         rules = Rules(decompositions_for(module, parsed), functools.partial(_prepare_joint, parsed))
         prefer_fused_attention(module, parsed.eager_random)
+        key = self._key_of(module, example_inputs, rules, parsed)
         try:
             with settings_for_tracing(parsed.eager_random):
                 # Tracing converts literals, which must not be flushed to zero for calls that come later.
                 traced = with_default_floating_point(
-                    lambda: compile_through_aten(module, example_inputs, compile_aten, rules)
+                    lambda: compile_through_aten(module, example_inputs, compile_aten, rules, key)
                 )
         except UntraceableWriteError as error:
             return eager_fallback.uncompiled(module, str(error).splitlines()[0])
         return eager_fallback.unless_inputs_overlap(traced, module)
 
+    def _key_of(self, module: fx.GraphModule, examples: Sequence[object], rules: Rules, options: Options) -> Key | None:
+        if self._shows_lines or options.verify or options.graph_pass or is_saving() or not keeps_traces():
+            return None
+        try:
+            graph = graph_key(module, examples, rules.decompositions, weights_of(module, examples))
+            return Key(_installation_key(options), graph)
+        except UncacheableError as error:
+            log.info("a trace is not cached, since %s", error)
+            return None
+
+    def compiler_for_precompiled(
+        self, installation: str, mode: Any = None, options: Any = None, name: object = None
+    ) -> Callable[[fx.GraphModule, Role], Run] | None:
+        """Nothing if the graphs would be traced otherwise now."""
+        parsed = parse_options(mode, options)
+        is_alike = parsed.graph_pass is None and installation == _installation_key(parsed)
+        return functools.partial(self._compile, options=parsed) if is_alike else None
+
     def _compile(self, module: fx.GraphModule, role: Role, options: Options) -> Run:
-        tuner = Tuner(options, self._debug.always_fuse) if options.tunes else None
+        tuner = self._tuner_for(options)
         with tracing_exactly(False):
+            splice_regions(module)
             if options.graph_pass is not None:
                 module = run_graph_pass(module, options.graph_pass)
             run = self.build(module, role, options, tuner)
         if not is_saving():
             return run
-        from fusile._pytorch.saved_graph import SavedGraph
-
         kept = {name: getattr(options, name) for name in ("matmul", "freeze", "cuda_graphs")}
         recompile = functools.partial(recompile_saved, role=role, options=kept, decided=tuner.decided if tuner else {})
-        return SavedGraph(module, run, recompile)
+        return SavedGraph(pickled(module), run, recompile)
+
+    def _tuner_for(self, options: Options) -> Tuner | None:
+        return Tuner(options, self._debug.always_fuse) if options.tunes else None
+
+    def _compile_body(self, options: Options, call: fx.Node, body: fx.GraphModule) -> Run:
+        """Of a branch or a loop. Its operands are not known to be weights, and change their addresses."""
+        options = replace(options, freeze=False, cuda_graphs=False)
+        splice_regions(body)
+        if options.graph_pass is not None:
+            body = run_graph_pass(body, options.graph_pass)
+        body.meta["caller"] = call
+        return self._compile_within(body, Role(weights=()), options, self._tuner_for(options), {})
 
     def build(self, module: fx.GraphModule, role: Role, options: Options, tuner: Tuner | None) -> Run:
         """What runs an ATen graph that no pass will change any more."""
@@ -100,8 +143,8 @@ class Backend:
 
         if role.gradients:
             backward = Backward(module, role.gradients, compile_whole)
-            # Otherwise only the first call shows which of the gradients are needed.
-            if len(role.gradients) == 1 or is_saving():
+            # Otherwise the first call shows which of the gradients are needed, if any are.
+            if is_saving():
                 backward.version(missing=())
             return backward
         if role.weights is None:
@@ -116,10 +159,9 @@ class Backend:
         log.debug("compiling %s", module.graph)
         start = time.perf_counter()
         verifier = Verifier(module) if options.verify else None
+        watch, compile_body = verifier.watch if verifier else None, functools.partial(self._compile_body, options)
         try:
-            function = compile_graph(
-                module, role, options, self._debug, tuner, verifier.watch if verifier else None, bounds
-            )
+            function = compile_graph(module, role, options, self._debug, tuner, watch, bounds, compile_body)
         except RuntimeError:
             log.error("failed to compile this graph:\n%s", module.print_readable(False, include_stride=True))
             raise

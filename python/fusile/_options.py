@@ -1,23 +1,36 @@
 """The `mode` and `options` arguments of `torch.compile`."""
 
+import logging
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from fusile._frontend.graph_pass import GraphPass
+from fusile._pytorch import inductor_options
 
 DEFAULT_TUNING_SECONDS = 20.0
 MATMULS = ("auto", "generated", "aten")
 
-# `torch.compile` takes a mode or options, never both, so a mode is only a name for some options.
+# A mode is only a name for some options.
 MODES: dict[str, dict[str, Any]] = {
     "default": {},
     "reduce-overhead": {"cuda_graphs": True},
-    "max-autotune": {"tuning_seconds": DEFAULT_TUNING_SECONDS},
+    "max-autotune": {"tuning_seconds": DEFAULT_TUNING_SECONDS, "cuda_graphs": True},
     "max-autotune-no-cudagraphs": {"tuning_seconds": DEFAULT_TUNING_SECONDS},
+    "lite": {"matmul": "aten", "eager_random": True},
 }
+# The flags of Inductor's that have a meaning here: the option, and its values for False and for True.
+_INDUCTOR_FLAGS: dict[str, tuple[str, object, object]] = {
+    "triton.cudagraphs": ("cuda_graphs", False, True),
+    "freezing": ("freeze", False, True),
+    "fallback_random": ("eager_random", False, True),
+    "max_autotune": ("tuning_seconds", None, DEFAULT_TUNING_SECONDS),
+}
+
+log = logging.getLogger("fusile")
+_noticed: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -66,13 +79,36 @@ class Debug(NamedTuple):
 
 
 def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
-    if mode is not None and mode not in MODES:
+    """Fusile's own options overrule Inductor's, and those the mode."""
+    given = dict(options or {})
+    mode = given.pop("mode", mode)
+    if mode is not None and mode not in tuple(MODES):
         raise ValueError(f"Fusile has no mode {mode!r}. Valid modes: {_listed(tuple(MODES))}.")
     names = tuple(field.name for field in fields(Options))
-    for name in options or {}:
-        if name not in names:
-            raise ValueError(f"Fusile has no option {name!r}. Valid options: {_listed(names)}.")
-    return Options(**{**MODES[mode or "default"], **(options or {})})
+    own = {name: given.pop(name) for name in names if name in given}
+    others = {str(name).replace("-", "_"): value for name, value in given.items()}
+
+    def take_flag(name: str) -> bool:
+        if not isinstance(value := others.pop(name, False), bool):
+            raise TypeError(f"The option {name!r} must be True or False, not {type(value).__name__}.")
+        return value
+
+    flags = {option: values[take_flag(name)] for name, (option, *values) in _INDUCTOR_FLAGS.items() if name in others}
+    parsed = Options(**{**MODES[mode or "default"], **flags, **own})
+    # Timings vary from run to run, and so would the kernels and their rounding.
+    if take_flag("deterministic") and parsed.tunes:
+        parsed = replace(parsed, tuning_seconds=0)
+    _ignore(set(others), ("mode", *names))
+    return parsed
+
+
+def _ignore(names: set[str], valid: tuple[str, ...]) -> None:
+    if not (new := tuple(sorted(names - _noticed))):
+        return
+    if unknown := set(new) - inductor_options():
+        raise ValueError(f"Fusile has no option {min(unknown)!r}, nor has Inductor. Valid options: {_listed(valid)}.")
+    _noticed.update(new)
+    log.warning("ignoring options of Inductor's that have no meaning here: %s", _listed(new))
 
 
 def _listed(names: tuple[str, ...]) -> str:

@@ -33,6 +33,13 @@ class Decision(TypedDict):
     choice: str
 
 
+class Dynamic(TypedDict):
+    """A graph with symbolic sizes: a fingerprint that does not depend on them, and those that it was tuned for."""
+
+    graph: str
+    sizes: dict[str, int]
+
+
 def decisions_on(hardware: str, by_hardware: dict[str, list[Decision]]) -> list[Decision] | None:
     """In today's names."""
     cpu, space, rest = hardware.partition(" ")
@@ -57,10 +64,15 @@ class TuningFile:
         found = (decisions_on(hardware, {entry["hardware"]: entry["decisions"]}) for entry in older)
         return sorted(filter(None, found), key=len, reverse=True)
 
-    def add(self, graph: str, hardware: str, decisions: list[Decision]) -> None:
+    def dynamic_graph(self, name: str) -> Dynamic | None:
+        known = (entry["dynamic"] for entry in self._read()["graphs"] if "dynamic" in entry)
+        return next((dynamic for dynamic in known if dynamic["graph"] == name), None)
+
+    def add(self, graph: str, hardware: str, decisions: list[Decision], dynamic: Dynamic | None) -> None:
         """Keeps all that the file holds. The caller has the lock."""
         document = self._read()
-        document["graphs"].append({"graph": graph, "hardware": hardware, "revision": REVISION, "decisions": decisions})
+        entry = {"graph": graph, "hardware": hardware, "revision": REVISION, "decisions": decisions}
+        document["graphs"].append(entry | {"dynamic": dynamic} if dynamic else entry)
         document["graphs"].sort(key=lambda each: (each["graph"], each["hardware"]))
         try:
             write_whole(self.path, json.dumps(document, indent=2) + "\n")
@@ -98,13 +110,17 @@ def _validated(document: Any) -> dict[str, Any]:
     _require(document, "the file", graphs=list)
     for number, entry in enumerate(document["graphs"]):
         _require(entry, f"graphs[{number}]", graph=str, hardware=str, decisions=list)
+        if "dynamic" in entry:
+            _require(entry["dynamic"], where := f"graphs[{number}].dynamic", graph=str, sizes=dict)
+            if not all(type(size) is int and 0 <= size < 2**62 for size in entry["dynamic"]["sizes"].values()):
+                raise ValueError(f'each of the "sizes" of {where} must be a whole number from 0 to 2^62')
         for position, decision in enumerate(entry["decisions"]):
             _require(decision, f"graphs[{number}].decisions[{position}]", id=str, subject=str, choice=str)
     return document
 
 
 def _require(value: object, where: str, **fields: type) -> None:
-    names = {int: "a whole number", str: "a string", list: "a list"}
+    names = {int: "a whole number", str: "a string", list: "a list", dict: "an object"}
     for name, kind in fields.items():
         if not isinstance(value, dict) or type(value.get(name)) is not kind:
             raise ValueError(f'{where} must have "{name}", {names[kind]}')

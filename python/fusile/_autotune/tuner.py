@@ -1,15 +1,21 @@
 """Where a graph's decisions come from: the tuning file, or a search."""
 
 import contextlib
+import hashlib
 import json
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fusile._autotune.file import Decision, TuningFile, decisions_on
+import torch
+from torch import fx
+
+from fusile._autotune.file import Decision, Dynamic, TuningFile, decisions_on
 from fusile._options import Options
+from fusile._pytorch.sizes import example_sizes
 from fusile._pytorch.tensors import with_real_tensors
 
 log = logging.getLogger("fusile")
@@ -27,6 +33,19 @@ class Tuner:
         self.decided, self.always_fuse = dict(decided or {}), always_fuse
         self._seconds, self._log_path = options.search_seconds, options.tuning_log
         self._file = None if options.tuning_file is None else TuningFile(options.tuning_file)
+        self._dynamic: Dynamic | None = None
+
+    def sizes_for(self, graph: fx.Graph) -> dict[str, int]:
+        """What a dynamic graph is to be planned and timed for: the sizes in its entry, whichever come first now."""
+        if self._file is None or not (sizes := example_sizes(graph)):
+            return {}
+        inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+        layouts = [(x.dtype, x.device.type, x.shape, x.stride()) for x in inputs if isinstance(x, torch.Tensor)]
+        calls = [(str(node.target), node.args, node.kwargs) for node in graph.nodes if node.op == "call_function"]
+        text = re.sub(r" at 0x\w+|, index=\d+", "", repr((layouts, calls)))
+        name = hashlib.sha256(text.encode()).hexdigest()[:16]
+        self._dynamic = self._file.dynamic_graph(name) or {"graph": name, "sizes": sizes}
+        return self._dynamic["sizes"]
 
     def decide(self, graph: str, hardware: str, search: Search, mostly_apply: Callable[..., bool]) -> list[Decision]:
         decisions = decisions_on(hardware, self.decided)
@@ -50,7 +69,7 @@ class Tuner:
                 log.warning("%s has no entry for graph %s, which is left untuned", self._file.path, graph)
             decisions = self._search(graph, hardware, search)
             if self._seconds > 0:
-                self._file.add(graph, hardware, decisions)
+                self._file.add(graph, hardware, decisions, self._dynamic)
             return decisions
 
     def notice_unapplied(self, decisions: list[Decision]) -> None:

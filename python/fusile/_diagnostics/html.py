@@ -26,13 +26,22 @@ pre { font-size: 12px; margin: .3rem 0; padding: .5rem; background: #8881; max-h
 """
 
 
-def render_page(steps: Sequence[Step], refusals: Sequence[str], totals: str, copy_rates: Mapping[str, float]) -> str:
+def render_page(
+    coverage: str,
+    breaks: Sequence[str],
+    steps: Sequence[Step],
+    refusals: Sequence[str],
+    totals: str,
+    copy_rates: Mapping[str, float],
+) -> str:
     gathered = gather_alike(steps)
     refused = "".join(f"<li>{escape(refusal)}</li>" for refusal in refusals)
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>Fusile report</title><style>{_STYLE}</style>
 <h1>Fusile report</h1>
+<p>{escape(coverage)}.</p>
+{"".join(f"<pre>{escape(each)}</pre>" for each in breaks)}
 <p>{escape(totals)}. <span class="kernel">● generated</span> <span class="aten">● left to PyTorch</span></p>
 <div class="pair">{_charts(gathered, copy_rates)}</div>
 <h2>The graph, by kernel</h2>
@@ -104,15 +113,21 @@ def _graph(gathered: Sequence[Alike]) -> str:
 
 def _details(number: int, alike: Alike) -> str:
     step = alike.step
-    source = "\n".join(f"# {line.file}:{line.number}\n{line.text}" for line in step.lines) or "No line is known."
+    source = "\n".join(f"# {line.short_path}:{line.number}\n{line.text}" for line in step.lines) or "No line is known."
     if isinstance(step, Kernel):
         knobs = " ".join(f"{name}={value}" for name, value in step.knobs.items())
         note, code = f"{step.schedule} {knobs}. {step.remark}", f"<pre>{escape(step.source)}</pre>"
     else:
         note, code = f"Left to PyTorch: {step.reason}.", ""
+    figures = [
+        step.shapes,
+        f"{step.bytes:,} bytes",
+        alike.rate and f"{alike.rate} GFLOP/s",
+        step.within and f"in {step.within}",
+    ]
     # A link opens the details that its target lies in.
     return (
         f'<details><summary><span class="{_colour(alike)}">●</span> {_label(alike)}</summary>'
-        f'<p id="step{number}" class="note">{step.bytes:,} bytes. {escape(note)}</p>'
+        f'<p id="step{number}" class="note">{escape(", ".join(filter(None, figures)))}. {escape(note)}</p>'
         f'<div class="pair"><pre>{escape(source)}</pre>{code}</div></details>\n'
     )

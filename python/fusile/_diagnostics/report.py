@@ -5,10 +5,25 @@ import os
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from fusile._diagnostics.html import render_page
+from fusile._diagnostics.source_lines import Line
 from fusile._diagnostics.steps import Call, Kernel, Step, counted, gather_alike
 from fusile._files import write_whole
+
+
+class GraphBreak(NamedTuple):
+    """A place where Dynamo gave up, so that Python runs in eager."""
+
+    reason: str
+    line: Line | None
+    skips_function: bool
+    """Whether a whole function runs in eager because of it, as when the break is inside a loop."""
+
+    def __str__(self) -> str:
+        skipped = ". The function around it runs in eager" * self.skips_function
+        return f"{self.line or 'At an unknown line'}\n    {self.reason}{skipped}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +40,11 @@ class Report:
     """If it was measured, the bytes a second that a copy moves, by device."""
     uncaptured: list[str] = field(default_factory=list)
     """Where CUDA graphs were asked for, why each graph that runs without them does."""
+    graphs: int = 0
+    """How many graphs Dynamo made."""
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
+    outside_seconds: float = 0
+    """What the call spent neither in a graph nor in compiling."""
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -49,10 +69,19 @@ class Report:
         return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:40rem;border:0"></iframe>'
 
     def __repr__(self) -> str:
-        return "\n".join([*self._details(), self._totals()] if self.copy_rates else [*self._summary(), self._totals()])
+        breaks = [f"  {each}" for each in self.graph_breaks]
+        table = self._details() if self.copy_rates else self._summary()
+        return "\n".join([self._coverage(), *breaks, *table, self._totals()])
+
+    def _coverage(self) -> str:
+        breaks = f"{counted(len(self.graph_breaks), 'graph break')}, {counted(self.graphs, 'graph')}"
+        inside = f", {sum(step.seconds or 0 for step in self.steps) * 1e3:.1f} ms inside" if self.copy_rates else ""
+        return f"{breaks}, {self.outside_seconds * 1e3:.1f} ms outside graphs{inside}"
 
     def _page(self) -> str:
-        return render_page(self.steps, self.refusals, self._totals(), self.copy_rates)
+        return render_page(
+            self._coverage(), [*map(str, self.graph_breaks)], self.steps, self.refusals, self._totals(), self.copy_rates
+        )
 
     def _totals(self) -> str:
         counts = f"{counted(len(self.kernels), 'kernel')}, {counted(len(self.calls), 'fallback')}"
@@ -60,22 +89,24 @@ class Report:
         return f"{counts}, compiled in {self.compile_seconds:.3f} s{notes}"
 
     def _summary(self) -> list[str]:
-        rows = Counter(
-            (kernel.schedule, kernel.title + (f" ({kernel.remark})" if kernel.remark else ""))
-            for kernel in self.kernels
-        )
-        rows.update(("ATen", call.title) for call in self.calls)
-        table = [("calls", "schedule", "operators"), *((str(count), *row) for row, count in rows.items())]
-        width = max(len(schedule) for _, schedule, _ in table)
-        return [f"{count:>5}  {schedule:<{width}}  {ops}" for count, schedule, ops in table]
+        rows = Counter((each.schedule, each.shapes, _noted(each, each.remark)) for each in self.kernels)
+        rows.update(("ATen", call.shapes, _noted(call)) for call in self.calls)
+        table = [("calls", "schedule", "shapes", "operators"), *((str(count), *row) for row, count in rows.items())]
+        first, second = (max(len(row[column]) for row in table) for column in (1, 2))
+        return [f"{count:>5}  {schedule:<{first}}  {shapes:<{second}}  {ops}" for count, schedule, shapes, ops in table]
 
     def _details(self) -> list[str]:
-        lines = [f"{'calls':>5}{'ms':>9}{'MB':>9}{'of copy':>9}  {'schedule':<10}  operators"]
+        lines = [f"{'calls':>5}{'ms':>9}{'MB':>9}{'of copy':>9}{'GFLOP/s':>11}  {'schedule':<10}  operators"]
         for alike in sorted(gather_alike(self.steps), key=lambda each: -each.seconds):
             step = alike.step
             share = "" if alike.bandwidth is None else f"{alike.bandwidth:.0%}"
-            figures = f"{alike.count:5}{alike.seconds * 1e3:9.3f}{alike.bytes / 1e6:9.2f}{share:>9}"
-            lines.append(f"{figures}  {alike.kind:<10}  {step.title}")
-            notes = [*map(str, step.lines), step.remark if isinstance(step, Kernel) else step.reason]
-            lines += [f"{'':46}{note}" for note in notes if note]
+            figures = f"{alike.count:5}{alike.seconds * 1e3:9.3f}{alike.bytes / 1e6:9.2f}{share:>9}{alike.rate:>11}"
+            lines.append(f"{figures}  {alike.kind:<10}  {_noted(step)}")
+            notes = [step.shapes, *map(str, step.lines), step.remark if isinstance(step, Kernel) else step.reason]
+            lines += [f"{'':57}{note}" for note in notes if note]
         return lines + [f"not fused: {refusal}" for refusal in self.refusals]
+
+
+def _noted(step: Step, remark: str = "") -> str:
+    notes = "; ".join(filter(None, [step.within and f"in {step.within}", remark]))
+    return f"{step.title} ({notes})" if notes else step.title

@@ -1,6 +1,8 @@
 """Where in the user's program an operator came from."""
 
+import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +26,16 @@ class Line(NamedTuple):
         return f"{Path(self.file).name}:{self.number}"
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.number}: {self.text}"
+        return f"{self.short_path}:{self.number}: {self.text}"
+
+    @property
+    def short_path(self) -> str:
+        """From the nearest folder that Python imports from, such as "transformers/models/bert/modeling_bert.py"."""
+        path = Path(self.file)
+        inside = [
+            path.relative_to(root) for root in map(os.path.abspath, [".", *sys.path]) if path.is_relative_to(root)
+        ]
+        return str(min([*inside, path], key=lambda each: len(each.parts)))
 
 
 def nodes_at(nodes: Sequence[fx.Node], origins: Iterable[int]) -> list[fx.Node]:
@@ -32,12 +43,17 @@ def nodes_at(nodes: Sequence[fx.Node], origins: Iterable[int]) -> list[fx.Node]:
     return [nodes[origin] for origin in origins if origin >= 0]
 
 
+def innermost(frames: Sequence[Line]) -> Sequence[Line]:
+    """The last that is not PyTorch's own, if there is any."""
+    return ([frame for frame in frames if not Path(frame.file).is_relative_to(_PYTORCH)] or frames)[-1:]
+
+
 def lines_of(nodes: Iterable[fx.Node]) -> list[Line]:
-    """For each node the innermost line that is not PyTorch's own, without repeats."""
-    lines = []
+    """For each node the innermost line, without repeats."""
+    lines: list[Line] = []
     for node in nodes:
         frames = [
             Line(file, int(number), text) for file, number, text in _FRAME.findall(node.meta.get("stack_trace") or "")
         ]
-        lines += ([frame for frame in frames if not Path(frame.file).is_relative_to(_PYTORCH)] or frames)[-1:]
+        lines += innermost(frames)
     return list(dict.fromkeys(lines))

@@ -25,6 +25,17 @@ class _Step:
     """The positions, among the report's steps, of those whose results it reads."""
     seconds: float | None = None
     """If it was measured."""
+    shapes: str = ""
+    """Of its result, or of its product's factors, such as "f32[8, 16] @ f32[16, 40]"."""
+    flops: int = 0
+    """The multiplications and additions of its products, convolutions and attention."""
+    within: str = ""
+    """The branch or loop whose body it is a part of, such as "while_loop". Its figures are then for one turn."""
+
+    @property
+    def rate(self) -> float | None:
+        """If it was measured, its `flops` a second."""
+        return self.flops / self.seconds if self.flops and self.seconds else None
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,10 @@ class Alike:
         return self.step.schedule if isinstance(self.step, Kernel) else "ATen"
 
     @property
+    def rate(self) -> str:
+        return f"{self.count * self.step.flops / self.seconds / 1e9:,.1f}" if self.step.flops and self.seconds else ""
+
+    @property
     def bandwidth(self) -> float | None:
         # A matrix product is bound by arithmetic.
         return self.copy_seconds / self.seconds if self.copy_seconds and self.kind != "matmul" else None
@@ -92,7 +107,7 @@ def gather_alike(steps: Sequence[Step]) -> list[Alike]:
     gathered: list[Alike] = []
     number_of_step = []
     for step in steps:
-        key = (step.title, step.source if isinstance(step, Kernel) else step.bytes, tuple(step.lines))
+        key = (step.title, step.source if isinstance(step, Kernel) else step.bytes, step.shapes, tuple(step.lines))
         if (number := numbers.setdefault(key, len(gathered))) == len(gathered):
             gathered.append(Alike(step))
         number_of_step.append(number)

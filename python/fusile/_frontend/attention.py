@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from fusile._frontend.encoder_layer import spelled_encoder_layer
 from fusile._pytorch.calls import CHECKPOINT, ENCODER_LAYER
 from fusile._pytorch.flex import FLEX_ATTENTION, spelled_flex_attention
+from fusile._pytorch.higher_order import REGION, body_at
 from fusile._pytorch.sizes import is_known, is_known_contiguous
 
 
@@ -49,9 +50,9 @@ def _is_held_back_by_its_mask(call: fx.Node, eager_random: bool) -> bool:
 
 
 def prefer_fused_attention(module: fx.GraphModule, eager_random: bool) -> None:
-    """Rewrites Dynamo's graph in place, and the checkpoints in it."""
-    for region in module.graph.find_nodes(op="call_function", target=CHECKPOINT):
-        prefer_fused_attention(getattr(module, region.all_input_nodes[0].target), eager_random)
+    """Rewrites Dynamo's graph in place, and the checkpoints and regions in it."""
+    for region in (node for node in module.graph.nodes if node.target in (CHECKPOINT, REGION)):
+        prefer_fused_attention(body_at(module, region.args[0]), eager_random)
     calls = module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
     targets = {call: _attention for call in calls if _is_held_back_by_its_mask(call, eager_random)}
     targets |= dict.fromkeys(module.graph.find_nodes(op="call_function", target=FLEX_ATTENTION), spelled_flex_attention)

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from fusile._pytorch import Run
-from fusile._pytorch.retracing import differ_only_in_layout, tracing_like
+from fusile._pytorch.retracing import copy_of, differ_only_in_layout, tracing_like
 from fusile._pytorch.tensors import materialise
 from fusile._pytorch.unused_outputs import autograd_node_of, parts_of_subclasses, size_node
 
@@ -53,10 +53,9 @@ class Backward:
 
 def _without_gradients(module: fx.GraphModule, gradients: Sequence[int], missing: Sequence[int]) -> fx.GraphModule:
     """A copy of the module that takes None at these positions."""
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    module = copy_of(module)
+    graph = module.graph
     output, placeholders = graph.output_node(), graph.find_nodes(op="placeholder")
-    output.meta = module.graph.output_node().meta
     if missing:
         absent = _absent_nodes(graph, *({placeholders[position] for position in each} for each in (missing, gradients)))
         parts, results = parts_of_subclasses(output), cast(Sequence[Any], output.args[0])
@@ -69,7 +68,7 @@ def _without_gradients(module: fx.GraphModule, gradients: Sequence[int], missing
                 node.meta["val"] = None
             elif node in absent:
                 graph.erase_node(node)
-    return fx.GraphModule(module, graph)
+    return module
 
 
 def _downstream(graph: fx.Graph, sources: set[fx.Node]) -> set[fx.Node]:

@@ -1,16 +1,17 @@
-"""A product of a few rows has a schedule of its own, which is slow on many. So if their number is symbolic and the
-example has few, the graph is compiled for few, and again if a call has more. That needs no guard."""
+"""A product of a few rows has a schedule of its own, which is slow on many. So if their number is symbolic, the graph
+is compiled once for few and once for any number, each when a call first needs it. That takes no guard."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
 
 from fusile._pytorch import Run
 from fusile._pytorch.calls import operators
-from fusile._pytorch.sizes import example_of, is_known
+from fusile._pytorch.sizes import evaluator, example_of, is_known
 
 _QUANTISED = "_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _int_mm _scaled_mm"
 _PRODUCTS = frozenset(operators(f"mm addmm bmm baddbmm {_QUANTISED}"))
@@ -21,27 +22,50 @@ _MIN_WEIGHT_ELEMENTS = 1 << 16
 
 def compile_by_rows(graph: fx.Graph, build: Callable[[Mapping[object, int]], Run]) -> Run:
     """`build` compiles the graph, given upper bounds of some of its symbols."""
-    inputs = enumerate(node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
-    sizes = {size.node.expr: (position, size) for position, size in inputs if isinstance(size, torch.SymInt)}
-    for node in graph.nodes if sizes else ():
+    inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+    positions = {size.node.expr: position for position, size in enumerate(inputs) if isinstance(size, torch.SymInt)}
+    for node in graph.nodes if positions else ():
         if node.target not in _PRODUCTS or not isinstance(rows := node.meta["val"].size(-2), torch.SymInt):
             continue
-        symbols = sorted(rows.node.expr.free_symbols, key=str)
-        if not set(symbols) <= set(sizes) or example_of(rows) > _MAX_ROWS or is_known(rows <= _MAX_ROWS):
+        if (
+            not rows.node.expr.free_symbols <= set(positions)
+            or is_known(rows <= _MAX_ROWS)
+            or is_known(rows > _MAX_ROWS)
+        ):
             continue
         if any(example_of(each.meta["val"].numel()) >= _MIN_WEIGHT_ELEMENTS for each in node.all_input_nodes):
-            bounds = {symbol: example_of(sizes[symbol][1]) for symbol in symbols}
-            # The symbols grow in turns, for as long as the rows stay few.
-            for symbol in symbols * _MAX_ROWS:
-                bounds[symbol] += bool(rows.node.expr.subs({**bounds, symbol: bounds[symbol] + 1}) <= _MAX_ROWS)
-            by_position = [(sizes[symbol][0], bound) for symbol, bound in bounds.items()]
-            return _choosing(by_position, build(bounds), functools.cache(lambda: build({})))
+            by_rows = _ByRows(rows.node.expr, positions, build)
+            by_rows.version([example_of(each) for each in inputs])
+            return by_rows
     return build({})
 
 
-def _choosing(bounds: list[tuple[int, int]], for_few: Run, for_any: Callable[[], Run]) -> Run:
-    def run(arguments: list[Any]) -> object:
-        return (for_few if all(arguments[position] <= bound for position, bound in bounds) else for_any())(arguments)
+class _ByRows:
+    """`positions` say which argument gives each symbol of `rows`."""
 
-    vars(run)["_boxed_call"] = True
-    return run
+    def __init__(
+        self, rows: Any, positions: Mapping[object, int], build: Callable[[Mapping[object, int]], Run]
+    ) -> None:
+        self._boxed_call = True
+        self._count_rows, self._symbols = evaluator(rows)
+        self._positions = [positions[symbol] for symbol in self._symbols]
+        self._build, self._for_any = build, functools.cache(lambda: build({}))
+        self._for_few: tuple[list[int], Run] | None = None
+
+    def __call__(self, arguments: list[Any]) -> object:
+        return self.version(arguments)(arguments)
+
+    def version(self, arguments: list[Any]) -> Run:
+        sizes = [arguments[position] for position in self._positions]
+        if self._for_few is None and self._are_few(sizes):
+            bounds = list(sizes)
+            # The symbols grow in turns, for as long as the rows stay few.
+            for k in [*range(len(bounds))] * _MAX_ROWS:
+                bounds[k] += self._are_few([*bounds[:k], bounds[k] + 1, *bounds[k + 1 :]])
+            self._for_few = bounds, self._build(dict(zip(self._symbols, bounds, strict=True)))
+        if self._for_few is not None and all(map(operator.le, sizes, self._for_few[0])):
+            return self._for_few[1]
+        return self._for_any()
+
+    def _are_few(self, sizes: list[int]) -> bool:
+        return cast(int, self._count_rows(*sizes)) <= _MAX_ROWS

@@ -3,6 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -50,10 +51,15 @@ def run_graph_pass(module: fx.GraphModule, graph_pass: GraphPass) -> fx.GraphMod
     for node, value in zip(placeholders, inputs, strict=True):
         node.meta["val"] = value
     _restore_promises(module.graph, promises)
+    trace_again(module, tracing)
+    return module
+
+
+def trace_again(module: fx.GraphModule, tracing: AbstractContextManager[Callable[..., None]]) -> None:
+    """Brings every node's traced value up to date with those of the inputs."""
     with tracing as retrace, tracing_exactly():
         for node in module.graph.nodes:
             _retrace(module, node, retrace)
-    return module
 
 
 def _promisee(node: fx.Node) -> object:

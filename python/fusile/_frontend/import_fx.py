@@ -1,7 +1,8 @@
 """One walk over an FX graph of ATen operators, which hands each node to the compiler."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 import torch
@@ -9,10 +10,13 @@ from torch import fx
 
 from fusile._autotune.tuner import Tuner
 from fusile._diagnostics.reproduction import write_reproduction
+from fusile._frontend.control_flow import control_at
 from fusile._frontend.graph_pass import map_promised
 from fusile._fusile import Function, Importer, InternalError, Matmul, Value
 from fusile._options import Debug, Options
+from fusile._pytorch import Run
 from fusile._pytorch.calls import callee, is_in_flight, prepare_call
+from fusile._pytorch.partition import with_views
 from fusile._pytorch.retracing import differ_only_in_layout
 from fusile._pytorch.sizes import SymbolicSizes, has_data_dependent_size
 from fusile._pytorch.tensors import storage_of
@@ -32,6 +36,22 @@ def _is_literal(node: fx.Node, held: torch.Tensor) -> bool:
 def _storage_of(value: object) -> int | None:
     is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
     return storage_of(cast(torch.Tensor, value)) if is_strided else None
+
+
+def _exposed_real_views(graph: fx.Graph) -> set[fx.Node]:
+    """The real views of complex tensors whose memory can be seen, and not just their elements. PyTorch makes those."""
+    views = graph.find_nodes(op="call_function", target=torch.ops.aten.view_as_real.default)
+    if not views:
+        return set()
+
+    def storages(nodes: Iterable[fx.Node]) -> list[int | None]:
+        return [_storage_of(node.meta.get("val")) for node in nodes]
+
+    returned = Counter(storages(graph.output_node().all_input_nodes))
+    given = storages(graph.find_nodes(op="placeholder"))
+    exposed = {storage for storage, count in returned.items() if count > 1 or storage in given}
+    exposed.update(storages(node for node in graph.nodes if "as_strided" in str(node.target)))
+    return with_views(view for view in views if _storage_of(view.meta["val"]) in exposed)
 
 
 def _declare_signature(importer: Importer, graph: fx.Graph, role: Role, freezes: bool) -> None:
@@ -67,12 +87,18 @@ def compile_graph(
     tuner: Tuner | None = None,
     watch: Callable[[Importer, dict[fx.Node, Any]], None] | None = None,
     bounds: Mapping[object, int] | None = None,
+    compile_body: Callable[[fx.Node, fx.GraphModule], Run] | None = None,
 ) -> Function:
-    """Reports know a node by its position in the graph. `watch` sees what each became, before that is compiled."""
+    """Reports know a node by its position in the graph. `watch` sees what each became, before that is compiled.
+
+    Without `compile_body`, branches and loops are left to PyTorch.
+    """
     placeholders = module.graph.find_nodes(op="placeholder")
-    sizes = SymbolicSizes(bounds or {})
+    sizes = SymbolicSizes(bounds or {}, tuner.sizes_for(module.graph) if tuner else {})
     inputs = [sizes.traced(node.meta.get("val", ...)) for node in placeholders]
     importer = Importer(sizes.describe, inputs)
+    importer.donate(set(role.donated))
+    exposed = _exposed_real_views(module.graph)
     values: dict[fx.Node, Any] = dict(zip(placeholders, importer.inputs, strict=True))
     laid_out: dict[tuple[fx.Node, int], Value | None] = {}
 
@@ -91,15 +117,22 @@ def compile_graph(
         return resolve(node, promised)
 
     def call(node: fx.Node) -> Any:
-        arguments, keywords = map_promised(node, resolve)
+        target, (arguments, keywords) = node.target, map_promised(node, resolve)
+        if compile_body and (control := control_at(module, node)):
+            groups = [
+                [resolve(*pair) if isinstance(pair[0], fx.Node) else pair[0] for pair in group]
+                for group in control.groups
+            ]
+            target, keywords = control.run, {}
+            arguments = (*(compile_body(node, body) for body in control.bodies), *groups)
         if node.target is operator.getitem and isinstance(arguments[0], list):
             return arguments[0][arguments[1]]
         example = node.meta.get("val", ...)
         is_sequence = isinstance(example, list | tuple)
         # An opaque result is never read, not even to copy it into the layout that it was traced with.
-        describe = (lambda _: ...) if is_in_flight(node) else sizes.traced
+        describe = (lambda _: ...) if is_in_flight(node) or node in exposed else sizes.traced
         results = importer.call(
-            *prepare_call(node.target, arguments, keywords),
+            *prepare_call(target, arguments, keywords),
             [describe(item) for item in (example if is_sequence else [example])],
             is_sequence,
             sizes.bound_by(node),

@@ -24,7 +24,7 @@ def _empty(seed: torch.Tensor, size: list[int], stride: list[int], dtype: torch.
 
 
 def _in_eager(fill: Any, seed: torch.Tensor, *arguments: Any) -> Any:
-    """For the bodies of higher-order operators, which Fusile does not compile."""
+    """For a graph that is run uncompiled."""
     return fill(_empty(seed, *arguments), *arguments[3:], generator=torch.Generator(seed.device).manual_seed(int(seed)))
 
 
@@ -105,9 +105,38 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> object:
     return x * kept * (1 / (1 - p)), kept
 
 
+def _waiting_times(like: torch.Tensor) -> torch.Tensor:
+    """Exponential, and neither zero nor infinite, since samplers divide by them."""
+    chance = _chance(like)
+    return -chance.clamp_min(torch.finfo(chance.dtype).eps / 4).log()
+
+
+def _exponential(x: torch.Tensor, lambd: float = 1, generator: object = None) -> object:
+    if generator is not None or not _suits(x) or not (_are_numbers(lambd) and lambd > 0):
+        return NotImplemented
+    return (_waiting_times(x) / lambd).to(x.dtype)
+
+
+def _multinomial(weights: torch.Tensor, count: int, replacement: bool = False, generator: object = None) -> object:
+    """Each category waits for a random time over its weight, and the first to finish is drawn."""
+    is_one_draw = isinstance(count, int) and count == 1
+    if generator is not None or not is_one_draw or not _suits(weights) or weights.dim() not in (1, 2):
+        return NotImplemented
+    if any(isinstance(size, int) and size == 0 for size in weights.shape):
+        return NotImplemented
+    largest = weights.amax(-1, keepdim=True)
+    is_valid = (weights.amin(-1, keepdim=True) >= 0) & (largest > 0) & (largest < torch.inf)
+    message = "probability tensor contains either `inf`, `nan` or element < 0, or a row that sums to 0"
+    aten._assert_async.msg(is_valid.all(), message)
+    times = _waiting_times(weights)
+    return (weights.to(times.dtype) / largest / times).argmax(-1, keepdim=True)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., object]] = {
     aten.native_dropout.default: _dropout,
     aten.bernoulli.p: _bernoulli,
+    aten.exponential.default: _exponential,
+    aten.multinomial.default: _multinomial,
     aten.rand.default: lambda size, **options: _sized(ops.uniform, size, 0, 1, **options),
     aten.randn.default: lambda size, **options: _sized(ops.normal, size, 0, 1, **options),
     aten.randint.default: functools.partial(_randint, 0),

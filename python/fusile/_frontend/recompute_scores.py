@@ -4,7 +4,6 @@ The softmax is spelled out in the joint graph, and only each query's largest sco
 compiler then finds the kernels of the forward and the backward by data flow.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, cast
@@ -12,6 +11,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import fx
 
+from fusile._frontend.recomputing import COPIES, MASKS, elements_of, forward_users, is_cheap
+from fusile._frontend.softmax import SAFE_SOFTMAX, SOFTMAX, replace_by_rounding, spell_out
 from fusile._pytorch.calls import operators
 from fusile._pytorch.partition import base_of, is_in_backward, must_recompute, must_save, reachable, with_views
 from fusile._pytorch.retracing import insert_call
@@ -32,26 +33,14 @@ _MUCH_SMALLER = 16
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _UNIFORM = torch.ops.fusile.uniform.default
 _PRODUCTS = frozenset(operators("mm bmm addmm baddbmm"))
-_COPIES = frozenset(operators("_to_copy clone"))
 _SCALINGS = frozenset(operators("mul.Tensor native_dropout_backward"))
-_MASKS = frozenset(operators("masked_fill.Scalar masked_fill.Tensor where.self"))
-_CHEAP = (
-    _COPIES
-    | _MASKS
-    | {
-        *operators(
-            "full full_like ones ones_like new_ones new_zeros new_full zeros zeros_like tril triu embedding repeat"
-        ),
-        *operators("_unsafe_view constant_pad_nd copy index.Tensor"),
-    }
-)
 
 
 def recompute_scores(joint: fx.Graph, matmul: str) -> None:
     if matmul == "aten":
         return
     _recompute_masks(joint)
-    for op in (aten._softmax.default, aten._safe_softmax.default):
+    for op in (SOFTMAX, SAFE_SOFTMAX):
         for softmax in joint.find_nodes(op="call_function", target=op):
             if softmax.meta["val"].dtype in _DTYPES and not is_in_backward(softmax):
                 _recompute(softmax, however_short=matmul == "generated")
@@ -61,27 +50,29 @@ def _recompute_masks(joint: fx.Graph) -> None:
     """Those of the libraries' attention that are made from positions, or from other things that are much smaller."""
 
     def is_long_and_cheap(node: fx.Node) -> bool:
-        sizes = node.meta["val"].shape[-2:] if _is_cheap(node) and not is_in_backward(node) else ()
+        sizes = node.meta["val"].shape[-2:] if is_cheap(node) and not is_in_backward(node) else ()
         return len(sizes) == 2 and not any(is_known(size < _LONG_MASK) for size in sizes) and _has_one_device(node)
 
     calls = (node for node in joint.nodes if "scaled_dot_product" in str(node.meta.get("original_aten")))
     steps = _with_sources((each for call in calls for each in call.all_input_nodes), is_long_and_cheap)
     masks: set[fx.Node] = set()
     for node in sorted(steps):
-        if all(each in masks or _MUCH_SMALLER * _elements(each) <= _elements(node) for each in node.all_input_nodes):
+        if all(
+            each in masks or _MUCH_SMALLER * elements_of(each) <= elements_of(node) for each in node.all_input_nodes
+        ):
             masks.add(node)
             must_recompute(node)
 
 
 def _has_one_device(node: fx.Node) -> bool:
-    return node.target not in _COPIES or node.all_input_nodes[0].meta["val"].device == node.meta["val"].device
+    return node.target not in COPIES or node.all_input_nodes[0].meta["val"].device == node.meta["val"].device
 
 
 def _recompute(softmax: fx.Node, however_short: bool) -> None:
-    count = _elements(softmax)
-    scoring = _with_sources(softmax.all_input_nodes, lambda node: _elements(node) == count)
-    weights = reachable([softmax], lambda node: filter(_is_cheap, _forward_users(node)))
-    readers = [user for node in weights for user in _forward_users(node) if user not in weights]
+    count = elements_of(softmax)
+    scoring = _with_sources(softmax.all_input_nodes, lambda node: elements_of(node) == count)
+    weights = reachable([softmax], lambda node: filter(is_cheap, forward_users(node)))
+    readers = [user for node in weights for user in forward_users(node) if user not in weights]
     short = _longest_stored(scoring, weights, readers)
     products = [node for node in scoring if node.target in _PRODUCTS and _is_long(node, short, however_short)]
     if count == 0 or not products or not readers or any(node.target not in _PRODUCTS for node in readers):
@@ -90,20 +81,18 @@ def _recompute(softmax: fx.Node, however_short: bool) -> None:
     users = (user for view in with_views([softmax]) for user in view.users)
     gradients = [user for user in users if user.target is aten._softmax_backward_data.default]
     # `flex_attention` has this softmax between a float32 product and a 16-bit one. Its backward is as eager's own.
-    is_flex = (
-        softmax.target is aten._safe_softmax.default and _is_narrow(readers[0]) and not any(map(_is_narrow, products))
-    )
+    is_flex = softmax.target is SAFE_SOFTMAX and _is_narrow(readers[0]) and not any(map(_is_narrow, products))
     if is_flex:
         _round_gradients_of_scores(products, readers[0].meta["val"].dtype)
     if len(gradients) == len(readers) == 1 and (
         of_result := _gradient_of_result(gradients[0], softmax, readers[0], is_flex)
     ):
         _take_row_sums_from_result(gradients[0], readers[0], of_result)
-    saved = _spell_out(softmax)
+    saved = spell_out(softmax)
     # Masks count too, which have the scores' sizes but for the heads.
     of_one_head = min(example_of(node.meta["val"].size(-2) * node.meta["val"].size(-1)) for node in products)
-    for node in _with_sources(weights, lambda node: _elements(node) >= of_one_head):
-        if _is_cheap(node) or node in products:
+    for node in _with_sources(weights, lambda node: elements_of(node) >= of_one_head):
+        if is_cheap(node) or node in products:
             must_recompute(node)
     for node in _copies_of_factors([*products, *readers]):
         must_recompute(node)
@@ -125,21 +114,21 @@ def _longest_stored(scoring: set[fx.Node], weights: set[fx.Node], readers: list[
     """In head sizes. A GPU's tensor cores beat its memory at any length, unless heads are wide or dropout draws again.
 
     They also beat its float32 products, which would make the scores from widened queries and keys."""
-    count = max(map(_elements, weights))
-    steps = _with_sources(weights, lambda node: _elements(node) == count)
+    count = max(map(elements_of, weights))
+    steps = _with_sources(weights, lambda node: elements_of(node) == count)
     if all(map(_is_on_tensor_cores, readers)):
         draws = any(node.target is _UNIFORM for node in steps)
         is_narrow = all(is_known(node.meta["val"].size(-1) <= _MIN_HEAD_SIZE) for node in readers)
         if (is_narrow and not draws) or not all(_is_narrow(node) for node in scoring if node.target in _PRODUCTS):
             return 0
-    return _SHORT_IF_MASKED if any(node.target in _MASKS for node in scoring) else _SHORT_IN_HEAD_SIZES
+    return _SHORT_IF_MASKED if any(node.target in MASKS for node in scoring) else _SHORT_IN_HEAD_SIZES
 
 
 def _copies_of_factors(products: list[fx.Node]) -> set[fx.Node]:
     """Those that widen, repeat or lay out a factor for `bmm`, with the views between. Kernels read the original."""
 
     def copies(node: fx.Node) -> bool:
-        if node.target in _COPIES and not node.is_impure():
+        if node.target in COPIES and not node.is_impure():
             source: Any = node.args[0]
             own, original = node.meta["val"], source.meta["val"]
             return _has_one_device(node) and bool(own.element_size() >= original.element_size())
@@ -161,28 +150,7 @@ def _round_gradients_of_scores(products: list[fx.Node], dtype: torch.dtype) -> N
 
 def _with_sources(nodes: Iterable[fx.Node], counts: Callable[[fx.Node], bool]) -> set[fx.Node]:
     """Those that count, as far back as they are cheap."""
-    return reachable(
-        filter(counts, nodes), lambda node: filter(counts, node.all_input_nodes if _is_cheap(node) else ())
-    )
-
-
-def _forward_users(node: fx.Node) -> list[fx.Node]:
-    return [
-        user for user in node.users if not is_in_backward(user) and not isinstance(user.meta.get("val"), torch.SymInt)
-    ]
-
-
-def _elements(node: fx.Node) -> int:
-    value = node.meta.get("val")
-    return int(math.prod(map(example_of, value.shape))) if isinstance(value, torch.Tensor) else 0
-
-
-def _is_cheap(node: fx.Node) -> bool:
-    target: Any = node.target
-    if not isinstance(node.meta.get("val"), torch.Tensor) or node.op != "call_function" or node.is_impure():
-        return False
-    is_pointwise = torch.Tag.pointwise in getattr(target, "tags", ()) or getattr(target, "is_view", False)
-    return is_pointwise or target in _CHEAP or target is _UNIFORM
+    return reachable(filter(counts, nodes), lambda node: filter(counts, node.all_input_nodes if is_cheap(node) else ()))
 
 
 def _is_long(product: fx.Node, short: int, however_short: bool) -> bool:
@@ -193,33 +161,6 @@ def _is_long(product: fx.Node, short: int, however_short: bool) -> bool:
     return not is_short and (however_short or depth <= _MAX_HEAD_SIZE.get(right.meta["val"].device.type, 0))
 
 
-def _replace(node: fx.Node, wide: fx.Node) -> None:
-    """The node stays, with its layout and its views."""
-    node.target, node.args = aten._to_copy.default, (wide,)
-    node.kwargs = {"dtype": node.meta["val"].dtype, "memory_format": torch.contiguous_format}
-
-
-def _spell_out(softmax: fx.Node) -> list[fx.Node]:
-    """Gives what is to be saved. A log-sum-exp would be half the size, but loses the total beside a huge score."""
-
-    def call(op: Any, *arguments: object) -> fx.Node:
-        return insert_call(softmax, op, *arguments)
-
-    scores = insert_call(softmax, aten._to_copy.default, softmax.args[0], dtype=torch.float32)
-    dims = [softmax.args[1]]
-    largest = call(aten.amax.default, scores, dims, True)
-    is_masked = call(aten.eq.Scalar, largest, -math.inf) if softmax.target is aten._safe_softmax.default else None
-
-    def guarded(x: fx.Node) -> fx.Node:
-        return x if is_masked is None else call(aten.masked_fill.Scalar, x, is_masked, 0)
-
-    shift = guarded(largest)
-    powers = call(aten.exp.default, call(aten.sub.Tensor, scores, shift))
-    scale = guarded(call(aten.reciprocal.default, call(aten.sum.dim_IntList, powers, dims, True)))
-    _replace(softmax, call(aten.mul.Tensor, powers, scale))
-    return [shift, scale]
-
-
 class _Path(NamedTuple):
     start: fx.Node
     factors: Counter[object]
@@ -227,14 +168,14 @@ class _Path(NamedTuple):
 
 def _linear_path(node: Any, is_start: Callable[[fx.Node], bool], may_round: bool) -> _Path | None:
     """The start, and the factors between that and `node`, if all else there keeps the numbers in row-major order."""
-    factors, count = Counter[object](), _elements(node)
-    while _elements(node) == count and (may_round or node.meta["val"].dtype == torch.float32):
+    factors, count = Counter[object](), elements_of(node)
+    while elements_of(node) == count and (may_round or node.meta["val"].dtype == torch.float32):
         if is_start(node):
             return _Path(node, factors)
         base = base_of(node)
         if base is not node and is_known_contiguous(node.meta["val"]) and is_known_contiguous(base.meta["val"]):
             node = base
-        elif node.target in _SCALINGS or node.target in _COPIES:
+        elif node.target in _SCALINGS or node.target in COPIES:
             factors.update(map(_origin, node.args[1:]))
             node = node.args[0]
         else:
@@ -278,4 +219,4 @@ def _take_row_sums_from_result(gradient: fx.Node, result: fx.Node, of_result: fx
     rows = enumerate(gradient.meta["val"].shape[:-1])
     sizes = [*(size if isinstance(size, int) else call(aten.sym_size.int, of_weights, dim) for dim, size in rows), 1]
     centred = call(aten.sub.Tensor, of_weights, call(aten.view.default, sums, sizes))
-    _replace(gradient, call(aten.mul.Tensor, weights, centred))
+    replace_by_rounding(gradient, call(aten.mul.Tensor, weights, centred))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch._inductor
 from torch._functorch import config
 
 # A compiled graph. AOTAutograd passes it a list, which it may empty, if it has the attribute `_boxed_call`.
@@ -12,3 +13,7 @@ Run = Callable[[list[Any]], object]
 def is_saving() -> bool:
     """Whether `aot_compile` is tracing, so that another process need not."""
     return bool(config.force_autograd_cache and config.bundled_autograd_cache)
+
+
+def inductor_options() -> set[str]:
+    return set(torch._inductor.list_options())

@@ -24,7 +24,7 @@ _LAYOUTS = {torch.Tag.flexible_layout: Layout.ANY, torch.Tag.needs_contiguous_st
 # A capture that fails can leave PyTorch's generator unusable, so only calls that never wait for the GPU are tried.
 _ONLY_QUEUES_WORK = re.compile(
     r"aten::((add|b|badd|_scaled_|_int_)?b?mm|convolution(_backward)?|_scaled_dot_product_\w+|sort|topk"
-    r"|native_dropout(_backward)?|rand(n|int)?(_like)?|uniform|normal_functional)"
+    r"|native_dropout(_backward)?|rand(n|int)?(_like)?|uniform|normal_functional|_assert_async)"
 )
 # A schema gives the defaults of these types as numbers. One that is not listed becomes an opaque argument.
 _ENUM_DEFAULTS: dict[str, dict[object, object]] = {

@@ -10,6 +10,7 @@ from torch._functorch import partitioners
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusile._pytorch.patches import knowing_what_fuses
 from fusile._pytorch.retracing import insert_call, tracing_like
 from fusile._pytorch.sizes import is_known
 from fusile._pytorch.writes import written_inputs
@@ -63,9 +64,10 @@ def partition(
     # A checkpoint that keeps its seeds need not keep and restore the generator's state.
     for seed in joint.graph.find_nodes(op="call_function", target=torch.ops.fusile.seeds.default):
         must_save(seed)
-    forward, backward = partitioners.min_cut_rematerialization_partition(
-        joint, *arguments, num_fwd_outputs=num_fwd_outputs, **keywords
-    )
+    with knowing_what_fuses():
+        forward, backward = partitioners.min_cut_rematerialization_partition(
+            joint, *arguments, num_fwd_outputs=num_fwd_outputs, **keywords
+        )
     exposed = [node for node in forward.graph.nodes if node.name in unsaved or node.name in unguarded]
     _save_copies_of(with_views([*exposed, *_overwritten_inputs(forward.graph)]), forward, backward, num_fwd_outputs)
     return forward, backward

@@ -9,9 +9,8 @@ import contextlib
 import dataclasses
 import functools
 import threading
-import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from types import CodeType
 from typing import Any
@@ -21,19 +20,23 @@ import torch._dynamo
 from torch._decomp import decomposition_table
 from torch._functorch import config as autograd_config
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor import config as inductor_config
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from fusile._fusile import Recomputation, lowered_operators
-from fusile._pytorch import is_saving
+from fusile._pytorch.frames import FrameLog
+from fusile._pytorch.trace_cache import CachedTrace, current_trace
 from fusile._pytorch.whole_operators import UPSAMPLING, in_layout_of_image, kernels_that_keep_operators_whole
 from fusile._pytorch.writes import functionalise_exactly
 
 aten = torch.ops.aten
 
 _is_tracing = ContextVar("is_tracing", default=False)
+_is_cutting = ContextVar("is_cutting", default=False)
 # In place of Dynamo's record of the sizes that each frame has seen, which decides which ones become dynamic.
 _sizes_seen: ContextVar[Any] = ContextVar("sizes_seen", default=None)
+_frames: ContextVar[FrameLog | None] = ContextVar("frames", default=None)
 _lock, _users, _undo = threading.Lock(), 0, contextlib.ExitStack()
 
 
@@ -51,9 +54,32 @@ class _NoCache(dict[Any, Any]):
         """The dispatcher's C++ would hand one thread's kernel to another."""
 
 
+def _key_of_trace(usual: Any, module: object, *arguments: Any, **named: Any) -> object:
+    trace = current_trace.get()
+    return (trace.key, []) if trace and trace.module is module else usual(module, *arguments, **named)
+
+
+def _for_own_key(usual: Any, own: Any) -> object:
+    def choose(key: str, *arguments: Any, **named: Any) -> object:
+        trace = current_trace.get()
+        return own(trace, *arguments) if trace and trace.key == key else usual(key, *arguments, **named)
+
+    return staticmethod(choose)
+
+
+def _observed(usual: Any, observe: Any) -> object:
+    def call(*arguments: Any, **named: Any) -> object:
+        if (frames := _frames.get()) is None:
+            return usual(*arguments, **named)
+        with observe(frames, *arguments, **named):
+            return usual(*arguments, **named)
+
+    return call
+
+
 def _install() -> None:
     def replace(owner: Any, name: str, value: object) -> None:
-        _undo.callback(setattr, owner, name, getattr(owner, name))
+        _undo.callback(setattr, owner, name, vars(owner)[name])
         setattr(owner, name, value)
 
     def replace_entry(table: dict[Any, Any], key: object, value: object) -> None:
@@ -68,9 +94,16 @@ def _install() -> None:
         "__torch_dispatch__",
         when_tracing(FunctionalTensorMode.__torch_dispatch__, functionalise_exactly),
     )
-    replace(partitioners, "get_default_op_list", when_tracing(partitioners.get_default_op_list, _operator_classes))
+    classes = partitioners.get_default_op_list
+    replace(partitioners, "get_default_op_list", lambda: _operator_classes(classes) if _is_cutting.get() else classes())
     shared_record = torch._dynamo.pgo.get_code_state
     replace(torch._dynamo.pgo, "get_code_state", lambda: shared_record() if (own := _sizes_seen.get()) is None else own)
+    replace(autograd_cache, "autograd_cache_key", functools.partial(_key_of_trace, autograd_cache.autograd_cache_key))
+    cache = autograd_cache.AOTAutogradCache
+    replace(cache, "_lookup", _for_own_key(cache._lookup, lambda trace, *_: trace.look_up()))
+    replace(cache, "save", _for_own_key(cache.save, lambda trace, entry, *_: trace.save(entry)))
+    for owner, name, observe in FrameLog.HOOKS:
+        replace(owner, name, _observed(getattr(owner, name), observe))
     for op, kernels in kernels_that_keep_operators_whole():
         op._dispatch_cache.clear()  # another thread may register a kernel meanwhile
         replace_entry(vars(op), "_dispatch_cache", _NoCache())
@@ -96,8 +129,13 @@ def _patched(switch: ContextVar[Any], value: object) -> Iterator[None]:
 
 
 def tracing_exactly(is_on: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Writes are traced as eager makes them, some operators stay whole, and the partitioner knows what fuses."""
+    """Writes are traced as eager makes them, and some operators stay whole."""
     return _patched(_is_tracing, is_on)
+
+
+def knowing_what_fuses() -> contextlib.AbstractContextManager[None]:
+    """For Fusile's own calls of the partitioner. Given that, PyTorch's for a `scan` may save what it cannot return."""
+    return _patched(_is_cutting, True)
 
 
 @functools.cache
@@ -126,28 +164,59 @@ def settings_for_tracing(keeps_unused_draws: bool) -> Iterator[None]:
         autograd_config.patch(backward_pass_autocast="off" if autocast == "same_as_forward" else autocast),
         # The search for common subexpressions imports all of Inductor, and has merged random draws.
         autograd_config.patch(cse=False),
-        # Saving goes through AOTAutograd's cache, whose keys name neither the backend nor its options.
-        torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex) if is_saving() else contextlib.nullcontext(),
     ):
         yield
 
 
-def donate_no_saved_tensor() -> None:
-    """None is overwritten, so `retain_graph` need not be refused."""
-    if (context := torch._guards.TracingContext.try_get()) and context.fw_metadata:
-        context.fw_metadata.bw_donated_idxs = []
+@contextlib.contextmanager
+def caching_as(trace: CachedTrace) -> Iterator[None]:
+    """The entry holds the graphs themselves, and is made without waiting for a backward pass."""
+    settings = autograd_config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True)
+    with _patched(current_trace, trace), settings:
+        yield
+
+
+def take_donated_inputs() -> Sequence[int]:
+    """The inputs of the backward that only it sees. Each call checks for `retain_graph`, which need not be refused."""
+    context = torch._guards.TracingContext.try_get()
+    if not context or not context.fw_metadata:
+        return ()
+    donated, context.fw_metadata.bw_donated_idxs = context.fw_metadata.bw_donated_idxs, []
+    return donated or ()
+
+
+class _InPlaceOfInductor(torch._TorchCompileInductorWrapper):
+    def __new__(cls, *arguments: Any, **named: Any) -> Any:
+        return torch._TorchCompileWrapper("fusile", *arguments, **named)
+
+
+def replace_inductor() -> contextlib.ExitStack:
+    """Sends every later `torch.compile` that names Inductor, or no backend, to Fusile, on any thread.
+
+    Closing the result undoes that, as does leaving a `with` block on it.
+    """
+    undo = contextlib.ExitStack()
+    undo.callback(setattr, torch, "_TorchCompileInductorWrapper", torch._TorchCompileInductorWrapper)
+    vars(torch)["_TorchCompileInductorWrapper"] = _InPlaceOfInductor
+    if hasattr(torch.compiler, "set_default_backend"):
+        undo.callback(torch.compiler.set_default_backend, torch.compiler.get_default_backend())
+        torch.compiler.set_default_backend(None)
+    return undo
 
 
 @contextlib.contextmanager
-def isolated_compilation(backend: object) -> Iterator[None]:
+def isolated_compilation(backend: object, frames: FrameLog) -> Iterator[None]:
     """Compilations by `backend` within neither depend on Dynamo's history nor become a part of it."""
     compiled: set[CodeType] = set()
     sizes_seen: dict[object, object] = collections.defaultdict(torch._dynamo.pgo.CodeState)
     try:
         with (
             _patched(_sizes_seen, sizes_seen),
+            _patched(_frames, frames),
             torch._dynamo.convert_frame.register_bytecode_hook(lambda code, _: compiled.add(code)),
-            torch._dynamo.config.patch(recompile_limit=2**30, accumulated_recompile_limit=2**30),
+            torch._dynamo.config.patch(
+                recompile_limit=2**30, accumulated_recompile_limit=2**30, caching_precompile=False
+            ),
         ):
             yield
     finally:

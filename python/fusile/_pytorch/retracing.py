@@ -1,7 +1,7 @@
 """Tracing again, after a graph has been changed."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch._dynamo
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.utils import _pytree as pytree
 
@@ -26,6 +27,30 @@ def differ_only_in_layout(value: object, tensor: torch.Tensor) -> bool:
         return False
     alike = (value.dtype, value.device, value.dim()) == (tensor.dtype, tensor.device, tensor.dim())
     return alike and all(is_known(left == right) for left, right in zip(value.shape, tensor.shape, strict=True))
+
+
+def lie_alike(value: object, tensor: torch.Tensor) -> bool:
+    """Whether both have the same sizes, and address their elements alike."""
+    if not isinstance(value, torch.Tensor) or not differ_only_in_layout(value, tensor):
+        return False
+    dims = zip(tensor.shape, tensor.stride(), value.stride(), strict=True)
+    return all(is_known(size == 1) or is_known(left == right) for size, left, right in dims)
+
+
+def values_of(nodes: Iterable[object]) -> list[Any]:
+    return [node.meta.get("val") if isinstance(node, fx.Node) else node for node in nodes]
+
+
+def module_of(root: torch.nn.Module | dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
+    """Its Python code is only generated if it is called."""
+    return _LazyGraphModule(root, graph)
+
+
+def copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    """With the same traced values and attributes."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {})).meta = dict(module.graph.output_node().meta)
+    return module_of(module, graph)
 
 
 def insert_call(before: fx.Node, op: Any, *arguments: object, **keywords: Any) -> fx.Node:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]
 import torch
 import torch._dynamo
 from torch import fx
@@ -40,14 +41,24 @@ def example_of(value: object) -> Any:
     return 2 if value.node.hint is None else value.node.hint
 
 
+def example_sizes(graph: fx.Graph) -> dict[str, int]:
+    """The symbols of the graph's inputs, as they were in the traced call."""
+    values = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+    tensors = [value for value in values if isinstance(value, torch.Tensor) and _is_plain(value)]
+    numbers = [*values, *(size for each in tensors for size in (*each.shape, *each.stride()))]
+    symbols = (each.node for each in numbers if isinstance(each, torch.SymInt))
+    return {node.expr.name: int(node.hint) for node in symbols if node.expr.is_Symbol and node.hint is not None}
+
+
 class SymbolicSizes:
     """Describes the traced values of one graph, whose symbolic integers become sympy expressions."""
 
     _LIMIT = 2**63 - 1
     _DATA_DEPENDENT_HINT = 1024
 
-    def __init__(self, upper_bounds: Mapping[object, int]) -> None:
-        self._upper_bounds = upper_bounds
+    def __init__(self, upper_bounds: Mapping[object, int], examples: Mapping[str, int]) -> None:
+        """`examples` take the place of the traced call's sizes, by the names of their symbols."""
+        self._upper_bounds, self._examples = upper_bounds, examples
         self._shape_env: Any = None  # that of the symbolic integers seen so far
 
     def traced(self, value: object) -> object:
@@ -84,7 +95,10 @@ class SymbolicSizes:
         bounds = self._shape_env.bound_sympy(size)
         least = int(bounds.lower) if bounds.lower > -self._LIMIT else -self._LIMIT - 1
         most = self._upper_bounds.get(size, int(bounds.upper) if bounds.upper < self._LIMIT else self._LIMIT)
-        example = size.xreplace(self._shape_env.backed_var_to_val)
+        given = {
+            each: sympy.Integer(self._examples[each.name]) for each in size.free_symbols if each.name in self._examples
+        }
+        example = size.xreplace(given).xreplace(self._shape_env.backed_var_to_val)
         hint = int(example) if example.is_number else self._DATA_DEPENDENT_HINT
         return least, most, min(max(hint, least), most)
 
@@ -96,7 +110,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def evaluator(expression: Any) -> tuple[Callable[..., object], list[object]]:
     """A function that computes a sympy expression, and the symbols that are its parameters."""
-    symbols = list(expression.free_symbols)
+    symbols = sorted(expression.free_symbols, key=str)
 
     @functools.lru_cache(maxsize=256)
     def evaluate(*values: int) -> object:

@@ -33,6 +33,23 @@ def materialise(tensor: torch.Tensor) -> torch.Tensor:
     return values.as_strided(tensor.shape, tensor.stride())
 
 
+def view_as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.detach().resolve_conj().resolve_neg())
+
+
+def view_as_complex(pairs: torch.Tensor) -> torch.Tensor:
+    """A tensor of its own to autograd, and no view."""
+    return torch.view_as_complex(pairs).detach()
+
+
+def is_given_up(tensor: torch.Tensor) -> bool:
+    """Whether nothing else can see its memory, which it fills. The caller has its only Python object, and a handle."""
+    if tensor._use_count() > 2 or torch._C._storage_Use_Count(storage_of(tensor)) > 1:
+        return False
+    storage = tensor.untyped_storage()
+    return storage.resizable() and storage.nbytes() == tensor.nbytes and not (tensor.is_cpu and storage.is_shared())
+
+
 @contextlib.contextmanager
 def with_real_tensors() -> Iterator[None]:
     """A backend is called while tracing's modes still intercept every operator."""

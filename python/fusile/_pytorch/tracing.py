@@ -1,5 +1,6 @@
 """From Dynamo's graph to graphs of ATen operators."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -13,14 +14,16 @@ from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallab
 from torch._dynamo.source import is_from_unspecialized_param_buffer_source
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch._aot_autograd import descriptors
-from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch._aot_autograd.schemas import OutputType, SerializableAOTDispatchCompiler
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._ops import HigherOrderOperator, OpOverload
 
 from fusile._pytorch import Run, is_saving
 from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.partition import is_tangent, partition
-from fusile._pytorch.patches import donate_no_saved_tensor, tracing_exactly
+from fusile._pytorch.patches import caching_as, take_donated_inputs, tracing_exactly
+from fusile._pytorch.saved_graph import SavedGraph
+from fusile._pytorch.trace_cache import CachedTrace, Key
 from fusile._pytorch.writes import written_inputs
 
 POINTWISE = [
@@ -44,6 +47,8 @@ class Role:
     weights: Sequence[int] | None = None
     # The inputs that AOTAutograd copies a result into. A graph writes to the other mutated ones itself.
     written_afterwards: Sequence[int] = ()
+    # Of a backward graph: the saved tensors that the user has never seen.
+    donated: Sequence[int] = ()
 
     @property
     def is_forward(self) -> bool:
@@ -69,32 +74,54 @@ class Traced(NamedTuple):
 
 
 def compile_through_aten(
-    module: fx.GraphModule, examples: Sequence[object], compile_graph: _Compile, rules: Rules
+    module: fx.GraphModule, examples: Sequence[object], compile_graph: _Compile, rules: Rules, key: Key | None
 ) -> Traced:
-    """Has AOTAutograd trace `module`, and `compile_graph` compile the inference graph, or the forward and backward."""
+    """Has AOTAutograd trace `module`, and `compile_graph` compile the inference graph, or the forward and backward.
+
+    With a `key`, the trace is taken from the cache, or added to it.
+    """
     if any(isinstance(argument, list | tuple | dict) for argument in examples):
 
         def compile_flat(flat: Any, inputs: Sequence[object]) -> Callable[..., Any]:
-            return _trace(flat, inputs, compile_graph, rules, weights=set()).run
+            return _trace(flat, inputs, compile_graph, rules, set(), None).run
 
         # Compiled autograd hands its lists over, so no call can be repeated with them.
         return Traced(flatten_graph_inputs(module, examples, compile_flat), writes=False, merges_inputs=False)
 
+    weights = set(map(descriptors.PlainAOTInput, weights_of(module, examples)))
+    return _trace(module, examples, compile_graph, rules, weights, key)
+
+
+def weights_of(module: fx.GraphModule, examples: Sequence[object]) -> list[int]:
     pairs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=False)
-    weights = {descriptors.PlainAOTInput(position) for position, pair in enumerate(pairs) if _is_weight(*pair)}
-    return _trace(module, examples, compile_graph, rules, weights)
+    return [position for position, pair in enumerate(pairs) if _is_weight(*pair)]
 
 
 def _trace(
-    module: Any, examples: Sequence[object], compile_graph: _Compile, rules: Rules, weights: Set[object]
+    module: Any,
+    examples: Sequence[object],
+    compile_graph: _Compile,
+    rules: Rules,
+    weights: Set[object],
+    key: Key | None,
 ) -> Traced:
     writes = merges_inputs = False
+    donated: Sequence[int] = ()
     constant = (k for k, each in enumerate(examples) if not getattr(each, "requires_grad", True))
     state = {*weights, *map(descriptors.PlainAOTInput, constant)}
 
+    def compile_traced_or_cached(graph: fx.GraphModule, role: Role) -> Run:
+        nonlocal writes
+        if not role.gradients:
+            writes = bool(role.written_afterwards or written_inputs(graph.graph))
+        return compile_graph(graph, role)
+
+    entry = CachedTrace(module, key, compile_traced_or_cached) if key or is_saving() else None
+    compile_traced = entry.compile_and_keep if entry and key else compile_traced_or_cached
+
     def compile_first(graph: fx.GraphModule, is_inference: bool) -> Run:
-        nonlocal writes, merges_inputs
-        donate_no_saved_tensor()
+        nonlocal donated, merges_inputs
+        donated = take_donated_inputs()
         inputs = [node.meta.get("desc") for node in graph.graph.find_nodes(op="placeholder")]
         outputs = map(_whole, graph.graph.output_node().meta.get("desc") or ())
         copied_into = {each.mutated_input for each in outputs if isinstance(each, descriptors.InputMutationAOTOutput)}
@@ -102,23 +129,26 @@ def _trace(
             weights=[position for position, each in enumerate(inputs) if each in weights] if is_inference else None,
             written_afterwards=[position for position, each in enumerate(inputs) if _whole(each) in copied_into],
         )
-        writes = bool(role.written_afterwards or written_inputs(graph.graph))
         merges_inputs = any(isinstance(each, _MERGED_INPUTS) for each in inputs)
         # AOTAutograd would make the view again, from another tensor than the one that it was traced from.
         if merges_inputs and _returns_view_of_input():
             raise UntraceableWriteError("it writes to inputs that overlap, and returns a view of one")
-        return compile_graph(graph, role)
+        return compile_traced(graph, role)
 
     def backward(graph: fx.GraphModule, _: object) -> Run:
-        placeholders = graph.graph.find_nodes(op="placeholder")
-        return compile_graph(graph, Role([position for position, node in enumerate(placeholders) if is_tangent(node)]))
+        gradients = [k for k, node in enumerate(graph.graph.find_nodes(op="placeholder")) if is_tangent(node)]
+        return compile_traced(graph, Role(gradients, donated=donated))
+
+    def forward(graph: fx.GraphModule, _: object) -> Any:
+        return compile_first(graph, is_inference=False)
 
     compilers: dict[str, Any] = {
         "inference_compiler": lambda graph, _: compile_first(graph, is_inference=True),
-        "fw_compiler": lambda graph, _: compile_first(graph, is_inference=False),
+        # AOTAutograd consults its cache only for a compiler of this class.
+        "fw_compiler": SerializableAOTDispatchCompiler(SavedGraph, forward) if entry else forward,
         "bw_compiler": torch._dynamo.disable(backward),
     }
-    with tracing_exactly():
+    with tracing_exactly(), caching_as(entry) if entry else contextlib.nullcontext():
         compiled = aot_module_simplified(
             module,
             examples,
@@ -127,6 +157,8 @@ def _trace(
             decompositions=dict(rules.decompositions),
             keep_inference_input_mutations=True,
         )
+    if entry and key:
+        entry.store(examples, writes)
     run = torch._dynamo.disable(compiled)
     # PyTorch 2.11 saves only what is of this class, and wraps only its own backends' results in it.
     return Traced(BundledAOTAutogradSerializableCallable(run) if is_saving() else run, writes, merges_inputs)

@@ -48,9 +48,19 @@ def _gradient_of_image(op: OpOverload, gradient: torch.Tensor, _: object, sizes:
     return torch.empty(sizes, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
 
 
+def _one_hot(classes: torch.Tensor, num_classes: int = -1) -> object:
+    """As on a GPU. The write checks each class, where PyTorch would trace two assertions that cannot fuse."""
+    if classes.dtype != torch.int64:
+        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
+    count: Any = classes.max().item() + 1 if num_classes == -1 else num_classes
+    return classes.new_zeros([*classes.shape, count]).scatter(-1, classes.unsqueeze(-1), 1)
+
+
 def kernels_that_keep_operators_whole() -> Iterator[tuple[OpOverload, dict[Any, Any]]]:
     """Upsampling would index at positions that are rounded otherwise, and a shrink would lose a NaN's gradient."""
     decomposing, meta = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd), DispatchKey.Meta
+    one_hot = aten.one_hot.default
+    yield one_hot, one_hot.py_kernels | {DispatchKey.CompositeImplicitAutograd: _one_hot}
     for packet in (*UPSAMPLING, aten.hardshrink, aten.softshrink):
         op, backward = packet.default, getattr(aten, f"{packet.__name__}_backward").default
         whole = {key: kernel for key, kernel in op.py_kernels.items() if key not in decomposing}

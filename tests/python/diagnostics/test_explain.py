@@ -1,4 +1,5 @@
 import re
+import time
 import types
 from pathlib import Path
 
@@ -31,13 +32,54 @@ def test_reports_kernels_fallbacks_and_time(device):
 
 def test_prints_as_a_table():
     report = fusile.explain(lambda x: (x @ x @ x).exp().exp().neg(), torch.randn(4, 4))
-    *table, totals = str(report).splitlines()
+    coverage, *table, totals = str(report).splitlines()
+    assert re.fullmatch(r"0 graph breaks, 1 graph, [\d.]+ ms outside graphs", coverage)
     assert table == [
-        "calls  schedule   operators",
-        "    1  pointwise  exp x2, neg",
-        "    2  ATen       mm",
+        "calls  schedule   shapes                 operators",
+        "    1  pointwise  f32[4, 4]              exp x2, neg",
+        "    2  ATen       f32[4, 4] @ f32[4, 4]  mm",
     ]
     assert totals.startswith("1 kernel, 2 fallbacks, compiled in ")
+
+
+def in_a_loop(x):
+    for _ in range(3):
+        x = x.cos()
+        time.sleep(0.02)
+    return x
+
+
+def partly_compiled(x):
+    return in_a_loop(shared_helper(x)).exp()
+
+
+def test_leads_with_the_graph_breaks_and_the_time_outside_graphs():
+    report = fusile.explain(partly_compiled, torch.randn(4))
+    first, second = report.graph_breaks
+    assert (first.line.text, first.skips_function) == ("torch._dynamo.graph_break()", False)
+    assert (second.line.text, second.skips_function) == ("time.sleep(0.02)", True)
+    assert "graph_break" in first.reason and "sleep" in second.reason
+    assert report.graphs == 3 and report.outside_seconds >= 0.06
+    coverage, place, reason, *_ = str(report).splitlines()
+    assert coverage.startswith("2 graph breaks, 3 graphs, ") and reason.strip() == first.reason
+    assert place.strip() == f"test_explain.py:{first.line.number}: torch._dynamo.graph_break()"
+
+
+def test_takes_keyword_inputs():
+    def fn(x, scale, mode, measure=None):
+        return (x * scale).sum(mode) if measure else None
+
+    report = fusile.explain(fn, torch.ones(3, 4), scale=2, kwargs={"mode": 0, "measure": True}, mode="default")
+    assert [(kernel.shapes, kernel.seconds) for kernel in report.kernels] == [("f32[4]", None)]
+
+
+@pytest.mark.parametrize("matmul", ["auto", "aten"])
+def test_gives_the_rate_of_each_product(matmul, device):
+    x, weight = torch.randn(64, 96, device=device), torch.randn(96, 128, device=device)
+    report = fusile.explain(lambda x, y: (x @ y).relu(), x, weight, measure=True, options={"matmul": matmul})
+    (product,) = [step for step in report.steps if step.flops]
+    assert (product.shapes, product.flops) == ("f32[64, 96] @ f32[96, 128]", 2 * 64 * 96 * 128)
+    assert f"{product.rate / 1e9:,.1f}" in str(report)
 
 
 def test_covers_every_graph_every_time():
@@ -90,12 +132,12 @@ def two_sums(x, y):
 
 
 def test_each_step_has_its_lines_bytes_and_inputs(device):
-    report = fusile.explain(two_sums, *torch.randn(2, 64, 32, device=device).clone().unbind())
+    report = fusile.explain(two_sums, *torch.randn(2, 32, 128, device=device).clone().unbind())
     first, (sort,) = report.kernels[0], report.calls
     assert first.lines[0] == (__file__, two_sums.__code__.co_firstlineno + 1, "hidden = (x + y).tanh()")
-    assert 2 * 64 * 32 * 4 < first.bytes <= 3 * 64 * 32 * 4 + 1000
+    assert 2 * 32 * 128 * 4 < first.bytes <= 3 * 32 * 128 * 4 + 1000
     assert (first.seconds, first.bandwidth) == (None, None)
-    assert (sort.name, sort.reason) == ("aten.sort.default", "Fusile generates no code for this operator")
+    assert sort.name == "aten.sort.default" and "not for these arguments" in sort.reason
     assert ["aten.sum.dim_IntList" in report.steps[earlier].ops for earlier in sort.follows] == [True]
     assert any("aten.cumsum.default" in refusal for refusal in report.refusals)
 
@@ -118,7 +160,7 @@ def test_measuring_times_every_step_and_changes_the_arguments_once(device):
     (kernel,), (rate,) = report.kernels, report.copy_rates.values()
     assert kernel.bandwidth == pytest.approx(kernel.bytes / kernel.seconds / rate)
     assert "x.add_(1).sort().values" in str(report)
-    assert "Fusile generates no code" in str(report)
+    assert "not for these arguments" in str(report)
 
 
 def test_one_variable_dumps_every_pass(tmp_path, monkeypatch):

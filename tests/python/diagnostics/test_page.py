@@ -36,7 +36,7 @@ def saved(report, tmp_path):
 
 def thirty_layers(x, weight):
     for _ in range(30):
-        x = (x + x.softmax(-1) @ weight).sort().values
+        x = (x + x.softmax(-1) @ weight).logcumsumexp(-1)
     return x
 
 

@@ -27,9 +27,9 @@ def planted(name, device="cpu", fault=lambda x, *_: x * 0.5):
 
 
 def three_kernels(x, weight):
-    first = x.softmax(-1).sort().values
+    first = x.softmax(-1).logcumsumexp(-1)
     second = (first * weight).atan() + 1
-    return second.sort().values.atan()
+    return second.logcumsumexp(-1).atan()
 
 
 @pytest.mark.parametrize("rows", [4, 4000])
@@ -39,7 +39,8 @@ def test_the_first_kernel_that_diverges_is_named_and_can_be_reproduced(rows, dev
         compile_whole(three_kernels, options=VERIFY)(torch.randn(rows, 8, device=device), torch.randn(8, device=device))
     message = str(raised.value)
     assert message.startswith("Step 2, the pointwise kernel for aten.mul.Tensor, aten.atan.default, aten.add.Tensor")
-    assert f"{__file__}:{three_kernels.__code__.co_firstlineno + 2}: second = (first * weight).atan() + 1" in message
+    line = three_kernels.__code__.co_firstlineno + 2
+    assert f"diagnostics/test_verify.py:{line}: second = (first * weight).atan() + 1" in message
 
     script = Path(re.search(r"run (\S+\.py)", message)[1])
     assert script.stat().st_size < 10_000

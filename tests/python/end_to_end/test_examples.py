@@ -50,6 +50,16 @@ def test_training_learns_alone_and_under_torchrun():
         assert last_number(last) < last_number(first)
 
 
+def test_training_follows_eagers_loss_curve():
+    download("distilbert/distilgpt2")
+    arguments = "--steps", "50", "--layers", "1", "--length", "16"
+    curves = (printed_lines("train.py", *arguments, *more) for more in (["--eager-random"], ["--backend", "eager"]))
+    ours, eagers = ([last_number(line) for line in curve] for curve in curves)
+
+    assert len(ours) == 50
+    torch.testing.assert_close(ours, eagers, rtol=1e-3, atol=1e-3)
+
+
 def test_semantic_search_ranks_the_related_sentence_first():
     download("sentence-transformers/all-MiniLM-L6-v2")
 

@@ -31,6 +31,7 @@ NORMS = {
     "layer without weights": lambda x, w, b, at: F.layer_norm(x, x.shape[1:]),
     "layer of a constant": lambda x, w, b, at: F.layer_norm(x.mT.detach(), [6], None, b),
     "rms": lambda x, w, b, at: F.rms_norm(x.mT, [6], w),
+    "weight": lambda x, w, b, at: torch._weight_norm(x, w[:4, None, None]) + torch._weight_norm(x, x[:1, :1] + 2, 2),
     "group": lambda x, w, b, at: F.group_norm(x, 2, w, b) + F.group_norm(x, 3),
     "batch": lambda x, w, b, at: F.batch_norm(x, None, None, w, b, training=True),
     "frozen batch": lambda x, w, b, at: F.batch_norm(x, b.detach(), w.detach().exp(), w, b),

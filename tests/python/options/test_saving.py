@@ -1,5 +1,9 @@
 """`aot_compile` saves a compiled function, and another process loads it without tracing."""
 
+import subprocess
+import sys
+import textwrap
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -55,6 +59,36 @@ def test_functions_that_differ_only_in_their_options_stay_apart(tmp_path):
     plain = reloaded(layer, tmp_path / "plain", *args)
     edited = reloaded(layer, tmp_path / "edited", *args, options={"graph_pass": negate_for_relu})
     torch.testing.assert_close(plain(*args), (-edited(*args)).relu())
+
+
+def test_another_process_runs_a_saved_transformers_model_at_other_lengths(device, tmp_path):
+    source = """
+        import sys, torch, transformers as hf
+        path, device, action = sys.argv[1:]
+        torch.set_grad_enabled(False)
+        config = hf.BertConfig(num_hidden_layers=1, hidden_size=48, intermediate_size=64, vocab_size=100)
+        model, tokens = hf.BertModel(config).eval().to(device), torch.randint(100, (2, 9), device=device)
+
+        def serve(model, tokens):
+            return model(tokens).last_hidden_state
+
+        if action == "save":
+            torch._dynamo.mark_dynamic(tokens, 1)
+            options = {"guard_filter_fn": torch.compiler.keep_portable_guards_unsafe}
+            with torch._dynamo.config.patch(enable_aot_compile=True):
+                compiled = torch.compile(serve, backend="fusile", fullgraph=True, options=options)
+                compiled.aot_compile(((model, tokens), {})).save_compiled_function(path)
+        else:
+            with open(path, "rb") as file:
+                loaded = torch.compiler.load_compiled_function(file)
+            for each in (tokens, tokens.repeat(1, 3)):
+                torch.testing.assert_close(loaded(model, each), serve(model, each))
+            assert not torch._dynamo.utils.counters["frames"]
+    """
+    script = tmp_path / "serve.py"
+    script.write_text(textwrap.dedent(source))
+    for action in ("save", "load"):
+        subprocess.check_call([sys.executable, script, tmp_path / "saved", device, action])
 
 
 def test_a_server_neither_traces_nor_measures(tmp_path):

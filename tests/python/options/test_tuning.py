@@ -31,6 +31,23 @@ def explain(path, seconds=0, device="cpu", **options):
     return fusile.explain(softmax, torch.ones(64, 256, device=device), options=options)
 
 
+def test_a_dynamic_graphs_entry_serves_whatever_size_comes_first(tmp_path, caplog):
+    def kernels(rows, seconds):
+        options = {"tuning_file": tmp_path / "tuning.json", "tuning_seconds": seconds}
+        report = fusile.explain(softmax, torch.ones(rows, rows + 9), options=options, dynamic=True)
+        return [(kernel.schedule, kernel.knobs) for kernel in report.kernels]
+
+    tuned, text = kernels(300, 1), (tmp_path / "tuning.json").read_text()
+    assert sorted(json.loads(text)["graphs"][0]["dynamic"]["sizes"].values()) == [300, 309]
+    assert kernels(20, 0) == kernels(1000, 1) == tuned
+    assert (tmp_path / "tuning.json").read_text() == text
+    assert "fusile" not in [record.name for record in caplog.records]
+
+    (tmp_path / "tuning.json").write_text(text.replace("309", '"309"'))
+    with pytest.raises(Exception, match="sizes"):
+        kernels(20, 0)
+
+
 def records(path):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 

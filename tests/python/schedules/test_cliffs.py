@@ -67,7 +67,7 @@ def by_indices(out, x):
 
 def with_library_calls(out, x):
     for i in range(1, ROWS):
-        out[i] = out[i - 1].sort().values + x
+        out[i] = out[i - 1].logcumsumexp(-1) + x
 
 
 FILLS = [

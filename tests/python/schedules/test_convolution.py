@@ -98,6 +98,25 @@ def test_the_gradients_of_a_depthwise_convolution_are_generated(pixels, taps, pa
     assert [library_calls(graph) for graph in graphs] == [[], []]
 
 
+@pytest.mark.parametrize("is_channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("pixels", "taps"), [((9, 20), (1, 1)), ((6, 24), (2, 8)), ((50,), (10,)), ((2, 4, 8), (2, 1, 8))]
+)
+def test_the_gradients_of_a_convolution_of_patches_are_generated(pixels, taps, is_channels_last):
+    def fn(image, filters, bias):
+        return getattr(F, f"conv{len(taps)}d")(image, filters, bias, taps).relu()
+
+    image = integers(3, *pixels, 5).movedim(-1, 1)
+    arguments = [image if is_channels_last else image.contiguous(), integers(24, 5, *taps), integers(24)]
+    arguments = [each.requires_grad_() for each in arguments]
+    graphs = []
+    actual, expected = torch.compile(fn, backend=Watched(graphs.append), options=GENERATED)(*arguments), fn(*arguments)
+    upstream = integers(*expected.shape)
+    gradients = [torch.autograd.grad(each, arguments, upstream) for each in (actual, expected)]
+    torch.testing.assert_close(*gradients, atol=0, rtol=0)
+    assert [library_calls(graph) for graph in graphs] == [[], []]
+
+
 def test_a_nan_reaches_only_the_windows_that_hold_it():
     def fn(image, filters):
         return F.conv2d(image, filters, padding=1), F.conv2d(image, filters[:, :1], padding=1, groups=32)

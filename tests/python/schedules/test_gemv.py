@@ -216,6 +216,16 @@ def test_a_symbolic_number_of_rows_is_compiled_again_only_past_32(device):
     assert library_calls(functions[0]) == []
 
 
+def test_a_few_rows_get_their_own_kernels_after_many(device):
+    model, functions = GatedBlock(nn.RMSNorm, nn.Linear).to(device), []
+    compiled = torch.compile(model, backend=Watched(functions.append), dynamic=True)
+    for rows, count in [(200, 1), (40, 1), (3, 2), (32, 2)]:
+        x = torch.randn(rows, 512, device=device)
+        torch.testing.assert_close(compiled(x), model(x))
+        assert len(functions) == count
+    assert "gemv" in [step.get("schedule") for step in functions[1].steps]
+
+
 @pytest.mark.parametrize("rows_of", [lambda x: x, lambda x: x[1:, 0]], ids=["a product of sizes", "a size less one"])
 def test_any_expression_of_few_rows_reads_a_symbolic_weight_as_it_lies(rows_of, device):
     def fn(x, weight, scale):

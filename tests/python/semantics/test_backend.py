@@ -21,7 +21,7 @@ def test_needs_no_import():
     ("kwargs", "message"),
     [
         ({"mode": "fastest"}, "no mode 'fastest'. Valid modes: 'default'"),
-        ({"options": {"x": 1}}, "no option 'x'. Valid"),
+        ({"options": {"x": 1}}, "no option 'x', nor has Inductor. Valid"),
     ],
 )
 def test_unknown_mode_or_option_lists_the_valid_ones(kwargs, message):
@@ -43,7 +43,7 @@ def test_each_call_returns_fresh_memory(device):
 
 
 def test_keeps_no_tensor_alive(device):
-    compiled = compile_whole(lambda x: (x.sort().values + 1, x @ x))
+    compiled = compile_whole(lambda x: (x.logcumsumexp(-1) + 1, x @ x))
     compiled(torch.randn(4, 4, device=device))
     argument = torch.randn(4, 4, device=device)
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in (argument, *compiled(argument))]
@@ -63,7 +63,7 @@ def test_inference_mode_may_come_and_go(device):
 
 def test_many_threads_call_one_function(device):
     def fn(x):
-        return ((x @ x.T).softmax(-1) @ x).sort().values * 2
+        return ((x @ x.T).softmax(-1) @ x).logcumsumexp(-1) * 2
 
     # In PyTorch 2.11, `fullgraph` and `dynamic` set and restore global state on each call, which threads corrupt.
     compiled = torch.compile(fn, backend="fusile")

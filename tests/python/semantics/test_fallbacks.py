@@ -54,7 +54,7 @@ def region(x):
 
 
 FUNCTIONS = {
-    "several results": lambda x: [value * 2 for value in (x + 1).sort(0)],
+    "several results": lambda x: [value * 2 for value in (x + 1).median(0)],
     "keywords": lambda x: torch.searchsorted(x.sort().values, x * 0.5, right=True, out_int32=True) + 1,
     "list of tensors": lambda x: torch._foreach_norm([x + 1, x.T]),
     "constant": lambda x: x + torch.tensor([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], device=x.device),

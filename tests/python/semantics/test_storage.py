@@ -70,7 +70,7 @@ def test_long_chains_of_tangled_views_compile(device, step):
 def test_memory_given_to_an_input_is_not_reused(device):
     def rebind(x, z, y):
         x.data = y * 2 + 1
-        z.data = y.sort().values.flip(0) + 1
+        z.data = y.logcumsumexp(-1).flip(0) + 1
         return y.sum()
 
     compiled = torch.compile(rebind, backend="fusile")
@@ -79,4 +79,4 @@ def test_memory_given_to_an_input_is_not_reused(device):
         compiled(*arguments)
     for x, z, y in calls:
         assert torch.equal(x, y * 2 + 1)
-        assert torch.equal(z, y.sort().values.flip(0) + 1)
+        assert torch.equal(z, y.logcumsumexp(-1).flip(0) + 1)
