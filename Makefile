@@ -90,6 +90,9 @@ bench: .venv/.has-dev .venv/.has-bench install
 	.venv/bin/python benchmarks/optimiser.py --device $(DEVICE)
 	.venv/bin/python benchmarks/compile_time.py --device $(DEVICE)
 	.venv/bin/python benchmarks/warm_start.py --device $(DEVICE)
+	.venv/bin/python benchmarks/lengths.py --device $(DEVICE)
+	.venv/bin/python benchmarks/measure.py coverage --device $(DEVICE) --backends fusile eager
+	.venv/bin/python benchmarks/architectures.py --device $(DEVICE)
 
 lint: .venv/.has-dev configure-tests
 	@$(REQUIRE) clang-format-14 clang-tidy-14

@@ -1,54 +1,62 @@
 #!/usr/bin/env python3
-"""Time a model's first call in two processes, one after the other, that share a cache.
+"""Time a model's first call in a new process, with empty caches and then with full ones, beside Inductor.
 
-Fusile's own share is the wall time from the ATen graph to machine code, tuning included. The rest is PyTorch's tracing
-and the call itself.
+With --precompile, `caching_precompile` is on, and the first process ends with `save_cache_artifacts`.
 """
 
 import argparse
-import multiprocessing
 import os
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
 
 import torch
 
-from fusile._backend import Backend
 from workloads import select
 
 
-class Timed(Backend):
-    seconds = 0.0
-
-    def _adopt(self, module, function, seconds):
-        self.seconds += seconds
-        return function
-
-
-def first_call(model, device, mode):
-    """Its seconds, and Fusile's own."""
-    backend = Timed()
-    function, arguments = select("models", [model])[model](device)
-    compiled = torch.compile(function, backend=backend, mode=mode)
-    start = time.perf_counter()
+def first_call(name, backend, device):
+    # PyTorch cannot save the guards on transformers' decorated methods, and then saves nothing.
+    portable = {"guard_filter_fn": torch.compiler.keep_portable_guards_unsafe}
+    options = portable if torch._dynamo.config.caching_precompile else None
+    fn, args = select("models", [name])[name](device)
     with torch.no_grad():
-        compiled(*arguments)
-    return time.perf_counter() - start, backend.seconds
+        expected = fn(*args)
+        start = time.perf_counter()
+        actual = torch.compile(fn, backend=backend, options=options)(*args).float().cpu()
+        print(time.perf_counter() - start)
+    assert torch.dist(actual, expected.float().cpu()) <= 0.05 * actual.norm()
+    if torch._dynamo.config.caching_precompile:
+        torch.compiler.save_cache_artifacts()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="llama", choices=select("models", ["*"]))
+    parser.add_argument("models", nargs="*", default=["bert", "llama"])
+    parser.add_argument("--backends", nargs="+", default=["fusile", "inductor"])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--mode", default="max-autotune")
+    parser.add_argument("--precompile", action="store_true")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.child:
+        return first_call(options.models[0], options.child, options.device)
 
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["FUSILE_CACHE_DIR"] = cache
-        for process in ("first", "second"):
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                seconds, own = pool.apply(first_call, (options.model, options.device, options.mode))
-            print(f"{process:>6} process: {seconds:5.1f} s, of which Fusile's {own:5.2f} s ({own / seconds:.1%})")
+    warm = {backend: [] for backend in options.backends}
+    for name in options.models:
+        for backend in options.backends:
+            with tempfile.TemporaryDirectory() as folder:
+                variables = {f"{tool}_CACHE_DIR": f"{folder}/{tool}" for tool in ("FUSILE", "TORCHINDUCTOR", "TRITON")}
+                variables["TORCH_CACHING_PRECOMPILE"] = str(int(options.precompile))
+                command = [sys.executable, __file__, name, "--child", backend, "--device", options.device]
+                cold, *later = (float(subprocess.check_output(command, env=os.environ | variables)) for _ in range(4))
+            warm[backend].append(statistics.median(later))
+            print(f"{name:10}{backend:10} cold {cold:6.2f} s, warm {warm[backend][-1]:6.2f} s", flush=True)
+    ours, *peers = options.backends
+    for peer in peers:
+        ratio = statistics.geometric_mean(warm[peer]) / statistics.geometric_mean(warm[ours])
+        print(f"warm, {ours} starts {ratio:.2f}x as soon as {peer}")
 
 
 if __name__ == "__main__":
