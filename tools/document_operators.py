@@ -40,9 +40,11 @@ These count as wrong: {wrong}.
 
 ## Compiled
 
-Even these go to ATen for complex, sparse or quantized tensors, on other devices than the CPU and CUDA, and for a few
-kinds of argument, such as a mask for an index or a scatter on a GPU in deterministic mode. So do
-[some matrix products and convolutions](../guide/usage.md#matrix-products).
+Even these go to ATen for sparse or quantized tensors, on other devices than the CPU and CUDA, and for a few kinds of
+argument, such as a mask for an index or a scatter on a GPU in deterministic mode. So do
+[some matrix products and convolutions](../guide/usage.md#matrix-products),
+[long sorts](../guide/usage.md#sorting-and-sampling), and
+[some operators on complex tensors](../guide/usage.md#complex-numbers).
 
 {compiled}
 
@@ -56,8 +58,8 @@ These are traced as compiled operators, by PyTorch's own decompositions.
 
 The OpInfo run called ATen for these, and an operator that is nowhere on this page goes there too. That run sets
 `eager_random`. Without it, these [random operators](../guide/training.md#random-numbers) of the list are compiled and
-fuse: `native_dropout`, `bernoulli.p`, `uniform`, `normal_functional`, and `rand`, `randn`, `randint` and their `_like`
-forms.
+fuse: `native_dropout`, `bernoulli.p`, `uniform`, `normal_functional`, `exponential`, `multinomial` for one sample, and
+`rand`, `randn`, `randint` and their `_like` forms.
 
 {left}
 """
