@@ -20,7 +20,13 @@ def test_sorting_is_stable_and_puts_nan_last(dtype, device):
         assert_identical(actual, expected)
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int32], ids=str)
+def test_topk_of_a_dtype_that_often_ties_has_eagers_indices(dtype, device):
+    x = torch.randint(4, (50, 10), device=device).to(dtype)
+    assert torch.equal(compile_whole(lambda x: x.topk(3).indices)(x), x.topk(3).indices)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(("length", "count"), [(8, 2), (5, 5), (33, 20), (300, 8)])
 def test_topk_takes_the_earlier_of_equal_elements(length, count, dtype, device):
     def fn(x):

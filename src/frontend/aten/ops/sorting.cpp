@@ -52,10 +52,10 @@ Values by_selecting(const Call& call, Value x, int dim, bool descending, int64_t
   return {cat(values, dim), cat(indices, dim)};
 }
 
-/// Integers tie too often, and unsorted results would come in another order than eager's.
+/// Integers and 16-bit floats tie too often, and unsorted results would come in another order than eager's.
 Values top(const Call& call) {
   const Value x = call.tensor(0);
-  decline_unless(x.rank() > 0 && is_float(x.dtype()) && call.flag(4));
+  decline_unless(x.rank() > 0 && is_float(x.dtype()) && !is_half(x.dtype()) && call.flag(4));
   const int dim = call.dim(2, x.rank());
   const int64_t count = call.constant(1);
   const bool is_short = x.size(dim).constant().value_or(kMaxSearched + 1) <= kMaxSearched;
