@@ -9,7 +9,7 @@
 namespace fusile {
 namespace {
 
-constexpr std::string_view kMagic = "fusile-program " FUSILE_VERSION "\n";
+constexpr std::string_view kMagic = "fusile-program 1\n";
 
 struct SavedVariant {
   Assumptions assumptions;
@@ -140,7 +140,6 @@ std::string write_program(const Program& program) {
   archive(plan);
   std::vector<SavedKernel> kernels;
   for (const Variants& kernel : program.kernels) {
-    kernel.select(kernel.signature().general(), kernel.all().at(0)->example);
     kernels.push_back({kernel.signature()});
     for (const Variant* variant : kernel.all())
       kernels.back().variants.push_back({variant->assumptions, variant->kernel->image()});
@@ -150,7 +149,7 @@ std::string write_program(const Program& program) {
 }
 
 Program read_program(std::string_view bytes, const std::function<std::unique_ptr<Kernel>(KernelImage)>& load) {
-  require(bytes.starts_with(kMagic), "these bytes are no program of Fusile " FUSILE_VERSION);
+  require(bytes.starts_with(kMagic), "its kernels are no program that this Fusile reads");
   const std::string_view checksum = bytes.substr(kMagic.size(), kFingerprintLength);
   bytes.remove_prefix(kMagic.size() + checksum.size());
   require(checksum == fingerprint(bytes), "the program is damaged");

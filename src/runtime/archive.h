@@ -5,12 +5,12 @@
 
 #include "runtime/program.h"
 
-// Programs as bytes. They hold machine code for this kind of machine, and only this build of Fusile reads them.
+// Programs as bytes, with their machine code. Users' models hold them, so a change to any struct that they list needs a
+// new version, and a reader for the old ones.
 
 namespace fusile {
 
-/// First compiles each kernel's general variant, so that the bytes serve any call. Throws Error if the program calls a
-/// library.
+/// With the variants that have been compiled so far. Throws Error if the program calls a library.
 std::string write_program(const Program& program);
 
 /// Needs no compiler. Throws Error if the bytes are damaged.

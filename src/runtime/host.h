@@ -56,6 +56,8 @@ class Host : public Launcher {
 
   /// Whether the CPU's temporaries must come from `allocate`, and not from Fusile's own pool.
   virtual bool lends_cpu_memory() const { return false; }
+  /// Where a CPU temporary lies, if the host has planned an arena for them.
+  virtual void* planned_memory(int /*storage*/) { return nullptr; }
   /// Whether it has seen to it that no input which is written overlaps another.
   virtual bool has_ruled_out_overlap() const { return false; }
   /// The step lasts as long as the handle. `name` is for profilers, and empty for a call that they see by themselves.

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
-
 #include <optional>
 #include <set>
 #include <utility>
+
 #include "runtime/overlap.h"
 #include "support/error.h"
 
@@ -143,7 +143,10 @@ class Execution {
       const Handle& donor = storages_[plan_.inputs[memory.donor]].holder;
       return hold(storage, host_.view(donor, memory.holder.locate(sizes_, numbers_).first, 0));
     }
-    if (memory.source == ExecutionPlan::Memory::Source::Pooled && !host_.lends_cpu_memory()) {
+    const bool is_pooled = memory.source == ExecutionPlan::Memory::Source::Pooled;
+    live.data = static_cast<std::byte*>(is_pooled ? host_.planned_memory(storage) : nullptr);
+    if (live.data != nullptr) return;
+    if (is_pooled && !host_.lends_cpu_memory()) {
       live.block = PooledBlock(evaluate(memory.elements, sizes_), element_bytes);
       live.data = static_cast<std::byte*>(live.block.data());
       if (live.data != nullptr) return;

@@ -16,11 +16,12 @@ int64_t power_of_two_divisor(int64_t size) {
   return size < 0 ? 1 : int64_t{1} << std::countr_zero(static_cast<uint64_t>(size | kMaxDivisor));
 }
 
-/// The part of `range` that rounds up to the same power of two as `size`.
+/// The part of `range` that rounds up to the same power of two as `size`. 1 goes with 2, since a body that lost the
+/// axis would no longer be what its schedule expects.
 Range size_class(int64_t size, Range range) {
   if (size < 1 || size > int64_t{1} << 62) return range;
-  const auto top = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(size)));
-  return {std::max(range.min, top / 2 + 1), std::min(range.max, top)};
+  const auto top = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(size, 2))));
+  return {std::max(range.min, top > 2 ? top / 2 + 1 : 1), std::min(range.max, top)};
 }
 
 bool implies(const Assumptions& known, const Assumptions& wanted) {

@@ -73,7 +73,7 @@ class Variants {
   /// Each is compiled on first need.
   Variants(KernelSignature signature, Compiler compile)
       : signature_(std::move(signature)), compile_(std::move(compile)) {}
-  /// These are all that there will be, and a call takes the first that is right for it. One must be general.
+  /// These are all that there will be, and a call takes the first that is right for it.
   Variants(KernelSignature signature, std::vector<Variant> variants);
 
   const KernelSignature& signature() const { return signature_; }

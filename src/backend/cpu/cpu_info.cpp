@@ -50,18 +50,34 @@ std::map<DType, int64_t> max_gemv_rows(const CpuInfo& processor) {
 }  // namespace
 
 bool CpuInfo::has(std::string_view feature) const {
+  // LLVM has no names for these on AArch64, which always has them.
+  if ((feature == "fma" || feature == "f16c") && is_arm()) return true;
   return text(',', features, ',').find(text(",+", feature, ',')) != std::string::npos;
 }
 
 CpuInfo host_cpu() {
   CpuInfo host{Message(LLVMGetHostCPUName()).get(), Message(LLVMGetHostCPUFeatures()).get(),
                static_cast<int>(sysconf(_SC_NPROCESSORS_CONF))};
+#ifdef __aarch64__
+  // LLVM would name SVE too, for which no schedule is made. Under emulation it finds nothing.
+  host.name = instruction_set("neon").processor;
+  host.features = instruction_set("neon").features;
+#endif
   // A virtual machine may hide its caches.
   if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) host.core_cache_bytes = bytes;
   if (const int64_t bytes = sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0) host.shared_cache_bytes = bytes;
   while (host.features.find("+amx") != std::string::npos && !may_use_tiles())
     host.features[host.features.find("+amx")] = '-';
   return host;
+}
+
+CpuInfo cpu_with(const InstructionSet& set) {
+  CpuInfo processor = &set == best_instruction_set() ? host_cpu() : CpuInfo{.cores = host_cpu().cores};
+  processor.name = set.processor;
+  processor.features = set.features;
+  for (std::string_view base = set.extends; !base.empty(); base = instruction_set(base).extends)
+    processor.features += text(',', instruction_set(base).features);
+  return processor;
 }
 
 TargetInfo describe(const CpuInfo& processor) {

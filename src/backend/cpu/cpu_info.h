@@ -5,10 +5,11 @@
 
 #include "backend/cpu/atoms.h"
 #include "kernel/target_info.h"
+#include "runtime/cpu/instruction_sets.h"
 
 namespace fusile::cpu {
 
-/// An x86-64 processor. Its name and features are in LLVM's terms.
+/// An x86-64 or AArch64 processor. Its name and features are in LLVM's terms.
 struct CpuInfo {
   std::string name;
   /// Such as "+avx2,-avx512f". They override the name, so a processor that is newer than LLVM still gets its vectors.
@@ -19,15 +20,18 @@ struct CpuInfo {
   int64_t shared_cache_bytes = 32 << 20;
 
   bool has(std::string_view feature) const;
+  bool is_arm() const { return has("neon"); }
   /// How many float32 values a vector register holds.
   int lanes() const { return has("avx512f") ? 16 : has("avx") ? 8 : 4; }
-  int vector_registers() const { return has("avx512f") ? 32 : 16; }
+  int vector_registers() const { return has("avx512f") || is_arm() ? 32 : 16; }
   int lanes(const Atom& atom) const { return atom.lanes > 0 ? atom.lanes : lanes(); }
   /// The most vectors in a row of a tile. An eighth of the registers hold a step of the columns.
   int panel_vectors(const Atom& atom) const { return atom.has_tiles ? 2 : vector_registers() / 8; }
 };
 
 CpuInfo host_cpu();
+/// Any processor with those instructions. It has this machine's cores, and its caches if the set is its best.
+CpuInfo cpu_with(const InstructionSet& set);
 
 TargetInfo describe(const CpuInfo& processor);
 

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "codegen/compiled_program.h"
-#include "frontend/cpp/host.h"
+#include "runtime/standalone_host.h"
 
 namespace fusile {
 

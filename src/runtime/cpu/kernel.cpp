@@ -191,10 +191,14 @@ int64_t first_task_of(int64_t share, int64_t shares, int64_t tasks) {
 }
 
 bool may_use_tiles() {
+#ifdef __x86_64__
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
   static const bool is_permitted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
   return is_permitted;
+#else
+  return false;
+#endif
 }
 
 std::unique_ptr<Kernel> load(KernelImage image) {

@@ -6,7 +6,7 @@
 
 namespace fusile::cpu {
 
-/// Of every x86-64 processor.
+/// Of every x86-64 processor, and of most AArch64 ones.
 constexpr int kCacheLineBytes = 64;
 
 /// The operands of the check that failed.

@@ -8,21 +8,15 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 #include <system_error>
 #include <vector>
 
 #include "index/expr.h"
+#include "runtime/cpu/relocations.h"
 #include "support/error.h"
 
 namespace fusile::cpu {
 namespace {
-
-struct Stub {
-  std::array<uint8_t, 8> jump{0xff, 0x25, 2, 0, 0, 0, 0xcc, 0xcc};  // jmp *2(%rip)
-  void* address = nullptr;
-};
 
 template <class Entry>
 std::vector<Entry> entries_at(std::string_view object, size_t offset, size_t bytes) {
@@ -44,6 +38,7 @@ std::shared_ptr<std::byte> map_pages(size_t bytes) {
 }
 
 void make_executable(std::byte* pages, size_t bytes) {
+  __builtin___clear_cache(reinterpret_cast<char*>(pages), reinterpret_cast<char*>(pages + bytes));
   const int failure = mprotect(pages, bytes, PROT_READ | PROT_EXEC) != 0 ? errno : 0;
   require(failure == 0,
           "Fusile cannot run the code that it generates, since this process may not make memory executable (",
@@ -51,26 +46,11 @@ void make_executable(std::byte* pages, size_t bytes) {
           "). SELinux's execmem and systemd's MemoryDenyWriteExecute govern that.");
 }
 
-/// What an instruction refers to, by a distance of 32 bits.
-const void* referent(const Elf64_Rela& relocation, const Stub& stub, bool is_external) {
-  switch (ELF64_R_TYPE(relocation.r_info)) {
-    case R_X86_64_PC32:
-    case R_X86_64_PLT32:
-      return is_external ? &stub : stub.address;
-    case R_X86_64_GOTPCREL:
-    case R_X86_64_GOTPCRELX:
-    case R_X86_64_REX_GOTPCRELX:
-      return &stub.address;
-    default:
-      FUSILE_FAIL("a relocation of type ", ELF64_R_TYPE(relocation.r_info));
-  }
-}
-
 }  // namespace
 
 LoadedObject::LoadedObject(std::string_view object) {
   const Elf64_Ehdr header = entries_at<Elf64_Ehdr>(object, 0, sizeof(Elf64_Ehdr))[0];
-  FUSILE_CHECK(header.e_machine == EM_X86_64 && header.e_type == ET_REL);
+  FUSILE_CHECK(header.e_machine == kMachine && header.e_type == ET_REL);
   const auto sections = entries_at<Elf64_Shdr>(object, header.e_shoff, header.e_shnum * sizeof(Elf64_Shdr));
   const Elf64_Shdr& table =
       sections.at(std::ranges::find(sections, SHT_SYMTAB, &Elf64_Shdr::sh_type) - sections.begin());
@@ -106,11 +86,9 @@ LoadedObject::LoadedObject(std::string_view object) {
     if (section.sh_type != SHT_RELA || !starts.contains(section.sh_info)) continue;
     for (const Elf64_Rela& relocation : entries_of<Elf64_Rela>(object, section)) {
       const size_t symbol = ELF64_R_SYM(relocation.r_info);
-      const void* to = referent(relocation, stubs[symbol], symbols.at(symbol).st_shndx == SHN_UNDEF);
+      const bool is_external = symbols.at(symbol).st_shndx == SHN_UNDEF;
       FUSILE_CHECK(stubs[symbol].address != nullptr, &names.at(symbols[symbol].st_name), " is not in the code");
-      std::byte* from = memory_.get() + starts[section.sh_info] + relocation.r_offset;
-      const auto distance = static_cast<int32_t>(static_cast<const std::byte*>(to) - from + relocation.r_addend);
-      std::memcpy(from, &distance, sizeof(distance));
+      relocate(memory_.get() + starts[section.sh_info] + relocation.r_offset, relocation, stubs[symbol], is_external);
     }
   }
   make_executable(memory_.get(), bytes);

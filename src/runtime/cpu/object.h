@@ -8,8 +8,8 @@
 
 namespace fusile::cpu {
 
-/// An x86-64 ELF object in executable memory, linked to the C library's math functions. It takes what the back end
-/// emits: position-independent code and constants, and no data that is written.
+/// An ELF object for this processor in executable memory, linked to the C library's math functions. It takes what the
+/// back end emits: position-independent code and constants, and no data that is written.
 class LoadedObject {
  public:
   explicit LoadedObject(std::string_view object);

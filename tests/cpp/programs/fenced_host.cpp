@@ -20,7 +20,7 @@ FencedBlock::FencedBlock(size_t bytes, Side side) {
   void* mapping = mmap(nullptr, open_bytes + 2 * page_bytes(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   FUSILE_CHECK(mapping != MAP_FAILED);
   pages_ = {static_cast<std::byte*>(mapping) + page_bytes(), open_bytes};
-  FUSILE_CHECK(mprotect(pages_.data(), open_bytes, PROT_READ | PROT_WRITE) == 0);
+  FUSILE_CHECK(open_bytes == 0 || mprotect(pages_.data(), open_bytes, PROT_READ | PROT_WRITE) == 0);
   std::ranges::fill(pages_, reference::Tensor::kUnwritten);
   bytes_ = side == Side::Front ? pages_.first(bytes) : pages_.last(bytes);
 }

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <numeric>
 
+#include "codegen/all_sizes.h"
 #include "compile.h"
 #include "graph/builder.h"
 #include "support/dump.h"
@@ -32,7 +33,9 @@ std::string saved_program() {
     auto& outputs = graph.signature().outputs;
     outputs.push_back({value, static_cast<int>(outputs.size()), {contiguous_strides(graph[value].sizes), 0}});
   }
-  return write_program(compile(std::move(graph).finish()));
+  const CompiledProgram program = compile(std::move(graph).finish());
+  compile_for_all_sizes(program, {0});
+  return write_program(program);
 }
 
 std::vector<float> expected_outputs(std::span<const float> x, int64_t rows, int64_t columns) {

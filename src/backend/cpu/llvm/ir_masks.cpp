@@ -47,6 +47,7 @@ void join_at(IrWriter& ir, std::string_view next_block, int name) {
 }  // namespace
 
 bool needs_loop(const CpuInfo& processor, int element_bytes, int lanes) {
+  if (processor.is_arm()) return true;
   return lanes > 8 && !processor.has(element_bytes >= 4 ? "avx" : "avx512bw");
 }
 

@@ -23,7 +23,9 @@ using TargetMachine = Handle<LLVMTargetMachineRef, LLVMDisposeTargetMachine>;
 using Module = Handle<LLVMModuleRef, LLVMDisposeModule>;
 using MemoryBuffer = Handle<LLVMMemoryBufferRef, LLVMDisposeMemoryBuffer>;
 
-constexpr const char* kTriple = "x86_64-unknown-linux-gnu";
+const char* triple_of(const CpuInfo& processor) {
+  return processor.is_arm() ? "aarch64-unknown-linux-gnu" : "x86_64-unknown-linux-gnu";
+}
 
 /// The source is already vectorised and simplified. InstCombine is left out on purpose: it narrows float32 arithmetic
 /// between float16 conversions to `half`, which most processors then run one lane at a time.
@@ -49,16 +51,20 @@ void check_call(const auto& call, std::string_view context) {
 void initialise_llvm() {
   static std::once_flag initialised;
   std::call_once(initialised, [] {
-    LLVMInitializeNativeTarget();
-    LLVMInitializeNativeAsmPrinter();
+    for (const auto initialise :
+         {LLVMInitializeX86TargetInfo, LLVMInitializeX86Target, LLVMInitializeX86TargetMC, LLVMInitializeX86AsmPrinter,
+          LLVMInitializeAArch64TargetInfo, LLVMInitializeAArch64Target, LLVMInitializeAArch64TargetMC,
+          LLVMInitializeAArch64AsmPrinter})
+      initialise();
     LLVMParseCommandLineOptions(kOptions.size(), kOptions.data(), nullptr);
   });
 }
 
 TargetMachine make_machine(const CpuInfo& processor) {
+  const char* triple = triple_of(processor);
   LLVMTargetRef target = nullptr;
-  check_call([&](char** why) { return LLVMGetTargetFromTriple(kTriple, &target, why); }, kTriple);
-  return TargetMachine(LLVMCreateTargetMachine(target, kTriple, processor.name.c_str(), processor.features.c_str(),
+  check_call([&](char** why) { return LLVMGetTargetFromTriple(triple, &target, why); }, triple);
+  return TargetMachine(LLVMCreateTargetMachine(target, triple, processor.name.c_str(), processor.features.c_str(),
                                                LLVMCodeGenLevelDefault, LLVMRelocPIC, LLVMCodeModelSmall));
 }
 
@@ -76,7 +82,7 @@ std::string run_llvm(const std::string& source, const CpuInfo& processor) {
   const Handle<LLVMContextRef, LLVMContextDispose> context(LLVMContextCreate());
   const Module module = parse(source, context.get());
   const Handle<LLVMTargetDataRef, LLVMDisposeTargetData> layout(LLVMCreateTargetDataLayout(machine.get()));
-  LLVMSetTarget(module.get(), kTriple);
+  LLVMSetTarget(module.get(), triple_of(processor));
   LLVMSetModuleDataLayout(module.get(), layout.get());
 
   const Handle<LLVMPassBuilderOptionsRef, LLVMDisposePassBuilderOptions> options(LLVMCreatePassBuilderOptions());

@@ -187,13 +187,14 @@ class Printer {
 
   IrValue write(const ins::Pin& /*pin*/) {
     if (instruction().type.lanes > processor_.lanes()) return operand(0);
-    return ir_.define(result_type(),
-                      text("call ", result_type(), R"( asm sideeffect "", "=v,0"()", operand(0), ") nounwind"));
+    return ir_.define(result_type(), text("call ", result_type(), R"( asm sideeffect "", "=)",
+                                          processor_.is_arm() ? 'w' : 'v', ",0\"(", operand(0), ") nounwind"));
   }
 
   IrValue write(const ins::FreeRegisters& /*free*/) {
     std::vector<std::string> clobbered;
-    for (int i = 0; i < processor_.vector_registers(); ++i) clobbered.push_back(text("~{xmm", i, '}'));
+    for (int i = 0; i < processor_.vector_registers(); ++i)
+      clobbered.push_back(text(processor_.is_arm() ? "~{v" : "~{xmm", i, '}'));
     ir_.line(text(R"(call void asm sideeffect "", ")", join(clobbered, ","), R"("() nounwind)"));
     return {};
   }

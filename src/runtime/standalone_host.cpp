@@ -1,10 +1,10 @@
-#include "frontend/cpp/host.h"
+#include "runtime/standalone_host.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "frontend/cpp/thread_pool.h"
 #include "index/shape.h"
+#include "runtime/cpu/thread_pool.h"
 #include "support/error.h"
 #include "support/parallel.h"
 
@@ -23,7 +23,7 @@ std::shared_ptr<void> StandaloneHost::allocate_bytes(Device device, int64_t byte
   if (environment_.allocate) {
     void* memory = environment_.allocate(device, bytes);
     if (memory == nullptr) throw Error(text("the Environment could not allocate ", bytes, " bytes on ", device));
-    return {memory, [this, device](void* own) { environment_.release(device, own); }};
+    return {memory, [release = environment_.release, device](void* own) { release(device, own); }};
   }
   if (device.kind == Device::Kind::Cpu) return PlainHost::allocate_bytes(device, bytes);
   return gpu::allocate_on_stream(bytes, environment_.stream);

@@ -1,0 +1,43 @@
+#include "runtime/arena.h"
+
+#include <algorithm>
+
+#include "runtime/cpu/kernel.h"
+
+namespace fusile {
+namespace {
+
+constexpr int64_t kMaxBytes = int64_t{1} << 56;
+
+}  // namespace
+
+// Each takes the lowest gap that holds it, which is also the likeliest to be in a cache.
+Arena plan_arena(const ExecutionPlan& plan, std::span<const int64_t> sizes) {
+  struct Live {
+    StorageId storage;
+    int64_t start;
+    int64_t end;
+  };
+  Arena arena{std::vector<int64_t>(plan.storages.size())};
+  std::vector<Live> live;  // by address
+  for (const ExecutionPlan::Step& step : plan.steps) {
+    for (const StorageId storage : step.allocates) {
+      const ExecutionPlan::Memory& memory = plan.storages[storage];
+      if (memory.source != ExecutionPlan::Memory::Source::Pooled) continue;
+      const int64_t elements = evaluate(memory.elements, sizes);
+      if (elements < 0 || std::max(elements, arena.bytes) > kMaxBytes) throw std::bad_alloc();
+      const int64_t bytes = round_up(elements * byte_size(memory.holder.dtype), cpu::kCacheLineBytes);
+      int64_t start = 0;
+      auto next = live.begin();
+      for (; next != live.end() && next->start - start < bytes; ++next) start = next->end;
+      live.insert(next, {storage, start, start + bytes});
+      arena.offsets[storage] = start;
+      arena.bytes = std::max(arena.bytes, start + bytes);
+    }
+    for (const StorageId storage : step.frees)
+      std::erase_if(live, [&](const Live& each) { return each.storage == storage; });
+  }
+  return arena;
+}
+
+}  // namespace fusile
