@@ -27,12 +27,20 @@ function(ask_llvm_config result)
   set(${result} ${answer} PARENT_SCOPE)
 endfunction()
 
-set(llvm_components native passes irreader)
+set(llvm_components x86codegen aarch64codegen passes irreader)
 ask_llvm_config(llvm_headers --includedir)
 ask_llvm_config(llvm_libraries --libfiles ${llvm_components})
 ask_llvm_config(llvm_system_libraries --system-libs ${llvm_components})
 # LLVM names these, but the parts used here never call them, and llvm-dev does not always install them.
 list(FILTER llvm_system_libraries EXCLUDE REGEX "z3|xml2")
+if(CMAKE_CROSSCOMPILING)
+  # This machine's headers serve the other's shared library of the same version.
+  ask_llvm_config(llvm_version --version)
+  string(REGEX MATCH "^[0-9]+" llvm_version ${llvm_version})
+  find_library(LLVM_SHARED LLVM-${llvm_version} REQUIRED)
+  set(llvm_libraries ${LLVM_SHARED})
+  set(llvm_system_libraries -Wl,--allow-shlib-undefined)
+endif()
 
 add_library(fusile_llvm INTERFACE)
 target_include_directories(fusile_llvm SYSTEM INTERFACE ${llvm_headers})

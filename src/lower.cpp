@@ -56,26 +56,9 @@ Fused fuse(const Graph& graph, BufferAssignment assignment, std::span<const Valu
   return fused;
 }
 
-Plan plan_steps(Graph& graph, FusionPolicy& policy, const CompileOptions& options) {
-  const Dump after{options};
-  const auto with_places = [&](const BufferAssignment& buffers) { return describe(graph, buffers); };
-
-  Fused best = fuse(graph, after("layouts.txt", assign_buffers(graph), with_places), {}, policy, options);
-  const std::vector<ValueId> fences = place_fences(graph, best.buffers, best.fusion, best.order.peak);
-  if (!fences.empty()) {
-    Fused fenced = fuse(graph, staged_at_fences(graph, best.buffers, fences), fences, policy, options);
-    if (is_clearly_lower(fenced.order.peak, best.order.peak)) best = std::move(fenced);
-  }
-  Plan plan = after("steps.txt", write_plan(graph, best.buffers, best.roots, best.fusion, best.order.launches));
-
-  graph.nodes.resize(best.buffers.first_appended);
-  plan.graph = std::make_shared<const Graph>(std::move(graph));
-  return plan;
-}
-
 }  // namespace
 
-Plan make_plan_with(FusionPolicy& policy, Graph graph, const CompileOptions& options) try {
+std::optional<HoistedGraph> optimise(Graph& graph, FusionPolicy& policy, const CompileOptions& options) {
   const Dump after{options};
   const Targets& targets = options.targets;
   std::optional<HoistedGraph> hoisted;
@@ -94,9 +77,30 @@ Plan make_plan_with(FusionPolicy& policy, Graph graph, const CompileOptions& opt
   after("pack_weights.graph", pack_weights(graph, targets));
   after("hoist_constants.graph", hoist_constants(graph, targets));
   after("detach_hoisted.graph", detach_hoisted(graph, hoisted));
-  after("lowered.graph", lower_dots(graph, targets));
+  return hoisted;
+}
 
-  Plan plan = plan_steps(graph, policy, options);
+Plan plan_optimised(Graph& graph, FusionPolicy& policy, const CompileOptions& options) {
+  const Dump after{options};
+  const auto with_places = [&](const BufferAssignment& buffers) { return describe(graph, buffers); };
+
+  after("lowered.graph", lower_dots(graph, options.targets));
+  Fused best = fuse(graph, after("layouts.txt", assign_buffers(graph), with_places), {}, policy, options);
+  const std::vector<ValueId> fences = place_fences(graph, best.buffers, best.fusion, best.order.peak);
+  if (!fences.empty()) {
+    Fused fenced = fuse(graph, staged_at_fences(graph, best.buffers, fences), fences, policy, options);
+    if (is_clearly_lower(fenced.order.peak, best.order.peak)) best = std::move(fenced);
+  }
+  Plan plan = after("steps.txt", write_plan(graph, best.buffers, best.roots, best.fusion, best.order.launches));
+
+  graph.nodes.resize(best.buffers.first_appended);
+  plan.graph = std::make_shared<const Graph>(std::move(graph));
+  return plan;
+}
+
+Plan make_plan_with(FusionPolicy& policy, Graph graph, const CompileOptions& options) try {
+  std::optional<HoistedGraph> hoisted = optimise(graph, policy, options);
+  Plan plan = plan_optimised(graph, policy, options);
   plan.hoisted = std::move(hoisted);
   return plan;
 } catch (const InternalError& error) {

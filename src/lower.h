@@ -18,7 +18,12 @@ struct CompileOptions {
   std::set<int> donated = {};
 };
 
-/// All passes up to a plan. `policy` has the last word on their choices.
+/// The passes over the graph. What they hoist is detached from it.
+std::optional<HoistedGraph> optimise(Graph& graph, FusionPolicy& policy, const CompileOptions& options);
+/// From there to a plan.
+Plan plan_optimised(Graph& graph, FusionPolicy& policy, const CompileOptions& options);
+
+/// Both, which is all passes up to a plan. `policy` has the last word on their choices.
 Plan make_plan_with(FusionPolicy& policy, Graph graph, const CompileOptions& options);
 /// The same, by the cost model alone.
 Plan make_plan(Graph graph, const CompileOptions& options);

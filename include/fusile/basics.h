@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <functional>
 #include <stdexcept>
 
 #define FUSILE_EXPORT __attribute__((visibility("default")))
@@ -32,6 +33,22 @@ struct Device {
   int index = 0;
 
   auto operator<=>(const Device&) const = default;
+};
+
+/// What a run borrows from its caller. Whatever is left empty has a default.
+struct Environment {
+  /// For temporaries, aligned to 64 bytes. On a GPU, `release` is called while work on `stream` may still use the
+  /// memory, so it must keep to the stream's order, as `cudaFreeAsync` does. Give both or neither.
+  std::function<void*(Device device, size_t bytes)> allocate = {};
+  std::function<void(Device device, void* memory)> release = {};
+
+  /// How many threads a CPU kernel may use. By default, one for each core.
+  int threads = 0;
+  /// Calls `work(i)` once for each i in [0, count), in any order and on any threads, and returns when all have.
+  std::function<void(int count, const std::function<void(int)>& work)> parallel_for = {};
+
+  /// A `cudaStream_t` of the device's primary context.
+  void* stream = nullptr;
 };
 
 /// A failure that the caller caused or can act on.

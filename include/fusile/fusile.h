@@ -3,7 +3,6 @@
 
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "fusile/basics.h"
+#include "fusile/model.h"
 
 namespace fusile {
 
@@ -100,22 +100,6 @@ class FUSILE_EXPORT Builder {
 
  private:
   std::shared_ptr<Impl> impl_;
-};
-
-/// What a run borrows from its caller. Whatever is left empty has a default.
-struct Environment {
-  /// For temporaries, aligned to 64 bytes. On a GPU, `release` is called while work on `stream` may still use the
-  /// memory, so it must keep to the stream's order, as `cudaFreeAsync` does. Give both or neither.
-  std::function<void*(Device device, size_t bytes)> allocate = {};
-  std::function<void(Device device, void* memory)> release = {};
-
-  /// How many threads a CPU kernel may use. By default, one for each core.
-  int threads = 0;
-  /// Calls `work(i)` once for each i in [0, count), in any order and on any threads, and returns when all have.
-  std::function<void(int count, const std::function<void(int)>& work)> parallel_for = {};
-
-  /// A `cudaStream_t` of the device's primary context.
-  void* stream = nullptr;
 };
 
 /// A compiled graph. Any number of threads may run it at once.

@@ -7,7 +7,9 @@
 #include <iostream>
 
 #include "cli/doctor.h"
+#include "cli/model_trial.h"
 #include "cli/trial.h"
+#include "export.h"
 #include "graph/text/text_form.h"
 #include "support/cache.h"
 #include "support/error.h"
@@ -28,6 +30,17 @@ For a FILE that holds a graph in the text form, or - for standard input:
   --threads N            run and time: on the CPU; by default, one for each core
   --code                 compile: also print each kernel's LLVM IR or CUDA C++
 
+For a FILE that holds an exported model:
+  print      list its programs, with their inputs and outputs
+  run        run it, and summarise its outputs
+  time       time it
+
+  INPUT.npy...           the inputs, in order or as NAME=INPUT.npy; by default, made-up ones
+  --program NAME         if it has several
+  --output FOLDER        run: write each output there, as NAME.npy
+  --target NAME          in place of the best kernels for this processor
+  --threads N            by default, one for each core
+
 And without one:
   doctor         show what was found on this machine
   cache [size]   show where the cache is, and how full
@@ -45,6 +58,10 @@ struct Request {
   std::map<int, int64_t> sizes;
   int threads = 0;
   bool shows_code = false;
+  std::vector<std::string> inputs;
+  std::string program;
+  std::string output;
+  std::string target;
 };
 
 template <class Number>
@@ -79,13 +96,19 @@ Request parse(std::span<const std::string> words) {
       const std::string message = text("--size takes sN=VALUE, not '", setting, "'");
       request.sizes[number_after<int>("s", setting.substr(0, sign), message)] =
           number_after<int64_t>("=", setting.substr(sign), message);
-    } else if (word.starts_with("--") || !request.file.empty()) {
+    } else if (word == "--program" || word == "--output" || word == "--target") {
+      (word == "--program" ? request.program : word == "--output" ? request.output : request.target) = value();
+    } else if (word.starts_with("--") || (!request.file.empty() && !is_model(request.file))) {
       throw WrongUse(text("unexpected '", word, "'"));
     } else {
-      request.file = word;
+      (request.file.empty() ? request.file : request.inputs.emplace_back()) = word;
     }
   }
   if (request.file.empty()) throw WrongUse("which file?");
+  if (is_model(request.file) && (request.device || !request.sizes.empty() || request.shows_code))
+    throw WrongUse("--device, --size and --code are for a graph, and not for a model");
+  if (!is_model(request.file) && !(request.program + request.output + request.target).empty())
+    throw WrongUse("--program, --output and --target are for a model, and not for a graph");
   return request;
 }
 
@@ -125,16 +148,33 @@ void manage_cache(std::span<const std::string> words) {
   std::cout << describe(cache) << '\n';
 }
 
-void dispatch(const std::string& command, std::span<const std::string> words, const std::string& pytorch) {
-  if (command == "cache") return manage_cache(words);
-  if (command == "compile") return list_steps(parse(words));
-  if (command == "run" || command == "time") {
-    const Request request = parse(words);
+std::string use_model(const std::string& command, const Request& request) {
+  if (command == "compile") throw WrongUse("a model is compiled already");
+  if (command != "run" && !request.output.empty()) throw WrongUse("only run takes --output");
+  const auto package = std::make_shared<const model::Package>(request.file, request.target, compile_exported);
+  if (command == "print") return describe(*package);
+  ModelTrial trial(package, request.program, request.inputs, request.threads);
+  return command == "run" ? trial.run(request.output) : trial.time();
+}
+
+void use_file(const std::string& command, const Request& request) {
+  if (is_model(request.file)) {
+    std::cout << use_model(command, request);
+  } else if (command == "compile") {
+    list_steps(request);
+  } else if (command == "print") {
+    std::cout << write_graph(load(request));
+  } else {
     const Standalone compiled(load(request));
     Trial trial(compiled, request.threads);
     std::cout << (command == "run" ? trial.summarise() : trial.time());
-  } else if (command == "print") {
-    std::cout << write_graph(load(parse(words)));
+  }
+}
+
+void dispatch(const std::string& command, std::span<const std::string> words, const std::string& pytorch) {
+  if (command == "cache") return manage_cache(words);
+  if (command == "print" || command == "compile" || command == "run" || command == "time") {
+    use_file(command, parse(words));
   } else if (command == "doctor" && words.empty()) {
     std::cout << diagnose(pytorch);
   } else if (command == "--version") {

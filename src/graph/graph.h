@@ -279,6 +279,8 @@ std::vector<int> count_uses(const Graph& graph);
 /// The value under a View, or else the value itself.
 ValueId base_of(const Graph& graph, ValueId value);
 
+/// Whether attention may sum along an axis of this size: it is never empty, and typically more than 1.
+inline bool has_several(const Expr& size) { return known_at_most(1, size) && size.hint() > 1; }
 /// Of an Attention node: [batch..., queries, keys].
 Shape score_sizes(const Graph& graph, const Node& attention);
 /// Whether it is attention's Scores or a Copy of them, which exist only within the kernel of their Updates.

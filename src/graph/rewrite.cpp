@@ -8,7 +8,7 @@ Graph Rewriter::run(const Graph& graph, const Replace& replace, const std::vecto
   Rewriter out(graph.origins);
   out.renamed_.resize(graph.size());
   const auto rename = [&](ValueId& value) { value = out.renamed_[value]; };
-  for (ValueId position = 0; position < graph.size(); ++position) {
+  for (ValueId position = 0; position < (order.empty() ? graph.size() : std::ssize(order)); ++position) {
     const ValueId value = order.empty() ? position : order[position];
     Node node = graph[value];
     std::ranges::for_each(node.operands, rename);
@@ -43,6 +43,18 @@ std::vector<ValueId> Rewriter::inline_region(const Graph& region, const Node& ol
   std::vector<ValueId> outputs;
   for (const GraphSignature::Output& output : region.signature.outputs) outputs.push_back(copies[output.value]);
   return outputs;
+}
+
+Graph without_dead_nodes(const Graph& graph) {
+  const std::vector<int> uses = count_uses(graph);
+  std::vector<bool> is_live(uses.begin(), uses.end());
+  for (const GraphSignature::Mutation& mutation : graph.signature.mutations) is_live[mutation.input] = true;
+  std::vector<ValueId> live;
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    if (is_live[value]) live.push_back(value);
+  }
+  return Rewriter::run(
+      graph, [](Rewriter& /*out*/, ValueId /*value*/, Node& /*node*/) { return std::nullopt; }, live);
 }
 
 }  // namespace fusile

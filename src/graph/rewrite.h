@@ -11,7 +11,7 @@ class Rewriter : public GraphBuilder {
   /// What is added meanwhile is credited to the same operator.
   using Replace = std::function<std::optional<ValueId>(Rewriter& out, ValueId value, Node& node)>;
 
-  /// `order` lists every value, operands before their users. Without it they keep theirs.
+  /// `order` lists the values to copy, operands before their users. Without it, all keep theirs.
   static Graph run(const Graph& graph, const Replace& replace, const std::vector<ValueId>& order = {});
 
   /// The new name of an earlier value.
@@ -25,5 +25,7 @@ class Rewriter : public GraphBuilder {
 
   std::vector<ValueId> renamed_;
 };
+
+Graph without_dead_nodes(const Graph& graph);
 
 }  // namespace fusile

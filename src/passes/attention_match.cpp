@@ -72,7 +72,7 @@ class RegionWriter {
     // The shallower pair is padded.
     const Expr depth = max(match_.operands[0].sizes.back(), match_.operands.back().sizes.back());
     for (AttentionMatch::Operand& factor : match_.operands) {
-      if (!known_at_most(2, factor.sizes.back()) || depth.kind() == Expr::Kind::Max) return {};
+      if (!has_several(factor.sizes.back()) || depth.kind() == Expr::Kind::Max) return {};
       factor.sizes.back() = depth;
       for (Expr& entry : factor.map) entry = substitute(entry, Role::Dim, index_variables(Role::Dim, factor.sizes));
     }
@@ -341,8 +341,7 @@ class Matcher {
     match_.how.zeroes_masked_rows &= !is_plain;
     match_.sums_infinities &= !is_plain;
     const DType dtype = kind == Kind::Scores ? graph_[score.value].dtype : is_plain ? root_.dtype : DType::Float32;
-    if (!known_at_most(2, match_.scores.back()) || graph_[score.value].dtype != dtype ||
-        math_dtype(dtype) != DType::Float32)
+    if (!has_several(match_.scores.back()) || graph_[score.value].dtype != dtype || math_dtype(dtype) != DType::Float32)
       return {};
     std::vector<ValueId> products = products_under(score.value, !is_plain);
     products.resize(std::min<size_t>(products.size(), op::Attention::kMaxPairs));

@@ -30,6 +30,10 @@ Graph& split_table_gradients(Graph& graph, Matmul wish);
 /// again, and with a library's attention. That rounds otherwise.
 Graph& recognise_attention(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy);
 
+/// For export alone: puts each Call's definition in its place, and takes each Dot's fallback if it can be generated at
+/// all, however slowly.
+Graph& avoid_libraries(Graph& graph);
+
 /// Computes a product that is much larger than its factors, and all work on it, a chunk at a time, if only reductions,
 /// gathers and further products read the outcome. A sum over several chunks rounds otherwise.
 Graph& chunk_products(Graph& graph);

@@ -43,6 +43,9 @@ target_compile_definitions(runtime_tests PRIVATE FUSILE_RUN_SAVED="$<TARGET_FILE
 fusile_tests(autotune fusile_compile)
 fusile_tests(programs fusile_reference fusile_autotune fusile_testing fusile_cpu fusile_gpu_emulator)
 
+fusile_tests(model fusile_shared_runtime)
+target_compile_definitions(model_tests PRIVATE FUSILE_TESTS_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
+
 fusile_tests(api fusile)
 target_include_directories(api_tests PRIVATE ${PROJECT_SOURCE_DIR}/src) # to open the driver
 add_test(NAME installed COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}

@@ -2,11 +2,11 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <nanobind/stl/set.h>
 #include "cli/cli.h"
 #include "compile.h"
 #include "frontend/aten/eager_strides.h"
@@ -123,8 +123,11 @@ void define(nb::module_& module) {
       .def("laid_out_as", &Importer::laid_out_as)
       .def("donate", &Importer::donate)
       .def("freeze", &Importer::freeze)
+      .def("require", &Importer::require)
+      .def("freeze_for", &Importer::freeze_for)
       .def("compile", &Importer::compile, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
 
+  define_models(module);
   module.def("main", cli::main, nb::call_guard<nb::gil_scoped_release>());
   module.def(
       "with_default_floating_point", [](nb::handle work) { return work(); }, nb::call_guard<DefaultFloatingPoint>());

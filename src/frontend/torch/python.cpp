@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <chrono>
+
 #include "frontend/torch/host/host.h"
 #include "support/error.h"
 
@@ -53,6 +55,18 @@ nb::object pytorch_helper(const char* module, const char* name) {
 }
 
 bool profiler_is_running() { return nb::cast<bool>(names().is_profiling()); }
+
+// Taking the GIL may mean a wait, so it does so rarely.
+Interruption python_signals() {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::milliseconds kInterval(20);
+  return [kInterval, last = Clock::now()]() mutable {
+    if (Clock::now() - last < kInterval) return;
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) nb::raise_python_error();
+    last = Clock::now();
+  };
+}
 
 nb::object to_python(DType dtype) { return nb::borrow(names().dtypes.at(static_cast<size_t>(dtype))); }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/host.h"
+#include "support/parallel.h"
 
 // Conversions between Python's objects and Fusile's values. The caller holds the GIL.
 namespace fusile::torch {
@@ -17,6 +18,9 @@ namespace nb = nanobind;
 nb::object pytorch_helper(const char* module, const char* name);
 
 bool profiler_is_running();
+
+/// Lets Python's signal handlers run, so that Ctrl-C raises. It may be called without the GIL.
+Interruption python_signals();
 
 nb::object to_python(DType dtype);
 nb::object to_python(Device device);

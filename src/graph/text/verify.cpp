@@ -193,7 +193,7 @@ class NodeVerifier : private AtSizes {
     const Expr keys = operand(1).sizes[rank - 2];
     const Expr depth = operand(1).sizes.back();
     require(!gives_scores || node_.sizes.back() == keys, "there is a score for each key");
-    require(known_at_most(2, keys) && known_at_most(2, depth), "attention needs two keys or more, and as much depth");
+    require(has_several(keys) && has_several(depth), "attention needs two keys or more, and as much depth");
     for (int k = 0; k < node_.operands.size(); ++k) {
       const bool is_values = how.has_values() && k == values;
       Shape sizes = node_.sizes;

@@ -1,7 +1,5 @@
 #include "frontend/torch/import/importer.h"
 
-#include <chrono>
-
 #include "compile.h"
 #include "frontend/torch/host/dot_library.h"
 #include "frontend/torch/tuning.h"
@@ -27,18 +25,6 @@ aten::Settings current_settings() {
           .clamp_saturates = nb::cast<bool>(pytorch_helper("releases", "CLAMP_SATURATES")),
           .int4_block = nb::cast<int>(pytorch_helper("releases", "INT4_BLOCK")),
           .library = pytorch_dots()};
-}
-
-/// Lets Python's signal handlers run, so that Ctrl-C raises. Taking the GIL may mean a wait, so it does so rarely.
-Interruption python_signals() {
-  using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::milliseconds kInterval(20);
-  return [kInterval, last = Clock::now()]() mutable {
-    if (Clock::now() - last < kInterval) return;
-    const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) nb::raise_python_error();
-    last = Clock::now();
-  };
 }
 
 }  // namespace
@@ -182,8 +168,13 @@ void Importer::freeze(const std::set<size_t>& weights) {
   }
 }
 
-Function Importer::compile(const nb::list& outputs, Matmul matmul, nb::handle tuner,
-                           std::optional<uint64_t> schedule_seed, const std::string& schedule_kind) {
+void Importer::require(nb::handle violation, std::string message) {
+  const std::optional<Expr> known = symbols_.translate(violation);
+  if (!known) throw Error(text("an exported model cannot check that ", message, ". Make those sizes static."));
+  if (known->range().max > 0) graph_.signature().asserts.push_back({*known, std::move(message)});
+}
+
+Graph Importer::finish(const nb::list& outputs) {
   Placeholders placeholders;
   signature_.results = make_tree(nb::tuple(nb::handle(outputs)), placeholders);
   for (const Value* output : placeholders.operands) add_output(*output);
@@ -192,13 +183,6 @@ Function Importer::compile(const nb::list& outputs, Matmul matmul, nb::handle tu
     add_output(source);
   }
   signature_.size_count = symbols_.count();
-
-  const Targets targets = [&](Device device) {
-    return schedule_seed ? with_random_schedules(native_target(device), *schedule_seed, schedule_kind)
-                         : native_target(device);
-  };
-  const Planner planner = tuner.is_none() ? make_plan : plan_with(tuner, python_signals());
-  std::unique_ptr<const CompiledProgram> program;
   Graph graph = graph_.graph();
   graph.signature.input_count = static_cast<int>(signature_.inputs.size());
   for (Node& node : graph.nodes) {
@@ -206,6 +190,25 @@ Function Importer::compile(const nb::list& outputs, Matmul matmul, nb::handle tu
     if (input != nullptr)
       input->is_invariant = node.dtype != DType::Opaque && invariant_inputs_.contains(input->position);
   }
+  return graph;
+}
+
+Exported Importer::freeze_for(const nb::list& outputs, std::string instruction_set, int cores) {
+  Graph graph = finish(outputs);
+  if (!signature_.late_copies.empty())
+    throw Error("an exported model cannot write to a tensor that kernels cannot hold");
+  return {{std::move(instruction_set), cores}, std::move(graph), signature_.constants, callees_};
+}
+
+Function Importer::compile(const nb::list& outputs, Matmul matmul, nb::handle tuner,
+                           std::optional<uint64_t> schedule_seed, const std::string& schedule_kind) {
+  const Graph graph = finish(outputs);
+  const Targets targets = [&](Device device) {
+    return schedule_seed ? with_random_schedules(native_target(device), *schedule_seed, schedule_kind)
+                         : native_target(device);
+  };
+  const Planner planner = tuner.is_none() ? make_plan : plan_with(tuner, python_signals());
+  std::unique_ptr<const CompiledProgram> program;
   {
     const nb::gil_scoped_release without_gil;
     const CompileOptions options{targets, python_signals(), matmul, true, donated_inputs_};

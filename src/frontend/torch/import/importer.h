@@ -2,10 +2,11 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
-#include <set>
+#include "frontend/torch/exporting.h"
 #include "frontend/torch/function.h"
 #include "frontend/torch/import/host_number.h"
 #include "frontend/torch/import/own_storages.h"
@@ -50,7 +51,11 @@ class Importer {
   void donate(std::set<int> inputs) { donated_inputs_ = std::move(inputs); }
   /// Makes these arguments invariant, none of which may be written, and the constants so far.
   void freeze(const std::set<size_t>& weights);
+  /// A call fails with the message if the expression of sizes is positive.
+  void require(nb::handle violation, std::string message);
 
+  /// Fixes the signature, for a model's file. Nothing can be added afterwards.
+  Exported freeze_for(const nb::list& outputs, std::string instruction_set, int cores);
   /// Fixes the signature and compiles. Nothing can be added afterwards. Tests force random schedules with
   /// `schedule_seed`. `tuner` is None, or as for `plan_with`.
   Function compile(const nb::list& outputs, Matmul matmul, nb::handle tuner, std::optional<uint64_t> schedule_seed,
@@ -93,6 +98,7 @@ class Importer {
   nb::list add_results(ValueId call, const Callee& callee, PythonCall& python, const nb::list& results,
                        const Placeholders& arguments);
   void add_output(const Value& value);
+  Graph finish(const nb::list& outputs);
 
   GraphBuilder graph_;
   aten::Settings settings_;

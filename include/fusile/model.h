@@ -1,0 +1,64 @@
+// Runs a file that `fusile.export` wrote. See docs/guide/export.md.
+// Every function throws Error for a file or for arguments that make no sense.
+
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "fusile/basics.h"
+
+namespace fusile {
+
+/// A tensor in the CPU's memory. A copy refers to the same elements.
+struct Array {
+  DType dtype = DType::Float32;
+  std::vector<int64_t> sizes = {};
+  void* data = nullptr;
+  /// In elements. Row-major if there are none, as every output is.
+  std::vector<int64_t> strides = {};
+  /// Keeps an output's elements alive. An input needs none.
+  std::shared_ptr<void> owner = {};
+};
+
+/// An input or an output of a program.
+struct Parameter {
+  std::string name;
+  DType dtype;
+  std::vector<int64_t> sizes;  ///< -1 where it varies
+};
+
+/// Some named programs, with their weights and one state: the buffers that they write to, such as a cache.
+///
+/// Any number of threads may use a Model at once. Calls that need the state take turns, so give each thread its own
+/// with `fresh`. A copy shares the state. Where the file has just one program, an empty name stands for it.
+class FUSILE_EXPORT Model {
+ public:
+  /// Takes the fastest kernels that this processor can run, or those of the `target` that is named.
+  explicit Model(const std::filesystem::path& file, const std::string& target = {});
+
+  std::vector<Array> run(const std::vector<Array>& inputs, const Environment& environment = {}) const;
+  std::vector<Array> run(const std::string& program, const std::vector<Array>& inputs,
+                         const Environment& environment = {}) const;
+
+  /// The same weights and kernels, with a new state as it was exported.
+  Model fresh() const;
+  /// Puts the state back as it was exported.
+  void reset() const;
+  /// Makes the random numbers of the calls that follow repeatable.
+  void seed(uint64_t value) const;
+
+  std::vector<std::string> programs() const;
+  std::vector<Parameter> inputs(const std::string& program = {}) const;
+  std::vector<Parameter> outputs(const std::string& program = {}) const;
+  /// What the kernels were compiled for, such as "avx2".
+  std::string target() const;
+
+ private:
+  struct Impl;
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace fusile

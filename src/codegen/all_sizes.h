@@ -1,0 +1,12 @@
+#pragma once
+
+#include "codegen/compiled_program.h"
+
+namespace fusile {
+
+/// Compiles enough variants that no call needs another. Beside the example's, a kernel gets one that assumes just what
+/// holds at all sizes, and one more if it reads an input that may be `unaligned`.
+void compile_for_all_sizes(
+    const Program& program, const std::set<int>& unaligned, const Interruption& interruption = [] {});
+
+}  // namespace fusile

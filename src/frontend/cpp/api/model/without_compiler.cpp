@@ -1,0 +1,3 @@
+#include "compiler.h"
+
+fusile::model::Compiler fusile::compiler_of_models() { return {}; }

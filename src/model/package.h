@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+
+#include "model/manifest.h"
+#include "model/zip.h"
+#include "runtime/program.h"
+
+namespace fusile::model {
+
+/// Compiles a graph's text for a target, or for this processor if that is empty.
+using Compiler = std::function<Kernels(std::string_view graph, const std::string& target)>;
+
+/// A model's file, loaded for one target. It never changes afterwards.
+class Package {
+ public:
+  struct Loaded {
+    const Entry& entry;
+    Program program;
+    /// The address of each operand that is the same in every call, and null for the others.
+    std::vector<const void*> weights;
+    std::vector<Handle> hoisted = {};
+  };
+
+  /// With no `target`, it takes the best that this processor runs. `compile` may be empty, and is asked only for
+  /// kernels that the file lacks.
+  Package(const std::filesystem::path& file, std::string target, const Compiler& compile);
+  Package(const Package&) = delete;
+  Package& operator=(const Package&) = delete;
+
+  const Manifest& manifest() const { return manifest_; }
+  std::string_view manifest_text() const { return manifest_text_; }
+  const std::string& target() const { return target_; }
+  std::string_view weight(int64_t number) const { return weights_[number]; }
+  /// An empty name stands for the only one.
+  const Loaded& program(const std::string& name) const;
+
+ private:
+  void find_weights();
+  Kernels kernels_of(const Entry& entry, const Compiler& compile);
+  Loaded load(const Entry& entry, const Kernels& kernels) const;
+
+  ZipArchive archive_;
+  std::string_view manifest_text_;
+  Manifest manifest_;
+  std::string target_;
+  std::vector<std::string_view> weights_;
+  std::vector<Loaded> programs_;
+};
+
+}  // namespace fusile::model

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "fusile/model.h"
+#include "model/package.h"
+
+namespace fusile::model {
+
+/// A child of `fork` gets an Error if its parent held this, where it would wait for ever for a half-written state.
+class StateMutex {
+ public:
+  void lock();
+  void unlock();
+
+ private:
+  std::mutex mutex_;
+  std::atomic<int> users_ = 0;
+  std::atomic<pid_t> process_ = 0;
+};
+
+/// A package with one state. It may be used from many threads at once.
+class Session {
+ public:
+  explicit Session(std::shared_ptr<const Package> package);
+
+  std::vector<Array> run(const std::string& name, std::span<const Array> inputs, const Environment& environment);
+  void reset();
+  void seed(uint64_t value);
+  const std::shared_ptr<const Package>& package() const { return package_; }
+
+ private:
+  std::vector<uint64_t> draw_seeds(int64_t count);
+
+  std::shared_ptr<const Package> package_;
+  StateMutex state_mutex_;
+  Mapping state_;
+  std::vector<int64_t> offsets_;  ///< of each buffer in the state
+  std::atomic<uint64_t> next_seed_ = 0;
+};
+
+}  // namespace fusile::model
