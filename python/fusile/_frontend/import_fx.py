@@ -89,15 +89,26 @@ def compile_graph(
     bounds: Mapping[object, int] | None = None,
     compile_body: Callable[[fx.Node, fx.GraphModule], Run] | None = None,
 ) -> Function:
-    """Reports know a node by its position in the graph. `watch` sees what each became, before that is compiled.
+    """`watch` sees what each node became, before that is compiled."""
+    sizes = SymbolicSizes(bounds or {}, tuner.sizes_for(module.graph) if tuner else {})
+    importer, outputs, values = import_graph(module, sizes, compile_body)
+    importer.donate(set(role.donated))
+    _declare_signature(importer, module.graph, role, options.freeze)
+    if watch:
+        watch(importer, values)
+    return importer.compile(outputs, Matmul[options.matmul.upper()], tuner, debug.schedule_seed, debug.schedule_kind)
+
+
+def import_graph(
+    module: fx.GraphModule, sizes: SymbolicSizes, compile_body: Callable[[fx.Node, fx.GraphModule], Run] | None = None
+) -> tuple[Importer, list[object], dict[fx.Node, Any]]:
+    """Also gives the outputs, and what each node became. Reports know a node by its position in the graph.
 
     Without `compile_body`, branches and loops are left to PyTorch.
     """
     placeholders = module.graph.find_nodes(op="placeholder")
-    sizes = SymbolicSizes(bounds or {}, tuner.sizes_for(module.graph) if tuner else {})
     inputs = [sizes.traced(node.meta.get("val", ...)) for node in placeholders]
     importer = Importer(sizes.describe, inputs)
-    importer.donate(set(role.donated))
     exposed = _exposed_real_views(module.graph)
     values: dict[fx.Node, Any] = dict(zip(placeholders, importer.inputs, strict=True))
     laid_out: dict[tuple[fx.Node, int], Value | None] = {}
@@ -163,9 +174,4 @@ def compile_graph(
         elif node.op not in ("placeholder", "output"):
             raise NotImplementedError(f"Fusile cannot compile a graph with a {node.op} node: {node.format_node()}")
     (outputs,), _ = map_promised(module.graph.output_node(), resolve_output)
-    _declare_signature(importer, module.graph, role, options.freeze)
-    if watch:
-        watch(importer, values)
-    return importer.compile(
-        list(outputs), Matmul[options.matmul.upper()], tuner, debug.schedule_seed, debug.schedule_kind
-    )
+    return importer, list(outputs), values

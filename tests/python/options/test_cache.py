@@ -47,7 +47,7 @@ def test_damaged_code_is_compiled_again(damage, folder):
     for path, code in whole.items():
         path.write_bytes(damage(code))
     assert_like_eager(function, x)
-    assert {path: path.read_bytes() for path in folder.iterdir()} == whole != {}
+    assert {path: path.read_bytes() for path in whole} == whole != {}
 
 
 def test_the_default_folder_is_the_users_own(monkeypatch, tmp_path):

@@ -1,0 +1,1 @@
+"""Writes the file of an exported model, which src/model reads."""
