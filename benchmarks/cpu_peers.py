@@ -16,17 +16,7 @@ import openvino
 import torch
 
 from measure import agrees, level_the_cpu_field, seconds
-from workloads import models
-
-
-class Wrapped(torch.nn.Module):
-    def __init__(self, fn):
-        super().__init__()
-        self.fn = fn
-        (self.model,) = (c.cell_contents for c in fn.__closure__ if isinstance(c.cell_contents, torch.nn.Module))
-
-    def forward(self, x):
-        return self.fn(x)
+from workloads import AsModule, models
 
 
 def sides(name, folder):
@@ -41,7 +31,7 @@ def sides(name, folder):
     torch.manual_seed(0)
     fn, _ = getattr(models, name)("cpu")
     path = os.path.join(folder, f"{name}.onnx")
-    torch.onnx.export(Wrapped(fn).eval(), (x,), path, verbose=False)
+    torch.onnx.export(AsModule(fn).eval(), (x,), path, verbose=False)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, settings)

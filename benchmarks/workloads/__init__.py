@@ -7,6 +7,20 @@ import fnmatch
 import importlib
 import inspect
 
+import torch
+
+
+class AsModule(torch.nn.Module):
+    """A workload's function, with the module that it calls, for an exporter."""
+
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+        (self.model,) = (c.cell_contents for c in fn.__closure__ if isinstance(c.cell_contents, torch.nn.Module))
+
+    def forward(self, *arguments):
+        return self.fn(*arguments)
+
 
 def select(suite, globs=("*",), device="cpu"):
     """The public functions of the module `suite` whose names match one of `globs`, by name."""

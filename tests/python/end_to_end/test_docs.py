@@ -53,9 +53,10 @@ def test_stored_texts_can_be_read(tmp_path):
         assert TuningFile(tmp_path / "tuning").decisions_for("766eb133b85a2539")
 
 
-@pytest.mark.parametrize(("language", "example"), [("cpp", "softmax.cpp"), ("cmake", "CMakeLists.txt")])
-def test_cpp_is_quoted_from_the_example(language, example):
-    assert all(code in (ROOT / "examples" / "cpp" / example).read_text() for code in snippets(language))
+@pytest.mark.parametrize(("language", "pattern"), [("cpp", "*.cpp"), ("cmake", "CMakeLists.txt")])
+def test_cpp_is_quoted_from_the_examples(language, pattern):
+    examples = "".join(path.read_text() for path in (ROOT / "examples" / "cpp").glob(pattern))
+    assert all(code in examples for code in snippets(language))
 
 
 def test_every_link_leads_somewhere():
