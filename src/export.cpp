@@ -45,8 +45,8 @@ CompileOptions options_for(const ExportTarget& target, const Interruption& inter
   cpu::CpuInfo processor =
       target.instruction_set.empty() ? cpu::host_cpu() : cpu::cpu_with(cpu::instruction_set(target.instruction_set));
   if (target.cores > 0) processor.cores = target.cores;
-  const auto saving = std::make_shared<const SavingTarget>(cpu::make_target(std::move(processor)));
-  const auto targets = [=](Device device) {
+  const auto targets = [saving =
+                            std::make_shared<SavingTarget>(cpu::make_target(std::move(processor)))](Device device) {
     require(device == kHost, "Fusile exports only programs for the CPU, but this one uses ", device);
     return saving;
   };

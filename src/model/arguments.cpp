@@ -16,9 +16,9 @@ constexpr int64_t kMaxElements = int64_t{1} << 40;
 std::vector<int64_t> strides_in_order(std::span<const int64_t> sizes, std::span<const int> order) {
   std::vector<int64_t> strides(sizes.size());
   int64_t stride = 1;
-  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
-    strides[*dim] = stride;
-    stride *= std::max<int64_t>(sizes[*dim], 1);
+  for (size_t k = order.size(); k-- > 0;) {
+    strides[order[k]] = stride;
+    stride *= std::max<int64_t>(sizes[order[k]], 1);
   }
   return strides;
 }

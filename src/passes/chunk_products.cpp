@@ -118,8 +118,9 @@ class Chunker {
     // All chunks come where the last exit was, so what follows from the products waits until then.
     std::vector<ValueId> order(graph_.size());
     std::iota(order.begin(), order.end(), 0);
-    const auto waiting = std::ranges::stable_partition(order.begin(), order.begin() + *region_.exits.rbegin() + 1,
-                                                       [&](ValueId value) { return !follows_[value]; });
+    const auto end = order.begin() + *region_.exits.rbegin() + 1;
+    const std::span<const ValueId> waiting(
+        std::stable_partition(order.begin(), end, [&](ValueId value) { return !follows_[value]; }), end);
     const std::vector<int> uses = count_uses(graph_);
     if (std::ranges::any_of(waiting, [&](ValueId value) { return uses[value] > 0 && graph_[value].is<op::Call>(); }))
       throw Unchunkable();
@@ -255,10 +256,10 @@ std::vector<ValueId> take_group(const Graph& graph, std::span<const int> uses, s
     for (const ValueId operand : graph[value].operands) is_in[operand] = true;
   }
   const Shape sizes = graph[products[0]].sizes;
-  const auto others =
-      std::ranges::stable_partition(products, [&](ValueId each) { return is_in[each] && graph[each].sizes == sizes; });
-  std::vector<ValueId> group(products.begin(), others.begin());
-  products.erase(products.begin(), others.begin());
+  const auto others = std::stable_partition(products.begin(), products.end(),
+                                            [&](ValueId each) { return is_in[each] && graph[each].sizes == sizes; });
+  std::vector<ValueId> group(products.begin(), others);
+  products.erase(products.begin(), others);
   return group;
 }
 

@@ -93,7 +93,7 @@ def flatten(program: ExportedProgram, sizes: OpenSizes) -> Flat:
 
 
 def _fills_its_storage(tensor: torch.Tensor) -> bool:
-    return tensor.storage_offset() == 0 and tensor.permute(tensor.dim_order()).is_contiguous()
+    return not tensor.storage_offset() and tensor.permute(tensor.dim_order()).is_contiguous()
 
 
 def _require_on_cpu(name: str, value: object) -> None:

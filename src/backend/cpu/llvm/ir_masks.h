@@ -10,7 +10,8 @@ namespace fusile::cpu {
 constexpr int kMaxMaskedLanes = 64;
 
 /// Where the processor cannot mask such elements, LLVM tests and moves each lane in code of its own. That is the
-/// fastest way for a few lanes, but for many it is slow to compile and to run. NEON masks nothing, so there it is always true.
+/// fastest way for a few lanes, but for many it is slow to compile and to run. NEON masks nothing, so there it is
+/// always true.
 bool needs_loop(const CpuInfo& processor, int element_bytes, int lanes);
 
 /// The same mask, of which LLVM can prove nothing. It cuts a wide load into registers, and LLVM 19 loads all of a piece

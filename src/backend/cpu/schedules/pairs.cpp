@@ -15,7 +15,9 @@ bool stores_pairs(const Body& body, std::span<const int> axes) {
   return body.axes[line].extent.hint() >= kMinLine && std::ranges::all_of(accesses(body), [&](const Access& access) {
            const std::optional<Expr> step = stride_along(body, access, line);
            if (access.is_store) return step == 2 && stride_along(body, access, axes.back()) == 1;
-           return step == 0 || step == 1 || (step == 2 && byte_size(body.buffers[access.buffer].dtype) > 1);
+           const int64_t widest = byte_size(body.buffers[access.buffer].dtype) > 1 ? 2 : 1;
+           const int64_t known = step.value_or(-1).constant().value_or(-1);
+           return known >= 0 && known <= widest;
          });
 }
 
