@@ -13,6 +13,8 @@ REQUIRE := PYTHON=$(PYTHON) tools/require-packages
 LIBRARIES := llvm-dev nlohmann-json3-dev libminizip-dev
 PIP_WHEEL := .venv/bin/python -m pip wheel . --no-deps --no-build-isolation -v
 SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+# Most of the time for a file goes into the standard headers, so the checking builds compile each folder as one unit.
+UNITY := -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
 CPP_FILES = $(shell find include src tests examples -name '*.cpp' -o -name '*.h')
 
 # The C++ tests run without PyTorch, so they are told where its wheels keep NVRTC.
@@ -22,7 +24,7 @@ CTEST = LD_LIBRARY_PATH=$(NVIDIA_LIBRARIES)$(LD_LIBRARY_PATH) ctest --output-on-
 DEVICE ?= $(shell .venv/bin/python -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")')
 
 .PHONY: demo wheel local-wheel install test test-cpp test-sanitized test-threads test-python test-opinfo test-aarch64
-.PHONY: fuzz bench lint format clean configure-tests
+.PHONY: fuzz bench lint format clean
 .NOTPARALLEL:
 
 demo: .venv/.has-run install
@@ -55,19 +57,22 @@ install: .venv/.has-run local-wheel
 
 test: test-cpp test-sanitized test-threads test-python
 
-test-cpp: .venv/.has-run configure-tests
+# The tests join the wheel's build folder, so the compiler is built once for both.
+test-cpp: .venv/.has-run local-wheel
+	@$(REQUIRE) libgtest-dev libgmock-dev
+	cmake -B build/release -DFUSILE_TESTS=ON
 	cmake --build build/release
 	$(CTEST) --test-dir build/release
 
 test-sanitized: .venv/.has-run .venv/.has-build
 	@$(REQUIRE) g++ $(LIBRARIES) libgtest-dev libgmock-dev
-	cmake -B build/sanitized -DFUSILE_TESTS=ON -DCMAKE_CXX_FLAGS='$(SANITIZE)'
+	cmake -B build/sanitized $(UNITY) -DFUSILE_TESTS=ON -DCMAKE_CXX_FLAGS='$(SANITIZE)'
 	cmake --build build/sanitized
 	$(CTEST) --test-dir build/sanitized
 
 test-threads: .venv/.has-build
 	@$(REQUIRE) g++ $(LIBRARIES) libgtest-dev libgmock-dev
-	cmake -B build/threads -DFUSILE_TESTS=ON -DCMAKE_CXX_FLAGS=-fsanitize=thread
+	cmake -B build/threads $(UNITY) -DFUSILE_TESTS=ON -DCMAKE_CXX_FLAGS=-fsanitize=thread
 	cmake --build build/threads --target runtime_tests
 	FUSILE_CACHE_MB=0 build/threads/tests/cpp/runtime_tests --gtest_brief=1
 
@@ -87,7 +92,7 @@ test-aarch64: .venv/.has-build
 	@$(REQUIRE) $(LIBRARIES) g++-aarch64-linux-gnu qemu-user
 	test -d build/aarch64-root/usr || tools/unpack-aarch64 build/aarch64-root \
 	  libllvm19 libgtest-dev libgmock-dev libminizip-dev nlohmann-json3-dev zlib1g-dev
-	cmake -B build/aarch64 --toolchain cmake/aarch64.cmake -DFUSILE_TESTS=ON -DCMAKE_CXX_FLAGS=-O1
+	cmake -B build/aarch64 $(UNITY) --toolchain cmake/aarch64.cmake -DFUSILE_TESTS=ON -DCMAKE_CXX_FLAGS=-O1
 	cmake --build build/aarch64 --target model_tests programs_tests
 	GTEST_FILTER='Model.*:*OnTheCpu*:*/0' $(CTEST) --test-dir build/aarch64 --tests-regex '^(model|programs)$$'
 
@@ -95,7 +100,8 @@ test-aarch64: .venv/.has-build
 FUZZ_SECONDS ?= 600
 fuzz: .venv/.has-build
 	@$(REQUIRE) clang-14 libclang-rt-14-dev $(LIBRARIES)
-	CC=clang-14 CXX=clang++-14 cmake -B build/fuzz -DFUSILE_FUZZ=ON -DCMAKE_CXX_FLAGS='$(SANITIZE) -fsanitize=fuzzer-no-link'
+	CC=clang-14 CXX=clang++-14 cmake -B build/fuzz $(UNITY) -DFUSILE_FUZZ=ON \
+	  -DCMAKE_CXX_FLAGS='$(SANITIZE) -fsanitize=fuzzer-no-link'
 	cmake --build build/fuzz --target fuzz_read_graph fuzz_read_model
 	mkdir -p build/fuzz/corpus && cp examples/*.graph tests/cpp/text/*.graph build/fuzz/corpus
 	cd build/fuzz && ./fuzz_read_graph corpus -max_total_time=$(FUZZ_SECONDS) -timeout=5 -max_len=4096
@@ -128,13 +134,14 @@ bench: .venv/.has-dev .venv/.has-bench install
 	.venv/bin/python benchmarks/measure.py coverage --device $(DEVICE) --backends fusile eager
 	.venv/bin/python benchmarks/architectures.py --device $(DEVICE)
 
-lint: .venv/.has-dev configure-tests
-	@$(REQUIRE) clang-format-14 clang-tidy-14
+lint: .venv/.has-dev .venv/.has-build
+	@$(REQUIRE) clang-format-14 clang-tidy-14 g++ $(LIBRARIES) libgtest-dev libgmock-dev python3-dev
 	@clang-format-14 --dry-run --Werror $(CPP_FILES)
 	ruff format --check
 	ruff check
 	mypy
-	.venv/bin/python tools/tidy.py clang-tidy-14 build/release
+	cmake -B build/lint $(UNITY) -DFUSILE_TESTS=ON -DFUSILE_PYTHON=ON -DPython_EXECUTABLE=$(VENV)/bin/python
+	.venv/bin/python tools/tidy.py clang-tidy-14 build/lint
 
 format: .venv/.has-dev
 	@$(REQUIRE) clang-format-14
@@ -144,11 +151,6 @@ format: .venv/.has-dev
 
 clean:
 	rm -rf build dist
-
-# The tests join the wheel's build folder, so the compiler is built once for both.
-configure-tests: local-wheel
-	@$(REQUIRE) libgtest-dev libgmock-dev
-	cmake -B build/release -DFUSILE_TESTS=ON
 
 .venv/bin/pip:
 	@$(REQUIRE) python3-venv

@@ -7,8 +7,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/frontend/torch/*.cpp)
 nanobind_add_module(_fusile STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_fusile PRIVATE src)
-set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/frontend/torch/bindings.cpp
-             PROPERTY COMPILE_DEFINITIONS FUSILE_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(_fusile PRIVATE FUSILE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_fusile PRIVATE fusile_cli fusile_aten fusile_testing)
 install(TARGETS _fusile LIBRARY DESTINATION fusile COMPONENT python EXCLUDE_FROM_ALL)
 

@@ -1,4 +1,4 @@
-"""Run clang-tidy, in parallel, on each of the project's files in a build folder's compilation database.
+"""Run clang-tidy, in parallel, on each of the project's units in a build folder's compilation database.
 
 clang-tidy takes longer than the compiler, so a pass is remembered, for all clones, under a hash of everything that
 decides it: the tool's version, its settings, the compile command and the bytes of every file that the source includes.
@@ -54,7 +54,7 @@ def passes(unit: Unit, tidy: list[str]) -> bool:
 
 
 def is_ours(unit: Unit) -> bool:
-    return any(Path(unit["file"]).is_relative_to(ROOT / folder) for folder in ("src", "tests"))
+    return "nanobind-static" not in unit["file"]
 
 
 def main() -> int:
@@ -68,7 +68,7 @@ def main() -> int:
     PASSES.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = list(pool.map(lambda unit: passes(unit, tidy), units))
-    print(f"clang-tidy: findings in {results.count(False)} of {len(units)} files")
+    print(f"clang-tidy: findings in {results.count(False)} of {len(units)} units")
     return 0 if units and all(results) else 1
 
 

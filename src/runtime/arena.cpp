@@ -7,7 +7,7 @@
 namespace fusile {
 namespace {
 
-constexpr int64_t kMaxBytes = int64_t{1} << 56;
+constexpr int64_t kMaxArenaBytes = int64_t{1} << 56;
 
 }  // namespace
 
@@ -25,7 +25,7 @@ Arena plan_arena(const ExecutionPlan& plan, std::span<const int64_t> sizes) {
       const ExecutionPlan::Memory& memory = plan.storages[storage];
       if (memory.source != ExecutionPlan::Memory::Source::Pooled) continue;
       const int64_t elements = evaluate(memory.elements, sizes);
-      if (elements < 0 || std::max(elements, arena.bytes) > kMaxBytes) throw std::bad_alloc();
+      if (elements < 0 || std::max(elements, arena.bytes) > kMaxArenaBytes) throw std::bad_alloc();
       const int64_t bytes = round_up(elements * byte_size(memory.holder.dtype), cpu::kCacheLineBytes);
       int64_t start = 0;
       auto next = live.begin();

@@ -18,7 +18,7 @@
 namespace fusile {
 namespace {
 
-constexpr std::align_val_t kAlignment{64};
+constexpr std::align_val_t kBlockAlignment{64};
 /// More than any address space, and little enough that no arithmetic on it overflows.
 constexpr int64_t kMaxBytes = int64_t{1} << 60;
 constexpr int64_t kMaxIdleBytes = int64_t{1} << 30;
@@ -59,7 +59,7 @@ class Pool {
       if (const std::optional<Block> larger = take_idle(bytes, kMaxBytes)) return *larger;
       shrink_to(room);
     }
-    void* memory = ::operator new(bytes, kAlignment, std::nothrow);
+    void* memory = ::operator new(bytes, kBlockAlignment, std::nothrow);
     if (memory == nullptr) {
       shrink_to(0);
       return {nullptr, 0};
@@ -75,7 +75,7 @@ class Pool {
     block.idle_since = Clock::now();
     const std::lock_guard lock(mutex_);
     on_loan_ -= block.bytes;
-    if (block.bytes > kMaxIdleBytes) return ::operator delete(block.memory, kAlignment);
+    if (block.bytes > kMaxIdleBytes) return ::operator delete(block.memory, kBlockAlignment);
     idle_.push_back(block);
     idle_bytes_ += block.bytes;
     shrink_to(kMaxIdleBytes);
@@ -106,7 +106,7 @@ class Pool {
   }
 
   void free_oldest() {
-    ::operator delete(idle_.front().memory, kAlignment);
+    ::operator delete(idle_.front().memory, kBlockAlignment);
     idle_bytes_ -= idle_.front().bytes;
     idle_.erase(idle_.begin());
   }

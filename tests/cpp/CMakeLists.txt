@@ -42,6 +42,7 @@ target_compile_definitions(runtime_tests PRIVATE FUSILE_RUN_SAVED="$<TARGET_FILE
 
 fusile_tests(autotune fusile_compile)
 fusile_tests(programs fusile_reference fusile_autotune fusile_testing fusile_cpu fusile_gpu_emulator)
+set_tests_properties(programs PROPERTIES COST 1000) # the longest, so it starts first
 
 fusile_tests(model fusile_shared_runtime)
 target_compile_definitions(model_tests PRIVATE FUSILE_TESTS_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")

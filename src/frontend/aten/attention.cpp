@@ -12,7 +12,6 @@
 namespace fusile::aten {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kLowestFloat16 = -65504;
 /// The GPU's libraries scale scores by log2(e), so below this a mask is minus infinity to them.
 constexpr double kLowestInBase2 = std::numeric_limits<float>::lowest() / std::numbers::log2e;
@@ -98,7 +97,7 @@ struct Operands {
 };
 
 /// That of a query that sees no key is zero.
-Value log_sum_exp(Value scores) {
+Value statistic_of(Value scores) {
   const Value largest = scores.reduce(ScalarOp::Max, {3});
   const Value shift = where(largest == -kInfinity, 0, largest);
   return where(largest == -kInfinity, 0, shift + log(sum(exp(scores - shift), {3}))).squeeze({3});
@@ -107,7 +106,7 @@ Value log_sum_exp(Value scores) {
 Formula cpu_forward(const Call& call) {
   const Operands operands(call, {0, 3, 4, 5, 6});
   const Value scores = operands.scores();
-  return {.result = operands.result(scores), .attends = true, .further_results = {{1, log_sum_exp(scores)}}};
+  return {.result = operands.result(scores), .attends = true, .further_results = {{1, statistic_of(scores)}}};
 }
 
 /// The GPU's libraries never skip keys that a mask hides. With none to skip, they are about as fast for narrow heads.
@@ -136,7 +135,7 @@ Formula gpu_forward(const Call& call, const Schema& schema, int seed) {
   const std::vector<TensorMeta>& results = call.results();
   const bool is_for_backward = call.flag(4);
   if (!is_for_backward || results.size() != 4 || results[2].device != results[0].device) return formula;
-  const Value statistic = log_sum_exp(scores);
+  const Value statistic = statistic_of(scores);
   const Expr padding = results[1].sizes.at(2) - statistic.size(2);
   const Value zero = call.full(int64_t{0}, results[2].dtype, results[2].sizes);
   formula.further_results = {

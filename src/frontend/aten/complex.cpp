@@ -140,14 +140,14 @@ Values exponential(const ComplexCall& call) {
           where(y == 0, y, where(has_no_angle & (x < 0), 0, z.imaginary * length))};
 }
 
-Values power(const ComplexCall& call) {
+Values complex_power(const ComplexCall& call) {
   const Pair z = call.operand(0);
   const auto [exponent, imaginary] = call.operand(1);
   decline_unless(imaginary.literal() == 0 && (exponent.literal() == 2 || exponent.literal() == 3));
   return both(exponent.literal() == 2 ? z * z : z * z * z);
 }
 
-Values sign(const ComplexCall& call) {
+Values complex_sign(const ComplexCall& call) {
   const Pair z = call.operand(0);
   const Value length = call.length_of(z);
   return {where(length == 0, 0, z.real / length), where(length == 0, 0, z.imaginary / length)};
@@ -161,7 +161,7 @@ Values polar(const ComplexCall& call) {
 }
 
 /// Eager divides by the count as by a complex number.
-Values average(const ComplexCall& call) {
+Values complex_mean(const ComplexCall& call) {
   const Values parts = call.by_parts();
   return both(Pair{parts[kReal], parts[kImaginary]} * call.number(1));
 }
@@ -208,7 +208,7 @@ std::vector<ComplexRule> complex_rules() {
       {"copy select_scatter slice_scatter", 0b11},
       {"where.self", 0b110},
       {"constant_pad_nd masked_fill.Scalar", 0b101},
-      {"mean mean.dim", 0b1, average},
+      {"mean mean.dim", 0b1, complex_mean},
       {"add.Tensor add.Scalar", 0b111,
        [](C call) { return both(call.operand(0) + call.operand(2) * call.operand(1)); }},
       {"sub.Tensor sub.Scalar", 0b111,
@@ -217,9 +217,9 @@ std::vector<ComplexRule> complex_rules() {
       {"mul.Tensor mul.Scalar", 0b11, [](C call) { return both(call.operand(0) * call.operand(1)); }},
       {"div.Tensor div.Scalar", 0b11, [](C call) { return both(call.operand(0) / call.operand(1)); }},
       {"reciprocal", 0b1, [](C call) { return both(call.number(1) / call.operand(0)); }},
-      {"pow.Tensor_Scalar", 0b11, power},
+      {"pow.Tensor_Scalar", 0b11, complex_power},
       {"exp", 0b1, exponential},
-      {"sgn", 0b1, sign},
+      {"sgn", 0b1, complex_sign},
       {"_conj _conj_physical", 0b1,
        [](C call) {
          return Values{call.operand(0).real, -call.operand(0).imaginary};
@@ -247,7 +247,7 @@ std::vector<ComplexRule> complex_rules() {
   };
 }
 
-const std::map<std::string, ComplexRule, std::less<>>& rules() {
+const std::map<std::string, ComplexRule, std::less<>>& complex_table() {
   static const auto table = [] {
     std::map<std::string, ComplexRule, std::less<>> all;
     for (const ComplexRule& rule : complex_rules()) {
@@ -272,7 +272,7 @@ bool is_doubtful(const Operator& call) {
 
 }  // namespace
 
-bool has_complex_lowering(std::string_view name) { return rules().contains(name); }
+bool has_complex_lowering(std::string_view name) { return complex_table().contains(name); }
 
 /// The pieces of a Cat would each compute for themselves what the two parts share.
 ValueId interleave(GraphBuilder& graph, ValueId real, ValueId imaginary) {
@@ -282,7 +282,7 @@ ValueId interleave(GraphBuilder& graph, ValueId real, ValueId imaginary) {
 }
 
 std::optional<std::vector<ValueId>> lower_complex(GraphBuilder& graph, const Operator& call) try {
-  const ComplexRule& rule = rules().at(call.name);
+  const ComplexRule& rule = complex_table().at(call.name);
   for (const TensorMeta& meta : call.results)
     decline_unless(meta.is_complex == rule.gives_complex && !is_empty(meta.sizes));
   decline_unless(!call.results.empty() && !is_doubtful(call));

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <initializer_list>
+#include <limits>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -11,6 +12,8 @@
 namespace fusile::aten {
 
 using Dims = std::vector<int>;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 double largest_finite(DType dtype);
 

@@ -6,7 +6,7 @@ namespace fusile {
 namespace {
 
 /// Each has a block of sums in the cache.
-constexpr size_t kMaxProducts = 3;
+constexpr size_t kMaxGemmProducts = 3;
 /// Own axes of so many points leave few lanes idle, so they need not run on into the next axis.
 constexpr int64_t kManyPositions = 256;
 constexpr int64_t kWholeVectors = 16;
@@ -47,7 +47,7 @@ bool find_products(Gemm& gemm) {
     if (!sum->is_dot || sum->is_gemv || !multiplication.applies(ScalarOp::Mul)) return false;
     const Gemm::Factor left = factor_at(body, multiplication.operands[0]);
     const Gemm::Factor right = factor_at(body, multiplication.operands[1]);
-    if (!is_loaded(left) || !is_loaded(right) || gemm.products.size() == kMaxProducts) return false;
+    if (!is_loaded(left) || !is_loaded(right) || gemm.products.size() == kMaxGemmProducts) return false;
     gemm.products.push_back({id, {left, right}});
     if (axes_of(left) != axes_of(gemm.factor(0)) || axes_of(right) != axes_of(gemm.factor(1))) return false;
   }

@@ -10,7 +10,7 @@ namespace fusile {
 namespace {
 
 /// These bound a kernel's code and registers.
-constexpr size_t kMaxProducts = 3;
+constexpr size_t kMaxGemvProducts = 3;
 constexpr int64_t kMaxUnrolled = 16;
 
 bool is_gemv_sum(const Term& term) { return term.as<term::Reduce>() != nullptr && term.as<term::Reduce>()->is_gemv; }
@@ -59,7 +59,7 @@ bool find_terms(Gemv& gemv) {
     const Term& term = body.terms[id];
     if (is_gemv_sum(term)) {
       const std::optional<Gemv::Product> product = product_at(body, id);
-      if (!product || gemv.products.size() == kMaxProducts) return false;
+      if (!product || gemv.products.size() == kMaxGemvProducts) return false;
       gemv.products.push_back(*product);
     } else if (term.as<term::Reduce>() != nullptr) {
       if (term.as<term::Reduce>()->is_dot) return false;

@@ -10,7 +10,6 @@ namespace fusile::gpu {
 namespace {
 
 using testing::HasSubstr;
-using testing::Not;
 
 constexpr GpuInfo kH100{.architecture = 90,
                         .multiprocessors = 132,
@@ -47,7 +46,7 @@ TEST(Source, MovesDenseOperandsSixteenBytesAtATimeAtOddWidths) {
   const std::string source = choose(scale_and_shift(DType::BFloat16, 65536, 1001)).source;
   EXPECT_THAT(source, HasSubstr("*(const Pack<unsigned, 4>*)&b"));
   EXPECT_THAT(source, HasSubstr("*(Pack<unsigned, 4>*)&b3["));
-  EXPECT_THAT(source, Not(HasSubstr("long long")));
+  EXPECT_THAT(source, testing::Not(HasSubstr("long long")));
 }
 
 TEST(Source, MovesRowsOfOddLengthSixteenBytesAtATime) {
@@ -62,16 +61,16 @@ TEST(Source, AssumesNeitherAlignmentNorNarrowIndices) {
   Case test = scale_and_shift(DType::Float32, 1 << 20, 1 << 12);
   test.favourable = false;
   const std::string source = choose(test).source;
-  EXPECT_THAT(source, Not(HasSubstr("Pack")));
-  EXPECT_THAT(source, Not(HasSubstr("const int ")));
+  EXPECT_THAT(source, testing::Not(HasSubstr("Pack")));
+  EXPECT_THAT(source, testing::Not(HasSubstr("const int ")));
 }
 
 TEST(Source, HoldsOnlyTheHelpersThatItUses) {
-  EXPECT_THAT(choose(scale_and_shift(DType::Float32, 4, 4)).source, Not(HasSubstr("__device__")));
+  EXPECT_THAT(choose(scale_and_shift(DType::Float32, 4, 4)).source, testing::Not(HasSubstr("__device__")));
 }
 
 TEST(Choice, KeepsARowInRegistersWhenItFits) {
-  EXPECT_THAT(choose(softmax(DType::BFloat16, {16384, 8192}, {1})).source, Not(HasSubstr("for (")));
+  EXPECT_THAT(choose(softmax(DType::BFloat16, {16384, 8192}, {1})).source, testing::Not(HasSubstr("for (")));
   EXPECT_THAT(choose(softmax(DType::BFloat16, {2048, 1 << 20}, {1})).source, HasSubstr("for ("));
 }
 

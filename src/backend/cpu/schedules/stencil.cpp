@@ -8,11 +8,11 @@
 namespace fusile::cpu {
 namespace {
 
-constexpr int64_t kMaxHeight = 8;
+constexpr int64_t kMaxStencilHeight = 8;
 /// More taps than this along one axis would make the code long.
 constexpr int64_t kMaxUnrolled = 16;
 /// The products that are worth a thread.
-constexpr int64_t kGrain = 1 << 16;
+constexpr int64_t kStencilGrain = 1 << 16;
 /// A task has at most so many vectors, which bounds the imbalance between threads.
 constexpr int64_t kMaxVectors = 64;
 
@@ -139,7 +139,9 @@ Offer choose_stencil(const Bundle& kernel, const CpuInfo& cpu) {
   while (lanes > 4 && known_at_most(gemm.count(axes.vector), lanes / 2)) lanes /= 2;
   const std::optional<int64_t> positions = gemm.count(axes.tile).constant();
   return encode(Stencil{
-      lanes, static_cast<int>(even_part(std::max<int64_t>(positions.value_or(kMaxHeight), 1), kMaxHeight)), kGrain});
+      lanes,
+      static_cast<int>(even_part(std::max<int64_t>(positions.value_or(kMaxStencilHeight), 1), kMaxStencilHeight)),
+      kStencilGrain});
 }
 
 Lowered lower_stencil(const Bundle& kernel, const Schedule& schedule, const CpuInfo& /*cpu*/) {

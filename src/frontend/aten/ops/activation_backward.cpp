@@ -10,11 +10,11 @@ namespace fusile::aten {
 namespace {
 
 /// `of` takes the gradient and argument 1: the function's operand or its result.
-auto formula(Value (*of)(Value gradient, Value x)) {
+auto gradient_formula(Value (*of)(Value gradient, Value x)) {
   return [=](const Call& call) { return of(call.operand(0), call.operand(1)); };
 }
 
-Value gelu(const Call& call) {
+Value gelu_backward(const Call& call) {
   using std::numbers::inv_sqrtpi;
   using std::numbers::sqrt2;
   const Value x = call.operand(1);
@@ -29,53 +29,53 @@ Value gelu(const Call& call) {
   return call.operand(0) * fma(x * gate * (1 - gate), fma(square(x), 3 * kSlope * kCubic, kSlope), gate);
 }
 
-Value silu(Value gradient, Value x) { return gradient * sigmoid(x) * fma(x, 1 - sigmoid(x), 1); }
+Value silu_backward(Value gradient, Value x) { return gradient * sigmoid(x) * fma(x, 1 - sigmoid(x), 1); }
 
-Value mish(Value gradient, Value x) {
+Value mish_backward(Value gradient, Value x) {
   const Value gate = tanh(log1p(exp(x)));
   return gradient * fma(x * sigmoid(x), 1 - square(gate), gate);
 }
 
-Value hard_sigmoid(Value gradient, Value x) { return where(abs(x) < 3, gradient * (1.0 / 6), 0); }
+Value hard_sigmoid_backward(Value gradient, Value x) { return where(abs(x) < 3, gradient * (1.0 / 6), 0); }
 
-Value hard_swish(const Call& call) {
+Value hard_swish_backward(const Call& call) {
   const Value gradient = call.operand(0);
   const Value x = call.operand(1);
   return where(x <= -3, 0, where(call.on_cpu() ? ~(x >= 3) : x < 3, gradient * (x / 3 + 0.5), gradient));
 }
 
-Value log_sigmoid(Value gradient, Value x) { return gradient * sigmoid(-x); }
+Value log_sigmoid_backward(Value gradient, Value x) { return gradient * sigmoid(-x); }
 
-Value threshold(const Call& call) {
+Value threshold_backward(const Call& call) {
   const Value limit =
       call.on_cpu() && is_half(call.dtype()) ? call.operand(2, DType::Float32) : call.checked_operand(2);
   return where(call.operand(1) <= limit, 0, call.operand(0));
 }
 
-Value hard_tanh(const Call& call) {
+Value hard_tanh_backward(const Call& call) {
   const Value x = call.operand(1);
   if (call.on_cpu()) return where((x > call.real(2)) & (x < call.real(3)), call.operand(0), 0);
   return where((x <= call.real(2)) | (x >= call.real(3)), 0, call.operand(0));
 }
 
-Value shrink(const Call& call) {
+Value shrink_backward(const Call& call) {
   const Value magnitude = abs(call.operand(1));
   const Value margin = call.checked_operand(2);
   return call.on_cpu() ? where(magnitude > margin, call.operand(0), 0) : where(magnitude <= margin, 0, call.operand(0));
 }
 
-Value leaky_relu(const Call& call) {
+Value leaky_relu_backward(const Call& call) {
   decline_unless(!call.flag(3) || call.real(2) >= 0);  // the result would not tell the operand's sign
   return where(call.operand(1) > 0, call.operand(0), call.operand(0) * call.real(2));
 }
 
-Values prelu(const Call& call) {
+Values prelu_backward(const Call& call) {
   const Value gradient = call.operand(0);
   const Value x = call.operand(1);
   return {where(x > 0, gradient, gradient * call.operand(2)), where(x > 0, 0, gradient * x)};
 }
 
-Value elu(const Call& call) {
+Value elu_backward(const Call& call) {
   const bool is_result = call.flag(4);
   decline_unless(!is_result || call.real(1) >= 0);  // the result would not tell the operand's sign
   const Value x = call.operand(5);
@@ -85,12 +85,12 @@ Value elu(const Call& call) {
   return call.operand(0) * where(call.on_cpu() ? ~(x > 0) : x <= 0, below_zero, call.real(2));
 }
 
-Value softplus(const Call& call) {
+Value softplus_backward(const Call& call) {
   const Value scaled = call.operand(1) * call.real(2);
   return where(scaled > call.real(3), call.operand(0), call.operand(0) * sigmoid(scaled));
 }
 
-Value glu(const Call& call) {
+Value glu_backward(const Call& call) {
   const Value gradient = call.operand(0);
   const Value x = call.operand(1);
   const int dim = call.dim(2, x.rank());
@@ -99,29 +99,29 @@ Value glu(const Call& call) {
   return cat({gradient * gate, (1 - gate) * gate * x.slice(dim, 0, half) * gradient}, dim);
 }
 
-Value dropout(const Call& call) { return call.operand(0) * call.operand(1) * call.real(2); }
+Value dropout_backward(const Call& call) { return call.operand(0) * call.operand(1) * call.real(2); }
 
 }  // namespace
 
 Rules activation_backward_rules() {
   return {
-      {"tanh_backward", formula([](Value gradient, Value y) { return gradient * fma(-y, y, 1); })},
-      {"sigmoid_backward", formula([](Value gradient, Value y) { return gradient * (1 - y) * y; })},
-      {"gelu_backward", gelu},
-      {"silu_backward", formula(silu)},
-      {"mish_backward", formula(mish)},
-      {"hardsigmoid_backward", formula(hard_sigmoid)},
-      {"hardswish_backward", hard_swish},
-      {"log_sigmoid_backward", formula(log_sigmoid)},
-      {"threshold_backward", threshold},
-      {"hardtanh_backward", hard_tanh},
-      {"hardshrink_backward softshrink_backward", shrink},
-      {"leaky_relu_backward", leaky_relu},
-      {"_prelu_kernel_backward", prelu},
-      {"elu_backward", elu},
-      {"softplus_backward", softplus},
-      {"glu_backward", glu},
-      {"native_dropout_backward", dropout},
+      {"tanh_backward", gradient_formula([](Value gradient, Value y) { return gradient * fma(-y, y, 1); })},
+      {"sigmoid_backward", gradient_formula([](Value gradient, Value y) { return gradient * (1 - y) * y; })},
+      {"gelu_backward", gelu_backward},
+      {"silu_backward", gradient_formula(silu_backward)},
+      {"mish_backward", gradient_formula(mish_backward)},
+      {"hardsigmoid_backward", gradient_formula(hard_sigmoid_backward)},
+      {"hardswish_backward", hard_swish_backward},
+      {"log_sigmoid_backward", gradient_formula(log_sigmoid_backward)},
+      {"threshold_backward", threshold_backward},
+      {"hardtanh_backward", hard_tanh_backward},
+      {"hardshrink_backward softshrink_backward", shrink_backward},
+      {"leaky_relu_backward", leaky_relu_backward},
+      {"_prelu_kernel_backward", prelu_backward},
+      {"elu_backward", elu_backward},
+      {"softplus_backward", softplus_backward},
+      {"glu_backward", glu_backward},
+      {"native_dropout_backward", dropout_backward},
   };
 }
 

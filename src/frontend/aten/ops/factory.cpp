@@ -6,21 +6,21 @@
 namespace fusile::aten {
 namespace {
 
-using Formula = std::function<Value(const Call&)>;
+using Contents = std::function<Value(const Call&)>;
 
 /// A factory whose options (dtype, layout, device, pin_memory) begin at argument `options`. Only ATen pins memory.
-auto factory(int options, const Formula& contents) {
+auto factory(int options, const Contents& contents) {
   return [=](const Call& call) {
     decline_unless(!call.flag(options + 3));
     return contents(call);
   };
 }
 
-Formula filled_with(double number) {
+Contents filled_with(double number) {
   return [=](const Call& call) { return call.full(number, call.dtype()); };
 }
 
-Formula argument(int position) {
+Contents argument(int position) {
   return [=](const Call& call) { return call.checked_operand(position); };
 }
 
@@ -32,7 +32,7 @@ Value scalar(const Call& call) {
 Value positions(const Call& call) { return call.iota(index_of(call.sizes())[0], call.sizes()); }
 
 /// `start` and `step` are argument positions, and `step` is absent from the overload that steps by 1.
-Formula arange(int start, std::optional<int> step) {
+Contents arange(int start, std::optional<int> step) {
   return [=](const Call& call) {
     if (!call.is_real(start) && !(step && call.is_real(*step))) {
       const Expr position = index_of(call.sizes())[0];

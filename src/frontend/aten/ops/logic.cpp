@@ -1,14 +1,11 @@
 // Comparisons, logic, bit operations, and the operators that choose between their operands.
 
 #include <cmath>
-#include <limits>
 
 #include "frontend/aten/rules.h"
 
 namespace fusile::aten {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 auto compare(ScalarOp op, int left, int right) {
   return [=](const Call& call) {

@@ -33,7 +33,7 @@ void require_matrices(const Call& call, int first) {
   call.tensor(first + 1).require_sizes(right);
 }
 
-Value product(const Call& call) {
+Value plain_product(const Call& call) {
   require_matrices(call, 0);
   return dot_of(call, {}, {0, 1});
 }
@@ -216,7 +216,7 @@ Values convolution_backward(const Call& call) {
 }  // namespace
 
 Rules matmul_rules() {
-  return {{"mm bmm", product},
+  return {{"mm bmm", plain_product},
           {"addmm baddbmm", product_with_addend},
           {"convolution", convolution},
           {"convolution_backward", convolution_backward}};

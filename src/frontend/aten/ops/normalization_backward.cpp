@@ -6,18 +6,18 @@
 namespace fusile::aten {
 namespace {
 
-Value softmax(const Call& call) {
+Value softmax_backward(const Call& call) {
   const Value gradient = call.tensor(0);
   const Value y = call.tensor(1);
   return y * (gradient - sum(gradient * y, softmax_dims(call, 2)));
 }
 
-Value log_softmax(const Call& call) {
+Value log_softmax_backward(const Call& call) {
   const Value gradient = call.tensor(0);
   return gradient - exp(call.tensor(1), allows_approximation(call.tensor(1))) * sum(gradient, softmax_dims(call, 2));
 }
 
-Values weight_norm(const Call& call) {
+Values weight_norm_backward(const Call& call) {
   const Value gradient = call.tensor(0);
   const Value direction = call.tensor(1);
   const Value norms = call.tensor(3);
@@ -44,7 +44,7 @@ Value through_moments(Value gradient, Value normal, Value scale, const Dims& dim
   return scale * (gradient - fma(normal, mean(gradient * normal, dims), mean(gradient, dims)));
 }
 
-Values layer_norm(const Call& call) {
+Values layer_norm_backward(const Call& call) {
   const Value gradient = call.tensor(0);
   const Value x = call.tensor(1);
   const Dims dims = normalized_dims(call, x, 2);
@@ -58,7 +58,7 @@ Values layer_norm(const Call& call) {
                     total(gradient * normal, rows), total(gradient, rows)});
 }
 
-Values rms_norm(const Call& call) {
+Values rms_norm_backward(const Call& call) {
   const Value gradient = call.tensor(0);
   const Value x = call.tensor(1);
   const Dims dims = normalized_dims(call, x, 2);
@@ -71,7 +71,7 @@ Values rms_norm(const Call& call) {
 }
 
 /// The pixels are summed once, for each channel of each sample. All else follows from those sums.
-Values group_norm(const Call& call) {
+Values group_norm_backward(const Call& call) {
   const Value gradient = in_groups(call.tensor(0), call.integer(8));
   const Value x = in_groups(call.tensor(1), call.integer(8));
   const Dims pixels = dim_range(3, x.rank());
@@ -90,7 +90,7 @@ Values group_norm(const Call& call) {
   return requested(call, 9, {for_input.reshape(call.tensor(1).sizes()), by_channel(for_weight), by_channel(for_bias)});
 }
 
-Values batch_norm(const Call& call) {
+Values batch_norm_backward(const Call& call) {
   const Value gradient = call.tensor(0);
   const Value x = call.tensor(1);
   const Dims dims = batch_dims(x);
@@ -109,18 +109,18 @@ Values batch_norm(const Call& call) {
 
 Rules softmax_backward_rules() {
   return {
-      {"_softmax_backward_data", softmax},
-      {"_log_softmax_backward_data", log_softmax},
+      {"_softmax_backward_data", softmax_backward},
+      {"_log_softmax_backward_data", log_softmax_backward},
   };
 }
 
 Rules normalization_backward_rules() {
   return {
-      {"native_layer_norm_backward", layer_norm},
-      {"_weight_norm_interface_backward", weight_norm},
-      {"_fused_rms_norm_backward", rms_norm},
-      {"native_group_norm_backward", group_norm},
-      {"native_batch_norm_backward batch_norm_backward", batch_norm},
+      {"native_layer_norm_backward", layer_norm_backward},
+      {"_weight_norm_interface_backward", weight_norm_backward},
+      {"_fused_rms_norm_backward", rms_norm_backward},
+      {"native_group_norm_backward", group_norm_backward},
+      {"native_batch_norm_backward batch_norm_backward", batch_norm_backward},
   };
 }
 

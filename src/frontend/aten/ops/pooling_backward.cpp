@@ -96,7 +96,7 @@ Value scattered(const Call& call, int count, Value positions) {
   return put(call, call.full(0.0, math_dtype(call.dtype()), call.sizes()), selection, call.tensor(0), ScalarOp::Add);
 }
 
-auto max_pool(int count) {
+auto max_pool_backward(int count) {
   return [=](const Call& call) {
     const Value positions = call.tensor(7);
     // A GPU would add in another order on each run, where eager's kernel does not.
@@ -110,18 +110,18 @@ auto max_pool(int count) {
   };
 }
 
-auto average_pool(int count) {
+auto average_pool_backward(int count) {
   return [=](const Call& call) {
     return averaged(call, sliding_covers(call, count, {1}, call.flag(6)),
                     call.has(7) ? std::optional(call.integer(7)) : std::nullopt);
   };
 }
 
-auto adaptive_max_pool(int count) {
+auto adaptive_max_pool_backward(int count) {
   return [=](const Call& call) { return scattered(call, count, call.tensor(2)); };
 }
 
-auto adaptive_average_pool(int count) {
+auto adaptive_average_pool_backward(int count) {
   return [=](const Call& call) { return averaged(call, adaptive_covers(call, count), {}); };
 }
 
@@ -129,14 +129,14 @@ auto adaptive_average_pool(int count) {
 
 Rules pooling_backward_rules() {
   return {
-      {"max_pool2d_with_indices_backward", max_pool(2)},
-      {"max_pool3d_with_indices_backward", max_pool(3)},
-      {"avg_pool2d_backward", average_pool(2)},
-      {"avg_pool3d_backward", average_pool(3)},
-      {"adaptive_max_pool2d_backward", adaptive_max_pool(2)},
-      {"adaptive_max_pool3d_backward", adaptive_max_pool(3)},
-      {"_adaptive_avg_pool2d_backward", adaptive_average_pool(2)},
-      {"_adaptive_avg_pool3d_backward", adaptive_average_pool(3)},
+      {"max_pool2d_with_indices_backward", max_pool_backward(2)},
+      {"max_pool3d_with_indices_backward", max_pool_backward(3)},
+      {"avg_pool2d_backward", average_pool_backward(2)},
+      {"avg_pool3d_backward", average_pool_backward(3)},
+      {"adaptive_max_pool2d_backward", adaptive_max_pool_backward(2)},
+      {"adaptive_max_pool3d_backward", adaptive_max_pool_backward(3)},
+      {"_adaptive_avg_pool2d_backward", adaptive_average_pool_backward(2)},
+      {"_adaptive_avg_pool3d_backward", adaptive_average_pool_backward(3)},
   };
 }
 

@@ -9,10 +9,10 @@ namespace fusile::aten {
 namespace {
 
 /// Computes a reduction's results from its sorted dimensions, which it keeps with size 1.
-using Formula = std::function<Values(const Call&, const Dims&)>;
+using Reducer = std::function<Values(const Call&, const Dims&)>;
 
 /// Argument `position` names the dimensions, and naming none means all. The traced rank tells whether they stay.
-auto over_dims(std::optional<int> position, const Formula& formula) {
+auto over_dims(std::optional<int> position, const Reducer& formula) {
   return [=](const Call& call) {
     const int rank = call.tensor(0).rank();
     Dims dims = position && rank > 0 ? call.dims(*position, rank) : Dims{};
@@ -25,9 +25,9 @@ auto over_dims(std::optional<int> position, const Formula& formula) {
   };
 }
 
-auto over_all(const Formula& formula) { return over_dims(std::nullopt, formula); }
+auto over_all(const Reducer& formula) { return over_dims(std::nullopt, formula); }
 
-Formula combine(ScalarOp op) {
+Reducer combine(ScalarOp op) {
   return [=](const Call& call, const Dims& dims) { return Values{call.operand(0).reduce(op, dims)}; };
 }
 
@@ -37,11 +37,11 @@ Value extreme(Value x, ScalarOp op, const Dims& dims) {
   return x.reduce(op, dims);
 }
 
-Formula extreme_only(ScalarOp op) {
+Reducer extreme_only(ScalarOp op) {
   return [=](const Call& call, const Dims& dims) { return Values{extreme(call.operand(0), op, dims)}; };
 }
 
-Formula combine_truth(ScalarOp op) {
+Reducer combine_truth(ScalarOp op) {
   return [=](const Call& call, const Dims& dims) { return Values{call.operand(0, DType::Bool).reduce(op, dims)}; };
 }
 
@@ -71,7 +71,7 @@ Values extremes(const Call& call, const Dims& dims) {
 }
 
 /// The extreme, and the first position that holds it. If there is a NaN, that is the extreme.
-Formula extreme_and_position(ScalarOp op) {
+Reducer extreme_and_position(ScalarOp op) {
   return [=](const Call& call, const Dims& dims) {
     const Value x = call.tensor(0);
     const Value best = extreme(x, op, dims);
@@ -84,7 +84,7 @@ Formula extreme_and_position(ScalarOp op) {
   };
 }
 
-Formula position_of(ScalarOp op) {
+Reducer position_of(ScalarOp op) {
   return [=](const Call& call, const Dims& dims) {
     decline_unless(call.tensor(0).dtype() != DType::Bool);
     return Values{extreme_and_position(op)(call, dims)[1]};

@@ -169,7 +169,7 @@ Value fill(const Call& call, const Target& target) {
   return put(call, target.base, target.selection, call.item_operand(3));
 }
 
-Value add(const Call& call, const Target& target) {
+Value accumulate(const Call& call, const Target& target) {
   const Value source = source_for(call, target);
   const bool is_plain = !call.has(4) || call.checked_operand(4).literal() == 1;
   return put(call, accumulator_for(call, target, is_plain), target.selection,
@@ -232,10 +232,10 @@ Rules scatter_rules() {
       {"index_copy", writing(plain_slices, replace)},
       {"index_fill.int_Scalar index_fill.int_Tensor",
        writing([](const Call& call) { return slices(call, /*wraps=*/true); }, fill)},
-      {"index_add", writing(plain_slices, add)},
+      {"index_add", writing(plain_slices, accumulate)},
       {"index_reduce", writing(plain_slices, reduce)},
       {"scatter.src scatter.value", writing(elements, replace)},
-      {"scatter_add", writing(elements, add)},
+      {"scatter_add", writing(elements, accumulate)},
       {"scatter.reduce scatter.value_reduce scatter_reduce.two", writing(elements, reduce)},
   };
 }

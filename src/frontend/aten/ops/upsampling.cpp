@@ -10,7 +10,7 @@ namespace fusile::aten {
 namespace {
 
 /// One dimension that is resized.
-struct Axis {
+struct Resampling {
   int dim;
   Expr from;
   Expr to;
@@ -18,10 +18,10 @@ struct Axis {
 };
 
 /// Innermost first. The factors are the arguments from `factors` on.
-std::vector<Axis> axes_of(const Call& call, int factors) {
-  std::vector<Axis> axes;
+std::vector<Resampling> axes_of(const Call& call, int factors) {
+  std::vector<Resampling> axes;
   for (int dim = call.rank() - 1; dim >= 2; --dim) {
-    Axis axis{dim, call.tensor(0).size(dim), call.sizes()[dim], std::nullopt};
+    Resampling axis{dim, call.tensor(0).size(dim), call.sizes()[dim], std::nullopt};
     if (const int position = factors + dim - 2; call.has(position) && call.real(position) > 0) {
       axis.factor = call.real(position);
     }
@@ -31,30 +31,30 @@ std::vector<Axis> axes_of(const Call& call, int factors) {
 }
 
 /// Some of eager's kernels ignore the factor when the sizes are in this ratio, and some do not.
-void decline_if_ambiguous(const Axis& axis, int ratio) {
+void decline_if_ambiguous(const Resampling& axis, int ratio) {
   decline_unless(axis.factor.value_or(ratio) == ratio || known_less(axis.to, axis.from * ratio) ||
                  known_less(axis.from * ratio, axis.to));
 }
 
 /// The distance in the input between neighbours in the result.
-Value step_of(const Call& call, const Axis& axis, DType dtype, bool align_corners) {
+Value step_of(const Call& call, const Resampling& axis, DType dtype, bool align_corners) {
   const auto number = [&](const Expr& value) { return call.iota(value, {}).to(dtype); };
   if (align_corners) return number((axis.from - 1) * min(axis.to - 1, 1)) / number(max(axis.to - 1, 1));
   return axis.factor ? call.full(1 / *axis.factor, dtype) : number(axis.from) / number(axis.to);
 }
 
-Value positions_of(const Call& call, const Axis& axis, DType dtype) {
+Value positions_of(const Call& call, const Resampling& axis, DType dtype) {
   return call.narrow_iota(index_of({axis.to})[0], {axis.to}).to(dtype);
 }
 
 /// `x` at whole `positions`, which are floats and may lie outside it.
-Value read(const Call& call, Value x, const Axis& axis, Value positions) {
+Value read(const Call& call, Value x, const Resampling& axis, Value positions) {
   const Value last = call.narrow_iota(axis.from - 1, {});
   return look_up(x, axis.dim, minimum(maximum(positions.to(last.dtype()), 0), last));
 }
 
 /// How often each element is repeated, if that is a power of two, with which floats are exact.
-std::optional<int64_t> exact_repeats(const Axis& axis) {
+std::optional<int64_t> exact_repeats(const Resampling& axis) {
   const std::optional<int64_t> repeats = exact_div(axis.to, axis.from).value_or(0).constant();
   if (!repeats || !std::has_single_bit(static_cast<uint64_t>(*repeats))) return std::nullopt;
   return !axis.factor || *axis.factor == static_cast<double>(*repeats) ? repeats : std::nullopt;
@@ -62,7 +62,7 @@ std::optional<int64_t> exact_repeats(const Axis& axis) {
 
 /// Where the centres of the result's elements lie in the input. The CPU has two kernels, which round them differently:
 /// one for images that are small or have their channels innermost, and a general one.
-Value centres(const Call& call, const Axis& axis, Value step) {
+Value centres(const Call& call, const Resampling& axis, Value step) {
   const Value middle = positions_of(call, axis, DType::Float32) + 0.5;
   const TensorMeta& image = call.traced(0).meta;
   Dims channels_last = dim_range(0, call.rank());
@@ -79,7 +79,7 @@ Value centres(const Call& call, const Axis& axis, Value step) {
 auto nearest(bool is_exact) {
   return [=](const Call& call) {
     Value x = call.tensor(0);
-    for (const Axis& axis : axes_of(call, 2)) {
+    for (const Resampling& axis : axes_of(call, 2)) {
       if (const auto repeats = exact_repeats(axis)) {
         Shape sizes = x.sizes();
         sizes[axis.dim] = axis.to;
@@ -111,7 +111,7 @@ Values cubic(Value t) {
   return {outer(t + 1), inner(t), inner(1 - t), outer((1 - t) + 1)};
 }
 
-Value interpolate_along(const Call& call, Value x, const Axis& axis, Filter filter) {
+Value interpolate_along(const Call& call, Value x, const Resampling& axis, Filter filter) {
   const DType dtype = math_dtype(call.dtype());
   const bool align_corners = call.flag(2);
   const Value step = step_of(call, axis, dtype, align_corners);
@@ -134,7 +134,7 @@ auto interpolate(Filter filter) {
   return [=](const Call& call) {
     decline_unless(is_float(call.dtype()));
     Value x = call.tensor(0);
-    for (const Axis& axis : axes_of(call, 3)) {
+    for (const Resampling& axis : axes_of(call, 3)) {
       if (!call.flag(2)) decline_if_ambiguous(axis, 1);
       if (axis.from != axis.to) x = interpolate_along(call, x, axis, filter);
     }

@@ -10,12 +10,12 @@ namespace {
 constexpr int64_t kMaxQueries = 288;
 constexpr int64_t kMaxKeys = 256;
 constexpr int64_t kMaxHeadSize = 512;
-constexpr int64_t kMaxHeight = 12;
+constexpr int64_t kMaxAttentionHeight = 12;
 /// Packing a key and its value takes as long as multiplying them with so many queries.
 constexpr int64_t kCostOfPacking = 12;
 /// A part of the keys has at least so many blocks.
 constexpr int64_t kBlocksOfPart = 2;
-constexpr int64_t kGrain = 1 << 16;
+constexpr int64_t kAttentionGrain = 1 << 16;
 
 /// The fastest that the processor has, and that the products suit.
 int64_t atom_for(std::span<const Gemm> products, const CpuInfo& cpu, bool allows_tiles) {
@@ -54,9 +54,9 @@ Offer choose_attention(const Bundle& kernel, const CpuInfo& cpu) {
   const int64_t features = std::clamp<int64_t>(first.count(attention.features).hint(), 1, kMaxHeadSize);
   int64_t heads = std::max<int64_t>(first.count(first.outer).hint(), 1);
 
-  FlashAttention how{.lanes = cpu.lanes(), .features = features, .parts = 1, .grain = kGrain};
+  FlashAttention how{.lanes = cpu.lanes(), .features = features, .parts = 1, .grain = kAttentionGrain};
   // With few heads, their rows are shared out. One strip is bound by reading the keys, so then those are.
-  if (attention.score != kNoTerm && queries <= kMaxHeight && heads < 2 * cpu.cores) {
+  if (attention.score != kNoTerm && queries <= kMaxAttentionHeight && heads < 2 * cpu.cores) {
     const int64_t most = std::max<int64_t>(keys / (kBlocksOfPart * kMaxKeys), 1);
     how.parts = std::min<int64_t>(cpu.cores / std::gcd<int64_t>(cpu.cores, heads), most);
     heads *= how.parts;
@@ -70,7 +70,8 @@ Offer choose_attention(const Bundle& kernel, const CpuInfo& cpu) {
   how.key_vectors = std::min(divide_up(keys, how.lanes), most_vectors);
   how.value_vectors = even_part(divide_up(features, how.lanes), most_vectors);
   const int64_t most_rows = cpu.vector_registers() * 3 / 4 / std::max(how.key_vectors, how.value_vectors);
-  how.height = has_tiles ? (rows > kSquare ? 2 : 1) * kSquare : even_part(rows, std::min(most_rows, kMaxHeight));
+  how.height =
+      has_tiles ? (rows > kSquare ? 2 : 1) * kSquare : even_part(rows, std::min(most_rows, kMaxAttentionHeight));
   how.queries = queries_of_task(queries, heads, how.height, cpu.cores);
   // One strip reads each value once, so packing would spare it nothing.
   how.packs_values = how.queries > how.height || has_tiles ? 1 : 0;

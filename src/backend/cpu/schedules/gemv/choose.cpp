@@ -6,7 +6,7 @@ namespace fusile::cpu {
 namespace {
 
 /// The products that are worth a thread.
-constexpr int64_t kGrain = 1 << 16;
+constexpr int64_t kGemvGrain = 1 << 16;
 /// Each task computes the activations for itself, which so many features make up for.
 constexpr int64_t kMaxFeatures = 512;
 /// Across the features, a task reads a piece of each row of the weight. The hardware prefetches only long ones.
@@ -15,7 +15,7 @@ constexpr int64_t kLongPieceBytes = 1024;
 constexpr int64_t kMaxPieceBytes = 8192;
 constexpr int kPrefetchBytes = 512;
 /// With more rows, arithmetic takes the time. A tile's weights should then stay in the first-level cache for them all.
-constexpr int64_t kManyRows = 12;
+constexpr int64_t kManyGemvRows = 12;
 constexpr int64_t kTileBytes = 24 << 10;
 
 }  // namespace
@@ -29,7 +29,7 @@ GemvKnobs gemv_knobs(const Gemv& gemv, const CpuInfo& cpu) {
   const int sums = cpu.vector_registers() * 3 / 4;
   int width = sums >= 24 || rows <= 2 ? 4 : 2;
   // More streams read faster, and many rows need more use of each activation. But codes take registers too.
-  if (sums >= 24 && gemv.unrolled.empty() && !gemv.across) width = rows <= 2 ? 8 : rows > kManyRows ? 6 : 4;
+  if (sums >= 24 && gemv.unrolled.empty() && !gemv.across) width = rows <= 2 ? 8 : rows > kManyGemvRows ? 6 : 4;
   const auto height = static_cast<int>(even_part(rows, sums / width));
   int lanes = cpu.lanes();
   // Short groups would leave lanes idle.
@@ -41,11 +41,12 @@ GemvKnobs gemv_knobs(const Gemv& gemv, const CpuInfo& cpu) {
   const int64_t block =
       gemv.across ? std::clamp(share, kMinPieceBytes / bytes, kMaxPieceBytes / bytes) : std::min(share, kMaxFeatures);
   int64_t chunk = keep_bytes(target) / 2 / (rows * byte_size(gemv.dtype()));
-  if (rows > kManyRows) chunk = std::min(chunk, kTileBytes / width / bytes);
+  if (rows > kManyGemvRows) chunk = std::min(chunk, kTileBytes / width / bytes);
   const int64_t depth = std::max<int64_t>(gemv.count(gemv.depth).hint(), 1);
   if (depth > chunk) chunk = even_part(depth, chunk);
   const int prefetch = gemv.across && block * bytes >= kLongPieceBytes ? 0 : kPrefetchBytes;
-  return {lanes, width, height, std::clamp<int64_t>(features, 1, std::max<int64_t>(block, 1)), chunk, prefetch, kGrain};
+  return {lanes, width,    height,    std::clamp<int64_t>(features, 1, std::max<int64_t>(block, 1)),
+          chunk, prefetch, kGemvGrain};
 }
 
 Offer choose_gemv(const Bundle& kernel, const CpuInfo& cpu) {

@@ -25,8 +25,8 @@ constexpr Limits kFromPanels{256, 144};
 constexpr Limits kFromFewPanels{256, 144, 64};
 /// Each step of such rows is in a cache line of its own, and all may fall into a few sets.
 constexpr int64_t kDepthAcrossRows = 128;
-constexpr int64_t kShortLine = 32;
-constexpr int64_t kMaxHeight = 12;
+constexpr int64_t kShortGemmLine = 32;
+constexpr int64_t kMaxGemmHeight = 12;
 /// For one element, in products.
 constexpr double kCostOfCopying = 8;
 constexpr double kCostOfTransposing = 24;
@@ -34,7 +34,7 @@ constexpr double kCostOfGathering = 64;
 /// Of a multiplication and an addition of int32, beside FMA.
 constexpr double kCostOfIntegers = 3;
 /// The products that are worth a thread.
-constexpr int64_t kGrain = 1 << 17;
+constexpr int64_t kGemmGrain = 1 << 17;
 
 /// The width of the panels that a factor lies in already, as frozen weights do, or else 0.
 int64_t panel_width(const Gemm& gemm, const Atom& atom, int side, const CpuInfo& cpu) {
@@ -91,7 +91,7 @@ double relative_time(const Gemm& gemm, const Atom& atom, int side, const CpuInfo
 /// The most rows in a tile, such that the last tile wastes little.
 int64_t height_for(int64_t rows, int64_t most) {
   const auto covered = [&](int64_t height) { return round_up(rows, height); };
-  most = std::min({most, kMaxHeight, rows});
+  most = std::min({most, kMaxGemmHeight, rows});
   return most > 4 && covered(most - 1) * 103 < covered(most) * 100 ? most - 1 : most;
 }
 
@@ -188,7 +188,7 @@ Matmul matmul_with(const Gemm& gemm, const CpuInfo& cpu, int64_t number, int pac
   const int64_t depth = typical_line(gemm, atom) * typical_count(gemm, gemm.groups);
   const int64_t given_width = panel_width(gemm, atom, packed, cpu);
 
-  Matmul how{.packed = packed, .lanes = lanes, .grain = kGrain * atom.rate, .atom = number};
+  Matmul how{.packed = packed, .lanes = lanes, .grain = kGemmGrain * atom.rate, .atom = number};
   how.vectors = given_width > 0 ? given_width / lanes : even_part(divide_up(columns, lanes), cpu.panel_vectors(atom));
   // Three quarters of the registers hold sums, and the rest the operands.
   const int64_t most_rows = cpu.vector_registers() * 3 / 4 / how.vectors - (biases_rows(gemm, atom) ? 1 : 0);
@@ -221,7 +221,7 @@ Matmul matmul_with(const Gemm& gemm, const CpuInfo& cpu, int64_t number, int pac
       block(Matmul::kPackedOnce, kShared, {of_row, kCostOfCopying});
   }
   // Asking again for each group costs too much of a short line's time.
-  const bool has_short_lines = !gemm.groups.empty() && typical_count(gemm, gemm.line) < kShortLine;
+  const bool has_short_lines = !gemm.groups.empty() && typical_count(gemm, gemm.line) < kShortGemmLine;
   const bool is_large =
       4 * std::max(of_rows.load.bytes, of_columns.load.bytes) > static_cast<double>(target.core_cache_bytes);
   how.prefetch = is_large && !has_short_lines ? 1 : 0;

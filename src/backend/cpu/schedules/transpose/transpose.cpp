@@ -10,7 +10,7 @@ namespace fusile::cpu {
 namespace {
 
 /// A line shorter than this goes on into the next dimension, if memory does.
-constexpr int64_t kShortLine = 64;
+constexpr int64_t kShortTransposedLine = 64;
 constexpr int kTilesAhead = 2;
 /// In additions, for each value that is sent.
 constexpr int kMaxDirectWork = 8;
@@ -139,8 +139,9 @@ class TileWriter {
         return goes_on(access) ||
                std::ranges::count(transposition_.sides[1 - side].accesses, access.offset, &Access::offset) > 0;
       };
-      const bool extends = points < kShortLine ? std::ranges::all_of(transposition_.sides[side].accesses, goes_on)
-                                               : std::ranges::all_of(accesses(body_), is_done_with);
+      const bool extends = points < kShortTransposedLine
+                               ? std::ranges::all_of(transposition_.sides[side].accesses, goes_on)
+                               : std::ranges::all_of(accesses(body_), is_done_with);
       if (line.first < 3 && !extends) break;
       line.axes = axes;
       line.inner_points = points;
