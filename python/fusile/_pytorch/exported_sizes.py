@@ -21,6 +21,8 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from fusile._pytorch.rounded_sizes import without_floats
+
 _MOST = 2**63 - 1
 _MOST_TRIED = 1 << 15
 
@@ -105,7 +107,8 @@ class OpenSizes:
 
     def _all_conditions(self) -> list[Any]:
         conditions = [*self._conditions, *(guard.expr for guard in self._env.guards)]
-        return [each for each in dict.fromkeys(map(self._env.replace, conditions)) if each is not sympy.true]
+        simplified = dict.fromkeys(without_floats(self._env.replace(each)) for each in conditions)
+        return [each for each in simplified if each is not sympy.true]
 
     def requirements(self) -> Iterator[tuple[Any, str]]:
         """Expressions that are positive for sizes that the graph is wrong for, each with its complaint."""

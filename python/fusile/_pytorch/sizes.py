@@ -14,6 +14,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fusile._fusile import TracedFloat, TracedInteger, TracedTensor
+from fusile._pytorch.rounded_sizes import without_floats
 
 # Whether a condition on traced sizes holds for all of them. It adds no guard.
 is_known = symbolic_shapes.statically_known_true
@@ -81,7 +82,7 @@ class SymbolicSizes:
         if isinstance(value, int):
             return value
         self._shape_env = value.node.shape_env
-        return value.node.expr
+        return without_floats(value.node.expr)
 
     def bound_by(self, node: fx.Node) -> list[tuple[object, Callable[[object], object]]]:
         """Each data-dependent size that `node` reveals, and how to read it from the node's result."""

@@ -30,6 +30,24 @@ def test_compiles_once(name, device):
             assert_like_eager(fn, torch.randint(-3, 4, shape, device=device).float(), compiled=compiled)
 
 
+ROUNDINGS = {
+    "one and a half": lambda n: int(n * 1.5),
+    "a third, up": lambda n: math.ceil(n / 3),
+    "a quarter, down from below zero": lambda n: math.floor((9 - n) * 0.25) + 100,
+    "a quarter, towards zero": lambda n: int((9 - n) * 0.25) + 100,
+    "a negative divisor": lambda n: math.ceil((n + 0.5) / -1.5) + 200,
+    "a float that is inexact": lambda n: int(n * 0.29) + 2,  # 28.999999999999996 at 100
+    "an inner quotient": lambda n: int(n / 49 * 49),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_a_size_from_floats_is_rounded_as_python_rounds_it(name):
+    compiled = compile_whole(lambda x: torch.arange(ROUNDINGS[name](x.size(0))) + x[0], dynamic=True)
+    for size in range(5, 120):
+        assert torch.equal(compiled(torch.zeros(size)), torch.arange(float(ROUNDINGS[name](size)))), size
+
+
 def test_more_classes_of_size_than_variants(device):
     def fn(x):
         return x.log_softmax(1)
