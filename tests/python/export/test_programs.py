@@ -1,6 +1,7 @@
 """What an exported program computes, at sizes other than its example's."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -75,8 +76,13 @@ MODULES = {
     "its input, twice": lambda: lambda x: (x, x, x.T),
     "a constant": lambda: lambda x: (x * torch.tensor([1.0, 2, 3, 4, 5, 6, 7, 8]), torch.ones(2)),
     "a size": lambda: lambda x: x / x.shape[0] + torch.arange(x.shape[0] * 2)[::2, None],
+    "sizes by way of floats": lambda: (
+        lambda x: (torch.arange(0.0, x.shape[0], 0.25), x[: math.ceil(x.shape[0] / 3)] * 2)
+    ),
+    "halving": lambda: lambda x: F.interpolate(x[None, None], scale_factor=0.5, mode="bilinear"),
     "a write": lambda: lambda x: x[:, 2:].mul_(2).sum(0),
-    "a product of vectors": lambda: lambda x: x[:, 0] @ x[:, 1] + x @ x[0],
+    "a product of vectors": lambda: lambda x: x[:, 0] @ x[:, 1] + x @ x[0] + x[0].vdot(x[1]),
+    "a bilinear form": lambda: lambda x: F.bilinear(x[:, :3], x[:, 3:], torch.arange(30.0).view(2, 3, 5).cos()),
     "a number from data": lambda: lambda x: x * x.max().item(),
     "batch statistics": lambda: nn.BatchNorm1d(8),
     "float64": lambda: lambda x: (x.double() @ x.double().T).softmax(-1),
@@ -100,6 +106,21 @@ def test_a_program_matches_eager(name, decomposed, tmp_path):
     model = fusile.load(tmp_path / "model")
     for rows in (6, 19):
         assert_like_eager(model, module, torch.randn(rows, 8))
+
+
+@pytest.mark.parametrize("has_last_offset", [False, True])
+@pytest.mark.parametrize(("mode", "is_weighted"), [("sum", False), ("sum", True), ("mean", False)])
+def test_bags_of_embeddings_may_be_empty_or_padded(mode, is_weighted, has_last_offset, tmp_path):
+    module = nn.EmbeddingBag(6, 20, mode=mode, padding_idx=2, include_last_offset=has_last_offset)
+    module.weight.data.normal_()
+
+    def bags(*offsets):
+        count = offsets[-1]
+        return [torch.arange(count) % 6, torch.tensor(offsets), *[torch.randn(count)] * is_weighted]
+
+    example = bags(0, 3, 5, 9)
+    model = export_and_load(tmp_path, module, example, [{0: Dim.DYNAMIC}] * len(example), targets=["avx2"])
+    assert_like_eager(model, module, *bags(0, 0, 2, 3, 3, 11, 30))
 
 
 def test_a_program_that_was_saved_and_loaded_exports_too(tmp_path):
