@@ -40,7 +40,7 @@ def test_the_first_kernel_that_diverges_is_named_and_can_be_reproduced(rows, dev
     message = str(raised.value)
     assert message.startswith("Step 2, the pointwise kernel for aten.mul.Tensor, aten.atan.default, aten.add.Tensor")
     line = three_kernels.__code__.co_firstlineno + 2
-    assert f"diagnostics/test_verify.py:{line}: second = (first * weight).atan() + 1" in message
+    assert f" test_verify.py:{line}: second = (first * weight).atan() + 1" in message
 
     script = Path(re.search(r"run (\S+\.py)", message)[1])
     assert script.stat().st_size < 10_000

@@ -61,7 +61,8 @@ def test_cpp_is_quoted_from_the_examples(language, pattern):
 
 def test_every_link_leads_somewhere():
     for page in PAGES:
-        for path, anchor in re.findall(r"(?<!\[)\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        prose = re.sub(r"^```.*?^```|`[^`]+`", "code", page.read_text(), flags=re.M | re.S)
+        for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             headings = re.findall("^#+ (.*)", target.read_text(), re.M) if anchor else [""]
