@@ -3,6 +3,8 @@
 #include <minizip/unzip.h>
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "runtime/cpu/kernel.h"
 #include "runtime/cpu/thread_pool.h"
@@ -14,6 +16,7 @@ namespace {
 /// Deflate shrinks nothing further.
 constexpr uint64_t kMostCompression = 1032;
 constexpr size_t kPieceBytes = 8 << 20;
+constexpr uint64_t kZip64Tag = 1;
 
 /// minizip's stream. It reads the mapping, since the path may name another file by now.
 struct Cursor {
@@ -47,6 +50,49 @@ std::shared_ptr<void> open_zip(Cursor& cursor) {
   return {zip, unzClose};
 }
 
+/// A member's bytes in the file, and how many they inflate to.
+struct Extent {
+  std::string_view bytes;
+  uint64_t size = 0;
+};
+
+/// Decodes an entry of the central directory, by sections 4.3.7, 4.3.12 and 4.5.3 of PKWARE's APPNOTE. minizip 1.1,
+/// which Debian 12 and Ubuntu 22.04 ship, ignores the 64-bit fields that a file of over 2 GiB needs.
+std::optional<Extent> extent_of(std::string_view file, uint64_t entry) {
+  bool is_inside = true;
+  const auto field = [&](uint64_t at, size_t width) {
+    uint64_t number = 0;
+    is_inside = is_inside && at < file.size() && file.copy(reinterpret_cast<char*>(&number), width, at) == width;
+    return number;
+  };
+  uint64_t size = field(entry + 24, 4), stored_size = field(entry + 20, 4), header = field(entry + 42, 4);
+  const uint64_t extras = entry + 46 + field(entry + 28, 2), end = extras + field(entry + 30, 2);
+  for (uint64_t extra = extras; extra + 4 <= end; extra += 4 + field(extra + 2, 2)) {
+    if (field(extra, 2) != kZip64Tag) continue;
+    uint64_t wide = extra + 4;
+    for (uint64_t* number : {&size, &stored_size, &header})
+      if (*number == UINT32_MAX) *number = field(std::exchange(wide, wide + 8), 8);
+  }
+  const uint64_t start = header + 30 + field(header + 26, 2) + field(header + 28, 2);
+  if (!is_inside || start > file.size() || stored_size > file.size() - start) return std::nullopt;
+  return Extent{file.substr(start, stored_size), size};
+}
+
+/// Whether the bytes fill the memory exactly. zlib's counts have 32 bits, so it gets pieces.
+bool inflate_into(const Mapping& memory, std::string_view bytes) {
+  z_stream stream{};
+  stream.next_in = reinterpret_cast<Bytef*>(const_cast<char*>(bytes.data()));
+  stream.next_out = reinterpret_cast<Bytef*>(memory.data());
+  int status = inflateInit2(&stream, -MAX_WBITS);
+  while (status == Z_OK) {
+    stream.avail_in = static_cast<uInt>(std::min(kPieceBytes, bytes.size() - stream.total_in));
+    stream.avail_out = static_cast<uInt>(std::min(kPieceBytes, memory.bytes().size() - stream.total_out));
+    status = inflate(&stream, Z_NO_FLUSH);
+  }
+  inflateEnd(&stream);
+  return status == Z_STREAM_END && stream.total_out == memory.bytes().size();
+}
+
 /// A model may never read most of a table of embeddings, so a large member's pages are let go again.
 uLong checksum(std::string_view bytes, bool is_in_file) {
   const auto piece = [&](size_t number) { return bytes.substr(number * kPieceBytes, kPieceBytes); };
@@ -71,21 +117,18 @@ std::string_view ZipArchive::read(const std::string& name) {
   const auto require_whole = [&](bool holds) { require(holds, "its ", name, " is damaged"); };
   require(unzLocateFile(zip.get(), name.c_str(), 1) == UNZ_OK, "it has no ", name);
   unz_file_info64 info{};
-  require_whole(unzGetCurrentFileInfo64(zip.get(), &info, nullptr, 0, nullptr, 0, nullptr, 0) == UNZ_OK &&
-                unzOpenCurrentFile(zip.get()) == UNZ_OK);
-  const uint64_t start = unzGetCurrentFileZStreamPos64(zip.get());
-  require_whole(start <= cursor.bytes.size() && info.compressed_size <= cursor.bytes.size() - start &&
-                info.uncompressed_size <= info.compressed_size * kMostCompression);
+  require_whole(unzGetCurrentFileInfo64(zip.get(), &info, nullptr, 0, nullptr, 0, nullptr, 0) == UNZ_OK);
+  const bool is_deflated = info.compression_method == Z_DEFLATED;
+  require(is_deflated || info.compression_method == 0, "its ", name, " is compressed by another method than deflate");
+  const std::optional<Extent> extent = extent_of(file_.bytes(), unzGetOffset64(zip.get()));
+  require_whole(extent && extent->size <= extent->bytes.size() * kMostCompression);
 
-  std::string_view bytes = cursor.bytes.substr(start, info.compressed_size);
-  const bool is_in_file = info.compression_method == 0 && start % cpu::kCacheLineBytes == 0;
+  std::string_view bytes = extent->bytes;
+  const bool is_in_file = !is_deflated && (bytes.data() - file_.bytes().data()) % cpu::kCacheLineBytes == 0;
   if (!is_in_file) {
-    const Mapping& copy = copies_.emplace_back(info.uncompressed_size);
+    const Mapping& copy = copies_.emplace_back(extent->size);
+    require_whole(is_deflated ? inflate_into(copy, bytes) : bytes.copy(copy.data(), extent->size) == extent->size);
     bytes = copy.bytes();
-    for (size_t done = 0; done < bytes.size(); done += kPieceBytes) {
-      const auto count = static_cast<int>(std::min(kPieceBytes, bytes.size() - done));
-      require_whole(unzReadCurrentFile(zip.get(), copy.data() + done, count) == count);
-    }
   }
   require_whole(checksum(bytes, is_in_file) == info.crc);
   return bytes;

@@ -80,6 +80,23 @@ def test_it_opens_after_another_program_has_zipped_it_again(compression, module,
     assert_like_eager(fusile.load(path), module, torch.randn(7, 24))
 
 
+@pytest.mark.parametrize("compression", [None, zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize("limit", [0, 5000])
+def test_it_opens_with_the_64_bit_fields_of_a_large_archive(limit, compression, module, tmp_path, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", limit)
+    model = export_and_load(tmp_path, module, [torch.ones(40, 24)])
+    if compression is not None:
+        rewrite(shutil.copy(tmp_path / "model.fusile", tmp_path / "copy"), compression=compression)
+        model = fusile.load(tmp_path / "copy")
+    assert_like_eager(model, module, torch.randn(40, 24))
+
+
+def test_an_unknown_compression_is_named(path):
+    rewrite(path, compression=zipfile.ZIP_BZIP2)
+    with pytest.raises(RuntimeError, match="compressed by another method than deflate"):
+        fusile.load(path)
+
+
 def test_kernels_that_it_lacks_are_compiled_from_its_graph(module, tmp_path):
     model = export_and_load(tmp_path, module, [torch.ones(40, 24)], [{0: Dim("rows")}], targets=["neon"])
     assert model.target == "native"
