@@ -34,6 +34,22 @@ std::vector<int64_t> source_bytes(const Graph& graph, const std::vector<bool>& i
   return bytes;
 }
 
+/// By invariant value: whether elementwise work has made it from stored integers, as `codes & 15` is made. Each such
+/// value may be as small as the codes, while all that are made from them are larger together.
+std::vector<bool> find_decoded(const Graph& graph, const std::vector<int64_t>& sources) {
+  std::vector<bool> is_from_codes(graph.size());
+  std::vector<bool> is_decoded(graph.size());
+  for (ValueId value = 0; value < graph.size(); ++value) {
+    const Node& node = graph[value];
+    if (node.is<op::Input>()) is_from_codes[value] = is_integer(node.dtype);
+    if (!is_view(node) && !node.is<op::Apply>() && !node.is<op::Gather>() && !node.is<op::Cat>()) continue;
+    const ValueId largest = std::ranges::max(node.operands, {}, [&](ValueId operand) { return sources[operand]; });
+    is_from_codes[value] = is_from_codes[largest];
+    is_decoded[value] = node.is<op::Apply>() ? is_from_codes[largest] : is_decoded[largest];
+  }
+  return is_decoded;
+}
+
 /// By value: whether the caller may get its memory, and write to it.
 std::vector<bool> find_exposed(const Graph& graph) {
   std::vector<bool> exposed(graph.size());
@@ -80,6 +96,7 @@ bool is_worth_keeping(const Node& node, int64_t sources) {
 std::map<ValueId, Shape> choose_hoisted(const Graph& graph, const Targets& targets) {
   const std::vector<bool> invariant = find_invariant(graph);
   const std::vector<int64_t> sources = source_bytes(graph, invariant);
+  const std::vector<bool> is_decoded = find_decoded(graph, sources);
   const std::vector<bool> exposed = find_exposed(graph);
   const std::vector<int> uses = count_uses(graph);
   std::vector<bool> is_needed(graph.size());
@@ -95,7 +112,7 @@ std::map<ValueId, Shape> choose_hoisted(const Graph& graph, const Targets& targe
     // Nothing says how large any other opaque object is.
     const bool has_size = node.dtype != DType::Opaque || is_filters[value];
     // A GEMV takes as long as reading its weight does, so that had better stay narrow.
-    const bool is_expanded = is_streamed[value] && node.hinted_bytes() > sources[value];
+    const bool is_expanded = is_streamed[value] && (is_decoded[value] || node.hinted_bytes() > sources[value]);
     if (has_size && !is_expanded && !exposed[value] && (copies[value] || !is_view(node)) &&
         is_worth_keeping(node, sources[value])) {
       hoisted[value] = copies[value].value_or(kept_strides(node));

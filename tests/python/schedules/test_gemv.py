@@ -199,10 +199,14 @@ def test_products_of_one_operand_share_a_launch_whatever_their_widths(device):
     assert schedules_of(fn, x) == ["gemv"]
 
 
-def test_freezing_keeps_no_expanded_weight(device):
-    model, x = Int8Linear(1024, 1024).to(device, torch.bfloat16), torch.randn(1, 1024, device=device).bfloat16()
-    (kernel,) = fusile.explain(model, x, options={"freeze": True}).kernels
-    assert kernel.bytes < 1.1 * model.weight.nbytes
+@pytest.mark.parametrize("name", PROLOGUES)
+def test_freezing_keeps_no_expanded_weight(name, device):
+    codes = torch.randint(256, (600, 7, 64), dtype=torch.uint8, device=device)
+    parts = codes, torch.rand(600, 7, 1, device=device).bfloat16(), torch.randn(16, device=device).bfloat16()
+    parts = nn.ParameterList(nn.Parameter(each, requires_grad=False) for each in parts)
+    x = torch.randn(1, PROLOGUES[name](*parts).size(1), device=device).bfloat16()
+    (kernel,) = fusile.explain(lambda x: F.linear(x, PROLOGUES[name](*parts)), x, options={"freeze": True}).kernels
+    assert kernel.bytes < 1.1 * codes.nbytes
 
 
 def test_a_symbolic_number_of_rows_is_compiled_again_only_past_32(device):
