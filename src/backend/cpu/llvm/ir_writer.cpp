@@ -121,4 +121,16 @@ IrValue IrWriter::call(const IrType& result, std::string_view function, const st
   return {};
 }
 
+IrValue IrWriter::divide(std::string_view opcode, const IrValue& dividend, const IrValue& divisor) {
+  const IrType& type = dividend.type;
+  const std::string function = text(type, " @", opcode, '.', type);
+  std::string lines = text("define internal ", function, '(', type, " %top, ", type, " %bottom) ");
+  lines += "alwaysinline nounwind readnone speculatable willreturn {\n";
+  lines += text("  %zero = icmp eq ", type, " %bottom, 0\n");
+  lines += text("  %safe = select i1 %zero, ", type, " 1, ", type, " %bottom\n");
+  lines += text("  %result = ", opcode, ' ', type, " %top, %safe\n  ret ", type, " %result\n}\n");
+  declarations_.insert(std::move(lines));
+  return define(type, text("call ", function, '(', dividend, ", ", divisor, ')'));
+}
+
 }  // namespace fusile::cpu

@@ -59,6 +59,9 @@ class IrWriter {
   IrValue splat(const IrValue& scalar, int lanes);
   /// Calls an intrinsic or a C function. The result's element may be "void".
   IrValue call(const IrType& result, std::string_view function, const std::vector<IrValue>& arguments);
+  /// "udiv" or "urem" of scalars, in a form that can leave a loop. LLVM moves no plain division by a variable, since
+  /// it may trap, and so neither what is computed from it.
+  IrValue divide(std::string_view opcode, const IrValue& dividend, const IrValue& divisor);
 
  private:
   std::string text_;

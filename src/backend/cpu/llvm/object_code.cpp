@@ -29,7 +29,8 @@ const char* triple_of(const CpuInfo& processor) {
 
 /// The source is already vectorised and simplified. InstCombine is left out on purpose: it narrows float32 arithmetic
 /// between float16 conversions to `half`, which most processors then run one lane at a time.
-constexpr const char* kPasses = "function(mem2reg,early-cse,simplifycfg,loop-mssa(loop-rotate,licm),adce)";
+constexpr const char* kPasses =
+    "function(mem2reg,early-cse,simplifycfg,loop-mssa(loop-rotate,licm),adce),always-inline";
 /// Strength reduction takes a tenth of the compile time, to save address arithmetic that vector work hides anyway.
 /// This copy of LLVM is private, so its options affect nobody else.
 constexpr std::array kOptions{"fusile", "-disable-lsr"};

@@ -225,9 +225,11 @@ class Printer {
 
   /// No `nsw`: the index of a masked lane may be anything, and must not become poison.
   IrValue write(const ins::IndexMath& math) {
-    if (math.op == ScalarOp::Div) return ir_.binary("udiv", operand(0), operand(1));
-    if (math.op == ScalarOp::Rem) return ir_.binary("urem", operand(0), operand(1));
-    return write_operation(ir_, math.op, code_.index_dtype, {operand(0), operand(1)});
+    if (math.op != ScalarOp::Div && math.op != ScalarOp::Rem)
+      return write_operation(ir_, math.op, code_.index_dtype, {operand(0), operand(1)});
+    const std::string_view opcode = math.op == ScalarOp::Div ? "udiv" : "urem";
+    const bool is_plain = is_constant_[instruction().operands[1]] || instruction().type.lanes > 1;
+    return is_plain ? ir_.binary(opcode, operand(0), operand(1)) : ir_.divide(opcode, operand(0), operand(1));
   }
 
   /// Where a load or a store goes, and how LLVM's masked intrinsics name that.
