@@ -10,6 +10,12 @@ namespace {
 /// Each takes a register for its address. A trip over squares is long enough to reload some.
 int64_t max_streams(const Blocking& blocking) { return blocking.atom.has_tiles ? 16 : 6; }
 
+/// The strips that share the fetching of columns. Another call may have fewer rows, and must fetch them all too.
+int64_t fetching_strips(const Blocking& blocking) {
+  constexpr int64_t kFewStrips = 8;
+  return blocking.rows.extent.constant() ? blocking.strips() : std::min(blocking.strips(), kFewStrips);
+}
+
 int64_t line_elements(const Body& body, const Access& access) {
   return kCacheLineBytes / byte_size(body.buffers[access.buffer].dtype);
 }
@@ -32,9 +38,10 @@ std::vector<Stream> fetch_factor(const Blocking& blocking, const Gemm::Factor& f
     };
     streams.push_back({factor.load.buffer, offset});
   };
-  const int64_t tiles = blocking.strips() * blocking.panels();
+  const int64_t strips = gives_rows ? blocking.strips() : fetching_strips(blocking);
+  const int64_t tiles = strips * blocking.panels();
   const Expr number =
-      gives_rows ? tile.strip * blocking.panels() + tile.panel : tile.panel * blocking.strips() + tile.strip;
+      gives_rows ? tile.strip * blocking.panels() + tile.panel : tile.panel * strips + min(tile.strip, strips - 1);
   if (typical_stride(gemm.body, factor.load, span.axes().back()) != static_cast<double>(factor.word)) {
     const int64_t share = std::min(divide_up(span.block(), tiles), max_streams(blocking));
     const Expr first = gives_rows ? tile.strip * blocking.how.height + tile.panel * share : number * share;
@@ -57,7 +64,7 @@ std::vector<Stream> fetch_panels(const Blocking& blocking, const Panels& panels,
   constexpr int64_t kElements = kCacheLineBytes / sizeof(float);
   const int64_t of_trip = blocking.trip() * blocking.width;
   const int64_t lines = divide_up(of_trip, kElements);
-  const int64_t share = std::min(divide_up(lines, blocking.strips()), max_streams(blocking));
+  const int64_t share = std::min(divide_up(lines, fetching_strips(blocking)), max_streams(blocking));
   const Expr start =
       panels.start + (tile.group * blocking.columns.block + tile.panel * blocking.width) * blocking.line.block;
   std::vector<Stream> streams;
