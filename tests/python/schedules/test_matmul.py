@@ -57,6 +57,21 @@ def test_one_kernel_serves_all_sizes():
         assert torch.equal(compiled(x, w, b), F.linear(x, w, b).relu() @ w)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("seed", [None, *range(4)])
+def test_any_count_of_rows_is_shared_out_among_the_blocks(seed, dtype):
+    def fn(x, weight, filters):
+        return x @ weight.T, F.conv2d(x.unflatten(1, (2, 2, 16)).permute(0, 3, 1, 2), filters, padding=1)
+
+    compiled = torch.compile(fn, backend=Watched(lambda function: None, Debug(seed)), options=GENERATED)
+    weight, filters = integers(70, 64).to(dtype), integers(24, 16, 3, 3).to(dtype)
+    for rows in (300, 33, 97, 145, 192, 289, 1001):
+        x = integers(rows, 64).to(dtype)
+        torch._dynamo.mark_dynamic(x, 0)
+        exact = fn(x.double(), weight.double(), filters.double())
+        assert all(map(torch.equal, compiled(x, weight, filters), (each.to(dtype) for each in exact)))
+
+
 @pytest.mark.parametrize(("rows", "schedules"), [(1, ["gemv"]), (40, ["pointwise", "matmul"])])
 def test_the_bias_activation_and_residual_share_its_kernel(rows, schedules):
     def layer(x, weight, bias):

@@ -45,7 +45,15 @@ Shape Blocking::grid() const {
 }
 
 std::pair<Span, Span> Blocking::spans_at(const Shape& place) const {
-  return {{rows, place[has_rows_outside() ? 1 : 2]}, {columns, place[has_rows_outside() ? 2 : 1]}};
+  Span own(rows, place[has_rows_outside() ? 1 : 2]);
+  // The block was chosen for one count of rows, so any other is shared out evenly: 196 as 102 and 94, not 132 and 64.
+  // Vectors across the rows rely on where a block starts.
+  if (!rows.extent.constant() && gemm.factor(of_rows).runs_along_line && !transposes_results() && !gemm.totalled) {
+    const Expr share = min(ceil_div(rows.extent, max(rows.blocks, 1) * how.height), strips()) * how.height;
+    own.first = own.number * share;
+    own.used = min(share, rows.extent - own.first);
+  }
+  return {own, {columns, place[has_rows_outside() ? 2 : 1]}};
 }
 
 }  // namespace fusile::cpu
