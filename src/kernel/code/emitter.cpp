@@ -16,6 +16,17 @@ Reg from_bits(CodeBuilder& code, Reg bits, DType dtype) {
   return code.bitcast(code.cast(bits, integer_as_wide_as(dtype)), dtype);
 }
 
+/// Whether the body loads the element at that distance from the one that `term` loads, under the same guard.
+bool has_neighbour(const Body& body, const Term& term, int distance) {
+  const term::Load& load = *term.as<term::Load>();
+  const Expr wanted = load.offset + distance;
+  return std::ranges::any_of(body.terms, [&](const Term& other) {
+    const auto* neighbour = other.as<term::Load>();
+    return neighbour != nullptr && neighbour->buffer == load.buffer && neighbour->offset == wanted &&
+           other.guard == term.guard && other.operands == term.operands;
+  });
+}
+
 }  // namespace
 
 Code signature_of(const Body& body, const Assumptions& assumptions, std::span<const DType> scratch) {
@@ -125,8 +136,9 @@ Reg Emitter::compute(const Term& term) {
                         },
                         [&](const term::Load& load) {
                           const Expr offset = locate(load.offset);
+                          const auto is_also_read = [&](int distance) { return has_neighbour(*body_, term, distance); };
                           const Reg strided = body_->target->shuffles_lanes
-                                                  ? load_strided(*code_, load.buffer, offset, active())
+                                                  ? load_strided(*code_, load.buffer, offset, active(), is_also_read)
                                                   : kNoReg;
                           return strided != kNoReg ? strided : code_->load(load.buffer, offset, active());
                         },

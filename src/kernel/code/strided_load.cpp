@@ -5,7 +5,8 @@
 
 namespace fusile {
 
-Reg load_strided(CodeBuilder& code, int buffer, const Expr& offset, Reg mask) {
+Reg load_strided(CodeBuilder& code, int buffer, const Expr& offset, Reg mask,
+                 const std::function<bool(int distance)>& is_also_read) {
   constexpr int64_t kMaxStride = 4;
   const int element_bytes = byte_size(code.buffer(buffer).dtype);
   if (!offset.mentions(Role::Lane) || element_bytes < 2) return kNoReg;
@@ -17,6 +18,15 @@ Reg load_strided(CodeBuilder& code, int buffer, const Expr& offset, Reg mask) {
   if (stride < 2 || stride > kMaxStride || code.type(code.index(linear->rest)).lanes > 1) return kNoReg;
 
   const auto lanes = static_cast<int>(lane.extent().hint());
+  // The halves of a pair, such as a complex number, come from the same load, which needs no mask.
+  if (stride == 2 && mask == kNoReg) {
+    for (const int half : {0, 1}) {
+      if (!exact_div(linear->rest - half, 2) || !is_also_read(1 - 2 * half)) continue;
+      std::vector<int> picked(lanes);
+      for (int i = 0; i < lanes; ++i) picked[i] = 2 * i + half;
+      return code.shuffle({code.load(buffer, linear->rest - half + CodeBuilder::lane(2 * lanes))}, picked);
+    }
+  }
   // Few processors can mask the loads of 16 bits. Two loads that share an element reach no further than the last lane.
   if (element_bytes == 2) {
     if (stride != 2 || mask != kNoReg) return kNoReg;
