@@ -13,7 +13,7 @@ constexpr int64_t kMaxFeatures = 512;
 constexpr int64_t kMinPieceBytes = 256;
 constexpr int64_t kLongPieceBytes = 1024;
 constexpr int64_t kMaxPieceBytes = 8192;
-constexpr int kPrefetchBytes = 512;
+constexpr int kPrefetchBytes = 1024;
 /// With more rows, arithmetic takes the time. A tile's weights should then stay in the first-level cache for them all.
 constexpr int64_t kManyGemvRows = 12;
 constexpr int64_t kTileBytes = 24 << 10;
@@ -28,8 +28,8 @@ GemvKnobs gemv_knobs(const Gemv& gemv, const CpuInfo& cpu) {
   // Three quarters of the registers hold sums, and the rest the operands.
   const int sums = cpu.vector_registers() * 3 / 4;
   int width = sums >= 24 || rows <= 2 ? 4 : 2;
-  // More streams read faster, and many rows need more use of each activation. But codes take registers too.
-  if (sums >= 24 && gemv.unrolled.empty() && !gemv.across) width = rows <= 2 ? 8 : rows > kManyGemvRows ? 6 : 4;
+  // Many rows need more use of each activation. But codes take registers too.
+  if (sums >= 24 && gemv.unrolled.empty() && !gemv.across && rows > kManyGemvRows) width = 6;
   const auto height = static_cast<int>(even_part(rows, sums / width));
   int lanes = cpu.lanes();
   // Short groups would leave lanes idle.
