@@ -51,14 +51,14 @@ std::shared_ptr<void> open_zip(Cursor& cursor) {
 }
 
 /// A member's bytes in the file, and how many they inflate to.
-struct Extent {
+struct Member {
   std::string_view bytes;
   uint64_t size = 0;
 };
 
 /// Decodes an entry of the central directory, by sections 4.3.7, 4.3.12 and 4.5.3 of PKWARE's APPNOTE. minizip 1.1,
 /// which Debian 12 and Ubuntu 22.04 ship, ignores the 64-bit fields that a file of over 2 GiB needs.
-std::optional<Extent> extent_of(std::string_view file, uint64_t entry) {
+std::optional<Member> member_at(std::string_view file, uint64_t entry) {
   bool is_inside = true;
   const auto field = [&](uint64_t at, size_t width) {
     uint64_t number = 0;
@@ -75,7 +75,7 @@ std::optional<Extent> extent_of(std::string_view file, uint64_t entry) {
   }
   const uint64_t start = header + 30 + field(header + 26, 2) + field(header + 28, 2);
   if (!is_inside || start > file.size() || stored_size > file.size() - start) return std::nullopt;
-  return Extent{file.substr(start, stored_size), size};
+  return Member{file.substr(start, stored_size), size};
 }
 
 /// Whether the bytes fill the memory exactly. zlib's counts have 32 bits, so it gets pieces.
@@ -120,14 +120,14 @@ std::string_view ZipArchive::read(const std::string& name) {
   require_whole(unzGetCurrentFileInfo64(zip.get(), &info, nullptr, 0, nullptr, 0, nullptr, 0) == UNZ_OK);
   const bool is_deflated = info.compression_method == Z_DEFLATED;
   require(is_deflated || info.compression_method == 0, "its ", name, " is compressed by another method than deflate");
-  const std::optional<Extent> extent = extent_of(file_.bytes(), unzGetOffset64(zip.get()));
-  require_whole(extent && extent->size <= extent->bytes.size() * kMostCompression);
+  const std::optional<Member> member = member_at(file_.bytes(), unzGetOffset64(zip.get()));
+  require_whole(member && member->size <= member->bytes.size() * kMostCompression);
 
-  std::string_view bytes = extent->bytes;
+  std::string_view bytes = member->bytes;
   const bool is_in_file = !is_deflated && (bytes.data() - file_.bytes().data()) % cpu::kCacheLineBytes == 0;
   if (!is_in_file) {
-    const Mapping& copy = copies_.emplace_back(extent->size);
-    require_whole(is_deflated ? inflate_into(copy, bytes) : bytes.copy(copy.data(), extent->size) == extent->size);
+    const Mapping& copy = copies_.emplace_back(member->size);
+    require_whole(is_deflated ? inflate_into(copy, bytes) : bytes.copy(copy.data(), member->size) == member->size);
     bytes = copy.bytes();
   }
   require_whole(checksum(bytes, is_in_file) == info.crc);
