@@ -171,6 +171,8 @@ class OpenSizes:
                 if node.op == "call_function":
                     arguments, keywords = fx.map_arg((node.args, node.kwargs), results.__getitem__)
                     results[node] = node.target(*arguments, **keywords)
+                    if node.target is torch.ops.aten.select.int and not _is_in_range(*arguments):
+                        return False
                     if isinstance(traced, torch.Tensor | torch.SymInt | list | tuple) and sizes_in(
                         results[node]
                     ) != sizes_in(traced):
@@ -182,6 +184,12 @@ class OpenSizes:
                     results[node] = evaluated(traced)
             return True
         return False
+
+
+def _is_in_range(*arguments: Any) -> bool:
+    """PyTorch 2.11 selects any index of a fake tensor."""
+    x, dim, index = arguments
+    return bool(-x.size(dim) <= index < x.size(dim))
 
 
 @contextlib.contextmanager

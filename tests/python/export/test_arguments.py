@@ -110,6 +110,7 @@ def branching(x):
         (lambda x: x.view(2, -1).sum(0), 10, 7, "must satisfy|multiple of 2"),
         (lambda x: x[:2] * 2, 2, 1, "at least 2"),
         (lambda x: x[1] * 2, 2, 1, "at least 2"),
+        (lambda x: x.select(0, 4) * 2, 5, 4, "at least 5|out of range"),
         (lambda x: x.squeeze() * 2, 2, 1, "at least 2"),
     ],
 )

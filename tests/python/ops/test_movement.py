@@ -123,6 +123,16 @@ def test_an_index_out_of_range_raises_on_the_cpu(read):
         torch.compile(read, backend="fusile")(random(4, 5, device="cpu"), positions("cpu"))
 
 
+@pytest.mark.parametrize("index", [5, -6])
+def test_selecting_past_a_size_that_has_shrunk_raises(index, device):
+    compiled = torch.compile(lambda x: x.select(0, index) * 2, backend="fusile", dynamic=True)
+    for rows in (9, 6):
+        x = random(rows, 4, device=device)
+        assert torch.equal(compiled(x), x[index] * 2)
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)|invalid storage offset"):
+        compiled(random(5, 4, device=device))
+
+
 def test_as_strided_scatter(device):
     cases = {
         "with gaps": lambda x: torch.as_strided_scatter(x * 2, x[:3, :2], (3, 2), (2, 11), 4),
