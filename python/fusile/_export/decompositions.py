@@ -40,7 +40,7 @@ def _embedding_bag(
     """The other three results serve only its backward."""
     if mode == 2:  # Its maximum keeps a NaN only if that comes first.
         return NotImplemented
-    count, bags = indices.size(0), offsets.size(0) - has_last_offset
+    count, bags = indices.size(0), offsets.size(0) - int(has_last_offset)
     starts = offsets.new_zeros(count + 1).index_add(0, offsets, torch.ones_like(offsets))
     # Padding, and what lies past the last offset, goes to a spare bag.
     bag = torch.where(indices == padding, bags, starts.cumsum(0)[:count] - 1)

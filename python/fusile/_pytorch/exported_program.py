@@ -56,6 +56,8 @@ def flatten(program: ExportedProgram, sizes: OpenSizes) -> Flat:
     arguments = []
     for node in graph.nodes:
         node.meta.pop("unbacked_bindings", None)  # they name the program's own symbols
+        if node.target is aten.lstm.input:
+            node.target = _lstm
     body = next(node for node in graph.nodes if node.op != "placeholder")
     for spec, node in zip(program.graph_signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
         name, stand_in = spec.target or spec.arg.name, None
@@ -90,6 +92,12 @@ def flatten(program: ExportedProgram, sizes: OpenSizes) -> Flat:
     if any(isinstance(each, torch.SymInt) for example in arguments for each in getattr(example, "shape", [example])):
         getattr(program.module(), "_guards_fn", lambda *_: None)(*arguments)
     return flat
+
+
+def _lstm(x: torch.Tensor, states: list[torch.Tensor], *arguments: Any) -> tuple[torch.Tensor, ...]:
+    """PyTorch 2.11 traces the last states with a dimension too many."""
+    output, *last = aten.lstm.input(x, states, *arguments)
+    return output, *(new.reshape(old.shape) for new, old in zip(last, states, strict=True))
 
 
 def _fills_its_storage(tensor: torch.Tensor) -> bool:

@@ -102,7 +102,11 @@ MODULES = {
 def test_a_program_matches_eager(name, decomposed, tmp_path):
     module = as_module(MODULES[name]())
     program = torch.export.export(module, (torch.randn(6, 8),), dynamic_shapes=[{0: Dim.DYNAMIC(max=500)}])
-    fusile.export(program.run_decompositions() if decomposed else program, tmp_path / "model", targets=["avx2"])
+    if decomposed:
+        # That is another program: PyTorch 2.11 gives an LSTM's states a further dimension.
+        program = program.run_decompositions()
+        module = program.module()
+    fusile.export(program, tmp_path / "model", targets=["avx2"])
     model = fusile.load(tmp_path / "model")
     for rows in (6, 19):
         assert_like_eager(model, module, torch.randn(rows, 8))
