@@ -24,7 +24,12 @@ def runs_in_fusile(compiled):
 
 
 def test_inductor_is_replaced_until_that_is_undone():
-    usual, module = torch._TorchCompileInductorWrapper, torch.nn.Sequential(torch.nn.GELU())
+    # With PyTorch 2.11, `compile` leaves its own modules as they are.
+    class Own(torch.nn.Module):
+        def forward(self, x):
+            return fn(x)
+
+    usual, module = torch._TorchCompileInductorWrapper, Own()
     with fusile.replace_inductor():
         assert runs_in_fusile(torch.compile(fn))
         assert runs_in_fusile(torch.compile(backend="inductor", mode="reduce-overhead", dynamic=True)(fn))

@@ -12,6 +12,8 @@ import fusile
 from eager import compile_whole
 from watched import Watched, library_calls
 
+HAS_POINTWISE_SCANS_ON_THE_CPU = torch.__version__ >= (2, 16)
+
 
 def branches(x, weight):
     def inner(x):
@@ -52,7 +54,8 @@ def linear_recurrence(x, weight):
     def combine(earlier, later):
         return earlier[0] * later[0], earlier[1] * later[0] + later[1]
 
-    return associative_scan(combine, (x.sigmoid(), x @ weight), 0, combine_mode="pointwise")[1]
+    mode = "pointwise" if x.is_cuda or HAS_POINTWISE_SCANS_ON_THE_CPU else "generic"
+    return associative_scan(combine, (x.sigmoid(), x @ weight), 0, combine_mode=mode)[1]
 
 
 PROGRAMS = [branches, loop, no_turns, recurrence, along_columns, mapped, linear_recurrence]
