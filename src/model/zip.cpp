@@ -56,8 +56,8 @@ struct Member {
   uint64_t size = 0;
 };
 
-/// Decodes an entry of the central directory, by sections 4.3.7, 4.3.12 and 4.5.3 of PKWARE's APPNOTE. minizip 1.1,
-/// which Debian 12 and Ubuntu 22.04 ship, ignores the 64-bit fields that a file of over 2 GiB needs.
+/// Decodes an entry of the central directory, and the local header that it points to. minizip 1.1, which Debian 12
+/// ships, ignores the 64-bit fields that a file of over 2 GiB needs.
 std::optional<Member> member_at(std::string_view file, uint64_t entry) {
   bool is_inside = true;
   const auto field = [&](uint64_t at, size_t width) {
