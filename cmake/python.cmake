@@ -9,6 +9,10 @@ nanobind_add_module(_fusile STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources}
 target_include_directories(_fusile PRIVATE src)
 target_compile_definitions(_fusile PRIVATE FUSILE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_fusile PRIVATE fusile_cli fusile_aten fusile_testing)
+# Where pip puts cuBLAS and NVRTC, which nothing else has loaded in a process without PyTorch.
+set(nvidia cu13 cublas cuda_nvrtc)
+list(TRANSFORM nvidia REPLACE ".+" "$ORIGIN/../nvidia/\\0/lib")
+set_target_properties(_fusile PROPERTIES INSTALL_RPATH "${nvidia}")
 install(TARGETS _fusile LIBRARY DESTINATION fusile COMPONENT python EXCLUDE_FROM_ALL)
 
 # For development, python/ in the build folder is an importable package, entry point included.

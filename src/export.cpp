@@ -1,11 +1,16 @@
 #include "export.h"
 
 #include "backend/cpu/target.h"
+#include "backend/gpu/nvidia/architectures.h"
+#include "backend/gpu/nvidia/nvrtc.h"
+#include "backend/gpu/target.h"
 #include "codegen/all_sizes.h"
 #include "compile.h"
 #include "graph/rewrite.h"
 #include "graph/text/text_form.h"
+#include "passes/leave_to_blas.h"
 #include "runtime/archive.h"
+#include "runtime/cpu/instruction_sets.h"
 #include "support/error.h"
 #include "support/floating_point.h"
 
@@ -41,16 +46,45 @@ class SavingTarget final : public Target {
   std::shared_ptr<const Target> inner_;
 };
 
+std::string name_of(const gpu::GpuInfo& gpu) { return text("sm_", gpu.architecture); }
+
+/// The device's own description comes first.
+std::vector<gpu::GpuInfo> known_gpus(Device device) {
+  std::vector gpus{dynamic_cast<const gpu::GpuTarget&>(*native_target(device)).gpu()};
+  const int own = gpus[0].architecture;
+  std::ranges::copy_if(gpu::typical_gpus(), std::back_inserter(gpus),
+                       [&](const gpu::GpuInfo& each) { return each.architecture != own; });
+  return gpus;
+}
+
+std::shared_ptr<const Target> back_end_for(const ExportTarget& target) {
+  if (target.device == kHost) {
+    cpu::CpuInfo processor = target.name.empty() ? cpu::host_cpu() : cpu::cpu_with(cpu::instruction_set(target.name));
+    if (target.cores > 0) processor.cores = target.cores;
+    return cpu::make_target(std::move(processor));
+  }
+  const std::vector<gpu::GpuInfo> gpus = known_gpus(target.device);
+  const auto found = std::ranges::find(gpus, target.name, name_of);
+  require(found != gpus.end(), "Fusile knows no GPU of the architecture ", target.name);
+  gpu::GpuInfo gpu = *found;
+  if (target.cores > 0) gpu.multiprocessors = target.cores;
+  const auto compiler = [=](const std::string& source) { return gpu::compile_module(source, gpu.architecture); };
+  return std::make_shared<gpu::GpuTarget>(gpu, compiler, gpu::Loader());
+}
+
+/// On a GPU, products have cuBLAS to fall back on, and are chosen as under `torch.compile`.
 CompileOptions options_for(const ExportTarget& target, const Interruption& interruption) {
-  cpu::CpuInfo processor =
-      target.instruction_set.empty() ? cpu::host_cpu() : cpu::cpu_with(cpu::instruction_set(target.instruction_set));
-  if (target.cores > 0) processor.cores = target.cores;
-  const auto targets = [saving =
-                            std::make_shared<SavingTarget>(cpu::make_target(std::move(processor)))](Device device) {
-    require(device == kHost, "Fusile exports only programs for the CPU, but this one uses ", device);
-    return saving;
-  };
-  return {targets, interruption, Matmul::Generated};
+  const auto targets = [saving = std::make_shared<SavingTarget>(back_end_for(target))](Device) { return saving; };
+  return {targets, interruption, target.device == kHost ? Matmul::Generated : Matmul::Auto};
+}
+
+/// A call that gives a tensor of another device is never hoisted, where it would run, but is left to be refused.
+void pin_calls_off(Device device, Graph& graph) {
+  for (const Node& node : graph.nodes) {
+    if (!node.is<op::Result>() || node.dtype == DType::Opaque || node.device == device) continue;
+    Node& call = graph.nodes[node.operands[0]];
+    if (call.is<op::Call>() && call.regions.empty()) std::get<op::Call>(call.op).has_effects = true;
+  }
 }
 
 /// The caller's inputs may lie anywhere. The others are in the file or in the runtime's own memory.
@@ -72,13 +106,34 @@ model::Kernels kernels_of(const CompiledProgram& program, const Interruption& in
 
 }  // namespace
 
+Graph moved_to(Graph graph, Device device) {
+  for (Node& node : graph.nodes) {
+    node.device = device;
+    for (auto& region : node.regions) region = std::make_shared<const Graph>(moved_to(*region, device));
+  }
+  return graph;
+}
+
+std::vector<std::pair<std::string, bool>> export_targets(Device device) {
+  std::vector<std::pair<std::string, bool>> targets;
+  if (device == kHost) {
+    for (const cpu::InstructionSet& set : cpu::kInstructionSets) targets.emplace_back(set.name, runs_here(set));
+  } else {
+    for (const gpu::GpuInfo& gpu : known_gpus(device)) targets.emplace_back(name_of(gpu), targets.empty());
+  }
+  return targets;
+}
+
 FrozenGraph freeze_for(const ExportTarget& target, Graph graph, const Interruption& interruption) {
   const DefaultFloatingPoint mode;
   const CompileOptions options = options_for(target, interruption);
   FrozenGraph frozen;
   with_large_stack([&] {
     FusionPolicy cost_model;
-    avoid_libraries(recognise_attention(graph, options.matmul, options.targets, cost_model));
+    pin_calls_off(target.device, graph);
+    graph = moved_to(std::move(graph), target.device);
+    avoid_libraries(recognise_attention(graph, Matmul::Generated, options.targets, cost_model));
+    if (target.device != kHost) leave_to_blas(graph);
     frozen.hoisted = optimise(graph, cost_model, options);
     frozen.graph = without_dead_nodes(graph);
   });
@@ -100,13 +155,16 @@ model::Kernels compile_frozen(const ExportTarget& target, Graph graph, const Int
 
 model::Kernels compile_for(const ExportTarget& target, std::string_view graph, const Interruption& interruption) {
   Graph read;
-  with_large_stack([&] { read = read_graph(graph, "graph"); });
+  with_large_stack([&] {
+    read = moved_to(read_graph(graph, "graph"), target.device);
+    if (target.device != kHost) leave_to_blas(read);
+  });
   require(std::ranges::none_of(read.nodes, &Node::is<op::Call>), "its graph calls a library");
   return kernels_of(compile(std::move(read), options_for(target, interruption)), interruption);
 }
 
-model::Kernels compile_exported(std::string_view graph, const std::string& target) {
-  return compile_for({target}, graph, [] {});
+model::Kernels compile_exported(std::string_view graph, const std::string& target, Device device) {
+  return compile_for({target, 0, device}, graph, [] {});
 }
 
 }  // namespace fusile

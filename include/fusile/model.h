@@ -12,15 +12,29 @@
 
 namespace fusile {
 
-/// A tensor in the CPU's memory. A copy refers to the same elements.
+/// A tensor. A copy refers to the same elements.
 struct Array {
   DType dtype = DType::Float32;
   std::vector<int64_t> sizes = {};
   void* data = nullptr;
   /// In elements. Row-major if there are none, as every output is.
   std::vector<int64_t> strides = {};
-  /// Keeps an output's elements alive. An input needs none.
+  /// Keeps an output's elements alive. An input needs none, but a GPU holds on to one for as long as it reads.
   std::shared_ptr<void> owner = {};
+  /// Whose memory `data` points into.
+  Device device = {};
+};
+
+/// Copies a row-major array from the CPU to a GPU, or back, after the earlier work of a `cudaStream_t`. It waits for
+/// that.
+FUSILE_EXPORT Array copy_to(Device device, const Array& array, void* stream = nullptr);
+
+/// They apply only to a model that was exported for a GPU.
+struct GpuOptions {
+  int index = 0;
+  /// Whether calls that repeat are replayed as CUDA graphs. No other thread may then wait for the whole device while
+  /// the model is called: CUDA fails such a wait during a capture.
+  bool cuda_graphs = false;
 };
 
 /// An input or an output of a program.
@@ -34,10 +48,14 @@ struct Parameter {
 ///
 /// Any number of threads may use a Model at once. Calls that need the state take turns, so give each thread its own
 /// with `fresh`. A copy shares the state. Where the file has just one program, an empty name stands for it.
+///
+/// On a GPU, `run` queues its work on the Environment's stream and returns. Inputs may be on the CPU or on that GPU,
+/// where they must stay as they are until the stream has done the work. Outputs are on the GPU, for use on that stream.
+/// All calls of one Model take turns there, whatever their streams.
 class FUSILE_EXPORT Model {
  public:
   /// Takes the fastest kernels that this processor can run, or those of the `target` that is named.
-  explicit Model(const std::filesystem::path& file, const std::string& target = {});
+  explicit Model(const std::filesystem::path& file, const std::string& target = {}, const GpuOptions& gpu = {});
 
   std::vector<Array> run(const std::vector<Array>& inputs, const Environment& environment = {}) const;
   std::vector<Array> run(const std::string& program, const std::vector<Array>& inputs,
@@ -53,8 +71,9 @@ class FUSILE_EXPORT Model {
   std::vector<std::string> programs() const;
   std::vector<Parameter> inputs(const std::string& program = {}) const;
   std::vector<Parameter> outputs(const std::string& program = {}) const;
-  /// What the kernels were compiled for, such as "avx2".
+  /// What the kernels were compiled for, such as "avx2" or "sm_90".
   std::string target() const;
+  Device device() const;
 
  private:
   struct Impl;

@@ -1,5 +1,6 @@
 """An exported model as a Python callable. Nothing here imports PyTorch."""
 
+import copy
 import functools
 import json
 import os
@@ -17,10 +18,11 @@ class Model:
 
     Call it if it has one program, and otherwise `model["name"]`. Arguments nest as they did for `torch.export.export`.
     Tensors go in and come out as DLPack arrays, which `numpy.from_dlpack` and `torch.from_dlpack` take without a copy.
+    On a GPU a call only queues its work. Inputs may be there or on the CPU, and results are there.
     """
 
-    def __init__(self, session: Session, threads: int) -> None:
-        self._session, self._threads = session, threads
+    def __init__(self, session: Session, threads: int, stream: int = 0) -> None:
+        self._session, self._threads, self._stream = session, threads, stream
         self._programs = {each["name"]: each for each in json.loads(session.manifest.encode())["programs"]}
 
     @property
@@ -29,8 +31,13 @@ class Model:
 
     @property
     def target(self) -> str:
-        """What the kernels were compiled for, such as "avx2"."""
+        """What the kernels were compiled for, such as "avx2" or "sm_90"."""
         return self._session.target
+
+    @property
+    def device(self) -> str:
+        """Where it runs, such as "cpu" or "cuda:0"."""
+        return self._session.device
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if len(self._programs) > 1:
@@ -44,7 +51,15 @@ class Model:
 
     def fresh(self) -> "Model":
         """The same weights and kernels, with a new state as it was exported. Calls that share a state take turns."""
-        return Model(self._session.fresh(), self._threads)
+        return Model(self._session.fresh(), self._threads, self._stream)
+
+    def on_stream(self, stream: int) -> "Model":
+        """The same model and state, whose calls go to the CUDA stream with this handle. The default stream is 0."""
+        if type(stream) is not int or not 0 <= stream < 2**63:
+            raise ValueError(f"stream must be a handle, such as torch.cuda.Stream().cuda_stream, not {stream!r}.")
+        other = copy.copy(self)
+        other._stream = stream
+        return other
 
     def reset(self) -> None:
         """Puts the state back as it was exported."""
@@ -63,17 +78,28 @@ class Model:
             raise TypeError(f"The argument {min(repeated)!r} is given twice.")
         inputs: list[object] = []
         _flatten(program["arguments"], given | kwargs, "", inputs)
-        return _unflatten(program["results"], self._session.run(program["name"], inputs, self._threads))
+        return _unflatten(program["results"], self._session.run(program["name"], inputs, self._threads, self._stream))
 
 
-def load(path: str | os.PathLike[str], *, target: str | None = None, threads: int | None = None) -> Model:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    threads: int | None = None,
+    gpu: int = 0,
+    cuda_graphs: bool = False,
+) -> Model:
     """Opens a file that `fusile.export` wrote. It holds machine code, so trust it as you would a program.
 
-    By default it takes the fastest kernels that this processor runs, and uses a thread for each core.
+    By default it takes the fastest kernels that this processor runs, and uses a thread for each core. A model for a GPU
+    runs on the one whose index is `gpu`. With `cuda_graphs` it replays calls that repeat, and no other thread may
+    wait for the whole device while it is called.
     """
     if threads is not None and (type(threads) is not int or not 0 < threads < 2**16):
         raise ValueError(f"threads must be a whole number from 1 to 65,535, not {threads!r}.")
-    return Model(Session(path, target or ""), threads or 0)
+    if type(gpu) is not int or not 0 <= gpu < 2**16:
+        raise ValueError(f"gpu must be the index of a CUDA device, not {gpu!r}.")
+    return Model(Session(path, target or "", gpu, bool(cuda_graphs)), threads or 0)
 
 
 def _flatten(tree: Tree, value: Any, path: str, inputs: list[object]) -> None:

@@ -39,7 +39,9 @@ For a FILE that holds an exported model:
   --program NAME         if it has several
   --output FOLDER        run: write each output there, as NAME.npy
   --target NAME          in place of the best kernels for this processor
-  --threads N            by default, one for each core
+  --threads N            on the CPU; by default, one for each core
+  --device cuda:N        for a model that was exported for a GPU; by default, cuda:0
+  --cuda-graphs          on a GPU, replay calls as CUDA graphs
 
 And without one:
   doctor         show what was found on this machine
@@ -58,6 +60,7 @@ struct Request {
   std::map<int, int64_t> sizes;
   int threads = 0;
   bool shows_code = false;
+  bool cuda_graphs = false;
   std::vector<std::string> inputs;
   std::string program;
   std::string output;
@@ -81,6 +84,8 @@ Request parse(std::span<const std::string> words) {
     };
     if (word == "--code") {
       request.shows_code = true;
+    } else if (word == "--cuda-graphs") {
+      request.cuda_graphs = true;
     } else if (word == "--threads") {
       const std::string_view count = value();
       request.threads = number_after<uint16_t>("", count, text("--threads takes a number, not '", count, "'"));
@@ -105,10 +110,10 @@ Request parse(std::span<const std::string> words) {
     }
   }
   if (request.file.empty()) throw WrongUse("which file?");
-  if (is_model(request.file) && (request.device || !request.sizes.empty() || request.shows_code))
-    throw WrongUse("--device, --size and --code are for a graph, and not for a model");
-  if (!is_model(request.file) && !(request.program + request.output + request.target).empty())
-    throw WrongUse("--program, --output and --target are for a model, and not for a graph");
+  if (is_model(request.file) && (!request.sizes.empty() || request.shows_code))
+    throw WrongUse("--size and --code are for a graph, and not for a model");
+  if (!is_model(request.file) && (request.cuda_graphs || !(request.program + request.output + request.target).empty()))
+    throw WrongUse("--program, --output, --target and --cuda-graphs are for a model, and not for a graph");
   return request;
 }
 
@@ -151,8 +156,11 @@ void manage_cache(std::span<const std::string> words) {
 std::string use_model(const std::string& command, const Request& request) {
   if (command == "compile") throw WrongUse("a model is compiled already");
   if (command != "run" && !request.output.empty()) throw WrongUse("only run takes --output");
-  const auto package = std::make_shared<const model::Package>(request.file, request.target, compile_exported);
-  if (command == "print") return describe(*package);
+  if (command == "print") return describe_model(request.file);
+  const GpuOptions gpu{request.device.value_or(Device()).index, request.cuda_graphs};
+  const auto package = std::make_shared<const model::Package>(request.file, request.target, gpu, compile_exported);
+  require(request.device.value_or(package->device()) == package->device(), "the model was exported for ",
+          package->gpu() != nullptr ? "a GPU" : "the CPU", ", and runs on no other kind of device");
   ModelTrial trial(package, request.program, request.inputs, request.threads);
   return command == "run" ? trial.run(request.output) : trial.time();
 }

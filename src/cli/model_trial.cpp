@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <utility>
 
 #include "cli/npy.h"
 #include "cli/trial.h"
@@ -77,9 +78,10 @@ bool is_model(const std::filesystem::path& file) {
   return start == "PK";
 }
 
-std::string describe(const model::Package& package) {
+std::string describe_model(const std::filesystem::path& file) try {
+  const model::Manifest manifest = model::parse_manifest(model::ZipArchive(file).read("manifest.json"));
   std::string lines;
-  for (const model::Entry& entry : package.manifest().programs) {
+  for (const model::Entry& entry : manifest.programs) {
     std::vector<std::string> targets;
     for (const auto& [target, kernels] : entry.kernels) targets.push_back(target);
     lines += text("program ", entry.name, ", for ", join(targets), '\n');
@@ -101,6 +103,8 @@ std::string describe(const model::Package& package) {
     }
   }
   return lines;
+} catch (const Error& error) {
+  throw Error(text("cannot load ", file.string(), ": ", error.what()));
 }
 
 ModelTrial::ModelTrial(std::shared_ptr<const model::Package> package, const std::string& program,
@@ -111,13 +115,21 @@ ModelTrial::ModelTrial(std::shared_ptr<const model::Package> package, const std:
   if (!files.empty()) inputs_ = read_inputs(entry_, files);
   while (inputs_.size() < entry_.inputs.size())
     inputs_.push_back(made_up_input(entry_, entry_.inputs[inputs_.size()], inputs_.size()));
+  const Device device = session_.package()->device();
+  for (size_t k = 0; k < inputs_.size() && device != kHost; ++k) {
+    if (entry_.inputs[k].value) continue;
+    // A .npy file may be by columns. Its elements have no gaps either way.
+    const std::vector<int64_t> strides = std::exchange(inputs_[k].strides, {});
+    inputs_[k] = model::copied_to(device, inputs_[k], nullptr);
+    inputs_[k].strides = strides;
+  }
 }
 
 std::string ModelTrial::run(const std::filesystem::path& folder) {
   const std::vector<Array> outputs = session_.run(entry_.name, inputs_, environment_);
   std::string lines;
   for (size_t k = 0; k < outputs.size(); ++k) {
-    const Array& output = outputs[k];
+    const Array output = outputs[k].device == kHost ? outputs[k] : model::fetched(outputs[k]);
     if (!folder.empty()) write_output(folder, entry_.outputs[k].name, output);
     lines += text(entry_.outputs[k].name, ": ",
                   summary_of(output.data, {output.dtype, output.sizes, model::row_major_strides(output.sizes)}), '\n');
@@ -126,7 +138,16 @@ std::string ModelTrial::run(const std::filesystem::path& folder) {
 }
 
 std::string ModelTrial::time() {
-  return to_text(time_runs([&] { session_.run(entry_.name, inputs_, environment_); })) + '\n';
+  const model::GpuDevice* const gpu = session_.package()->gpu();
+  std::optional<gpu::CurrentContext> current;
+  if (gpu != nullptr) current.emplace(*gpu->context());
+  const auto run_to_end = [&] {
+    session_.run(entry_.name, inputs_, environment_);
+    if (gpu != nullptr) gpu::wait_for_stream(nullptr);
+  };
+  // The first calls on a GPU load its kernels, and record them.
+  for (int call = 0; call < 3 && gpu != nullptr; ++call) run_to_end();
+  return to_text(time_runs(run_to_end)) + '\n';
 }
 
 }  // namespace fusile::cli

@@ -7,8 +7,8 @@ namespace fusile::cli {
 /// Whether the file is meant as a model, and not as a graph.
 bool is_model(const std::filesystem::path& file);
 
-/// The programs of a model, with their inputs and outputs.
-std::string describe(const model::Package& package);
+/// The programs of a model, with their inputs and outputs. It need not be one that this machine runs.
+std::string describe_model(const std::filesystem::path& file);
 
 /// One program of a model, with inputs for it.
 class ModelTrial {

@@ -27,6 +27,12 @@ Assumptions at_all_sizes(const KernelSignature& signature, const ExecutionPlan::
   return assumptions;
 }
 
+bool has_narrow_example(const KernelSignature& signature, const ExecutionPlan::Launch& launch) {
+  Assumptions assumptions;
+  signature.observe(std::vector<void*>(launch.buffers.size()), hinted(launch.sizes.expressions()), assumptions);
+  return assumptions.narrow_indices;
+}
+
 }  // namespace
 
 void compile_for_all_sizes(const Program& program, const std::set<int>& unaligned, const Interruption& interruption) {
@@ -41,6 +47,11 @@ void compile_for_all_sizes(const Program& program, const std::set<int>& unaligne
   // A call takes the first variant that is right for it, so those that assume more come first.
   const auto compile = [&](size_t kernel) {
     const Variants& variants = program.kernels[kernel];
+    for (const ExecutionPlan::Launch* launch : launches[kernel]) {
+      Assumptions narrow = at_all_sizes(variants.signature(), *launch, {});
+      narrow.narrow_indices = has_narrow_example(variants.signature(), *launch);
+      variants.select(narrow, hinted(launch->sizes.expressions()));
+    }
     for (const std::set<StorageId>& doubtful : {std::set<StorageId>(), storages}) {
       for (const ExecutionPlan::Launch* launch : launches[kernel])
         variants.select(at_all_sizes(variants.signature(), *launch, doubtful), hinted(launch->sizes.expressions()));

@@ -5,7 +5,7 @@
 namespace fusile {
 
 /// Compiles enough variants that no call needs another. Beside the example's, a kernel gets one that assumes just what
-/// holds at all sizes, and one more if it reads an input that may be `unaligned`.
+/// holds at all sizes, the same with 32-bit indices where those pay, and one more if an input may be `unaligned`.
 void compile_for_all_sizes(
     const Program& program, const std::set<int>& unaligned, const Interruption& interruption = [] {});
 

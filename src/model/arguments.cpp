@@ -13,20 +13,6 @@ namespace {
 /// No machine holds more, and the sizes that a program computes from fewer do not overflow.
 constexpr int64_t kMaxElements = int64_t{1} << 40;
 
-std::vector<int64_t> strides_in_order(std::span<const int64_t> sizes, std::span<const int> order) {
-  std::vector<int64_t> strides(sizes.size());
-  int64_t stride = 1;
-  for (size_t k = order.size(); k-- > 0;) {
-    strides[order[k]] = stride;
-    stride *= std::max<int64_t>(sizes[order[k]], 1);
-  }
-  return strides;
-}
-
-std::vector<int64_t> strides_of(const Array& array) {
-  return array.strides.empty() ? row_major_strides(array.sizes) : array.strides;
-}
-
 bool is_empty(const Array& array) { return std::ranges::count(array.sizes, 0) > 0; }
 
 /// Finds each open size where it first occurs, and holds the later occurrences to that.
@@ -64,7 +50,13 @@ class SizeBinder {
   std::vector<std::function<std::string()>> sources_;
 };
 
-void check_array(const Input& wanted, const Array& given) {
+bool has_too_many_elements(const Array& array) {
+  double elements = 1;
+  for (const int64_t size : array.sizes) elements *= static_cast<double>(std::max<int64_t>(size, 1));
+  return elements > static_cast<double>(kMaxElements);
+}
+
+void check_array(const Input& wanted, const Array& given, Device device) {
   const auto refuse = [&](const auto&... complaint) {
     throw Error(text("the input '", wanted.name, "' ", complaint...));
   };
@@ -74,9 +66,11 @@ void check_array(const Input& wanted, const Array& given) {
     refuse("has the sizes [", join(given.sizes), "], but must have ", wanted.sizes.size(), " dimensions");
   if (!given.strides.empty() && given.strides.size() != given.sizes.size())
     refuse("has ", given.sizes.size(), " sizes, but ", given.strides.size(), " strides");
-  double elements = 1;
-  for (const int64_t size : given.sizes) elements *= static_cast<double>(std::max<int64_t>(size, 1));
-  if (elements > static_cast<double>(kMaxElements)) refuse("has over 2^40 elements");
+  if (has_too_many_elements(given)) refuse("has over 2^40 elements");
+  if (given.device != kHost && (wanted.value || device == kHost))
+    refuse("is on ", given.device, ", and not on the CPU");
+  if (given.device != kHost && given.device != device) refuse("is on ", given.device, ", but the model is on ", device);
+  if (wanted.is_written && given.device != device) refuse("is written to, so it must be on ", device);
   if (given.data == nullptr && !is_empty(given)) refuse("has no data");
   for (size_t dim = 0; dim < given.strides.size(); ++dim) {
     if (wanted.is_written && given.strides[dim] == 0 && given.sizes[dim] > 1)
@@ -123,13 +117,27 @@ void copy_elements(StridedMemory to, StridedMemory from, std::span<const int64_t
 
 }  // namespace
 
+std::vector<int64_t> strides_in_order(std::span<const int64_t> sizes, std::span<const int> order) {
+  std::vector<int64_t> strides(sizes.size());
+  int64_t stride = 1;
+  for (size_t k = order.size(); k-- > 0;) {
+    strides[order[k]] = stride;
+    stride *= std::max<int64_t>(sizes[order[k]], 1);
+  }
+  return strides;
+}
+
+std::vector<int64_t> strides_of(const Array& array) {
+  return array.strides.empty() ? row_major_strides(array.sizes) : array.strides;
+}
+
 std::vector<int64_t> row_major_strides(std::span<const int64_t> sizes) {
   std::vector<int> order(sizes.size());
   std::iota(order.begin(), order.end(), 0);
   return strides_in_order(sizes, order);
 }
 
-std::vector<int64_t> check_inputs(const Entry& entry, std::span<const Array> inputs) {
+std::vector<int64_t> check_inputs(const Entry& entry, std::span<const Array> inputs, Device device) {
   if (inputs.size() != entry.inputs.size()) {
     std::vector<std::string> names;
     for (const Input& input : entry.inputs) names.push_back(input.name);
@@ -138,7 +146,7 @@ std::vector<int64_t> check_inputs(const Entry& entry, std::span<const Array> inp
   SizeBinder binder(entry);
   for (size_t k = 0; k < inputs.size(); ++k) {
     const Input& wanted = entry.inputs[k];
-    check_array(wanted, inputs[k]);
+    check_array(wanted, inputs[k], device);
     for (size_t dim = 0; dim < wanted.sizes.size(); ++dim)
       binder.bind(wanted.sizes[dim], inputs[k].sizes[dim],
                   [&wanted, dim] { return text("size ", dim, " of '", wanted.name, "'"); });
@@ -151,12 +159,43 @@ std::vector<int64_t> check_inputs(const Entry& entry, std::span<const Array> inp
   return std::move(binder.sizes);
 }
 
+bool lies_as_wanted(const Input& wanted, const Array& given) {
+  const std::vector<int64_t> own = strides_of(given);
+  const std::vector<int64_t> strides = strides_in_order(given.sizes, wanted.order);
+  bool suits = reinterpret_cast<uintptr_t>(given.data) % byte_size(given.dtype) == 0;
+  for (size_t dim = 0; dim < strides.size(); ++dim) suits &= given.sizes[dim] == 1 || own[dim] == strides[dim];
+  return suits || is_empty(given);
+}
+
+std::shared_ptr<void> packed_on_host(const Input& wanted, const Array& given) {
+  std::shared_ptr<void> copy = host_bytes(checked_bytes(given));
+  copy_elements({static_cast<std::byte*>(copy.get()), strides_in_order(given.sizes, wanted.order)},
+                {static_cast<std::byte*>(given.data), strides_of(given)}, given.sizes, byte_size(given.dtype));
+  return copy;
+}
+
+std::vector<Array> checked_outputs(const Entry& entry, std::vector<Array> results,
+                                   const std::function<bool(const Array&)>& holds) {
+  require(results.size() == entry.outputs.size() + entry.checks.size(), "the manifest does not describe the program");
+  for (size_t k = 0; k < entry.checks.size(); ++k) require(holds(results[entry.outputs.size() + k]), entry.checks[k]);
+  results.resize(entry.outputs.size());
+  return results;
+}
+
+int64_t checked_bytes(const Array& array) {
+  require(array.dtype < DType::Opaque, "the array has a dtype that no model takes");
+  if (has_too_many_elements(array) || std::ranges::any_of(array.sizes, [](int64_t size) { return size < 0; }))
+    throw Error(text("an array cannot have the sizes [", join(array.sizes), ']'));
+  return std::accumulate(array.sizes.begin(), array.sizes.end(), int64_t{byte_size(array.dtype)}, std::multiplies());
+}
+
+std::shared_ptr<void> host_bytes(int64_t bytes) {
+  return {::operator new(bytes), [](void* own) { ::operator delete(own); }};
+}
+
 LaidOut::LaidOut(Host& host, const Input& wanted, const Array& given)
     : given_(given), given_strides_(strides_of(given)), strides_(strides_in_order(given.sizes, wanted.order)) {
-  bool suits = reinterpret_cast<uintptr_t>(given.data) % byte_size(given.dtype) == 0;
-  for (size_t dim = 0; dim < strides_.size(); ++dim)
-    suits &= given.sizes[dim] == 1 || given_strides_[dim] == strides_[dim];
-  if (suits || is_empty(given)) return;
+  if (lies_as_wanted(wanted, given)) return;
   copy_ = host.allocate(kHost, {given.dtype, given.sizes, strides_});
   copy_data_ = host.data(copy_, true);
   copy_elements({static_cast<std::byte*>(copy_data_), strides_}, {static_cast<std::byte*>(given.data), given_strides_},

@@ -104,6 +104,9 @@ Manifest parse_manifest(std::string_view json) try {
   require(version <= kModelVersion, "it has version ", version, " of the format, and this Fusile reads up to version ",
           kModelVersion, ". Upgrade Fusile");
   Manifest manifest{root.at("weights")};
+  const std::string device = version == 1 ? "cpu" : root.at("device").get<std::string>();
+  require(device == "cpu" || device == "cuda", "it is for the unknown device '", device, "'");
+  manifest.device = device == "cpu" ? Device::Kind::Cpu : Device::Kind::Cuda;
   manifest.state = each_of(root.at("state"), [&](const Json& buffer) {
     const Json& weight = buffer.at("weight");
     return Buffer{integer(buffer.at("bytes"), 0, kMaxTerm, "size of a buffer"),

@@ -12,7 +12,7 @@
 
 namespace fusile::model {
 
-constexpr int kModelVersion = 1;
+constexpr int kModelVersion = 2;
 
 /// A size that each call gives anew.
 struct OpenSize {
@@ -81,6 +81,7 @@ struct Manifest {
   std::vector<std::string> weights;  ///< their names among the safetensors
   std::vector<Buffer> state;
   std::vector<Entry> programs;
+  Device::Kind device = Device::Kind::Cpu;
 };
 
 /// Throws Error unless it is whole, and each number that refers to something is in range.

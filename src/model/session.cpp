@@ -35,13 +35,9 @@ class ModelHost final : public StandaloneHost {
   std::shared_ptr<void> allocated_;
 };
 
-std::vector<Array> arrays_of(const Entry& entry, Host& host, std::vector<Handle> results) {
-  require(results.size() == entry.outputs.size() + entry.checks.size(), "the manifest does not describe the program");
-  for (size_t k = 0; k < entry.checks.size(); ++k) {
-    if (!*static_cast<const bool*>(host.data(results[entry.outputs.size() + k], false))) throw Error(entry.checks[k]);
-  }
+std::vector<Array> arrays_of(Host& host, std::vector<Handle> results) {
   std::vector<Array> arrays;
-  for (Handle& result : std::span(results).first(entry.outputs.size())) {
+  for (Handle& result : results) {
     const auto [dtype, sizes, strides] = host.geometry(result);
     arrays.push_back({dtype, {sizes.begin(), sizes.end()}, host.data(result, true)});
     arrays.back().owner = std::make_shared<Handle>(std::move(result));
@@ -68,17 +64,23 @@ void StateMutex::unlock() {
 Session::Session(std::shared_ptr<const Package> package) : package_(std::move(package)) {
   std::random_device entropy;
   seed(uint64_t{entropy()} << 32 | entropy());
-  offsets_ = {0};
-  for (const Buffer& buffer : package_->manifest().state)
-    offsets_.push_back(offsets_.back() + round_up(buffer.bytes, cpu::kCacheLineBytes));
-  reset();
+  if (package_->gpu() != nullptr) {
+    gpu_ = std::make_unique<GpuRunner>(*package_);
+  } else {
+    reset();
+  }
 }
 
 void Session::reset() {
-  Mapping state(static_cast<size_t>(offsets_.back()));
+  if (gpu_) {
+    const std::lock_guard lock(state_mutex_);
+    return gpu_->reset();
+  }
+  const std::vector<int64_t>& offsets = package_->state_offsets();
+  Mapping state(static_cast<size_t>(offsets.back()));
   const std::vector<Buffer>& buffers = package_->manifest().state;
   for (size_t k = 0; k < buffers.size(); ++k) {
-    if (buffers[k].weight >= 0) std::ranges::copy(package_->weight(buffers[k].weight), state.data() + offsets_[k]);
+    if (buffers[k].weight >= 0) std::ranges::copy(package_->weight(buffers[k].weight), state.data() + offsets[k]);
   }
   const std::lock_guard lock(state_mutex_);
   state_ = std::move(state);
@@ -94,10 +96,19 @@ std::vector<uint64_t> Session::draw_seeds(int64_t count) {
 
 std::vector<Array> Session::run(const std::string& name, std::span<const Array> inputs,
                                 const Environment& environment) {
+  const Package::Loaded& loaded = package_->program(name);
+  std::vector<int64_t> sizes = check_inputs(loaded.entry, inputs, package_->device());
+  if (!gpu_) return run_on_cpu(loaded, inputs, std::move(sizes), environment);
+  GpuRunner::Spent spent;  // dropped once the lock is
+  const std::lock_guard lock(state_mutex_);
+  return gpu_->run(loaded, inputs, std::move(sizes), std::bind_front(&Session::draw_seeds, this), environment, spent);
+}
+
+std::vector<Array> Session::run_on_cpu(const Package::Loaded& loaded, std::span<const Array> inputs,
+                                       std::vector<int64_t> sizes, const Environment& environment) {
   using Kind = Operand::Kind;
-  const auto& [entry, program, weights, hoisted] = package_->program(name);
-  std::vector<int64_t> sizes = check_inputs(entry, inputs);
-  ModelHost host(environment, plan_arena(program.plan, sizes));
+  const Entry& entry = loaded.entry;
+  ModelHost host(environment, plan_arena(loaded.program.plan, sizes, cpu::kCacheLineBytes));
   std::vector<LaidOut> laid_out;
   laid_out.reserve(inputs.size());
   for (size_t k = 0; k < inputs.size(); ++k) laid_out.emplace_back(host, entry.inputs[k], inputs[k]);
@@ -105,23 +116,17 @@ std::vector<Array> Session::run(const std::string& name, std::span<const Array> 
   std::unique_lock lock(state_mutex_, std::defer_lock);
   if (std::ranges::count(entry.operands, Kind::State, &Operand::kind) > 0) lock.lock();
   std::deque<std::vector<uint64_t>> seeds;
-  std::vector<Handle> operands(weights.size());
-  for (size_t position = 0; position < operands.size(); ++position) {
-    if (!program.plan.reads(position)) continue;
-    void* data = const_cast<void*>(weights[position]);
-    const auto [kind, number] =
-        data == nullptr && position < entry.operands.size() ? entry.operands[position] : Operand();
-    if (kind == Kind::Input) data = laid_out[number].data();
-    if (kind == Kind::State) data = state_.data() + offsets_[number];
-    if (kind == Kind::Seeds) data = seeds.emplace_back(draw_seeds(number)).data();
-    // Kernels need only an address, and no output is a view of an operand.
-    operands[position] = host.wrap(data, {});
-  }
-  std::vector<Handle> results = program.run(host, std::move(operands), sizes);
+  const auto find = [&](const Operand& operand) -> void* {
+    if (operand.kind == Kind::Input) return laid_out[operand.number].data();
+    if (operand.kind == Kind::State) return state_.data() + package_->state_offsets()[operand.number];
+    return seeds.emplace_back(draw_seeds(operand.number)).data();
+  };
+  std::vector<Handle> results = loaded.program.run(host, loaded.operands(host, find), sizes);
   for (size_t k = 0; k < inputs.size(); ++k) {
     if (entry.inputs[k].is_written) laid_out[k].copy_back();
   }
-  return arrays_of(entry, host, std::move(results));
+  return checked_outputs(entry, arrays_of(host, std::move(results)),
+                         [](const Array& check) { return *static_cast<const bool*>(check.data); });
 }
 
 }  // namespace fusile::model

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "fusile/model.h"
-#include "model/package.h"
+#include "model/gpu/runner.h"
 
 namespace fusile::model {
 
@@ -34,11 +34,13 @@ class Session {
 
  private:
   std::vector<uint64_t> draw_seeds(int64_t count);
+  std::vector<Array> run_on_cpu(const Package::Loaded& loaded, std::span<const Array> inputs,
+                                std::vector<int64_t> sizes, const Environment& environment);
 
   std::shared_ptr<const Package> package_;
   StateMutex state_mutex_;
-  Mapping state_;
-  std::vector<int64_t> offsets_;  ///< of each buffer in the state
+  Mapping state_;                   ///< of a model for the CPU
+  std::unique_ptr<GpuRunner> gpu_;  ///< of any other
   std::atomic<uint64_t> next_seed_ = 0;
 };
 

@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <numeric>
 
+#include "runtime/gpu/blas.h"
 #include "support/error.h"
 #include "support/hash.h"
 
 namespace fusile {
 namespace {
 
-constexpr std::string_view kMagic = "fusile-program 1\n";
+constexpr int kProgramVersion = 2;
+
+std::string first_line(int version) { return text("fusile-program ", version, '\n'); }
 
 struct SavedVariant {
   Assumptions assumptions;
@@ -31,7 +34,8 @@ struct SavedKernel {
 /// Writes values or reads them, so that one list of fields serves both.
 class Archive {
  public:
-  explicit Archive(std::optional<std::string_view> input = {}) : input_(input) {}
+  Archive() = default;
+  Archive(std::string_view input, int version) : input_(input), version_(version) {}
 
   void operator()(auto&... values) { (transfer(values), ...); }
 
@@ -98,9 +102,20 @@ class Archive {
   }
 
   void transfer(std::variant<ExecutionPlan::Launch, ExecutionPlan::Call>& work) {
-    if (const auto* call = std::get_if<ExecutionPlan::Call>(&work))
-      throw Error(text("a program that calls ", call->name, " cannot be saved"));
-    transfer(std::get<ExecutionPlan::Launch>(work));
+    bool is_call = std::holds_alternative<ExecutionPlan::Call>(work);
+    if (version_ >= 2) transfer(is_call);
+    if (is_call && input_) work = ExecutionPlan::Call();
+    std::visit([&](auto& each) { this->transfer(each); }, work);
+  }
+
+  void transfer(ExecutionPlan::Call& call) {
+    auto& [name, callee, traits, operands, results] = call;
+    const auto* product = dynamic_cast<const gpu::BlasProduct*>(callee.get());
+    require(input_ || product != nullptr, "a program that calls ", name, " cannot be saved");
+    gpu::BlasProduct::Form form = input_ ? gpu::BlasProduct::Form() : product->form();
+    (*this)(name, form, operands, results);
+    callee = std::make_shared<gpu::BlasProduct>(form);
+    traits = callee->traits();
   }
 
   /// The schedule and the source are only for reports.
@@ -110,6 +125,7 @@ class Archive {
   }
 
   FUSILE_FIELDS(Device, kind, index)
+  FUSILE_FIELDS(gpu::BlasProduct::Form, device, alpha, beta)
   FUSILE_FIELDS(Range, least, most)
   FUSILE_FIELDS(RuntimeAssert, violation, message)
   FUSILE_FIELDS(KernelImage::Family, function, members, buffer_count, size_count, tasks, weight)
@@ -130,6 +146,7 @@ class Archive {
   FUSILE_FIELDS(ExecutionPlan, storages, inputs, asserts, mutated_inputs, read_inputs, steps, allocates_last, outputs)
 
   std::optional<std::string_view> input_;
+  int version_ = kProgramVersion;
 };
 
 }  // namespace
@@ -145,17 +162,20 @@ std::string write_program(const Program& program) {
       kernels.back().variants.push_back({variant->assumptions, variant->kernel->image()});
   }
   archive(kernels);
-  return text(kMagic, fingerprint(archive.output), archive.output);
+  return text(first_line(kProgramVersion), fingerprint(archive.output), archive.output);
 }
 
 Program read_program(std::string_view bytes, const std::function<std::unique_ptr<Kernel>(KernelImage)>& load) {
-  require(bytes.starts_with(kMagic), "its kernels are no program that this Fusile reads");
-  const std::string_view checksum = bytes.substr(kMagic.size(), kFingerprintLength);
-  bytes.remove_prefix(kMagic.size() + checksum.size());
+  int version = kProgramVersion;
+  while (version > 0 && !bytes.starts_with(first_line(version))) --version;
+  require(version > 0, "its kernels are no program that this Fusile reads");
+  bytes.remove_prefix(first_line(version).size());
+  const std::string_view checksum = bytes.substr(0, kFingerprintLength);
+  bytes.remove_prefix(checksum.size());
   require(checksum == fingerprint(bytes), "the program is damaged");
   Program program{ExecutionPlan()};
   std::vector<SavedKernel> kernels;
-  Archive{bytes}(program.plan, kernels);
+  Archive{bytes, version}(program.plan, kernels);
   for (auto& [signature, saved] : kernels) {
     std::vector<Variant> variants;
     for (auto& [assumptions, image] : saved) variants.push_back({assumptions, {}, load(std::move(image))});

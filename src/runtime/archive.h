@@ -10,7 +10,7 @@
 
 namespace fusile {
 
-/// With the variants that have been compiled so far. Throws Error if the program calls a library.
+/// With the variants that have been compiled so far. Throws Error if the program calls a library but cuBLAS.
 std::string write_program(const Program& program);
 
 /// Needs no compiler. Throws Error if the bytes are damaged.

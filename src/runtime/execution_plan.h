@@ -35,7 +35,7 @@ struct ExecutionPlan {
     enum class Source : uint8_t {
       Given,   ///< by the caller or by a library call
       Host,    ///< allocated as `holder`
-      Pooled,  ///< a CPU temporary
+      Pooled,  ///< a CPU temporary, or anything whose place the host has planned
     };
     Source source = Source::Given;
     Device device;

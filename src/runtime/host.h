@@ -56,7 +56,7 @@ class Host : public Launcher {
 
   /// Whether the CPU's temporaries must come from `allocate`, and not from Fusile's own pool.
   virtual bool lends_cpu_memory() const { return false; }
-  /// Where a CPU temporary lies, if the host has planned an arena for them.
+  /// Where a Pooled storage lies, if the host has planned that.
   virtual void* planned_memory(int /*storage*/) { return nullptr; }
   /// Whether it has seen to it that no input which is written overlaps another.
   virtual bool has_ruled_out_overlap() const { return false; }

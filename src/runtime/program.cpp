@@ -197,6 +197,7 @@ class Execution {
         hold(tensor.storage, conform(std::move(results_[position]), tensor, call.name));
       }
     }
+    host_.release_scratch();
     operands_.clear();
     results_.clear();
   }

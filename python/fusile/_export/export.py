@@ -11,10 +11,10 @@ from typing import Any, BinaryIO
 import torch
 from torch.export import ExportedProgram
 
-from fusile._export.program import Operand, Program
+from fusile._export.program import Operand, Program, Target
 from fusile._export.weights import ALIGNMENT, Weights, as_stored
 from fusile._files import replacing
-from fusile._fusile import MODEL_VERSION, Exported, __version__, instruction_sets
+from fusile._fusile import MODEL_VERSION, Exported, __version__, export_targets
 from fusile._pytorch.exported_program import Held
 
 
@@ -27,15 +27,17 @@ def export(
 ) -> None:
     """Writes a model that runs without PyTorch. Named programs share the weights and buffers that they have in common.
 
-    `targets` are the instruction sets to compile for: by default this machine's best, and "avx2". Weights are laid out
-    for the first. Work is cut up for `cores`, by default this machine's, but runs on any number.
+    `targets` are what to compile for: by default this machine's best instruction set and "avx2", or the architecture of
+    the programs' GPU, such as "sm_90". Weights are laid out for the first. Work is cut up for so many `cores` or
+    multiprocessors, by default this machine's, but runs on any number.
     """
-    path, targets = Path(path), _checked_targets(targets)
+    path = Path(path)
     if cores is not None and (type(cores) is not int or not 0 < cores <= 4096):
         raise ValueError(f"cores must be a whole number from 1 to 4,096, not {cores!r}.")
     programs = [Program(*pair) for pair in _by_name(program).items()]
-    state = _state_of(programs)
-    frozen = _freeze(programs, set(state), targets[0], cores or 0)
+    state, device = _state_of(programs), _device_of(programs)
+    targets = _checked_targets(targets, device)
+    frozen = _freeze(programs, set(state), Target(targets[0], cores or 0, device))
     obstacles = [line for pair in zip(programs, frozen, strict=True) for line in Program.obstacles(*pair)]
     if obstacles:
         lines = "\n".join(dict.fromkeys(obstacles))
@@ -53,7 +55,8 @@ def export(
             target: _add_kernels(members, f"programs/{number}/{target}", graph.kernels_for(target))
             for target in targets
         }
-        entries.append(each.entry | {"graph": name, "kernels": kernels, "operands": each.operands(graph, place)})
+        operands = each.operands(graph, device, place)
+        entries.append(each.entry | {"graph": name, "kernels": kernels, "operands": operands})
     buffers = [
         {
             "name": held.name,
@@ -64,7 +67,7 @@ def export(
     ]
     header = {"format": "fusile-model", "version": MODEL_VERSION, "written by": f"Fusile {__version__}"}
     members["manifest.json"] = json.dumps(
-        header | {"weights": list(weights.tensors), "state": buffers, "programs": entries}
+        header | {"device": device.type, "weights": list(weights.tensors), "state": buffers, "programs": entries}
     )
     with replacing(path) as file:
         _write_archive(file, weights, members)
@@ -80,12 +83,20 @@ def _by_name(program: object) -> Mapping[str, ExportedProgram]:
     return programs
 
 
-def _checked_targets(targets: Sequence[str] | None) -> list[str]:
-    runs_here = dict(instruction_sets())
+def _device_of(programs: Sequence[Program]) -> torch.device:
+    """If any of them uses a GPU, all their work moves there."""
+    gpus = {gpu for each in programs for gpu in each.gpus()}
+    if len(gpus) > 1:
+        raise ValueError(f"An exported model runs on one GPU, but this one uses {sorted(map(str, gpus))}.")
+    return gpus.pop() if gpus else torch.device("cpu")
+
+
+def _checked_targets(targets: Sequence[str] | None, device: torch.device) -> list[str]:
+    runs_here = dict(export_targets(device))
     if targets is None:
-        targets = [*[name for name, runs in runs_here.items() if runs][:1], "avx2"]
+        targets = [name for name, runs in runs_here.items() if runs][:1] + ["avx2"] * (device.type == "cpu")
     if isinstance(targets, str) or not targets or not set(targets) <= runs_here.keys():
-        raise ValueError(f"targets must be a list of some of {list(runs_here)}, not {targets!r}.")
+        raise ValueError(f"targets must be a list of some of {list(runs_here)} on {device}, not {targets!r}.")
     return list(dict.fromkeys(targets))
 
 
@@ -118,14 +129,14 @@ def _is_zeros(tensor: torch.Tensor) -> bool:
     return not as_stored(tensor).flatten().view(torch.uint8).any()
 
 
-def _freeze(programs: Sequence[Program], state: set[object], target: str, cores: int) -> list[Exported]:
+def _freeze(programs: Sequence[Program], state: set[object], target: Target) -> list[Exported]:
     """A weight that one program reads as it lies, as decoding does, is not held a second time in another's layout."""
-    frozen = [each.freeze(state, target, cores) for each in programs]
+    frozen = [each.freeze(state, target) for each in programs]
     read = [each.held_at(graph.inputs_read) for each, graph in zip(programs, frozen, strict=True)]
     for k, each in enumerate(programs):
         by_others = set[object]().union(*read[:k], *read[k + 1 :])
         if shared := by_others & each.held_at(set(frozen[k].inputs_hoisted)):
-            frozen[k] = each.freeze(state | shared, target, cores)
+            frozen[k] = each.freeze(state | shared, target)
     return frozen
 
 

@@ -1,13 +1,15 @@
 """One of a model's programs, from an ExportedProgram to what the manifest says of it."""
 
 from collections.abc import Callable, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from fusile._diagnostics.source_lines import lines_of, nodes_at
+from fusile._export.attention import choose_no_library
 from fusile._export.decompositions import with_those_for_export
 from fusile._export.nesting import count_of_positional, nesting_of_arguments, nesting_of_results
 from fusile._export.weights import DTYPES, as_stored
@@ -33,6 +35,14 @@ _SETTLED = operators("_assert_tensor_metadata sym_constrain_range sym_constrain_
 Operand = dict[str, int] | None
 
 
+class Target(NamedTuple):
+    """What a graph is frozen for. With 0 `cores`, it is for those of this machine."""
+
+    name: str
+    cores: int
+    device: torch.device
+
+
 class Program:
     """Its graph takes each open size, then the inputs of the flat graph, and then seeds."""
 
@@ -40,6 +50,7 @@ class Program:
         program = with_plain_weights(program)
         self.name, self._sizes = name, OpenSizes(program)
         flat = flatten(program, self._sizes)
+        choose_no_library(flat.module)
         prefer_fused_attention(flat.module, eager_random=False)
         self._module = trace(flat, self._sizes, with_those_for_export(decompositions_for(flat.module, Options())))
         splice_regions(self._module)
@@ -113,19 +124,23 @@ class Program:
     def _inputs(self) -> list[fx.Node]:
         return [node for node in self._module.graph.nodes if node.op == "placeholder"]
 
+    def gpus(self) -> set[torch.device]:
+        values = pytree.tree_leaves(values_of(self._module.graph.nodes))
+        return {each.device for each in values if isinstance(each, torch.Tensor) and each.is_cuda}
+
     def held_at(self, positions: Set[int]) -> set[object]:
         """The memory of the weights and the buffers among those of its inputs."""
         inputs = enumerate(self._inputs())
         return {self.held[node].memory for position, node in inputs if position in positions and node in self.held}
 
-    def freeze(self, unfrozen: Set[object], target: str, cores: int) -> Exported:
+    def freeze(self, unfrozen: Set[object], target: Target) -> Exported:
         """The tensors whose memory is `unfrozen` are read as they are."""
-        importer, outputs, _ = import_graph(self._module, SymbolicSizes({}, {}))
+        importer, outputs, _ = import_graph(self._module, SymbolicSizes({}, {}), ignores_devices=True)
         inputs = enumerate(self._inputs())
         importer.freeze({k for k, node in inputs if node in self.held and self.held[node].memory not in unfrozen})
         for violation, message in self._sizes.requirements():
             importer.require(violation, message)
-        return importer.freeze_for(outputs, target, cores)
+        return importer.freeze_for(outputs, *target)
 
     def obstacles(self, frozen: Exported) -> list[str]:
         nodes, found = list(self._module.graph.nodes), []
@@ -135,12 +150,13 @@ class Program:
             found.append(f"  {name}: {reason or 'it needs Python'}{''.join(places)}")
         return found
 
-    def operands(self, frozen: Exported, place: Callable[[Held], Operand]) -> list[Operand]:
+    def operands(self, frozen: Exported, device: torch.device, place: Callable[[Held], Operand]) -> list[Operand]:
         """`place` puts a tensor in the file."""
         inputs = self._inputs()
         held = [self.held.get(node) for node in inputs]
         held += [Held(f"{self.name}/constant {k}", each) for k, each in enumerate(frozen.constants)]
-        hoisted = frozen.hoist([_without_gaps(each.tensor) for k in frozen.inputs_hoisted if (each := held[k])])
+        sources = [_without_gaps(each.tensor.to(device)) for k in frozen.inputs_hoisted if (each := held[k])]
+        hoisted = frozen.hoist(sources)
         held += [Held(f"{self.name}/hoisted {k}", each) for k, each in enumerate(hoisted)]
         own = {position: self._operands.get(node) for position, node in enumerate(inputs)}
         read = frozen.inputs_read

@@ -50,7 +50,7 @@ class Weights:
         """Gives its position, which is that of an earlier one with the same bytes."""
         if tensor.dtype not in DTYPES:
             raise ValueError(f"An exported model cannot hold {name!r}, which has the dtype {tensor.dtype}.")
-        stored = as_stored(tensor)
+        stored = as_stored(tensor).cpu()
         key = stored.dtype, stored.shape, hashlib.sha256(_bytes_of(stored)).digest()
         if key not in self._numbers:
             while name in self.tensors or name == "__metadata__":

@@ -100,15 +100,21 @@ def compile_graph(
 
 
 def import_graph(
-    module: fx.GraphModule, sizes: SymbolicSizes, compile_body: Callable[[fx.Node, fx.GraphModule], Run] | None = None
+    module: fx.GraphModule,
+    sizes: SymbolicSizes,
+    compile_body: Callable[[fx.Node, fx.GraphModule], Run] | None = None,
+    ignores_devices: bool = False,
 ) -> tuple[Importer, list[object], dict[fx.Node, Any]]:
     """Also gives the outputs, and what each node became. Reports know a node by its position in the graph.
 
     Without `compile_body`, branches and loops are left to PyTorch.
+    `ignores_devices` is for a graph that will move to one device as a whole.
     """
     placeholders = module.graph.find_nodes(op="placeholder")
     inputs = [sizes.traced(node.meta.get("val", ...)) for node in placeholders]
     importer = Importer(sizes.describe, inputs)
+    if ignores_devices:
+        importer.ignore_devices()
     exposed = _exposed_real_views(module.graph)
     values: dict[fx.Node, Any] = dict(zip(placeholders, importer.inputs, strict=True))
     laid_out: dict[tuple[fx.Node, int], Value | None] = {}

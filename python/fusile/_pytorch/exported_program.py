@@ -65,12 +65,12 @@ def flatten(program: ExportedProgram, sizes: OpenSizes) -> Flat:
             arguments.append(spec.arg.value)
             _replace(node, spec.arg.value)
         elif spec.kind == InputKind.USER_INPUT:
-            _require_on_cpu(name, node.meta["val"])
+            _require_known_device(name, node.meta["val"])
             arguments.append(sizes.like(node.meta["val"]))
             flat.held.append(None)
             flat.examples.append(arguments[-1])
         elif isinstance(tensor := tensors.get(name), torch.Tensor) and tensor.layout == torch.strided:
-            _require_on_cpu(name, tensor)
+            _require_known_device(name, tensor)
             if any(user.target is aten.as_strided.default for user in node.users) and not _fills_its_storage(tensor):
                 raise ValueError(
                     f"as_strided may reach outside {name!r}, which is only a part of its storage. Clone it."
@@ -104,9 +104,9 @@ def _fills_its_storage(tensor: torch.Tensor) -> bool:
     return not tensor.storage_offset() and tensor.permute(tensor.dim_order()).is_contiguous()
 
 
-def _require_on_cpu(name: str, value: object) -> None:
-    if isinstance(value, torch.Tensor) and value.device.type != "cpu":
-        raise ValueError(f"Fusile exports only programs for the CPU, but {name!r} is on {value.device}.")
+def _require_known_device(name: str, value: object) -> None:
+    if isinstance(value, torch.Tensor) and value.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"Fusile exports programs for the CPU and for CUDA, but {name!r} is on {value.device}.")
 
 
 def _replace(old: fx.Node, new: Any) -> None:
@@ -160,6 +160,7 @@ def trace(flat: Flat, sizes: OpenSizes, decompositions: Mapping[Any, Callable[..
         torch._guards.tracing(torch._guards.TracingContext(sizes.mode)),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
         # As under `torch.export`. Choosing among libraries would guard on sizes, and would keep an LSTM whole.
         _ignore_backend_decomps(),
         settings_for_tracing(keeps_unused_draws=False),

@@ -46,7 +46,7 @@ class OpenSizes:
         if isinstance(value, torch.Tensor):
             sizes, order = [*map(self.like, value.shape)], value.dim_order()
             with self.mode:
-                return torch.empty_permuted(sizes, order, dtype=value.dtype, device="cpu")
+                return torch.empty_permuted(sizes, order, dtype=value.dtype, device=value.device)
         if not isinstance(value, torch.SymInt):
             return value
         expression = value.node.expr
@@ -179,7 +179,7 @@ class OpenSizes:
                         return False
                 elif isinstance(traced, torch.Tensor):
                     layout = ([*map(evaluated, each)] for each in (traced.shape, traced.stride()))
-                    results[node] = torch.empty_strided(*layout, dtype=traced.dtype, device="cpu")
+                    results[node] = torch.empty_strided(*layout, dtype=traced.dtype, device=traced.device)
                 else:
                     results[node] = evaluated(traced)
             return True

@@ -48,14 +48,6 @@ void make_standalone(Graph& graph, std::optional<Device>& gpu) {
 
 }  // namespace
 
-Graph moved_to(Graph graph, Device device) {
-  for (Node& node : graph.nodes) {
-    node.device = device;
-    for (auto& region : node.regions) region = std::make_shared<const Graph>(moved_to(*region, device));
-  }
-  return graph;
-}
-
 Standalone::Standalone(Graph graph) : sizes_(sizes_in(graph)) {
   std::optional<Device> gpu;
   make_standalone(graph, gpu);

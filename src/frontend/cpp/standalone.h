@@ -8,9 +8,6 @@
 
 namespace fusile {
 
-/// Moves every value of the graph to `device`.
-Graph moved_to(Graph graph, Device device);
-
 /// A program that runs without PyTorch, and writes its outputs into the caller's memory. A graph with library calls can
 /// be compiled, but not run.
 class Standalone {

@@ -124,6 +124,7 @@ void define(nb::module_& module) {
       .def("donate", &Importer::donate)
       .def("freeze", &Importer::freeze)
       .def("require", &Importer::require)
+      .def("ignore_devices", &Importer::ignore_devices)
       .def("freeze_for", &Importer::freeze_for)
       .def("compile", &Importer::compile, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
 

@@ -5,6 +5,7 @@
 #include "compile.h"
 #include "frontend/torch/host/host.h"
 #include "graph/text/text_form.h"
+#include "passes/leave_to_blas.h"
 
 namespace fusile::torch {
 
@@ -20,7 +21,7 @@ std::vector<std::tuple<std::string, int, std::string>> Exported::obstacles() con
   for (const Node& node : frozen_.graph.nodes) {
     const Origin origin = node.origin < 0 ? Origin() : frozen_.graph.origins[node.origin];
     if (const auto* call = node.as<op::Call>()) found.emplace_back(call->name, origin.number, call->reason);
-    if (const auto* dot = node.as<op::Dot>(); dot != nullptr && dot->fallback)
+    if (const auto* dot = node.as<op::Dot>(); dot != nullptr && dot->fallback && !falls_back_to_blas(*dot))
       found.emplace_back(origin.name, origin.number, dot->fallback->reason);
   }
   return found;
@@ -51,13 +52,12 @@ std::vector<nb::object> Exported::hoist(const std::vector<nb::object>& operands)
 
 std::string Exported::text() const { return write_graph(frozen_.graph); }
 
-nb::dict Exported::kernels_for(const std::string& instruction_set) const {
+nb::dict Exported::kernels_for(const std::string& target) const {
   model::Kernels kernels;
   {
     const nb::gil_scoped_release without_gil;
-    kernels = instruction_set == target_.instruction_set
-                  ? compile_frozen(target_, frozen_.graph, python_signals())
-                  : compile_for({instruction_set, target_.cores}, text(), python_signals());
+    kernels = target == target_.name ? compile_frozen(target_, frozen_.graph, python_signals())
+                                     : compile_for({target, target_.cores, target_.device}, text(), python_signals());
   }
   nb::dict fields;
   fields["program"] = nb::bytes(kernels.program.data(), kernels.program.size());

@@ -22,7 +22,7 @@ class Exported {
   std::vector<nb::object> hoist(const std::vector<nb::object>& operands) const;
   std::string text() const;
   /// The fields of a `model::Kernels`.
-  nb::dict kernels_for(const std::string& instruction_set) const;
+  nb::dict kernels_for(const std::string& target) const;
 
  private:
   std::vector<std::shared_ptr<const LibraryCall>> callees_;

@@ -37,6 +37,7 @@ struct Driver {
   int (*retain_context)(void** context, int device) = library["cuDevicePrimaryCtxRetain"];
   int (*release_context)(int device) = library["cuDevicePrimaryCtxRelease_v2"];
   int (*get_context)(void** context) = library["cuCtxGetCurrent"];
+  int (*get_current_device)(int* device) = library["cuCtxGetDevice"];
   int (*set_context)(void* context) = library["cuCtxSetCurrent"];
   int (*push_context)(void* context) = library["cuCtxPushCurrent_v2"];
   int (*pop_context)(void** context) = library["cuCtxPopCurrent_v2"];
@@ -59,14 +60,14 @@ const Driver& driver() {
   return functions;
 }
 
+}  // namespace
+
 void check(int status, const char* action) {
   if (status == 0) return;
   const char* message = nullptr;
   driver().describe(status, &message);
   throw Error(text("CUDA error ", status, " while ", action, ": ", message != nullptr ? message : "unknown error"));
 }
-
-}  // namespace
 
 Context::Context(int device_index) {
   check(driver().init(0), "starting the driver");
@@ -79,6 +80,12 @@ Context::~Context() { driver().release_context(device_); }
 std::optional<int> Context::attribute(int which) const {
   int value = 0;
   return driver().get_attribute(&value, which, device_) == 0 ? std::optional(value) : std::nullopt;
+}
+
+int Context::architecture() const {
+  constexpr int kMajor = 75;
+  constexpr int kMinor = 76;
+  return 10 * attribute(kMajor).value() + attribute(kMinor).value();
 }
 
 void* Context::load(const std::string& image) const {
@@ -125,6 +132,12 @@ void provide_context(int device_index) {
   check(driver().get_device(&device, device_index), "opening the device");
   check(driver().retain_context(&context, device), "opening the device's context");
   check(driver().set_context(context), "entering the device's context");
+}
+
+int current_device() {
+  int device = 0;
+  check(driver().get_current_device(&device), "looking for a context");
+  return device;
 }
 
 int driver_version() {

@@ -8,6 +8,9 @@
 
 namespace fusile::gpu {
 
+/// Throws Error unless the CUresult is a success. `action` is such as "loading a kernel".
+void check(int status, const char* action);
+
 /// A device's primary context, which is the one that PyTorch uses. Every method may be called on any thread, whatever
 /// context is current there. Failures are thrown as Error.
 class Context {
@@ -19,6 +22,8 @@ class Context {
 
   /// A CUdevice_attribute, if the driver has it for this device.
   std::optional<int> attribute(int which) const;
+  /// 90 for sm_90.
+  int architecture() const;
 
   /// The CUmodule for a cubin or PTX.
   void* load(const std::string& image) const;
@@ -45,6 +50,9 @@ class CurrentContext {
 
 /// Makes the device's primary context current for good, unless this thread has a context already.
 void provide_context(int device_index);
+
+/// That of this thread's context.
+int current_device();
 
 /// Such as 12040 for CUDA 12.4.
 int driver_version();

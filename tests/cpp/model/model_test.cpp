@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include <cstdlib>
+#include <optional>
 #include <thread>
 
 namespace {
@@ -15,10 +16,12 @@ using testing::HasSubstr;
 using testing::ThrowsMessage;
 
 constexpr const char* kSample = FUSILE_TESTS_FOLDER "/model/version_1.fusile";
+constexpr const char* kGpuSample = FUSILE_TESTS_FOLDER "/model/version_2_gpu.fusile";
 constexpr int64_t kDepth = 32;
 constexpr int64_t kWidth = 48;
 
-std::vector<float> elements_of(const Array& array) {
+std::vector<float> elements_of(const Array& given) {
+  const Array array = given.device == Device() ? given : copy_to(Device(), given);
   const auto* first = static_cast<const float*>(array.data);
   return {first, first + array.sizes[0] * (array.sizes.size() > 1 ? array.sizes[1] : 1)};
 }
@@ -34,7 +37,9 @@ void expect_adding(const Model& model, int64_t rows, std::vector<float>& total, 
     expected[i] = std::max(expected[i], 0.0F);
     total[i % kWidth] += expected[i];
   }
-  EXPECT_EQ(elements_of(model.run("add", {{DType::Float32, {rows, kDepth}, x.data()}}, environment).at(0)), expected);
+  Array input{DType::Float32, {rows, kDepth}, x.data()};
+  if (model.device() != Device() && rows % 2 == 0) input = copy_to(model.device(), input);
+  EXPECT_EQ(elements_of(model.run("add", {input}, environment).at(0)), expected);
   EXPECT_EQ(elements_of(model.run("total", {}, environment).at(0)), total);
 }
 
@@ -101,5 +106,70 @@ TEST(Model, NamesWhatIsWrong) {
   EXPECT_THAT([] { Model("absent.fusile"); },
               ThrowsMessage<Error>(HasSubstr("cannot load absent.fusile: No such file")));
 }
+
+class ModelOnAGpu : public testing::TestWithParam<bool> {
+ protected:
+  void SetUp() override {
+    try {
+      model_.emplace(kGpuSample, "", GpuOptions{.cuda_graphs = GetParam()});
+    } catch (const Error& error) {
+      // The file itself must have been read.
+      ASSERT_THAT(error.what(), testing::ContainsRegex("cannot load libc|starting the driver|but none for sm_"));
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  const Model& model() const { return model_.value(); }
+
+ private:
+  std::optional<Model> model_;
+};
+
+TEST_P(ModelOnAGpu, RunsAtAnySizeAndKeepsItsState) {
+  EXPECT_EQ(model().device(), Device{Device::Kind::Cuda});
+  std::vector<float> total(kWidth, 1);
+  for (const int64_t rows : {64, 64, 64, 1, 37, 37, 37, 1000, 64, 64}) expect_adding(model(), rows, total);
+  model().reset();
+  EXPECT_THAT(elements_of(model().run("total", {}).at(0)), Each(1));
+}
+
+TEST_P(ModelOnAGpu, GivesEachThreadAStateOfItsOwn) {
+  std::vector<std::jthread> threads;
+  for (int thread = 0; thread < 4; ++thread) {
+    threads.emplace_back([own = model().fresh(), thread] {
+      std::vector<float> total(kWidth, 1);
+      for (int call = 0; call < 5; ++call) expect_adding(own, 990 + thread, total);
+    });
+  }
+  threads.clear();
+  EXPECT_THAT(elements_of(model().run("total", {}).at(0)), Each(1));
+}
+
+TEST_P(ModelOnAGpu, BorrowsTheCallersMemoryForResults) {
+  std::vector<Array> lent;
+  int releases = 0;
+  const auto allocate = [&](Device device, size_t bytes) {
+    std::vector<uint8_t> zeros(bytes);
+    return lent.emplace_back(copy_to(device, {DType::UInt8, {std::ssize(zeros)}, zeros.data()})).data;
+  };
+  std::vector<float> total(kWidth, 1);
+  expect_adding(model(), 500, total, {.allocate = allocate, .release = [&](Device, void*) { ++releases; }});
+  EXPECT_EQ(lent.size(), 2);
+  EXPECT_EQ(releases, 2);
+}
+
+TEST_P(ModelOnAGpu, RefusesAnAddressOfAnotherDevice) {
+  std::vector<float> x(2 * kDepth);
+  const Array on_cpu{DType::Float32, {2, kDepth}, x.data()};
+  const auto expect_error = [&](Array input, Device named, const char* message) {
+    input.device = named;
+    EXPECT_THAT([&] { model().run("add", {input}); }, ThrowsMessage<Error>(HasSubstr(message)));
+  };
+  expect_error(on_cpu, model().device(), "'x' is not in the memory of cuda:0");
+  expect_error(copy_to(model().device(), on_cpu), Device(), "'x' is not in the memory of cpu");
+  expect_error(on_cpu, {Device::Kind::Cuda, 7}, "'x' is on cuda:7, but the model is on cuda:0");
+}
+
+INSTANTIATE_TEST_SUITE_P(CudaGraphs, ModelOnAGpu, testing::Bool());
 
 }  // namespace

@@ -1,4 +1,7 @@
-"""Writes the model that model_test.cpp runs. Use it for a new version of the format, and keep the older files."""
+"""Writes the models that model_test.cpp runs. Use it for a new version of the format, and keep the older files.
+
+Its arguments are the file, and "cpu" or "cuda".
+"""
 
 import sys
 
@@ -21,9 +24,10 @@ class Layer(torch.nn.Module):
         return y
 
 
-layer, rows = Layer(), torch.export.Dim("rows", max=1000)
+device = sys.argv[2]
+layer, rows = Layer().to(device), torch.export.Dim("rows", max=1000)
 programs = {
-    "add": torch.export.export(layer, (torch.ones(64, 32),), dynamic_shapes=[{0: rows}]),
+    "add": torch.export.export(layer, (torch.ones(64, 32, device=device),), dynamic_shapes=[{0: rows}]),
     "total": torch.export.export(layer, ()),
 }
-fusile.export(programs, sys.argv[1], targets=["avx512", "avx2", "neon"])
+fusile.export(programs, sys.argv[1], targets=["avx512", "avx2", "neon"] if device == "cpu" else ["sm_90", "sm_80"])

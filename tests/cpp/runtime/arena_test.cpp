@@ -22,7 +22,7 @@ TEST(Arena, KeepsLiveTemporariesApartAndReusesTheRest) {
     for (; live.size() > dice() % 4 + 4; live.pop_back()) plan.steps.back().frees.push_back(live.back());
   }
 
-  const Arena arena = plan_arena(plan, sizes);
+  const Arena arena = plan_arena(plan, sizes, 64);
   const auto end_of = [&](StorageId id) { return arena.offsets[id] + 2 * evaluate(plan.storages[id].elements, sizes); };
   std::set<StorageId> held;
   for (const ExecutionPlan::Step& step : plan.steps) {

@@ -124,7 +124,8 @@ def test_a_damaged_or_truncated_file_is_an_error_or_is_whole(module, path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda members: members["manifest.json"].update(version=2), "version 2 of the format.*Upgrade Fusile"),
+        (lambda members: members["manifest.json"].update(version=3), "version 3 of the format.*Upgrade Fusile"),
+        (lambda members: members["manifest.json"].update(device="tpu"), "it is for the unknown device 'tpu'"),
         (lambda members: members["manifest.json"].update(format="x"), "not a model that Fusile exported"),
         (lambda members: members["manifest.json"].update(weights=[]), "its weight is not an integer from 0"),
         (lambda members: members["manifest.json"].pop("state"), "manifest is damaged.*'state' not found"),

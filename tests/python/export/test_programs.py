@@ -11,9 +11,9 @@ from torch.export import Dim
 
 import fusile
 from exported import as_module, assert_like_eager, export_and_load, tensors
-from fusile._fusile import instruction_sets
+from fusile._fusile import export_targets
 
-TARGETS = [name for name, runs_here in instruction_sets() if runs_here]
+TARGETS = [name for name, runs_here in export_targets(torch.device("cpu")) if runs_here]
 ROWS = Dim("rows", max=500)
 
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "export.h"
 #include "frontend/cpp/standalone.h"
 #include "fusile/fusile.h"
 #include "graph/text/text_form.h"

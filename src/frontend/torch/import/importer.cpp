@@ -193,11 +193,12 @@ Graph Importer::finish(const nb::list& outputs) {
   return graph;
 }
 
-Exported Importer::freeze_for(const nb::list& outputs, std::string instruction_set, int cores) {
+Exported Importer::freeze_for(const nb::list& outputs, std::string target, int cores, nb::handle device) {
   Graph graph = finish(outputs);
   if (!signature_.late_copies.empty())
     throw Error("an exported model cannot write to a tensor that kernels cannot hold");
-  return {{std::move(instruction_set), cores}, std::move(graph), signature_.constants, callees_};
+  return {
+      {std::move(target), cores, device_from_python(device).value()}, std::move(graph), signature_.constants, callees_};
 }
 
 Function Importer::compile(const nb::list& outputs, Matmul matmul, nb::handle tuner,

@@ -54,8 +54,10 @@ class Importer {
   /// A call fails with the message if the expression of sizes is positive.
   void require(nb::handle violation, std::string message);
 
+  /// For a graph that will move to one device as a whole: the calls that follow take their operands from any.
+  void ignore_devices() { ignores_devices_ = true; }
   /// Fixes the signature, for a model's file. Nothing can be added afterwards.
-  Exported freeze_for(const nb::list& outputs, std::string instruction_set, int cores);
+  Exported freeze_for(const nb::list& outputs, std::string target, int cores, nb::handle device);
   /// Fixes the signature and compiles. Nothing can be added afterwards. Tests force random schedules with
   /// `schedule_seed`. `tuner` is None, or as for `plan_with`.
   Function compile(const nb::list& outputs, Matmul matmul, nb::handle tuner, std::optional<uint64_t> schedule_seed,
@@ -109,6 +111,7 @@ class Importer {
   nb::list inputs_;
   int storage_count_ = 0;
   int origin_ = -1;
+  bool ignores_devices_ = false;
   /// By traced storage: an input that lies in it, or else the first tensor that `laid_out_as` put there.
   std::unordered_map<int64_t, Value::Tensor> storage_owners_;
   /// By host number and GPU, or -1 for the CPU: what `pass_as_parameters` gave.

@@ -200,6 +200,12 @@ bool Importer::bring_numbers(aten::Argument::List& arguments, const aten::Tensor
     auto* list = std::get_if<aten::Argument::List>(&argument.value);
     if (list != nullptr && !bring_numbers(*list, result)) return false;
     auto* tensor = std::get_if<aten::Tensor>(&argument.value);
+    if (tensor != nullptr && ignores_devices_) {
+      const Node node = graph_[tensor->value];
+      if (node.device != result.device && node.dtype != DType::Opaque && !node.is<op::Constant>())
+        tensor->value = graph_.add({op::Apply{ScalarOp::Copy}, node.dtype, result.device, node.sizes, {tensor->value}});
+      if (node.dtype != DType::Opaque) continue;
+    }
     if (tensor == nullptr || !tensor->meta.sizes.empty() || tensor->meta.device.kind != Device::Kind::Cpu) continue;
     const bool is_python_float = graph_[tensor->value].dtype == DType::Opaque;
     // Where the result does not say in which dtype to compute, a number and a tensor promote differently.

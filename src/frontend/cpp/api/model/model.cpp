@@ -9,8 +9,8 @@ struct Model::Impl : model::Session {
   using Session::Session;
 };
 
-Model::Model(const std::filesystem::path& file, const std::string& target)
-    : impl_(std::make_shared<Impl>(std::make_shared<const model::Package>(file, target, compiler_of_models()))) {}
+Model::Model(const std::filesystem::path& file, const std::string& target, const GpuOptions& gpu)
+    : impl_(std::make_shared<Impl>(std::make_shared<const model::Package>(file, target, gpu, compiler_of_models()))) {}
 
 std::vector<Array> Model::run(const std::vector<Array>& inputs, const Environment& environment) const {
   return impl_->run({}, inputs, environment);
@@ -54,5 +54,9 @@ std::vector<Parameter> Model::outputs(const std::string& program) const {
 }
 
 std::string Model::target() const { return impl_->package()->target(); }
+
+Device Model::device() const { return impl_->package()->device(); }
+
+Array copy_to(Device device, const Array& array, void* stream) { return model::copied_to(device, array, stream); }
 
 }  // namespace fusile
