@@ -2,8 +2,8 @@
 """Export models for the GPU, check them against eager, and time them beside `torch.compile` with `freeze`.
 
 A model is exported with open sizes, from an example of other sizes than the workload's. `fusile run` checks it at yet
-others, in a process without PyTorch, and `fusile time` times it there. Times are in ms: of a call among many that are
-queued, and of one that is waited for.
+others, in a process without PyTorch, and `fusile time` times it there. Tokens are also timed at a length that the
+example's kernels do not serve. Times are in ms: of a call among many that are queued, and of one that is waited for.
 """
 
 import argparse
@@ -39,26 +39,16 @@ def command(verb, path, arguments, *options):
     return subprocess.check_output([*COMMAND, verb, path, *files, *options], text=True)
 
 
-def measure(name, workload, path, is_static):
-    torch.manual_seed(0)
-    fn, arguments = workload("cuda")
-    examples, dynamic = (arguments, None) if is_static else with_open_sizes(arguments)
-    fusile.export(torch.export.export(AsModule(fn), tuple(examples), dynamic_shapes=dynamic), path)
+def check_by_command(name, path, fn, arguments):
+    command("run", path, arguments, "--output", path.parent)
+    expected = fn(*arguments)
+    found = torch.from_numpy(np.load(path.with_name("output.npy"))).to(expected)
+    assert agrees([found], [expected], False), "the result of `fusile run` is wrong"
+    error = (found - expected).float().norm() / expected.float().norm()
+    print(f"{name} {[*arguments[0].shape]}: `fusile run` is within {error:.1e} of eager", flush=True)
 
-    others = arguments if is_static else other_arguments(arguments)
-    if not is_static:
-        command("run", path, others, "--output", path.parent)
-        expected = fn(*others)
-        found = torch.from_numpy(np.load(path.with_name("output.npy"))).to(expected)
-        assert agrees([found], [expected], False), "the result of `fusile run` is wrong"
-        error = (found - expected).float().norm() / expected.float().norm()
-        print(f"{name}: `fusile run` is within {error:.1e} of eager at {[*others[0].shape]}", flush=True)
 
-    sides = {
-        "compiled": torch.compile(fn, backend="fusile", options={"freeze": True}),
-        "exported": fusile.load(path),
-        "exported, cuda_graphs": fusile.load(path, cuda_graphs=True),
-    }
+def compare(name, sides, fn, arguments):
     expected = fn(*arguments)
     for side, run in sides.items():
         for _ in range(3):
@@ -68,9 +58,27 @@ def measure(name, workload, path, is_static):
         queued = medians(calls, "cuda", 9)
         alone = [[seconds(call, "cuda") for call in calls.values()] for _ in range(31)]
     for side, samples in zip(calls, zip(*alone, strict=True), strict=True):
-        print(f"{name}: {side:24}{1e3 * queued[side]:9.3f}{1e3 * statistics.median(samples):9.3f}", flush=True)
+        times = f"{1e3 * queued[side]:9.3f}{1e3 * statistics.median(samples):9.3f}"
+        print(f"{name} {[*arguments[0].shape]}: {side:24}{times}", flush=True)
+
+
+def measure(name, workload, path, is_static):
+    torch.manual_seed(0)
+    fn, arguments = workload("cuda")
+    examples, dynamic = (arguments, None) if is_static else with_open_sizes(arguments)
+    fusile.export(torch.export.export(AsModule(fn), tuple(examples), dynamic_shapes=dynamic), path)
+    sides = {
+        "compiled": torch.compile(fn, backend="fusile", dynamic=False, options={"freeze": True}),
+        "exported": fusile.load(path),
+        "exported, cuda_graphs": fusile.load(path, cuda_graphs=True),
+    }
+    compare(name, sides, fn, arguments)
+    if not is_static:
+        check_by_command(name, path, fn, other_arguments(arguments))
     with device_lock.held():
-        print(f"{name}: fusile time: {command('time', path, arguments)}", end="", flush=True)
+        print(f"{name} {[*arguments[0].shape]}: fusile time: {command('time', path, arguments)}", end="", flush=True)
+    if dynamic and not arguments[0].is_floating_point():
+        compare(name, sides, fn, tuple(each[:, :200].clone() for each in arguments))
 
 
 @torch.no_grad()
