@@ -134,11 +134,21 @@ def test_long_reductions_at_any_size(tmp_path):
         assert_like_eager(model, totals, integers(*sizes), tolerance=0)
 
 
-def test_work_on_weights_is_done_while_exporting(tmp_path):
+def test_a_convolution_with_its_norm(tmp_path):
     module = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()).to(GPU, torch.float64).eval()
     module[1].running_var.uniform_(1, 2)
     image = torch.randn(2, 3, 9, 9, device=GPU, dtype=torch.float64)
     assert_like_eager(export_and_load(tmp_path, module, [image]), module, image)
+
+
+def test_work_on_weights_is_done_while_exporting(tmp_path):
+    class Merged(Perceptron):
+        def forward(self, x):
+            return x + (self.up.weight @ self.up.weight.t()).abs().add(1).lgamma()
+
+    module, x = Merged(), integers(96, 96)
+    assert_like_eager(export_and_load(tmp_path, module, [x]), module, x)
+    assert not calls_cublas(tmp_path / "model.fusile")
 
 
 def test_what_the_program_does_on_the_cpu_moves_to_the_gpu(tmp_path):
@@ -155,6 +165,17 @@ def test_what_the_program_does_on_the_cpu_moves_to_the_gpu(tmp_path):
     result, rows = tensors(model(*given))
     assert torch.equal(result, mixed(*given)[0])
     assert rows.item() == 11
+
+
+def test_each_result_has_memory_of_its_own(tmp_path):
+    def results(x, count):
+        y = x * count
+        return x, y, y, y.t(), x[:0]
+
+    model = export_and_load(tmp_path, results, [integers(4, 6), 3], [None, Dim.DYNAMIC])
+    x = integers(4, 6)
+    assert_like_eager(model, results, x, 7)
+    assert len({each.data_ptr() for each in (x, *tensors(model(x, 7))[:4])}) == 5
 
 
 def test_an_input_may_lie_anywhere(perceptron):
