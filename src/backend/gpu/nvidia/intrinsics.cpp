@@ -104,14 +104,16 @@ constexpr const char* kCosine = R"(__device__ inline float cosine(float x) {
 }
 )";
 
+/// Instructions that flush subnormals are a quarter of the code. The sigmoid scales its reciprocal so that it has none.
 constexpr const char* kRough = R"(#ifdef __CUDA_ARCH__
 __device__ inline float rough_exp(float x) {
   asm("ex2.approx.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
   return x;
 }
 __device__ inline float rough_sigmoid(float x) {
-  asm("rcp.approx.f32 %0, %1;" : "=f"(x) : "f"(1 + rough_exp(-x)));
-  return x;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * -1.44269504f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(fmaf(x, 0.25f, 0.25f)));
+  return x * 0.25f;
 }
 #endif
 )";
