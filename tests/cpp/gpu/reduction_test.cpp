@@ -38,6 +38,20 @@ TEST_P(ReductionKernels, RunStagesOverHeldAndRereadRows) {
          softmax(DType::Float16, {3, 37, 8}, {1})});
 }
 
+TEST_P(ReductionKernels, FindAnExtremeAndItsPositionInOneWalk) {
+  std::vector<Case> cases;
+  for (const int dim : {0, 1}) {
+    Case& test = cases.emplace_back(Case{dim == 0 ? "columns" : "rows"});
+    const Shape sizes = dim == 0 ? Shape{700, 8} : Shape{3, 1400};
+    const ValueId x = test.input(DType::Int8, sizes);
+    const ValueId position = test.graph.iota(index_variables(Role::Dim, sizes)[dim], kGpu, sizes);
+    const ValueId matches = test.graph.apply(Eq, {x, test.spread(Max, x, {dim})});
+    const ValueId nowhere = test.constant(identity_of(Min, DType::Int64), position);
+    test.output(test.graph.reduce(Min, test.graph.apply(Select, {matches, position, nowhere}), {dim}));
+  }
+  check(cases);
+}
+
 TEST_P(ReductionKernels, TakeAnySymbolicSizes) {
   const Expr rows = Expr::size(0, {0, 1 << 20}, 9);
   const Expr columns = Expr::size(1, {0, 1 << 20}, 40);

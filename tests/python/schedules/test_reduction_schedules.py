@@ -34,6 +34,30 @@ def test_long_softmax_rows_with_rising_maxima_and_infinities(backend, device):
         assert_as_in_float64(lambda x, function=function: [function(x, 1)], x, backend=backend)
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_long_rows_find_positions_and_spreads_in_parts(backend, dim, device):
+    x = random(12, 9000, device=device).round()
+    x[1] += 1000
+    x[2] = 0.1
+    x[3, [4000, 8000]] = math.nan
+    x[4, 5000] = math.inf
+    x[5, 0] = 100
+    x[6] = math.inf
+    x[7] += torch.linspace(50, 0, 9000, device=device)
+    x = x if dim == 1 else x.t().contiguous()
+    for function in (
+        lambda x: [x.argmin(dim)],
+        lambda x: x.max(dim),
+        lambda x: [x.nan_to_num(0, 0).int().argmax(dim)],
+        lambda x: [x.var(dim), x.mean(dim)],
+        lambda x: [x.logsumexp(dim)],
+    ):
+        assert_as_in_float64(function, x, backend=backend)
+    variance, mean = torch.compile(torch.var_mean, backend=backend)(x, dim)
+    assert (variance[2], mean[2]) == (0, x.select(1 - dim, 2)[0])
+
+
 def norm_gradients(gradient, x, weight, mean, scale):
     return torch.ops.aten.native_layer_norm_backward(
         gradient, x, weight.shape, mean, scale, weight, weight, [True, True, True]

@@ -1,6 +1,8 @@
 #include "backend/gpu/schedules/reduction/choose.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <sstream>
 
 #include "backend/gpu/schedules/choose.h"
 #include "backend/gpu/schedules/reduction/layout.h"
@@ -202,7 +204,17 @@ Reduction choose_with(const Body& body, const GpuInfo& gpu, Vectors vectors) {
 Reduction choose_reduction(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu) {
   const Vectors whole = whole_vectors(body, assumptions, gpu);
   const std::optional<Vectors> peeled = peeled_vectors(body, assumptions, gpu, whole);
-  return choose_with(body, gpu, peeled && plainly_pays(body, assumptions, *peeled, whole) ? *peeled : whole);
+  const Reduction how =
+      choose_with(body, gpu, peeled && plainly_pays(body, assumptions, *peeled, whole) ? *peeled : whole);
+  // EXPERIMENT
+  if (const char* wish = std::getenv("FUSILE_REDUCTION"); wish != nullptr && body.terms.size() > 2) {
+    std::istringstream words(wish);
+    Schedule schedule = encode(how);
+    std::string name;
+    for (int64_t value = 0; words >> name >> value;) schedule.knobs.at(name) = value;
+    return decode<Reduction>(schedule);
+  }
+  return how;
 }
 
 std::vector<Reduction> ways_to_align(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu) {

@@ -2,6 +2,7 @@
 #include "backend/gpu/schedules/reduction/layout.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "backend/gpu/schedules/reduction/peeling.h"
 #include "backend/gpu/schedules/reduction/shared_row_cache.h"
@@ -67,13 +68,23 @@ ReductionLayout::ReductionLayout(const Body& body, const Reduction& how)
     const Expr trips = ceil_div(steps, how.cluster * how.team * how.unroll);
     stash_slots = std::min(trips.range().max * how.unroll, ceil_div(steps, how.team).range().max);
   }
+  const auto add_partials = [&](TermId term) {
+    if (parts == 1) return;
+    partials[term] = static_cast<int>(body.buffers.size() + scratch.size());
+    scratch.push_back(body.terms[term].dtype);
+  };
   for (const Stage& stage : stages.passes) {
-    for (const TermId reduction : stage.reductions) {
-      last_reduction = reduction;
-      if (parts == 1) continue;
-      partials[reduction] = static_cast<int>(body.buffers.size() + scratch.size());
-      scratch.push_back(body.terms[reduction].dtype);
-    }
+    for (const TermId reduction : stage.reductions) add_partials(last_reduction = reduction);
+  }
+  for (size_t i = 0; i < stages.passes.size(); ++i) {
+    Walk& walk = walks.emplace_back(Walk{stages.passes[i]});
+    walk.goes_back = walks.size() % 2 == 0 && !how.stash && std::getenv("FUSILE_FORWARD") == nullptr;  // EXPERIMENT
+    if (in_registers || i + 1 == stages.passes.size()) continue;
+    walk.pair = find_paired_passes(body, walk.stage, stages.passes[i + 1]);
+    // A second pass over shared memory costs less than counting does.
+    if (walk.pair && walk.pair->counts() && holds_long_rows(how)) walk.pair.reset();
+    if (walk.pair && walk.pair->counts()) add_partials(walk.pair->reference);
+    i += walk.pair ? 1 : 0;
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "backend/gpu/schedules/reduction/paired_passes.h"
 #include "backend/gpu/schedules/reduction/reduction.h"
 #include "kernel/patterns/axis_order.h"
 #include "kernel/patterns/stages.h"
@@ -10,6 +11,14 @@ namespace fusile::gpu {
 
 /// Whether the body can be lowered that way, whatever the device.
 bool suits(const Body& body, const Reduction& how);
+
+/// One walk along a row. With `pair`, it makes the pass after `stage` too.
+struct Walk {
+  Stage stage;
+  std::optional<PairedPasses> pair = {};
+  /// It starts where the last walk ended, since that part of the row is still in the cache.
+  bool goes_back = false;
+};
 
 /// What all launches of a reduction agree on.
 struct ReductionLayout {
@@ -25,8 +34,9 @@ struct ReductionLayout {
   int edge_steps;           ///< that each thread takes on a peeled row
   int64_t stash_slots = 0;  ///< vectors of each kept term that a thread has room for
   Stages stages;
+  std::vector<Walk> walks;
   TermId last_reduction = kNoTerm;
-  /// The buffer of each reduction's partial results, as [part][row].
+  /// The buffer of each reduction's partial results, as [part][row]. A pair's counts go by its reference.
   std::map<TermId, int> partials;
   std::vector<DType> scratch;
 };

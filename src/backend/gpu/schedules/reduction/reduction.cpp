@@ -6,7 +6,6 @@
 #include "backend/gpu/schedules/reduction/layout.h"
 #include "backend/gpu/schedules/reduction/peeling.h"
 #include "backend/gpu/schedules/reduction/shared_row_cache.h"
-#include "kernel/patterns/online_softmax.h"
 #include "support/error.h"
 
 namespace fusile::gpu {
@@ -17,6 +16,13 @@ struct Trip {
   Expr number;
   int first_step;
   int end_step;
+};
+
+/// The steps of a trip, each with the mask of its position in the row.
+struct Steps {
+  std::vector<Emitter> points;
+  std::vector<Reg> masks;
+  std::vector<int> lanes;
 };
 
 /// Writes one launch, in which `parts` blocks share each row.
@@ -45,12 +51,7 @@ class LaunchWriter {
 
   /// Makes all passes over a row that this team, or its cluster, has to itself.
   void run_row() {
-    const std::vector<Stage>& passes = layout_.stages.passes;
-    for (size_t i = 0; i < passes.size(); ++i) {
-      const bool may_pair = !layout_.in_registers && i + 1 < passes.size();
-      online_ = may_pair ? find_online_sum(body_, passes[i], passes[i + 1]) : std::nullopt;
-      online_ ? run_online(passes[i++]) : run(passes[i]);
-    }
+    for (const Walk& walk : layout_.walks) run(walk);
     store_row();
   }
 
@@ -90,38 +91,35 @@ class LaunchWriter {
     });
   }
 
-  /// Walks this block's part of the row. If its cluster has all of it, the stage's reductions are then known.
-  void run(const Stage& stage) {
-    const std::vector<Reg> totals = start(stage);
-    for_each_trip([&](const Trip& trip) { take_steps(stage, trip, totals); });
-
-    for (size_t i = 0; i < totals.size(); ++i) {
-      const TermId reduction = stage.reductions[i];
-      const Reg total = combine(reduction, code_.read(totals[i]));
-      if (parts_ == how_.cluster) {
-        emitter_.bind(reduction, total);
-      } else {
-        on_leader([&] { code_.store(layout_.partials.at(reduction), partial_offset(part_), total, row_.mask); });
-      }
+  /// Walks this block's part of the row. If its cluster has all of it, the walk's reductions are then known.
+  void run(const Walk& walk) {
+    if (walk.pair) {
+      run_pair(walk, *walk.pair);
+    } else {
+      const std::vector<TermId>& reductions = walk.stage.reductions;
+      const std::vector<Reg> totals = start(reductions);
+      const auto add = [&](Steps& steps) { accumulate(reductions, totals, steps); };
+      for_each_trip([&](const Trip& trip) { take_steps(walk.stage, trip, add); }, walk.goes_back);
+      for (size_t i = 0; i < totals.size(); ++i) publish(reductions[i], combine(reductions[i], code_.read(totals[i])));
     }
     emitter_.hoist();
   }
 
-  /// Finishes the reductions of a stage that an earlier launch ran.
-  void collect(const Stage& stage) {
-    const std::vector<Reg> totals = start(stage);
-    const auto add_partials = [&](const Expr& trip) {
-      const Position part = position_in(code_, trip * how_.team + team_.member(), layout_.parts, 1);
-      code_.when(code_.both(part.mask, row_.mask), [&] {
-        for (size_t i = 0; i < totals.size(); ++i) {
-          const TermId reduction = stage.reductions[i];
-          accumulate(reduction, totals[i], code_.load(layout_.partials.at(reduction), partial_offset(part.element)));
-        }
-      });
+  /// Finishes the reductions of a walk that an earlier launch made.
+  void collect(const Walk& walk) {
+    const auto partials = [&](std::span<const TermId> terms, const Expr& part) {
+      std::vector<Reg> values;
+      for (const TermId term : terms) values.push_back(code_.load(layout_.partials.at(term), partial_offset(part)));
+      return values;
     };
-    code_.loop(0, ceil_div(layout_.parts, how_.team), add_partials, how_.unroll);
-    for (size_t i = 0; i < totals.size(); ++i) {
-      emitter_.bind(stage.reductions[i], team_.combine(combine_of(stage.reductions[i]), code_.read(totals[i])));
+    collect(walk.stage.reductions, [&](const Expr& part) { return partials(walk.stage.reductions, part); });
+    if (const std::optional<PairedPasses>& pair = walk.pair) {
+      const Reg reference = emitter_.value(pair->reference);
+      collect(pair->seconds, [&](const Expr& part) {
+        const Reg count = pair->counts() ? partials({&pair->reference, 1}, part)[0] : kNoReg;
+        return pair->converted(code_, {partials({&pair->first, 1}, part)[0], partials(pair->seconds, part), count},
+                               reference);
+      });
     }
     emitter_.hoist();
   }
@@ -148,12 +146,13 @@ class LaunchWriter {
 
   PeeledRow peel(const Expr& start, Reg exists) { return {code_, start, layout_.order.row_length, how_.lanes, exists}; }
 
-  void for_each_trip(const std::function<void(const Trip&)>& visit) {
+  void for_each_trip(const std::function<void(const Trip&)>& visit, bool goes_back = false) {
     const int end = how_.unroll + layout_.edge_steps;
     if (layout_.in_registers && layout_.steps != 0) return visit({0, 0, end});
     if (end > how_.unroll) visit({0, how_.unroll, end});
-    code_.loop(0, ceil_div(layout_.steps, parts_ * how_.team * how_.unroll), [&](const Expr& trip) {
-      visit({trip, 0, how_.unroll});
+    const Expr trips = ceil_div(layout_.steps, parts_ * how_.team * how_.unroll);
+    code_.loop(0, trips, [&](const Expr& trip) {
+      visit({goes_back && trips != 1 ? code_.name(code_.index(trips - 1 - trip), trips) : trip, 0, how_.unroll});
     });
   }
 
@@ -176,60 +175,100 @@ class LaunchWriter {
     return total;
   }
 
-  /// The maximum's pass, which then makes the sum as well.
-  void run_online(const Stage& stage) {
-    const OnlineSum& online = online_.value();
-    const std::vector<Reg> totals{code_.variable(identity(online.maximum)), code_.variable(identity(online.sum))};
-    for_each_trip([&](const Trip& trip) { take_steps(stage, trip, totals); });
-    emitter_.bind(online.maximum, combine(online.maximum, code_.read(totals[0])));
-    const Reg own = OnlineSum::rescaled(code_, totals[0], totals[1], emitter_.value(online.shift));
-    emitter_.bind(online.sum, combine(online.sum, own));
-    emitter_.hoist();
+  void publish(TermId term, Reg total) {
+    if (parts_ == how_.cluster) return emitter_.bind(term, total);
+    on_leader([&] { code_.store(layout_.partials.at(term), partial_offset(part_), total, row_.mask); });
+  }
+
+  void collect(std::span<const TermId> reductions, const std::function<std::vector<Reg>(const Expr&)>& of_part) {
+    const std::vector<Reg> totals = start(reductions);
+    const auto add_partials = [&](const Expr& trip) {
+      const Position part = position_in(code_, trip * how_.team + team_.member(), layout_.parts, 1);
+      code_.when(code_.both(part.mask, row_.mask), [&] {
+        const std::vector<Reg> values = of_part(part.element);
+        for (size_t i = 0; i < totals.size(); ++i) accumulate(reductions[i], totals[i], values[i]);
+      });
+    };
+    code_.loop(0, ceil_div(layout_.parts, how_.team), add_partials, how_.unroll);
+    for (size_t i = 0; i < totals.size(); ++i)
+      emitter_.bind(reductions[i], team_.combine(combine_of(reductions[i]), code_.read(totals[i])));
+  }
+
+  void run_pair(const Walk& walk, const PairedPasses& pair) {
+    const PairedPasses::Part own{code_.variable(identity(pair.first)), start(pair.seconds),
+                                 pair.counts() ? code_.variable(code_.constant(0.0, {DType::Float32})) : kNoReg};
+    const auto so_far = [&] {
+      PairedPasses::Part part{code_.read(own.first), own.seconds, pair.counts() ? code_.read(own.count) : kNoReg};
+      for (Reg& total : part.seconds) total = code_.read(total);
+      return part;
+    };
+    const auto add = [&](Steps& steps) {
+      const PairedPasses::Part before = so_far();
+      accumulate({&pair.first, 1}, {&own.first, 1}, steps);
+      if (pair.counts()) code_.write(own.count, code_.apply(ScalarOp::Add, {before.count, elements_in(steps)}));
+      const Reg reference = pair.reference_of(code_, so_far());
+      const std::vector<Reg> converted = pair.converted(code_, before, reference);
+      for (size_t i = 0; i < converted.size(); ++i) code_.write(own.seconds[i], converted[i]);
+      for (Emitter& step : steps.points) step.bind(pair.reference, reference);
+      accumulate(pair.seconds, own.seconds, steps);
+    };
+    for_each_trip([&](const Trip& trip) { take_steps(walk.stage, trip, add); }, walk.goes_back);
+
+    const PairedPasses::Part mine = so_far();
+    PairedPasses::Part block{combine(pair.first, mine.first), {}};
+    publish(pair.first, block.first);
+    const bool is_whole = parts_ == how_.cluster;
+    if (pair.counts() && !is_whole) {
+      block.count = team_.combine(ScalarOp::Add, code_.widen(mine.count, layout_.lanes_across));
+      publish(pair.reference, block.count);
+    }
+    const std::vector<Reg> converted =
+        pair.converted(code_, mine, is_whole ? emitter_.value(pair.reference) : pair.reference_of(code_, block));
+    for (size_t i = 0; i < converted.size(); ++i) publish(pair.seconds[i], combine(pair.seconds[i], converted[i]));
+  }
+
+  /// Of each row.
+  Reg elements_in(const Steps& steps) {
+    std::vector<Reg> counts;
+    for (size_t i = 0; i < steps.masks.size(); ++i) {
+      const Reg all = code_.constant(how_.across ? 1.0 : steps.lanes[i], {DType::Float32});
+      const Reg none = code_.constant(0.0, {DType::Float32});
+      counts.push_back(steps.masks[i] == kNoReg ? all : code_.apply(ScalarOp::Select, {steps.masks[i], all, none}));
+    }
+    return code_.combine_all(ScalarOp::Add, counts);
   }
 
   /// A running total for each reduction.
-  std::vector<Reg> start(const Stage& stage) {
+  std::vector<Reg> start(std::span<const TermId> reductions) {
     std::vector<Reg> totals;
-    totals.reserve(stage.reductions.size());
-    for (const TermId reduction : stage.reductions) totals.push_back(code_.variable(identity(reduction)));
+    totals.reserve(reductions.size());
+    for (const TermId reduction : reductions) totals.push_back(code_.variable(identity(reduction)));
     return totals;
   }
 
-  void take_steps(const Stage& stage, const Trip& trip, std::span<const Reg> totals) {
+  void take_steps(const Stage& stage, const Trip& trip, const std::function<void(Steps&)>& reduce) {
     // A row's edges are not worth a place in the stash.
     const bool is_held = layout_.in_registers || (layout_.stash_slots > 0 && !is_edge(trip.first_step));
     const std::vector<TermId> reuses = is_held ? stage.reuses : std::vector<TermId>{};
     const std::vector<TermId> keeps = is_held ? stage.keeps : std::vector<TermId>{};
     const int count = trip.end_step - trip.first_step;
-    std::vector<Emitter> steps;
-    std::vector<Reg> masks;
+    Steps steps;
+    auto& [points, masks, lanes] = steps;
     for (int step = trip.first_step; step < trip.end_step; ++step) {
       const Position at = step_at(trip, step, peeled_row_);
       masks.push_back(at.mask);
-      steps.push_back(emitter_.at(layout_.order.reduced, at.element, at.mask));
-      for (const TermId term : reuses) steps.back().bind(term, held(term, trip, step, at.mask));
+      lanes.push_back(lanes_of(step));
+      points.push_back(emitter_.at(layout_.order.reduced, at.element, at.mask));
+      for (const TermId term : reuses) points.back().bind(term, held(term, trip, step, at.mask));
     }
-    load_early(body_, steps, results_of(body_, stage), reuses, kMaxEarlyLoads / how_.unroll * count);
-
-    const auto shares_of = [&](TermId reduction) {
-      std::vector<Reg> shares;
-      for (int i = 0; i < count; ++i)
-        shares.push_back(share(reduction, steps[i], masks[i], lanes_of(trip.first_step + i)));
-      return code_.combine_all(combine_of(reduction), shares);
-    };
-    if (online_) {
-      const Reg shift = OnlineSum::raise(code_, totals[0], totals[1], shares_of(online_->maximum));
-      for (Emitter& step : steps) step.bind(online_->shift, shift);
-      accumulate(online_->sum, totals[1], shares_of(online_->sum));
-    } else {
-      for (size_t i = 0; i < totals.size(); ++i)
-        accumulate(stage.reductions[i], totals[i], shares_of(stage.reductions[i]));
-    }
+    load_early(body_, points, results_of(body_, stage), reuses, kMaxEarlyLoads / how_.unroll * count);
+    reduce(steps);
     for (int i = 0; i < count; ++i) {
       const int step = trip.first_step + i;
-      for (const int id : stage.column_totals) add_to_columns(id, step, steps[i], step_at(trip, step, peeled_columns_));
-      for (const TermId term : keeps) hold(term, trip, step, steps[i].value(term), masks[i]);
-      steps[i].store(stage.stores);
+      for (const int id : stage.column_totals)
+        add_to_columns(id, step, points[i], step_at(trip, step, peeled_columns_));
+      for (const TermId term : keeps) hold(term, trip, step, points[i].value(term), masks[i]);
+      points[i].store(stage.stores);
     }
   }
 
@@ -259,6 +298,15 @@ class LaunchWriter {
     Reg value = code_.widen(step.value(body_.terms[reduction].operands[0]), lanes);
     if (!how_.across) value = code_.combine_lanes(combine_of(reduction), value);
     return mask == kNoReg ? value : code_.apply(ScalarOp::Select, {mask, value, identity(reduction)});
+  }
+
+  void accumulate(std::span<const TermId> reductions, std::span<const Reg> totals, Steps& steps) {
+    for (size_t i = 0; i < totals.size(); ++i) {
+      std::vector<Reg> shares;
+      for (size_t step = 0; step < steps.points.size(); ++step)
+        shares.push_back(share(reductions[i], steps.points[step], steps.masks[step], steps.lanes[step]));
+      accumulate(reductions[i], totals[i], code_.combine_all(combine_of(reductions[i]), shares));
+    }
   }
 
   void accumulate(TermId reduction, Reg total, Reg value) {
@@ -293,7 +341,6 @@ class LaunchWriter {
   std::map<std::pair<TermId, int>, Reg> kept_;
   /// By store and step: the variables of the column totals.
   std::map<std::pair<int, int>, Reg> columns_;
-  std::optional<OnlineSum> online_;  ///< of the pass that is being written
 };
 
 Lowered lower_whole_rows(const Body& body, const Assumptions& assumptions, const Reduction& how,
@@ -306,13 +353,13 @@ Lowered lower_whole_rows(const Body& body, const Assumptions& assumptions, const
 /// The stores over the kept axes get a launch of their own, in which one block has each row.
 Lowered lower_split_rows(const Body& body, const Assumptions& assumptions, const Reduction& how,
                          const ReductionLayout& layout) {
-  const std::vector<Stage>& stages = layout.stages.passes;
+  const std::vector<Walk>& walks = layout.walks;
   Lowered result;
-  for (size_t next = 0; next < stages.size() + (layout.stages.row_stores.empty() ? 0 : 1); ++next) {
-    LaunchWriter writer(body, assumptions, how, layout, next < stages.size() ? layout.parts : 1);
-    for (size_t done = 0; done < next; ++done) writer.collect(stages[done]);
-    if (next < stages.size()) {
-      writer.run(stages[next]);
+  for (size_t next = 0; next < walks.size() + (layout.stages.row_stores.empty() ? 0 : 1); ++next) {
+    LaunchWriter writer(body, assumptions, how, layout, next < walks.size() ? layout.parts : 1);
+    for (size_t done = 0; done < next; ++done) writer.collect(walks[done]);
+    if (next < walks.size()) {
+      writer.run(walks[next]);
     } else {
       writer.store_row();
     }

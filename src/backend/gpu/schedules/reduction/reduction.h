@@ -10,7 +10,7 @@
 namespace fusile::gpu {
 
 /// A team of threads walks each row once for each stage, taking `team * unroll` steps at a time. If that covers the
-/// row, what later stages need stays in registers. If not, a softmax finds its maximum and its sum in one walk.
+/// row, what later stages need stays in registers. If not, some pairs of stages share a walk: see paired_passes.h.
 ///
 ///     softmax of [65536, 512]       lanes 8, team 32, teams 4, unroll 2      a warp holds a row
 ///     norm of [16384, 8192]         lanes 8, team 256, teams 1, unroll 4     a block holds a row
@@ -19,7 +19,7 @@ namespace fusile::gpu {
 ///     softmax of [2048, 65536]      lanes 8, team 256, unroll 4, cluster 8   eight blocks hold a row
 ///     softmax of [2048, 65536]      stash, lanes 8, team 1024, unroll 4      shared memory holds a row
 ///
-/// With `split`, several blocks share a row. Each stage is then a launch of its own that leaves one partial result for
+/// With `split`, several blocks share a row. Each walk is then a launch of its own that leaves one partial result for
 /// each block in scratch memory, and later launches combine those in a fixed order.
 struct Reduction {
   static constexpr std::string_view kind = "reduction";

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernel/patterns/online_softmax.h"
+#include "backend/gpu/schedules/reduction/paired_passes.h"
 
 namespace fusile::gpu {
 
@@ -22,7 +22,9 @@ Stages stages_keeping_loads(const Body& body) {
       passes[pass].reuses.push_back(load);
       if (std::ranges::count(passes[first].keeps, load) == 0) passes[first].keeps.push_back(load);
     }
-    if (pass + 1 < passes.size() && find_online_sum(body, passes[pass], passes[pass + 1])) ++pass;
+    const auto pair =
+        pass + 1 < passes.size() ? find_paired_passes(body, passes[pass], passes[pass + 1]) : std::nullopt;
+    if (pair && !pair->counts()) ++pass;
   }
   return stages;
 }
