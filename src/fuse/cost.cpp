@@ -5,6 +5,7 @@
 
 #include "kernel/patterns/attention.h"
 #include "kernel/patterns/gemv.h"
+#include "kernel/patterns/stencil.h"
 #include "kernel/patterns/transposition.h"
 
 namespace fusile {
@@ -67,6 +68,11 @@ Features features_of(const Body& body) {
   };
   for (const Access& access : accesses(body)) {
     if (!gemm || (access.axes & body.reduced_axes()) == 0) count(access, 1, 1);
+  }
+  // A stencil's tile has vectors along any axis.
+  if (features.scattered_bytes > 0 && body.has_reduction() && shares_windows(*body.target)) {
+    if (const std::optional<Window> window = find_window(body); window && (window->overlaps || window->crosses))
+      return {features.bytes, (1 - kTiledShare) * std::min(features.scattered_bytes, features.bytes), 0, features.work};
   }
   // A tile brings its two groups in line.
   if (const auto transposition = features.scattered_bytes > 0 && !gemm ? find_transposition(body) : std::nullopt) {

@@ -12,8 +12,10 @@
 #include "backend/gpu/schedules/choose.h"
 #include "backend/gpu/schedules/gemv/gemv.h"
 #include "backend/gpu/schedules/horizontal/horizontal.h"
+#include "backend/gpu/schedules/stencil/stencil.h"
 #include "backend/gpu/schedules/transpose/transpose.h"
 #include "backend/gpu/target.h"
+#include "kernel/patterns/stencil.h"
 #include "runtime/gpu/table.h"
 #include "testing/forwarding_target.h"
 
@@ -156,6 +158,29 @@ std::vector<gpu::Reduction> gpu_reductions(const Body& body, const gpu::GpuInfo&
   return legal;
 }
 
+/// Small tiles with ragged edges: with all taps, with a loop over some, and with that loop shared.
+Schedules gpu_stencils(const Bundle& kernel) {
+  if (!gpu::is_stencil(kernel)) return {};
+  const Body& body = kernel.body();
+  const std::vector<int> taps = find_window(body).value().taps;
+  const std::vector<int> order = memory_order(body);
+  Schedules schedules;
+  for (const auto& [inner, second, cut, band, team, split] :
+       {std::array{4, 2, 0, 0, 1, 1}, {2, 3, 1, 2, 1, 1}, {8, 1, 1, 0, 16, 3}}) {
+    gpu::Stencil how{std::vector<int>(body.axes.size(), 1), 64, band, team, split};
+    std::vector<int> lengths{second, inner};
+    for (auto axis = order.rbegin(); axis != order.rend() && !lengths.empty(); ++axis) {
+      if (std::ranges::count(taps, *axis) > 0) continue;
+      how.lengths[*axis] = lengths.back();
+      lengths.pop_back();
+    }
+    for (size_t i = cut; i < taps.size(); ++i)
+      how.lengths[taps[i]] = static_cast<int>(body.axes[taps[i]].extent.hint());
+    if (is_legal(body, how)) schedules.push_back(encode(how));
+  }
+  return schedules;
+}
+
 Schedules gpu_bundle_samples(const Bundle& bundle, const gpu::GpuTarget& target) {
   const auto words = static_cast<int>(target.choose(bundle).knobs.at("table_words"));
   size_t longest = 0;
@@ -200,7 +225,7 @@ Schedules gpu_samples(const Bundle& kernel, const gpu::GpuTarget& target) {
   }
   if (!kernel.is_single()) return gpu_bundle_samples(kernel, target);
   if (body.scan() != kNoTerm) return {encode(Scan{1, 32, 2}), encode(Scan{4, 16, 1}), encode(Scan{32, 2, 3})};
-  Schedules schedules;
+  Schedules schedules = gpu_stencils(kernel);
   if (body.has_reduction()) {
     for (const gpu::Reduction& how : gpu_reductions(body, target.gpu())) schedules.push_back(encode(how));
     return schedules;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernel/patterns/stencil.h"
+
 namespace fusile {
 namespace {
 
@@ -12,27 +14,6 @@ constexpr int64_t kManyPositions = 256;
 constexpr int64_t kWholeVectors = 16;
 constexpr int64_t kShortStride = 4;
 constexpr int64_t kColumnsOfTask = 32;
-
-/// A pad is a choice at each of its edges, and the guard of the load within is true just where all of them choose it.
-void simplify_padding(Body& body) {
-  const auto is_zero = [&](TermId id) {
-    const auto* constant = body.terms[id].as<term::Constant>();
-    return constant != nullptr && to_bits(constant->value, body.terms[id].dtype) == 0;
-  };
-  std::vector<TermId> padded(body.terms.size(), kNoTerm);
-  for (TermId id = 0; id < body.terms.size(); ++id) {
-    Term& term = body.terms[id];
-    if (term.as<term::Load>() != nullptr && term.guard != kNoTerm) padded[id] = id;
-    if (!term.applies(ScalarOp::Select) || body.terms[term.operands[0]].as<term::NonNegative>() == nullptr) continue;
-    for (const int side : {1, 2}) {
-      const TermId load = padded[term.operands[side]];
-      if (load == kNoTerm || !is_zero(term.operands[3 - side])) continue;
-      term.operands = {body.terms[load].guard, load, term.operands[3 - side]};
-      padded[id] = load;
-      break;
-    }
-  }
-}
 
 bool find_products(Gemm& gemm) {
   const Body& body = gemm.body;

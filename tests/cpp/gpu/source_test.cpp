@@ -102,10 +102,11 @@ TEST(Choice, StashesLongRowsWhereSeveralBlocksShareAMultiprocessor) {
   EXPECT_EQ(knob(4, 131072, "stash"), 0);
 }
 
-TEST(Choice, GivesABlockOfShortRowsEnoughToMove) {
-  const auto knobs = choose(softmax(DType::BFloat16, {1 << 22, 5}, {1})).schedule.knobs;
-  EXPECT_EQ(knobs.at("team"), 1);
-  EXPECT_EQ(knobs.at("teams"), 256);
+TEST(Choice, GivesAThreadEnoughShortRowsToFillVectors) {
+  const Schedule schedule = choose(softmax(DType::BFloat16, {1 << 22, 5}, {1})).schedule;
+  ASSERT_EQ(schedule.kind, "stencil");
+  EXPECT_EQ(schedule.knobs.at("length_0") % 4, 0);
+  EXPECT_EQ(schedule.knobs.at("length_1"), 5);
 }
 
 TEST(Neighbours, HoldALongRowAsTheDeviceAllows) {

@@ -102,9 +102,12 @@ void check_random_graphs(const std::shared_ptr<const Target>& target, Device dev
   }
   // Some knobs have a choice so seldom that a run of other seeds may miss it.
   if (first == 0 && count >= usual_count) {
-    // Reductions that share a launch seldom have rows to stash, so they have a test of their own.
+    // Reductions that share a launch seldom have rows to stash, so they have a test of their own. So has each
+    // knob of a GPU's stencil, since few graphs have windows.
     if (!has_products) {
-      EXPECT_THAT(log.untried(), testing::IsSubsetOf({"horizontal stash"}));
+      EXPECT_THAT(log.untried(),
+                  testing::Each(testing::AnyOf("horizontal stash",
+                                               testing::MatchesRegex("stencil (length_.*|team|split|band)"))));
     }
     EXPECT_THAT(log.untried(), testing::Each(testing::Not(testing::StartsWith("matmul"))));
   }

@@ -7,6 +7,7 @@
 #include "backend/gpu/schedules/gemv/gemv.h"
 #include "backend/gpu/schedules/horizontal/horizontal.h"
 #include "backend/gpu/schedules/reduction/choose.h"
+#include "backend/gpu/schedules/stencil/stencil.h"
 #include "backend/gpu/schedules/transpose/transpose.h"
 #include "kernel/patterns/axis_order.h"
 #include "kernel/schedule/tiles.h"
@@ -132,6 +133,7 @@ constexpr auto kRows = std::to_array<ScheduleKinds<GpuInfo, Lowered>::Row>({
     {HorizontalRows::kind, bundles_rows, choose_horizontal_rows,    vary_horizontal_rows, lower_horizontal_rows},
     {Horizontal::kind,     is_bundle,    choose_horizontal,         vary_horizontal,      lower_horizontal},
     {Scan::kind,           scans,        encoded<choose_scan>,      vary_scan,            decoded<Scan>},
+    {Stencil::kind,        is_stencil,   choose_stencil,            vary_stencil,         lower_stencil},
     {Reduction::kind,      is_reduction, encoded<choose_reduction>, vary_reduction,       decoded<Reduction>},
     {Transpose::kind,      transposes,   choose_transpose,          vary_transpose,       decoded<Transpose>},
     {Pointwise::kind,      is_other,     encoded<choose_untiled>,   vary_pointwise,       decoded<Pointwise>},

@@ -1,0 +1,172 @@
+// Which tile a stencil takes: the cheapest of a few hundred, by the estimate of tile_cost.h.
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <sstream>
+
+#include "backend/gpu/schedules/choose.h"
+#include "backend/gpu/schedules/reduction/choose.h"
+#include "backend/gpu/schedules/stencil/stencil.h"
+#include "backend/gpu/schedules/stencil/tile_cost.h"
+#include "backend/gpu/schedules/stencil/tile_grid.h"
+
+namespace fusile::gpu {
+namespace {
+
+/// Of a tile, without its taps and with them.
+constexpr int kMaxTilePoints = 64;
+constexpr int kMaxTileTaps = 600;
+constexpr int kMaxTiledAxes = 3;
+constexpr double kMaxTileRegisters = 168;
+/// A smaller kernel takes about as long as its launch, under any schedule, and others compile sooner.
+constexpr double kManyPoints = 1 << 20;
+constexpr double kShortRow = 16;
+/// So many threads fill a cache line with their vectors.
+constexpr int kBand = 8;
+
+/// The least tile, with so many of the outermost taps left out of it.
+Stencil least_tile(const Body& body, const Window& window, size_t cut_taps) {
+  Stencil how{std::vector<int>(body.axes.size(), 1), kBlockThreads};
+  for (const int tap : std::span(window.taps).subspan(cut_taps))
+    how.lengths[tap] = static_cast<int>(body.axes[tap].extent.hint());
+  return how;
+}
+
+/// Powers of two, and what divides the axis or nearly does.
+std::vector<int> lengths_for(const Expr& extent, int period) {
+  std::vector<int> lengths{1};
+  for (int length = 2; length <= std::min<int64_t>(16, extent.hint()); ++length) {
+    const bool suits = std::has_single_bit<unsigned>(length / period) || exact_div(extent, length);
+    if (length % period == 0 && suits) lengths.push_back(length);
+  }
+  if (period > 1 && lengths.size() > 1) lengths.erase(lengths.begin());
+  return lengths;
+}
+
+/// Shares a long loop among enough threads to fill the device. So many of a warp's lie along the innermost axis.
+Stencil with_teams(const Body& body, Stencil how, std::span<const int> order, int neighbours, const GpuInfo& gpu) {
+  constexpr int64_t kMinTrips = 4;
+  const int64_t rows = TileGrid(body, how, order, ~body.reduced_axes()).count().hint();
+  const int64_t tiles = TileGrid(body, how, order, body.reduced_axes()).count().hint();
+  const int64_t sharers = std::max<int64_t>(1, std::min(gpu.resident_threads() / rows, tiles / kMinTrips));
+  if (lies_across(body, how, order)) {
+    int teams = power_of_two(rows, neighbours);
+    while (teams > kBand && 8 * (round_up(rows, teams) - rows) > rows) teams /= 2;
+    how.team = power_of_two(sharers, how.threads / teams);
+  } else {
+    how.team = power_of_two(std::max(sharers, std::min<int64_t>(tiles, neighbours)),
+                            neighbours < kWarpThreads ? neighbours : how.threads);
+  }
+  how.split = static_cast<int>(std::max<int64_t>(1, sharers / how.team));
+  return how;
+}
+
+struct RatedTile {
+  Stencil how;
+  TileCost::Estimate estimate;
+};
+
+std::vector<RatedTile> rated_tiles(const Bundle& kernel, const GpuInfo& gpu) {
+  const Body& body = kernel.body();
+  const Window window = find_window(body).value();
+  const TileCost cost(kernel, gpu);
+  std::vector<int> axes = cost.order();
+  std::erase_if(axes, [&](int axis) { return std::ranges::count(window.taps, axis) > 0; });
+  // An axis that counts the phases of a stride has one length, and is tiled besides.
+  const auto is_phase = [&](int axis) { return body.axes[axis].extent == cost.period(axis); };
+  const auto others = std::stable_partition(axes.begin(), axes.end(), is_phase);
+  if (axes.end() - others > kMaxTiledAxes) axes.erase(others, axes.end() - kMaxTiledAxes);
+  const bool has_long_loop = (body.reduced_axes() & ~set_of(window.taps)) != 0;
+
+  std::vector<RatedTile> rated;
+  const auto rate = [&](Stencil how) {
+    if (has_long_loop) how = with_teams(body, how, cost.order(), window.crosses ? kBand : kWarpThreads, gpu);
+    if (!is_legal(body, how)) return;
+    RatedTile best{how, cost.estimate(how)};
+    if (best.estimate.registers > kMaxTileRegisters && !rated.empty()) return;
+    // A band suits tensors that disagree about the innermost axis.
+    how.band = kBand;
+    if (const TileCost::Estimate banded = cost.estimate(how); banded.cycles < 0.95 * best.estimate.cycles)
+      best = {how, banded};
+    rated.push_back(best);
+  };
+  const std::function<void(Stencil, size_t, int)> grow = [&](Stencil how, size_t next, int room) {
+    if (next == axes.size()) return rate(how);
+    const int axis = axes[next];
+    for (const int length : lengths_for(body.axes[axis].extent, cost.period(axis))) {
+      how.lengths[axis] = length;
+      if (length <= room) grow(how, next + 1, room / length);
+    }
+  };
+  for (size_t cut = 0; cut < std::max<size_t>(window.taps.size(), 1); ++cut) {
+    const auto taps = static_cast<int>(point_count(body, set_of(std::span(window.taps).subspan(cut))));
+    grow(least_tile(body, window, cut), 0, std::min(kMaxTilePoints, kMaxTileTaps / taps));
+  }
+  if (rated.empty()) rated.push_back({least_tile(body, window, 0), {}});
+  std::ranges::stable_sort(rated, {}, [](const RatedTile& each) { return each.estimate.cycles; });
+  return rated;
+}
+
+/// Where windows do not overlap, a tile gains only if it turns narrow accesses into vectors.
+bool is_worth_tiling(const Body& body, const Window& window) {
+  const double points = point_count(body, ~AxisSet{0});
+  if (window.overlaps) return body.has_reduction() || points >= kManyPoints / 4;
+  if (window.crosses) return true;
+  if (points < kManyPoints || point_count(body, set_of(window.taps)) > kShortRow) return false;
+  if (!body.has_reduction()) return body.stores.size() == 1;
+  return std::ranges::any_of(accesses(body), [&](const Access& access) {
+    const int tap = window.taps.back();
+    const int64_t row_bytes = body.axes[tap].extent.hint() * byte_size(body.buffers[access.buffer].dtype);
+    return hinted_stride(body, access, tap) == 1 && row_bytes % kWidestAccess != 0;
+  });
+}
+
+}  // namespace
+
+bool is_stencil(const Bundle& kernel) {
+  const std::optional<Window> window = kernel.is_single() ? find_window(kernel.body()) : std::nullopt;
+  return window && is_legal(kernel.body(), least_tile(kernel.body(), *window, 0));
+}
+
+Stencil best_stencil(const Bundle& kernel, const GpuInfo& gpu) { return rated_tiles(kernel, gpu)[0].how; }
+
+Offer choose_stencil(const Bundle& kernel, const GpuInfo& gpu) {
+  // EXPERIMENT
+  if (const char* wish = std::getenv("FUSILE_STENCIL")) {
+    if (std::string(wish) == "off") return Refusal{};
+    const std::vector<RatedTile> rated = rated_tiles(kernel, gpu);
+    std::istringstream words(wish);
+    size_t pick = 0;
+    words >> pick;
+    const RatedTile& picked = rated[std::min(pick, rated.size() - 1)];
+    Schedule schedule = encode(picked.how);
+    std::string name;
+    for (int64_t value = 0; words >> name >> value;) {
+      if (name == "more")
+        schedule.knobs["split"] = schedule.knobs["team"] > 1 ? divide_up(schedule.knobs["split"] * value, 4) : 1;
+      if (schedule.knobs.contains(name)) schedule.knobs[name] = value;
+    }
+    schedule.knobs["estimate"] = static_cast<int64_t>(picked.estimate.cycles);
+    schedule.knobs["registers"] = static_cast<int64_t>(picked.estimate.registers);
+    return schedule;
+  }
+  if (!is_worth_tiling(kernel.body(), find_window(kernel.body()).value())) return Refusal{};
+  return encode(best_stencil(kernel, gpu));
+}
+
+void vary_stencil(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu, Neighbours& neighbours) {
+  constexpr size_t kTilesTried = 8;
+  const Body& body = kernel.body();
+  const Stencil how = stencil_in(schedule, body);
+  const std::vector<RatedTile> rated = rated_tiles(kernel, gpu);
+  for (const RatedTile& other : std::span(rated).first(std::min(kTilesTried, rated.size())))
+    neighbours.add(encode(other.how));
+  neighbours.scale("threads", 2, std::max(how.team, 64), 256);
+  neighbours.set("band", how.band == 0 ? kBand : 0);
+  if (how.team > 1) neighbours.scale("split", 2, 1, gpu.resident_threads() / how.team);
+  neighbours.add(body.has_reduction() ? encode(choose_reduction(body, kernel.assumptions(), gpu))
+                                      : encode(choose_untiled(body, kernel.assumptions(), gpu)));
+}
+
+}  // namespace fusile::gpu

@@ -1,0 +1,204 @@
+#include "backend/gpu/schedules/stencil/tile_cost.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backend/gpu/schedules/stencil/tile_grid.h"
+
+namespace fusile::gpu {
+namespace {
+
+constexpr int kMaxPeriod = 4;
+constexpr int64_t kCacheLineBytes = 128;
+constexpr int64_t kSectorBytes = 32;
+/// Of a multiprocessor, counting each thread's.
+constexpr double kInstructionsPerCycle = 100;
+/// In instructions: finding a tile's place along one axis, and an access with its address and mask.
+constexpr double kWorkOfAxis = 8;
+constexpr double kWorkOfAccess = 3;
+/// What a multiprocessor must be waiting for, to cover the latency of memory.
+constexpr double kBytesAwaited = 24 << 10;
+constexpr double kLatencyCycles = 800;
+/// How much of the lesser costs the greatest does not hide.
+constexpr double kUnhiddenShare = 0.25;
+
+void keep_distinct(std::vector<int64_t>& numbers) {
+  std::ranges::sort(numbers);
+  numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
+}
+
+/// How many different blocks of `size` the numbers lie in.
+double blocks_among(std::vector<int64_t> numbers, int64_t size) {
+  for (int64_t& number : numbers) number &= -size;
+  keep_distinct(numbers);
+  return static_cast<double>(numbers.size());
+}
+
+/// The least divisor of the axis that is left in the offset, or 1.
+int period_in(const Expr& offset, int axis) {
+  if ((axes_in(offset) >> axis & 1) == 0) return 1;
+  int period = 1;
+  for (const Expr& operand : offset.operands()) period = std::lcm(period, period_in(operand, axis));
+  const bool divides = offset.kind() == Expr::Kind::FloorDiv || offset.kind() == Expr::Kind::Mod;
+  const int64_t divisor = divides ? offset.operands()[1].constant().value_or(1) : 1;
+  return divisor <= kMaxPeriod ? std::lcm(period, static_cast<int>(divisor)) : period;
+}
+
+}  // namespace
+
+TileCost::TileCost(const Bundle& kernel, const GpuInfo& gpu)
+    : body_(kernel.body()), gpu_(gpu), order_(thread_order(body_)), periods_(body_.axes.size(), 1) {
+  for (const Access& access : accesses(body_)) add_access(access, kernel.assumptions());
+  share_out_work();
+}
+
+void TileCost::add_access(const Access& access, const Assumptions& assumptions) {
+  const std::vector<int64_t> origin = inner_point(body_);
+  const int64_t start = offset_at(access.offset, origin);
+  for (const int axis : listed(access.axes)) periods_[axis] = std::max(periods_[axis], period_in(access.offset, axis));
+  const auto known = std::ranges::find_if(streams_, [&](const Stream& stream) {
+    return stream.first.buffer == access.buffer && stream.first.axes == access.axes;
+  });
+  if (known != streams_.end()) return known->starts.push_back(start);
+
+  const int bytes = byte_size(body_.buffers[access.buffer].dtype);
+  Stream stream{
+      access, {start}, {}, bytes, std::clamp(assumptions.alignments[access.buffer], bytes, kWidestAccess) / bytes};
+  for (size_t axis = 0; axis < origin.size(); ++axis) {
+    std::vector<int64_t>& steps = stream.steps.emplace_back();
+    for (std::vector<int64_t> point = origin; steps.size() <= kMaxLength; ++point[axis])
+      steps.push_back(offset_at(access.offset, point) - start);
+  }
+  streams_.push_back(std::move(stream));
+}
+
+void TileCost::share_out_work() {
+  constexpr TermId kSeveral = -2;
+  // By term: the one load that it is computed from. Tests of positions are shared too, or fold away.
+  std::vector<TermId> source(body_.terms.size(), kNoTerm);
+  for (TermId id = 0; id < body_.terms.size(); ++id) {
+    const Term& term = body_.terms[id];
+    const bool reduces = term.as<term::Reduce>() != nullptr;
+    source[id] = term.as<term::Load>() != nullptr ? id : reduces ? kSeveral : kNoTerm;
+    for (const TermId operand : term.operands) {
+      if (source[operand] == kNoTerm || source[operand] == source[id]) continue;
+      source[id] = source[id] == kNoTerm ? source[operand] : kSeveral;
+    }
+    const auto is_padding = [&] { return term.applies(ScalarOp::Select) && source[term.operands[0]] == kNoTerm; };
+    if (source[id] == kNoTerm || source[id] == id || is_padding()) continue;
+    if (source[id] == kSeveral) {
+      // A product and its sum are mostly one instruction.
+      if (!reduces || !body_.terms[term.operands[0]].applies(ScalarOp::Mul))
+        work_[term.axes | (reduces ? body_.reduced_axes() : 0)] += work_of(term);
+      continue;
+    }
+    const Term& load = body_.terms[source[id]];
+    std::ranges::find_if(streams_, [&](const Stream& stream) {
+      return stream.first.buffer == load.as<term::Load>()->buffer && stream.first.axes == load.axes;
+    })->work += work_of(term);
+  }
+}
+
+TileCost::Footprint TileCost::footprint(const Stream& stream, const Stencil& how) const {
+  std::vector<int64_t> offsets = stream.starts;
+  int64_t width = stream.widest;
+  for (const int axis : listed(stream.first.axes)) {
+    const int length = how.lengths[axis];
+    if (body_.axes[axis].extent != length) {
+      const std::optional<Expr> stride = stride_along(body_, stream.first, axis);
+      width = std::gcd(width, stride ? known_divisor(*stride) * length : stream.steps[axis][length]);
+    }
+    const size_t count = offsets.size();
+    for (int step = 1; step < length; ++step) {
+      for (size_t i = 0; i < count; ++i) offsets.push_back(offsets[i] + stream.steps[axis][step]);
+    }
+    keep_distinct(offsets);
+  }
+  const auto elements = static_cast<double>(offsets.size());
+  const double words = blocks_among(offsets, std::clamp<int64_t>(4 / stream.element_bytes, 1, width));
+  return {elements, blocks_among(offsets, width), words * std::max(1, stream.element_bytes / 4)};
+}
+
+/// The first point of each thread's tile.
+std::vector<std::vector<int64_t>> TileCost::first_warp(const Stencil& how) const {
+  const bool across = lies_across(body_, how, order_);
+  const int teams = how.threads / how.team;
+  const std::array grids{TileGrid(body_, how, order_, ~body_.reduced_axes()),
+                         TileGrid(body_, how, order_, body_.reduced_axes())};
+  std::vector<std::vector<int64_t>> points;
+  for (int thread = 0; thread < kWarpThreads; ++thread) {
+    const std::array numbers{across ? thread % teams : thread / how.team, across ? thread / teams : thread % how.team};
+    std::vector<int64_t>& point = points.emplace_back(body_.axes.size());
+    for (const int side : {0, 1}) {
+      const Shape place = grids[side].place_of(numbers[side] % std::max<int64_t>(grids[side].count().hint(), 1));
+      for (const int axis : grids[side].axes()) point[axis] = place[axis].hint() * how.lengths[axis];
+    }
+  }
+  return points;
+}
+
+/// Of a warp. The first-level cache serves a line in a cycle, and passes each sector of a store on by itself.
+double TileCost::cycles_of_access(const Stream& stream, const Footprint& footprint,
+                                  std::span<const std::vector<int64_t>> warp) const {
+  std::vector<int64_t> addresses;
+  for (const std::vector<int64_t>& point : warp)
+    addresses.push_back(offset_at(stream.first.offset, point) * stream.element_bytes);
+  if (stream.first.is_store) return blocks_among(addresses, kSectorBytes);
+  const double bytes = kWarpThreads * stream.element_bytes * footprint.elements / footprint.accesses;
+  return std::max(blocks_among(addresses, kCacheLineBytes), bytes / kCacheLineBytes);
+}
+
+TileCost::Estimate TileCost::estimate(const Stencil& how) const {
+  const auto over = [&](AxisSet axes, const auto& each) {
+    double product = 1;
+    for (const int axis : order_) product *= (axes >> axis & 1) != 0 ? static_cast<double>(each(axis)) : 1;
+    return product;
+  };
+  const auto length = [&](int axis) { return how.lengths[axis]; };
+  const auto tiles = [&](int axis) { return divide_up(body_.axes[axis].extent.hint(), how.lengths[axis]); };
+  const AxisSet reduced = body_.reduced_axes();
+  const double sharers = how.team * how.split;
+  const double threads = over(~reduced, tiles) * sharers;
+  const double trips = std::ceil(over(reduced, tiles) / sharers);
+  const auto repeats = [&](AxisSet axes) { return (axes & reduced) != 0 ? trips : 1; };
+  const double rows = over(~reduced, length);
+
+  // For one thread.
+  double work = sharers > 1 ? rows * 2 * std::log2(sharers) : 0;
+  for (const int axis : order_) work += tiles(axis) > 1 ? kWorkOfAxis * repeats(AxisSet{1} << axis) : 0;
+  for (const auto& [axes, each] : work_) work += each * over(axes, length) * repeats(axes);
+  double cache_cycles = 0;
+  double registers = 24 + (trips > 1 ? rows : 0);
+  double loaded = 0;
+  double moved = 0;
+  const std::vector<std::vector<int64_t>> warp = first_warp(how);
+  for (const Stream& stream : streams_) {
+    const Footprint own = footprint(stream, how);
+    const double times = repeats(stream.first.axes);
+    work +=
+        times * (kWorkOfAccess * own.accesses + own.elements * stream.work / static_cast<double>(stream.starts.size()));
+    cache_cycles += times * own.accesses * cycles_of_access(stream, own, warp) / kWarpThreads;
+    registers += stream.first.is_store ? 0 : own.words * (stream.element_bytes < 4 ? 1.5 : 1);
+    const double bytes =
+        std::min(stream.first.bytes * static_cast<double>(stream.starts.size()),
+                 static_cast<double>(body_.buffers[stream.first.buffer].span.hint() * stream.element_bytes));
+    moved += bytes;
+    loaded += stream.first.is_store ? 0 : bytes;
+  }
+
+  const double share = threads / gpu_.multiprocessors;
+  const double resident = std::min(
+      {share, static_cast<double>(gpu_.threads_per_multiprocessor), gpu_.registers_per_multiprocessor / registers});
+  const double awaited = resident * loaded / (threads * trips);
+  const double memory = moved / gpu_.bytes_per_second * gpu_.cycles_per_second;
+  const std::array costs{std::max(memory, loaded / gpu_.bytes_per_second * gpu_.cycles_per_second *
+                                              std::min(kBytesAwaited / std::max(awaited, 1.0), 4.0)),
+                         share * work / kInstructionsPerCycle, share * cache_cycles};
+  // The last threads finish alone.
+  const double alone = 2 * work + trips * kLatencyCycles / 4;
+  const double greatest = std::ranges::max(costs);
+  return {greatest + kUnhiddenShare * (costs[0] + costs[1] + costs[2] - greatest) + alone, registers};
+}
+
+}  // namespace fusile::gpu
