@@ -21,8 +21,10 @@ from fusile._frontend.few_rows import compile_by_rows
 from fusile._frontend.frozen_weights import Frozen
 from fusile._frontend.graph_pass import run_graph_pass
 from fusile._frontend.import_fx import compile_graph
+from fusile._frontend.narrow_positions import narrow_positions
 from fusile._frontend.recompute_logits import recompute_logits
 from fusile._frontend.recompute_scores import recompute_scores
+from fusile._frontend.recompute_windows import recompute_windows
 from fusile._frontend.regions import splice_regions
 from fusile._frontend.streams import compile_by_stream, uses_streams
 from fusile._fusile import Function, with_default_floating_point
@@ -44,6 +46,8 @@ def _prepare_joint(options: Options, joint: fx.Graph) -> None:
     lay_queries_out_as_tangents(joint)
     recompute_scores(joint, options.matmul)
     recompute_logits(joint)
+    narrow_positions(joint)
+    recompute_windows(joint, options.matmul)
 
 
 def _installation_key(options: Options) -> str:

@@ -12,6 +12,7 @@
 #include "graph/dot.h"
 #include "graph/gemv.h"
 #include "graph/rewrite.h"
+#include "passes/depthwise.h"
 #include "passes/finish_product.h"
 #include "passes/passes.h"
 #include "passes/spread_prologue.h"
@@ -21,6 +22,9 @@ namespace fusile {
 namespace {
 
 using enum ScalarOp;
+
+/// Work before a window of more taps than this is better done once, and stored.
+constexpr int64_t kMaxTapsWithPrologue = 16;
 
 /// An operand, and its index at each point of the result's dimensions and the depth.
 struct Operand {
@@ -96,8 +100,9 @@ ValueId sums_of(GraphBuilder& out, const Node& node, bool has_channels_last, con
   for (const auto& [value, map] : is_convolution(node) ? of_convolution(out, node, index) : of_matrices(node, index))
     spread.push_back(out.cast(out.view(value, sizes, map), math_dtype(node.dtype)));
   // A blocked schedule reads its operands from memory.
-  const bool is_blocked =
-      target.has_gemm_schedule(node.dtype) && !is_factory(out[spread[0]]) && !is_factory(out[spread[1]]);
+  const bool has_schedule = is_windowed_sum(out.graph(), node, target) ? sizes.back().hint() > kMaxTapsWithPrologue
+                                                                       : target.has_gemm_schedule(node.dtype);
+  const bool is_blocked = has_schedule && !is_factory(out[spread[0]]) && !is_factory(out[spread[1]]);
   const ValueId sums =
       is_blocked ? out.sum_of_products(spread[0], spread[1], rank) : out.reduce(Add, out.apply(Mul, spread), {rank});
   if (has_channels_last)
@@ -113,6 +118,42 @@ ValueId finished(GraphBuilder& out, const Node& node, ValueId sums) {
     const ValueId given = out.cast(node.operands[2], math_dtype(node.dtype));
     return is_convolution(node) ? out.view(given, node.sizes, {index[1]}) : out.broadcast(given, node.sizes);
   });
+}
+
+/// The sizes of the corner of a value that its users read, as a causal convolution's drop its last results.
+Shape sizes_in_use(const Graph& graph, ValueId value) {
+  const Shape& sizes = graph[value].sizes;
+  std::optional<Shape> used;
+  for (const Node& user : std::span(graph.nodes).subspan(value + 1)) {
+    if (std::ranges::count(user.operands, value) == 0) continue;
+    if (!user.is<op::View>()) return sizes;
+    Shape own = sizes;
+    for (size_t dim = 2; dim < sizes.size(); ++dim) {
+      const Expr& entry = user.as<op::View>()->map[dim];
+      if (entry.kind() == Expr::Kind::Variable && entry.role() == Role::Dim) own[dim] = entry.extent();
+    }
+    if (used.value_or(own) != own) return sizes;
+    used = own;
+  }
+  const auto is_it = [&](const auto& each) { return each.value == value; };
+  const bool is_seen =
+      std::ranges::any_of(graph.signature.outputs, is_it) || std::ranges::any_of(graph.signature.mutations, is_it);
+  return is_seen ? sizes : used.value_or(sizes);
+}
+
+/// It computes only the results that are read, so that its readers can be its epilogue.
+ValueId windowed_sum(Rewriter& out, const Graph& old, ValueId value, Node node, const TargetInfo& target) {
+  node.sizes = sizes_in_use(old, value);
+  const bool has_channels_last = sums_in_channels_last(old, value);
+  ValueId result = finished(out, node, sums_of(out, node, has_channels_last, target));
+  if (has_channels_last && node.sizes != old[value].sizes)
+    out.prefer_strides(result, strides_with_innermost(kChannels, node.sizes, contiguous_strides(node.sizes)));
+  for (int dim = 2; dim < std::ssize(node.sizes); ++dim) {
+    Shape rest = out[result].sizes;
+    rest[dim] = old[value].sizes[dim] - rest[dim];
+    if (rest[dim] != 0) result = out.cat({result, out.constant(0.0, node.dtype, node.device, rest)}, dim);
+  }
+  return result;
 }
 
 ValueId call_library(GraphBuilder& out, const Node& node) {
@@ -133,6 +174,8 @@ Graph& lower_dots(Graph& graph, const Targets& targets) {
   return graph = Rewriter::run(graph, [&](Rewriter& out, ValueId value, Node& node) -> std::optional<ValueId> {
            if (!node.is<op::Dot>()) return {};
            if (node.as<op::Dot>()->fallback) return call_library(out, node);
+           if (const TargetInfo target = targets(node.device)->info(); is_windowed_sum(graph, graph[value], target))
+             return windowed_sum(out, graph, value, node, target);
            return finished(out, node,
                            is_gemv[value]
                                ? gemv_sums(out, graph, graph[value], spreader)

@@ -12,6 +12,7 @@
 #include "graph/dot.h"
 #include "graph/prologues.h"
 #include "graph/rewrite.h"
+#include "passes/depthwise.h"
 #include "passes/passes.h"
 
 namespace fusile {
@@ -123,8 +124,10 @@ void prepare_image(GraphBuilder& out, const Graph& graph, const Node& old, Node&
 
 Graph& pack_weights(Graph& graph, const Targets& targets) {
   const auto is_blocked = [&](const Node& node) {
-    return node.is<op::Dot>() && !node.as<op::Dot>()->fallback &&
-           targets(node.device)->info().has_gemm_schedule(node.dtype) && !becomes_gemv(graph, node, targets);
+    if (!node.is<op::Dot>() || node.as<op::Dot>()->fallback) return false;
+    const TargetInfo target = targets(node.device)->info();
+    return is_windowed_sum(graph, node, target) ||
+           (target.has_gemm_schedule(node.dtype) && !becomes_gemv(graph, node, targets));
   };
   if (std::ranges::none_of(graph.nodes, is_blocked)) return graph;
   const std::vector<bool> invariant = find_invariant(graph);

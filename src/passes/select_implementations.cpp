@@ -4,6 +4,7 @@
 #include "graph/gemv.h"
 #include "graph/prologues.h"
 #include "graph/rewrite.h"
+#include "passes/depthwise.h"
 #include "passes/passes.h"
 #include "support/hash.h"
 #include "support/text.h"
@@ -20,6 +21,8 @@ constexpr int64_t kShortDepth = 1024;
 
 /// Why no blocked schedule serves the node, if none does.
 std::optional<std::string> obstacle_to_blocking(const Graph& graph, const Node& node, const TargetInfo& target) {
+  if (is_windowed_sum(graph, node, target))
+    return has_small_window(graph, node) ? std::nullopt : std::optional("no stencil takes such filters on this device");
   if (!target.has_gemm_schedule(node.dtype) || (is_convolution(node) && !is_float(node.dtype)))
     return text("Fusile generates no large product of ", node.dtype, " on this device");
   if (is_convolution(node) && node.as<op::Dot>()->window->output_padding)
@@ -60,8 +63,8 @@ bool suits_gemv(const Graph& graph, const Node& node, const TargetInfo& target) 
 /// Whether the blocked schedule is at least as fast as a library: the product must fill its tiles, and the library must
 /// have no better instruction.
 bool suits_blocking(const Graph& graph, const Node& node, const TargetInfo& target) {
-  if (!target.has_gemm_schedule(node.dtype)) return false;
   if (is_depthwise(graph, node)) return true;
+  if (!target.has_gemm_schedule(node.dtype)) return false;
   if (!target.has_fastest_schedule(node.dtype)) return false;
   const int64_t width = is_convolution(node) ? floor_div(node.sizes[1], node.as<op::Dot>()->window->groups).hint()
                                              : node.sizes.back().hint();

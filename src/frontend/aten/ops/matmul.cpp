@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "frontend/aten/ops/depthwise_backward.h"
 #include "frontend/aten/rules.h"
 
 namespace fusile::aten {
@@ -176,19 +177,19 @@ Values patches_backward(const Call& call) {
   return gradients;
 }
 
-/// On the CPU, of a convolution of patches, and of a depthwise one with few taps and no stride.
+/// Of a depthwise convolution, which on the CPU must have few taps and no stride. And there, of one of patches.
 Values convolution_backward(const Call& call) {
   constexpr int64_t kMaxTaps = 9;
   const Value image = call.tensor(1);
   const Value filters = call.tensor(2);
-  decline_unless(call.on_cpu() && image.rank() > 2 && filters.rank() == image.rank() &&
-                 call.tensor(0).rank() == image.rank());
+  decline_unless(image.rank() > 2 && filters.rank() == image.rank() && call.tensor(0).rank() == image.rank());
   const op::Dot::Window window = window_of(call, 4, image.rank());
   decline_unless(!window.output_padding && math_dtype(image.dtype()) == DType::Float32 &&
                  filters.dtype() == image.dtype() && call.tensor(0).dtype() == image.dtype());
-  if (reads_patches(call, window)) return patches_backward(call);
+  if (call.on_cpu() && reads_patches(call, window)) return patches_backward(call);
   const Expr& channels = window.groups;
   decline_unless(image.size(1) == channels && filters.size(0) == channels && filters.size(1) == 1);
+  if (!call.on_cpu()) return depthwise_backward_by_windows(call, window);
   decline_unless(floor_div(element_count(filters.sizes()), channels).constant().value_or(kMaxTaps + 1) <= kMaxTaps);
   Shape sizes = image.sizes();
   Dims summed = dim_range(1, image.rank());

@@ -11,6 +11,8 @@ namespace fusile::aten {
 namespace {
 
 constexpr int64_t kMaxUnrolledTaps = 32;
+/// A GPU's schedule unrolls a short reduction too, and then what comes before it is not computed at many indices.
+constexpr int64_t kMaxUnrolledTapsOnGpu = 9;
 
 /// The windows along one dimension. `start` and `end` depend on the result's index, and may lie in the padding.
 struct Axis {
@@ -107,7 +109,7 @@ Value over_windows(const Call& call, Shape sizes, const Axes& axes, ScalarOp com
     sizes[axis.dim] = call.sizes()[axis.dim];
     window.push_back(axis.taps);
   }
-  return over_taps(sizes, window, combine, [&](const Shape& index, const Shape& tap_sizes) {
+  return over_taps(call, sizes, window, combine, [&](const Shape& index, const Shape& tap_sizes) {
     Shape position = index_of(sizes);
     for (size_t k = 0; k < axes.size(); ++k) position[axes[k].dim] = axes[k].position(index[k]);
     return term({axes, index, tap_sizes, position});
@@ -209,9 +211,10 @@ Expr longest_adaptive_window(const Expr& size, const Expr& windows) {
   return ceil_div(size + windows - std::gcd(known_divisor(size), known_divisor(windows)), windows);
 }
 
-Value over_taps(const Shape& result_sizes, const Shape& window, ScalarOp combine,
+Value over_taps(const Call& call, const Shape& result_sizes, const Shape& window, ScalarOp combine,
                 const std::function<Value(const Shape& tap, const Shape& sizes)>& term) {
-  if (const auto taps = element_count(window).constant(); taps && *taps <= kMaxUnrolledTaps) {
+  const int64_t most = call.on_cpu() ? kMaxUnrolledTaps : kMaxUnrolledTapsOnGpu;
+  if (const auto taps = element_count(window).constant(); taps && *taps <= most) {
     Value result = term(Shape(window.size()), result_sizes);
     for (int64_t tap = 1; tap < *taps; ++tap)
       result = apply(combine, {result, term(unflatten_index(tap, window), result_sizes)});

@@ -13,7 +13,7 @@ Expr longest_adaptive_window(const Expr& size, const Expr& windows);
 
 /// Combines `term` over every tap of a `window`. A small window is unrolled, and a large one is a reduction, whose taps
 /// are extra dimensions after the result's. `term` is given the tap, and the sizes that its value must have.
-Value over_taps(const Shape& result_sizes, const Shape& window, ScalarOp combine,
+Value over_taps(const Call& call, const Shape& result_sizes, const Shape& window, ScalarOp combine,
                 const std::function<Value(const Shape& tap, const Shape& sizes)>& term);
 
 }  // namespace fusile::aten

@@ -61,7 +61,7 @@ Value collect(const Call& call, const Covers& covers,
   if (is_empty(gradient.sizes())) return call.full(0.0, call.dtype());
   Shape counts;
   for (const Cover& cover : covers) counts.push_back(cover.most);
-  return over_taps(call.sizes(), counts, ScalarOp::Add, [&](const Shape& tap, const Shape& sizes) {
+  return over_taps(call, call.sizes(), counts, ScalarOp::Add, [&](const Shape& tap, const Shape& sizes) {
     Shape window = index_of(call.sizes());
     Expr excess = 0;
     for (size_t k = 0; k < covers.size(); ++k) {

@@ -1,0 +1,96 @@
+"""Depthwise convolutions and pooling, forward and backward. Their operands are small integers, so sums are exact."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusile._backend import Debug
+from products import integers, laid_out
+from watched import Watched, library_calls
+
+
+def random_window(dice, most_taps):
+    """The taps, stride, padding, dilation and pixels, each by dimension."""
+    rank = dice.choice([1, 2, 2, 3])
+    taps = [dice.choice([2, 3, 3, 4, 5, most_taps][: 8 - 2 * rank + (rank == 2) * 2]) for _ in range(rank)]
+    stride, dilation = ([dice.choice(each) for _ in taps] for each in ([1, 1, 2, 3], [1, 1, 1, 2]))
+    padding = [dice.randint(0, each // 2) for each in taps]
+    pixels = [d * (t - 1) + dice.choice([1, 6, 14, 37][: 5 - rank]) for t, d in zip(taps, dilation, strict=True)]
+    return taps, stride, padding, dilation, pixels
+
+
+def random_image(dice, pixels):
+    image = integers(dice.choice([1, 2, 5]), dice.choice([3, 8, 20]), *pixels)
+    return dice.choice([image, image.movedim(1, -1).contiguous().movedim(-1, 1), laid_out(image, dice)])
+
+
+def assert_exact_step(fn, arguments, seed, device, dtype):
+    """The result and the gradients are those of float32, rounded. Returns the calls of a library."""
+    graphs = []
+    backend = Watched(graphs.append, Debug(seed if seed % 2 else None, "stencil"))
+    compiled = torch.compile(fn, backend=backend, options={"matmul": "generated"}, dynamic=seed % 6 == 4)
+    wide = [each.clone().requires_grad_() for each in arguments]
+    narrow = [
+        each.new_empty_strided(each.shape, each.stride(), device=device, dtype=dtype).copy_(each) for each in arguments
+    ]
+    narrow = [each.requires_grad_() for each in narrow]
+    actual, expected = compiled(*narrow), fn(*wide)
+    upstream = integers(*expected.shape)
+    ours = (actual, *torch.autograd.grad(actual, narrow, upstream.to(actual)))
+    for each, exact in zip(ours, (expected, *torch.autograd.grad(expected, wide, upstream)), strict=True):
+        assert torch.equal(each.cpu(), exact.to(dtype))
+    return [call for graph in graphs for call in library_calls(graph)]
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_a_depthwise_convolution_and_its_gradients_are_exact(seed, device):
+    dice = random.Random(seed)
+    taps, stride, padding, dilation, pixels = random_window(dice, 7)
+    image = random_image(dice, pixels)
+    channels, convolve = image.size(1), getattr(F, f"conv{len(taps)}d")
+
+    def fn(image, filters, bias):
+        return convolve(image.abs(), filters, bias, stride, padding, dilation, channels).relu()
+
+    arguments = image, integers(channels, 1, *taps), integers(channels)
+    calls = assert_exact_step(fn, arguments, seed, device, dice.choice([torch.float32, torch.bfloat16, torch.float16]))
+    assert device == "cpu" or calls == []
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_pooling_and_its_gradient_are_exact(seed, device):
+    dice = random.Random(seed)
+    taps, stride, padding, dilation, pixels = random_window(dice, 5)
+    averages = len(taps) > 1 and dice.random() < 0.4
+    pool = getattr(F, f"{'avg' if averages else 'max'}_pool{len(taps)}d")
+    settings = {"divisor_override": 4} if averages else {"dilation": dilation}
+
+    def fn(image):
+        return pool(image.abs(), taps, stride, padding, **settings) * 2
+
+    dtype = dice.choice([torch.float32, torch.float16])
+    assert assert_exact_step(fn, [random_image(dice, pixels)], seed, device, dtype) == []
+
+
+@pytest.mark.parametrize("seed", [0, 1, 4])
+def test_a_causal_convolution_drops_its_last_results(seed, device):
+    def fn(x, filters):
+        y = F.conv1d(x.transpose(1, 2), filters, padding=3, groups=24)[..., : x.size(1)]
+        return (y * y.abs()).transpose(1, 2).contiguous()
+
+    calls = assert_exact_step(fn, (integers(3, 40, 24), integers(24, 1, 4)), seed, device, torch.float32)
+    assert device == "cpu" or calls == []
+
+
+def test_an_infinite_gradient_reaches_only_the_pixels_of_its_window(device):
+    def gradient_of(convolve, image):
+        result = convolve(image.requires_grad_(), torch.ones(4, 1, 3, 3, device=image.device), None, 2, 1, 1, 4)
+        upstream = torch.ones_like(result)
+        upstream[0, 1, 2, 3] = torch.inf
+        return torch.autograd.grad(result, image, upstream)[0].cpu()
+
+    actual = gradient_of(torch.compile(F.conv2d, backend="fusile"), torch.ones(1, 4, 12, 12, device=device))
+    assert actual.isinf().nonzero().tolist() == [[0, 1, y, x] for y in (3, 4, 5) for x in (5, 6, 7)]
+    assert not actual.isnan().any()
