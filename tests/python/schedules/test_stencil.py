@@ -74,6 +74,14 @@ def test_pooling_and_its_gradient_are_exact(seed, device):
     assert assert_exact_step(fn, [random_image(dice, pixels)], seed, device, dtype) == []
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("count", [3, 6, 8, 9, 49])
+def test_an_average_of_every_sixteen_bit_float_is_rounded_as_a_quotient(count, dtype, device):
+    x = torch.arange(-(2**15), 2**15, device=device).short().view(dtype).view(1, 256, 256)
+    actual = torch.compile(lambda x: F.avg_pool2d(x, 1, divisor_override=count), backend="fusile")(x)
+    torch.testing.assert_close(actual.cpu(), (x.cpu().float() / count).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("seed", [0, 1, 4])
 def test_a_causal_convolution_drops_its_last_results(seed, device):
     def fn(x, filters):

@@ -3,6 +3,7 @@
 
 #include "frontend/aten/ops/pooling.h"
 
+#include <cmath>
 #include <numeric>
 
 #include "frontend/aten/rules.h"
@@ -157,7 +158,7 @@ Value averages(const Call& call, const Axes& axes, const Expr& divisor) {
       return repeats == 0 ? element : where(call.narrow_iota(repeats, tap.sizes) == 0, element, 0);
     });
   }
-  return total / call.narrow_iota(divisor, call.sizes()).to(total.dtype());
+  return over_count(call, total, divisor);
 }
 
 /// A window that reaches the padding holds the border too, and an element that repeats changes no maximum. So across
@@ -209,6 +210,20 @@ auto adaptive_average_pool(int count) {
 Expr longest_adaptive_window(const Expr& size, const Expr& windows) {
   if (const auto even = exact_div(size, windows)) return *even;
   return ceil_div(size + windows - std::gcd(known_divisor(size), known_divisor(windows)), windows);
+}
+
+// A GPU's division takes longer than the rest of a 16-bit window. A reciprocal in two parts gives the same quotient,
+// since that of a small integer is never near a tie. It could differ only near the underflow of float32.
+Value over_count(const Call& call, Value total, const Expr& count) {
+  constexpr int64_t kMaxCount = 1 << 16;
+  const int64_t known = count.constant().value_or(0);
+  if (call.on_cpu() || !is_half(call.dtype()) || known <= 0 || known > kMaxCount)
+    return total / call.narrow_iota(count, total.sizes()).to(math_dtype(call.dtype()));
+  const double exact = 1 / static_cast<double>(known);
+  // Both parts are positive, so that an infinity stays one.
+  const auto nearest = static_cast<float>(exact);
+  const double high = nearest > exact ? std::nextafter(nearest, 0.0F) : nearest;
+  return high == exact ? total * high : fma(total, high, total * (exact - high));
 }
 
 Value over_taps(const Call& call, const Shape& result_sizes, const Shape& window, ScalarOp combine,

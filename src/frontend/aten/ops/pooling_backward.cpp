@@ -78,8 +78,7 @@ Value averaged(const Call& call, const Covers& covers, const std::optional<Expr>
   const Value gradient = call.tensor(0);
   Expr elements = 1;
   for (const Cover& cover : covers) elements *= cover.elements(index_of(gradient.sizes())[cover.dim]);
-  const Value each =
-      gradient / call.narrow_iota(divisor.value_or(elements), gradient.sizes()).to(math_dtype(call.dtype()));
+  const Value each = over_count(call, gradient, divisor.value_or(elements));
   return collect(call, covers, [&](const Shape& sizes, const Shape& window) { return each.view(sizes, window); });
 }
 
