@@ -117,6 +117,8 @@ class FunctionPrinter {
   void emit(const ins::Apply& op) {
     const DType from = type_of(instruction().operands.back()).dtype;
     if (op.op == ScalarOp::Cast && is_half(dtype()) && lanes() > 1) return round_in_pairs(from);
+    if (const Reg wide = rounded_and_widened(op); wide != kNoReg)
+      return define(text("__uint_as_float(", dialect_.round_pair("0", registers_[wide][0], dtype(), from), ')'));
     packed_.follow(reg_);
     const bool widens = op.op == ScalarOp::Cast && dtype() == DType::Float32;
     for (int lane = 0; lane < lanes(); ++lane) {
@@ -128,6 +130,17 @@ class FunctionPrinter {
       for (int i = 0; i < instruction().operands.size(); ++i) operands.push_back(operand(i, lane));
       define(dialect_.apply(op.op, operands, from, dtype()));
     }
+  }
+
+  /// The float32 scalar that has gone through bfloat16, if any. Rounded into the high half of a word, it needs no
+  /// shift.
+  Reg rounded_and_widened(const ins::Apply& op) const {
+    const Instruction& narrow = code_.instructions[instruction().operands[0]];
+    const auto* rounding = std::get_if<ins::Apply>(&narrow.op);
+    const bool widens = op.op == ScalarOp::Cast && dtype() == DType::Float32 && narrow.type == Type{DType::BFloat16};
+    const bool matches = widens && rounding != nullptr && rounding->op == ScalarOp::Cast &&
+                         type_of(narrow.operands[0]).dtype == DType::Float32;
+    return matches ? narrow.operands[0] : kNoReg;
   }
 
   void round_in_pairs(DType from) {

@@ -101,6 +101,21 @@ TEST_P(StencilKernels, ShareTheWorkBeforeASpelledWindow) {
   check_stencils(cases);
 }
 
+TEST_P(StencilKernels, KeepTheRoundingsThatMatter) {
+  std::vector<Case> cases;
+  for (const double bound : {2.0, 0.3}) {
+    Case& test = cases.emplace_back(Case{text("a window of at least ", bound)});
+    GraphBuilder& graph = test.graph;
+    const ValueId x = graph.cast(test.input(DType::BFloat16, {2, 6, 8}), DType::Float32);
+    const ValueId windows =
+        windows_of(test, graph.cast(graph.apply(Max, {x, test.constant(bound, x)}), DType::BFloat16), 1);
+    test.output(graph.reduce(Min, graph.apply(Neg, {windows}), {3, 4}));
+    test.output(graph.reduce(Add, windows, {3, 4}));
+    test.fill = fill_with_integers;
+  }
+  check_stencils(cases);
+}
+
 TEST_P(StencilKernels, HoldSeveralShortRows) {
   Case in_place{"short rows in place"};
   const ValueId x = in_place.input(DType::Int32, {67, 3});

@@ -207,7 +207,9 @@ Reduction choose_reduction(const Body& body, const Assumptions& assumptions, con
   const Reduction how =
       choose_with(body, gpu, peeled && plainly_pays(body, assumptions, *peeled, whole) ? *peeled : whole);
   // EXPERIMENT
-  if (const char* wish = std::getenv("FUSILE_REDUCTION"); wish != nullptr && body.terms.size() > 2) {
+  if (const char* wish = std::getenv("FUSILE_REDUCTION");
+      wish != nullptr && body.terms.size() > 2 &&
+      (body.totals_columns() || std::string(wish).find("blocks") == std::string::npos)) {
     std::istringstream words(wish);
     Schedule schedule = encode(how);
     std::string name;

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "backend/gpu/schedules/reduction/thread_group.h"
+#include "backend/gpu/schedules/stencil/exact_casts.h"
 #include "backend/gpu/schedules/stencil/tile_grid.h"
 #include "backend/gpu/schedules/stencil/tile_memory.h"
 #include "backend/gpu/schedules/steps.h"
@@ -37,7 +38,10 @@ Reg identity_in(const Body& body, CodeBuilder& code, TermId reduction) {
 /// A product of two 16-bit floats is exact in float32, so it makes no difference whether it is rounded.
 bool is_exact_product(const Body& body, const Term& term) {
   return std::ranges::all_of(term.operands, [&](TermId factor) {
-    return body.terms[factor].applies(ScalarOp::Cast) && is_half(body.terms[body.terms[factor].operands[0]].dtype);
+    const Term& cast = body.terms[factor];
+    if (!cast.applies(ScalarOp::Cast)) return false;
+    const DType from = body.terms[cast.operands[0]].dtype;
+    return is_half(from) || from == cast.dtype;  // as `without_exact_casts` leaves it
   });
 }
 
@@ -301,7 +305,7 @@ bool is_legal(const Body& body, const Stencil& how) {
 }
 
 Lowered lower_stencil(const Bundle& kernel, const Schedule& schedule, const GpuInfo& /*gpu*/) {
-  Body body = kernel.body();
+  Body body = without_exact_casts(kernel.body());
   const Stencil how = stencil_in(schedule, body);
   FUSILE_CHECK(is_legal(body, how), schedule);
   simplify_padding(body);

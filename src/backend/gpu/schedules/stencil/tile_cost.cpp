@@ -45,6 +45,19 @@ int period_in(const Expr& offset, int axis) {
   return divisor <= kMaxPeriod ? std::lcm(period, static_cast<int>(divisor)) : period;
 }
 
+/// The first load that moves as this one does. Or none, if it is a channel's scale, which a window's points all share.
+TermId source_of_load(const Body& body, TermId id) {
+  const Term& term = body.terms[id];
+  const auto is_within = [&](const Term& other) {
+    return other.as<term::Load>() != nullptr && other.axes != term.axes && (other.axes & term.axes) == term.axes;
+  };
+  if ((term.axes & body.reduced_axes()) == 0 && std::ranges::any_of(body.terms, is_within)) return kNoTerm;
+  const auto moves_alike = [&](const Term& other) {
+    return other.as<term::Load>() != nullptr && other.as<term::Load>()->offset == term.as<term::Load>()->offset;
+  };
+  return static_cast<TermId>(std::ranges::find_if(body.terms, moves_alike) - body.terms.begin());
+}
+
 }  // namespace
 
 TileCost::TileCost(const Bundle& kernel, const GpuInfo& gpu)
@@ -80,13 +93,13 @@ void TileCost::share_out_work() {
   for (TermId id = 0; id < body_.terms.size(); ++id) {
     const Term& term = body_.terms[id];
     const bool reduces = term.as<term::Reduce>() != nullptr;
-    source[id] = term.as<term::Load>() != nullptr ? id : reduces ? kSeveral : kNoTerm;
+    source[id] = term.as<term::Load>() != nullptr ? source_of_load(body_, id) : reduces ? kSeveral : kNoTerm;
     for (const TermId operand : term.operands) {
       if (source[operand] == kNoTerm || source[operand] == source[id]) continue;
       source[id] = source[id] == kNoTerm ? source[operand] : kSeveral;
     }
     const auto is_padding = [&] { return term.applies(ScalarOp::Select) && source[term.operands[0]] == kNoTerm; };
-    if (source[id] == kNoTerm || source[id] == id || is_padding()) continue;
+    if (source[id] == kNoTerm || term.as<term::Load>() != nullptr || is_padding()) continue;
     if (source[id] == kSeveral) {
       // A product and its sum are mostly one instruction.
       if (!reduces || !body_.terms[term.operands[0]].applies(ScalarOp::Mul))
