@@ -16,6 +16,9 @@ struct Cover {
   Expr most;  ///< of them, for any element
   /// How many elements a window is averaged over.
   std::function<Expr(const Expr& window)> elements;
+  /// If set, so many windows that give nothing follow the final one, and `most - 1` come before the first. A GPU's
+  /// stencil then finds a window's neighbours at constant distances, as it would not if their numbers were clamped.
+  std::optional<Expr> overhang = {};
 };
 using Covers = std::vector<Cover>;
 
@@ -35,6 +38,9 @@ Covers sliding_covers(const Call& call, int count, const Shape& dilations, bool 
       return min(start + span, size + counted) - max(start, -counted);
     };
     covers.push_back({dim, floor_div(position - span, stride) + 1, floor_div(position, stride), most, elements});
+    if (!call.on_cpu())
+      covers.back().overhang =
+          max(floor_div(call.sizes()[dim] - 1 + padding, stride) + 1 - call.tensor(0).size(dim), 0);
   }
   return covers;
 }
@@ -54,9 +60,12 @@ Covers adaptive_covers(const Call& call, int count) {
   return covers;
 }
 
-/// Sums what each window gives. `share` is given the sizes of its result, and the window's index into argument 0.
+/// Gives one window's element of a tensor that has the sizes of argument 0.
+using WindowReader = std::function<Value(Value)>;
+
+/// Sums what each window gives. `share` is given the sizes of its result.
 Value collect(const Call& call, const Covers& covers,
-              const std::function<Value(const Shape& sizes, const Shape& window)>& share) {
+              const std::function<Value(const Shape& sizes, const WindowReader& read)>& share) {
   const Value gradient = call.tensor(0);
   if (is_empty(gradient.sizes())) return call.full(0.0, call.dtype());
   Shape counts;
@@ -67,10 +76,17 @@ Value collect(const Call& call, const Covers& covers,
     for (size_t k = 0; k < covers.size(); ++k) {
       const Expr final = gradient.size(covers[k].dim) - 1;
       const Expr wanted = covers[k].last - tap[k];
-      window[covers[k].dim] = max(min(wanted, final), 0);
-      excess += max(covers[k].first - wanted, 0) + max(-wanted, 0) + max(wanted - final, 0);
+      window[covers[k].dim] = covers[k].overhang ? wanted + covers[k].most - 1 : max(min(wanted, final), 0);
+      excess += max(covers[k].first - wanted, 0);
+      if (!covers[k].overhang) excess += max(-wanted, 0) + max(wanted - final, 0);
     }
-    return where(call.narrow_iota(excess, sizes) == 0, share(sizes, window), 0);
+    const auto read = [&](Value x) {
+      for (const Cover& cover : covers) {
+        if (cover.overhang) x = padded(x, cover.dim, cover.most - 1, *cover.overhang, call.full(0.0, x.dtype()));
+      }
+      return x.view(sizes, window);
+    };
+    return where(call.narrow_iota(excess, sizes) == 0, share(sizes, read), 0);
   });
 }
 
@@ -79,7 +95,7 @@ Value averaged(const Call& call, const Covers& covers, const std::optional<Expr>
   Expr elements = 1;
   for (const Cover& cover : covers) elements *= cover.elements(index_of(gradient.sizes())[cover.dim]);
   const Value each = over_count(call, gradient, divisor.value_or(elements));
-  return collect(call, covers, [&](const Shape& sizes, const Shape& window) { return each.view(sizes, window); });
+  return collect(call, covers, [&](const Shape& /*sizes*/, const WindowReader& read) { return read(each); });
 }
 
 /// Most elements get nothing, so it is less work to send each gradient to its maximum.
@@ -95,6 +111,14 @@ Value scattered(const Call& call, int count, Value positions) {
   return put(call, call.full(0.0, math_dtype(call.dtype()), call.sizes()), selection, call.tensor(0), ScalarOp::Add);
 }
 
+/// Positions that were saved narrow are cheaper to compare as they are.
+Value before_widening(Value positions) {
+  const Node& node = positions.graph()[positions.id()];
+  return node.applies(ScalarOp::Cast) && is_integer(positions.with(node.operands[0]).dtype())
+             ? positions.with(node.operands[0])
+             : positions;
+}
+
 auto max_pool_backward(int count) {
   return [=](const Call& call) {
     const Value positions = call.tensor(7);
@@ -103,9 +127,12 @@ auto max_pool_backward(int count) {
     const Shape index = index_of(call.sizes());
     const Expr own =
         flatten_index({index.end() - count, index.end()}, {call.sizes().end() - count, call.sizes().end()});
-    return collect(call, sliding_covers(call, count, call.integers(5)), [&](const Shape& sizes, const Shape& window) {
-      return where(positions.view(sizes, window) == call.iota(own, sizes), call.tensor(0).view(sizes, window), 0);
-    });
+    const Value saved = before_widening(positions);
+    return collect(
+        call, sliding_covers(call, count, call.integers(5)), [&](const Shape& sizes, const WindowReader& read) {
+          const Value wanted = saved.dtype() == DType::Int64 ? call.iota(own, sizes) : call.narrow_iota(own, sizes);
+          return where(read(saved).to(wanted.dtype()) == wanted, read(call.tensor(0)), 0);
+        });
   };
 }
 
