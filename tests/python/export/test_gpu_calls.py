@@ -97,16 +97,15 @@ def test_the_state_is_reset_and_results_outlive_the_model(pair, exported):
 
 
 def test_calls_are_replayed_only_if_asked(exported):
-    def launches_of_graphs(**options):
+    def launches(**options):
         model, x = fusile.load(exported[1], **options), rows_of(1)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            for _ in range(6):
+            for _ in range(12):
                 model["one"](x)
             torch.cuda.synchronize()
-        return sum("GraphLaunch" in event.name for event in profile.events())
+        return sum("LaunchKernel" in event.name for event in profile.events())
 
-    assert launches_of_graphs() == 0
-    assert launches_of_graphs(cuda_graphs=True) >= 3
+    assert launches() > 2 * launches(cuda_graphs=True) > 0
 
 
 def test_producer_model_and_consumer_may_each_have_a_stream(pair):
