@@ -39,6 +39,20 @@ std::vector<int> vector_order(const Gemm& gemm) {
   return image ? by_stride(gemm.body, gemm.factor(*image).load, ~gemm.body.reduced_axes()) : memory_order(gemm.body);
 }
 
+double bytes_of_spilled_totals(const Body& body) {
+  const auto most = static_cast<double>(body.target->max_totalled_row_bytes);
+  if (most == 0 || !body.totals_columns() || std::getenv("FUSILE_TOGETHER") != nullptr) return 0;  // EXPERIMENT
+  const Access largest =
+      std::ranges::max(accesses(body), {}, [](const Access& each) { return each.is_store ? 0 : each.bytes; });
+  if (point_count(body, body.reduced_axes()) * byte_size(body.buffers[largest.buffer].dtype) <= most) return 0;
+  double bytes = 0;
+  for (const Body::Store& store : body.stores) {
+    if (store.totals_columns())
+      bytes += 2 * point_count(body, ~AxisSet{0}) * byte_size(body.buffers[store.buffer].dtype);
+  }
+  return bytes;
+}
+
 }  // namespace
 
 double distinct_bytes(const Body& body) {
@@ -57,7 +71,7 @@ Features features_of(const Body& body) {
   const std::optional<Attention> attention = find_attention(body);
   const std::optional<Gemm> gemm = attention ? attention->last_product() : find_gemm(body);
   const std::vector<int> order = gemm ? vector_order(*gemm) : memory_order(body);
-  Features features{distinct_bytes(body), 0, 0, total_work(body)};
+  Features features{distinct_bytes(body) + (gemm ? 0 : bytes_of_spilled_totals(body)), 0, 0, total_work(body)};
   const auto count = [&](const Access& access, double scattered_share, double distant_share) {
     const int64_t stride = order.empty() ? 0 : hinted_stride(body, access, order.back());
     if (stride > 1) features.scattered_bytes += scattered_share * access.bytes;

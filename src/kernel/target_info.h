@@ -45,6 +45,9 @@ struct TargetInfo {
   /// By dtype: with more rows than this, a blocked product beats a GEMV on a weight that lies in memory.
   std::map<DType, int64_t> max_gemv_rows = {};
 
+  /// If not 0, the totals of the columns of a longer row would be kept in memory, and updated for each row.
+  int64_t max_totalled_row_bytes = 0;
+
   // The rates of the cost model.
   double launch_seconds = 0;
   double bytes_per_second = 0;

@@ -14,6 +14,8 @@ constexpr double kUncoalescedPenalty = 12;
 constexpr int kLineBytes = 64;
 /// The sums of so many features fill half of a thread's registers.
 constexpr int64_t kMaxHeadSize = 256;
+/// Four vectors for each of 512 threads.
+constexpr int64_t kMaxTotalledRowBytes = int64_t{4} * 512 * kWidestAccess;
 constexpr int64_t kMaxPlainMultiplyAdds = 1 << 18;
 
 std::vector<TargetInfo::MatrixInstruction> matrix_instructions(const GpuInfo& gpu, double cycles_per_second) {
@@ -62,6 +64,7 @@ TargetInfo describe(const GpuInfo& gpu) {
           .rescored_dtypes = halves,
           .max_plain_multiply_adds = kMaxPlainMultiplyAdds,
           .max_gemv_rows = {{DType::Float16, 16}, {DType::BFloat16, 16}, {DType::Float32, 16}},
+          .max_totalled_row_bytes = kMaxTotalledRowBytes,
           .launch_seconds = kLaunchSeconds,
           .bytes_per_second = gpu.bytes_per_second,
           .additions_per_second = cycles_per_second * kAdditionsPerCycle,
