@@ -1,6 +1,7 @@
 #include "backend/gpu/schedules/reduction/choose.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <sstream>
 
@@ -33,7 +34,7 @@ struct Vectors {
 };
 
 /// How many steps of a row a thread has registers for. Zero if there is nothing to hold between stages.
-int holdable_steps(const Body& body, int lanes) {
+int holdable_steps(const Body& body, int lanes, int most = kMaxHeldSteps) {
   int bytes = 0;
   for (const Stage& stage : split_into_stages(body).passes) {
     int reused = 0;
@@ -41,7 +42,7 @@ int holdable_steps(const Body& body, int lanes) {
     bytes = std::max(bytes, reused);
   }
   const auto room = static_cast<int>(kHeldShare * static_cast<double>(body.target->register_bytes));
-  return bytes == 0 ? 0 : std::clamp(room / (lanes * bytes), 1, kMaxHeldSteps);
+  return bytes == 0 ? 0 : std::clamp(room / (lanes * bytes), 1, most);
 }
 
 /// The steps in a row. A bound on a symbolic length counts if it is near the hint, as it lets the row stay in
@@ -167,8 +168,11 @@ Reduction choose_teams(const Body& body, const GpuInfo& gpu, Vectors vectors) {
   const int64_t steps_each = divide_up(rows.steps, team);
   const bool splits = !rows.is_held() && steps_each > kStepsWorthSplitting;
   const int64_t split = splits ? std::min({rows.threads_to_fill(gpu) / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
-  const int steps_a_trip = std::max(kMaxUnroll, steps_in_flight(body, vectors.lanes, kBytesInFlight, 4 * kMaxUnroll));
-  const bool has_tall_teams = rows.across && team >= 2 * rows.neighbours;
+  // Narrow vectors across long columns need a whole warp for a cache line, and seldom start where one does.
+  const bool is_narrow = rows.across && splits && rows.neighbours == kWarpThreads && team == rows.max_team;
+  const int steps_a_trip =
+      std::max(kMaxUnroll, steps_in_flight(body, vectors.lanes, (is_narrow ? 2 : 1) * kBytesInFlight, 4 * kMaxUnroll));
+  const bool has_tall_teams = is_narrow || (rows.across && team >= 2 * rows.neighbours);
   const int threads = has_tall_teams ? 2 * kBlockThreads : block_threads(body, rows.count * team, gpu);
   return {.across = rows.across,
           .lanes = vectors.lanes,
@@ -194,8 +198,40 @@ std::optional<Reduction> stashed(const Body& body, Reduction how, const GpuInfo&
   return {};
 }
 
+/// `how` with its columns in the registers of a large block, which is only a cache line wide.
+std::optional<Reduction> with_columns_held(const Body& body, Reduction how, const GpuInfo& gpu) {
+  constexpr int kMaxSteps = 10;
+  constexpr int kElementsOfLine = 32;
+  const ReductionLayout layout(body, how);
+  const int64_t steps = planned_steps(layout.steps);
+  const int holdable = holdable_steps(body, how.lanes, kMaxSteps);
+  if (holdable == 0) return {};
+  how.teams = kElementsOfLine / how.lanes;
+  how.team = power_of_two(divide_up(steps, holdable), kMaxBlockThreads / how.teams);
+  how.unroll = static_cast<int>(std::min<int64_t>(divide_up(steps, how.team), holdable));
+  how.split = 1;
+  const bool fills_device = layout.row_vectors.hint() >= int64_t{2} * gpu.multiprocessors * how.teams;
+  return fills_device && ReductionLayout(body, how).in_registers ? std::optional(how) : std::nullopt;
+}
+
+/// For columns that are walked more than once.
+Reduction for_several_walks(const Body& body, Reduction how, const GpuInfo& gpu) {
+  if (const std::optional<Reduction> held = with_columns_held(body, how, gpu)) return *held;
+  // Each part reads the results of all, which should be little beside its own steps.
+  constexpr double kStepsPerResult = 40;
+  const ReductionLayout layout(body, how);
+  const auto most = static_cast<int64_t>(std::sqrt(static_cast<double>(layout.steps.hint()) / kStepsPerResult));
+  const int64_t fewest = divide_up(int64_t{2} * gpu.multiprocessors, divide_up(layout.row_vectors.hint(), how.teams));
+  if (most < how.split)
+    how.split = static_cast<int>(std::min<int64_t>(how.split, std::max(most / fewest, int64_t{1}) * fewest));
+  return how;
+}
+
 Reduction choose_with(const Body& body, const GpuInfo& gpu, Vectors vectors) {
   const Reduction how = choose_teams(body, gpu, vectors);
+  if (const ReductionLayout layout(body, how);
+      how.across && !layout.in_registers && layout.walks.size() > 1 && layout.row_vectors.hint() > 0)
+    return for_several_walks(body, how, gpu);
   return stashed(body, how, gpu).value_or(how);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "kernel/patterns/online_softmax.h"
 
@@ -58,7 +59,18 @@ Reg finite_or_zero(CodeBuilder& code, Reg value) {
   return code.apply(Select, {is_finite, value, code.constant(0.0, type)});
 }
 
+Reg quick_exp(CodeBuilder& code, Reg x) {
+  const Type type = code.type(x);
+  return code.append({ins::QuickExp2{}, type, {code.apply(Mul, {x, code.constant(std::numbers::log2e, type)})}});
+}
+
 }  // namespace
+
+void PairedPasses::refer(const Body& body, CodeBuilder& code, Emitter& point, Reg to) const {
+  point.bind(reference, to);
+  if (rough_power != kNoTerm)
+    point.bind(rough_power, quick_exp(code, point.value(body.terms[rough_power].operands[0])));
+}
 
 Reg PairedPasses::reference_of(CodeBuilder& code, const Part& part) const {
   if (kind == Kind::Position) return part.first;
@@ -71,8 +83,10 @@ Reg PairedPasses::reference_of(CodeBuilder& code, const Part& part) const {
 std::vector<Reg> PairedPasses::converted(CodeBuilder& code, const Part& part, Reg to) const {
   const Reg total = part.seconds[0];
   const Type type = code.type(total);
-  if (kind == Kind::Exponentials)
-    return {code.apply(Mul, {total, code.apply(Exp, {code.apply(Sub, {part.first, to})})})};
+  if (kind == Kind::Exponentials) {
+    const Reg drop = code.apply(Sub, {part.first, to});
+    return {code.apply(Mul, {total, rough_power != kNoTerm ? quick_exp(code, drop) : code.apply(Exp, {drop})})};
+  }
   if (kind == Kind::Position) {
     const Reg holds = code.apply(Or, {code.apply(Eq, {part.first, to}), code.apply(Ne, {part.first, part.first})});
     return {code.apply(Select, {holds, total, code.constant(identity_of(Min, type.dtype), type)})};
@@ -87,8 +101,11 @@ std::vector<Reg> PairedPasses::converted(CodeBuilder& code, const Part& part, Re
 
 std::optional<PairedPasses> find_paired_passes(const Body& body, const Stage& first, const Stage& second) {
   using enum PairedPasses::Kind;
-  if (const std::optional<OnlineSum> online = find_online_sum(body, first, second))
-    return PairedPasses{Exponentials, online->maximum, online->shift, {online->sum}};
+  if (const std::optional<OnlineSum> online = find_online_sum(body, first, second)) {
+    const TermId power = body.terms[online->sum].operands[0];
+    const bool is_rough = body.terms[power].applies(ApproxExp) && body.terms[power].dtype == DType::Float32;
+    return PairedPasses{Exponentials, online->maximum, online->shift, {online->sum}, is_rough ? power : kNoTerm};
+  }
   if (first.reductions.size() != 1 || !second.stores.empty() || !second.column_totals.empty()) return {};
   const TermId result = first.reductions[0];
   if (second.reductions.size() == 1 && finds_position(body, result, second.reductions[0]))

@@ -25,6 +25,8 @@ struct PairedPasses {
   TermId first;
   TermId reference;
   std::vector<TermId> seconds;
+  /// The exponential, if it may be approximate. In a sum beside exp(0), it may then flush subnormals too.
+  TermId rough_power = kNoTerm;
 
   /// What is known of a part of a row.
   struct Part {
@@ -35,6 +37,8 @@ struct PairedPasses {
 
   bool counts() const { return kind == Kind::Spread; }
   Reg reference_of(CodeBuilder& code, const Part& part) const;
+  /// Has a point's terms use that reference.
+  void refer(const Body& body, CodeBuilder& code, Emitter& point, Reg to) const;
   /// The part's second totals, as if `to` had been the reference all along.
   std::vector<Reg> converted(CodeBuilder& code, const Part& part, Reg to) const;
 };

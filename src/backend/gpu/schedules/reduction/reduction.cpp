@@ -156,6 +156,16 @@ class LaunchWriter {
     });
   }
 
+  /// A pair is near to being bound by its arithmetic, so only the last trip should have masks. False if that is not
+  /// done.
+  bool take_whole_trips_apart(const std::function<void(const Trip&)>& visit) {
+    const Division trips = divide(layout_.steps, parts_ * how_.team * how_.unroll);
+    if (how_.peel || how_.stash || !layout_.steps.constant() || trips.quotient.hint() < 2) return false;
+    code_.loop(0, trips.quotient, [&](const Expr& trip) { visit({trip, 0, how_.unroll}); });
+    if (trips.remainder != 0) visit({trips.quotient, 0, how_.unroll});
+    return true;
+  }
+
   bool is_edge(int step) const { return step >= how_.unroll; }
   int lanes_of(int step) const { return is_edge(step) ? 1 : how_.lanes; }
 
@@ -209,10 +219,11 @@ class LaunchWriter {
       const Reg reference = pair.reference_of(code_, so_far());
       const std::vector<Reg> converted = pair.converted(code_, before, reference);
       for (size_t i = 0; i < converted.size(); ++i) code_.write(own.seconds[i], converted[i]);
-      for (Emitter& step : steps.points) step.bind(pair.reference, reference);
+      for (Emitter& step : steps.points) pair.refer(body_, code_, step, reference);
       accumulate(pair.seconds, own.seconds, steps);
     };
-    for_each_trip([&](const Trip& trip) { take_steps(walk.stage, trip, add); }, walk.goes_back);
+    const auto take_trip = [&](const Trip& trip) { take_steps(walk.stage, trip, add); };
+    if (!take_whole_trips_apart(take_trip)) for_each_trip(take_trip, walk.goes_back);
 
     const PairedPasses::Part mine = so_far();
     PairedPasses::Part block{combine(pair.first, mine.first), {}};
