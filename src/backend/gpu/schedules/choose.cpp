@@ -15,28 +15,6 @@ constexpr int kMaxLanes = 8;
 /// Along a shorter axis, too many of a thread's steps could lie past the end.
 constexpr int kMinSteppedExtent = 16;
 
-/// The accesses that need a gather or narrow accesses, if vectors of `lanes` run along `axes`.
-std::vector<Access> narrow_accesses(const Body& body, const Assumptions& assumptions, std::span<const int> axes,
-                                    int lanes) {
-  const Shape sizes = extents(body, axes);
-  const Expr lane = CodeBuilder::lane(lanes);
-  const Expr vector = Expr::variable(Role::Register, 0, floor_div(element_count(sizes), lanes));
-  const Shape index = unflatten_index(vector * lanes + lane, sizes);
-  Shape point;
-  for (int axis = 0; axis < body.axes.size(); ++axis) point.push_back(body.variable(axis));
-  for (size_t i = 0; i < axes.size(); ++i) point[axes[i]] = index[i];
-
-  std::vector<Access> narrow = accesses(body);
-  std::erase_if(narrow, [&](const Access& access) {
-    const std::optional<Linear> offset = linear_in(substitute(access.offset, Role::Axis, point), lane);
-    if (!offset) return false;
-    const bool aligned = assumptions.alignments[access.buffer] > byte_size(body.buffers[access.buffer].dtype) &&
-                         known_divisor(offset->rest) % lanes == 0;
-    return offset->coefficient == 0 || (offset->coefficient == 1 && aligned);
-  });
-  return narrow;
-}
-
 /// The share of the bytes in the other accesses.
 double vectorised_share(const Body& body, const Assumptions& assumptions, std::span<const int> axes, int lanes) {
   const auto bytes_of = [](const std::vector<Access>& some) {
@@ -101,6 +79,27 @@ Pointwise choose_pointwise(const Body& body, const Assumptions& assumptions, con
 }
 
 }  // namespace
+
+std::vector<Access> narrow_accesses(const Body& body, const Assumptions& assumptions, std::span<const int> axes,
+                                    int lanes) {
+  const Shape sizes = extents(body, axes);
+  const Expr lane = CodeBuilder::lane(lanes);
+  const Expr vector = Expr::variable(Role::Register, 0, floor_div(element_count(sizes), lanes));
+  const Shape index = unflatten_index(vector * lanes + lane, sizes);
+  Shape point;
+  for (int axis = 0; axis < body.axes.size(); ++axis) point.push_back(body.variable(axis));
+  for (size_t i = 0; i < axes.size(); ++i) point[axes[i]] = index[i];
+
+  std::vector<Access> narrow = accesses(body);
+  std::erase_if(narrow, [&](const Access& access) {
+    const std::optional<Linear> offset = linear_in(substitute(access.offset, Role::Axis, point), lane);
+    if (!offset) return false;
+    const bool aligned = assumptions.alignments[access.buffer] > byte_size(body.buffers[access.buffer].dtype) &&
+                         known_divisor(offset->rest) % lanes == 0;
+    return offset->coefficient == 0 || (offset->coefficient == 1 && aligned);
+  });
+  return narrow;
+}
 
 Scan choose_scan(const Body& body, const Assumptions& /*assumptions*/, const GpuInfo& /*gpu*/) {
   const int64_t length = element_count(extents(body, body.ordered_axes())).hint();

@@ -3,6 +3,7 @@
 #include "backend/gpu/gpu_info.h"
 #include "backend/gpu/schedules/pointwise.h"
 #include "backend/gpu/schedules/scan.h"
+#include "kernel/patterns/accesses.h"
 
 namespace fusile::gpu {
 
@@ -16,6 +17,10 @@ int power_of_two(int64_t value, int limit);
 
 /// The lanes that fill the widest access, unless that would leave most of the device without a thread.
 int most_lanes(const Body& body, const GpuInfo& gpu);
+
+/// The accesses that need a gather or narrow accesses, if vectors of `lanes` run along `axes`.
+std::vector<Access> narrow_accesses(const Body& body, const Assumptions& assumptions, std::span<const int> axes,
+                                    int lanes);
 
 /// Up to `most` lanes along `axes`: enough to fill the widest access, if much of the traffic can use it.
 int widest_lanes(const Body& body, const Assumptions& assumptions, std::span<const int> axes, int most);

@@ -108,18 +108,41 @@ std::vector<RatedTile> rated_tiles(const Bundle& kernel, const GpuInfo& gpu) {
   return rated;
 }
 
-/// Where windows do not overlap, a tile gains only if it turns narrow accesses into vectors.
-bool is_worth_tiling(const Body& body, const Window& window) {
-  const double points = point_count(body, ~AxisSet{0});
-  if (window.overlaps) return body.has_reduction() || points >= kManyPoints / 4;
-  if (window.crosses) return true;
-  if (points < kManyPoints || point_count(body, set_of(window.taps)) > kShortRow) return false;
-  if (!body.has_reduction()) return body.stores.size() == 1;
-  return std::ranges::any_of(accesses(body), [&](const Access& access) {
-    const int tap = window.taps.back();
+/// Whether `pointwise` would spend more time on a spelled window's instructions than on memory. If not it is as fast,
+/// and its vectors stay aligned whatever the length of a row.
+bool is_bound_by_work(const Bundle& kernel, const GpuInfo& gpu) {
+  constexpr double kWorkOfNarrowAccess = 3;
+  constexpr double kWorkOfPosition = 20;
+  /// Of the peak rate. With more, the work shows.
+  constexpr double kHiddenShare = 0.55;
+  const Body& body = kernel.body();
+  const int lanes = choose_untiled(body, kernel.assumptions(), gpu).lanes;
+  const size_t narrow = lanes == 1 ? accesses(body).size()
+                                   : narrow_accesses(body, kernel.assumptions(), memory_order(body), lanes).size();
+  const double addressing = kWorkOfNarrowAccess * static_cast<double>(narrow) + kWorkOfPosition / lanes;
+  double bytes = 0;
+  for (const Body::Buffer& buffer : body.buffers)
+    bytes += static_cast<double>(buffer.span.hint() * byte_size(buffer.dtype));
+  return (total_work(body) + addressing * point_count(body, ~AxisSet{0})) / body.target->additions_per_second >
+         kHiddenShare * bytes / gpu.bytes_per_second;
+}
+
+/// Whether `reduction` would take each row an element at a time.
+bool has_short_odd_rows(const Body& body, const Window& window) {
+  const int tap = window.taps.back();
+  const auto is_unaligned = [&](const Access& access) {
     const int64_t row_bytes = body.axes[tap].extent.hint() * byte_size(body.buffers[access.buffer].dtype);
-    return hinted_stride(body, access, tap) == 1 && row_bytes % kWidestAccess != 0;
-  });
+    return !access.is_store && hinted_stride(body, access, tap) == 1 && row_bytes % (kWidestAccess / 2) != 0;
+  };
+  return point_count(body, set_of(window.taps)) <= kShortRow && std::ranges::any_of(accesses(body), is_unaligned);
+}
+
+bool is_worth_tiling(const Bundle& kernel, const Window& window, const GpuInfo& gpu) {
+  const Body& body = kernel.body();
+  const double points = point_count(body, ~AxisSet{0});
+  if (!body.has_reduction())
+    return points >= kManyPoints / 4 && (window.overlaps || body.stores.size() == 1) && is_bound_by_work(kernel, gpu);
+  return window.overlaps || window.crosses || (points >= kManyPoints && has_short_odd_rows(body, window));
 }
 
 }  // namespace
@@ -151,7 +174,7 @@ Offer choose_stencil(const Bundle& kernel, const GpuInfo& gpu) {
     schedule.knobs["registers"] = static_cast<int64_t>(picked.estimate.registers);
     return schedule;
   }
-  if (!is_worth_tiling(kernel.body(), find_window(kernel.body()).value())) return Refusal{};
+  if (!is_worth_tiling(kernel, find_window(kernel.body()).value(), gpu)) return Refusal{};
   return encode(best_stencil(kernel, gpu));
 }
 

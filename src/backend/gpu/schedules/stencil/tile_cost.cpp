@@ -10,18 +10,36 @@ namespace fusile::gpu {
 namespace {
 
 constexpr int kMaxPeriod = 4;
+constexpr double kBaseRegisters = 24;
+/// A buffer with less than one in so many of the bytes stays in the first-level cache.
+constexpr double kSmallStream = 16;
 constexpr int64_t kCacheLineBytes = 128;
 constexpr int64_t kSectorBytes = 32;
-/// Of a multiprocessor, counting each thread's.
-constexpr double kInstructionsPerCycle = 100;
-/// In instructions: finding a tile's place along one axis, and an access with its address and mask.
-constexpr double kWorkOfAxis = 8;
-constexpr double kWorkOfAccess = 3;
+
+// The rest are fitted to 300 timings on an H100, of 50 kernels.
+
+/// Of a multiprocessor, for all its threads, in the units of `work_of`.
+constexpr double kWorkPerCycle = 160;
+/// Of finding a tile's place along one axis, of an access with its address and mask, and of a step in combining a
+/// total.
+constexpr double kWorkOfAxis = 4;
+constexpr double kWorkOfLoad = 5;
+constexpr double kWorkOfStore = 1.5;
+constexpr double kWorkOfExchange = 6.5;
+/// What a warp's access takes in the first-level cache. A store passes through to the second.
+constexpr double kCyclesOfLoadedLine = 0.25;
+constexpr double kCyclesOfStoredLine = 5;
+constexpr double kCyclesOfStoredSector = 0.5;
+/// Of a byte that a neighbouring tile loads too, beside one from memory.
+constexpr double kCostOfCachedByte = 0.3;
+/// The time that memory takes beside its peak rate. It grows with a thread's registers, as fewer threads share it.
+constexpr double kMemorySlowdown = 1.1;
+constexpr double kSlowdownPerRegister = 0.0012;
 /// What a multiprocessor must be waiting for, to cover the latency of memory.
-constexpr double kBytesAwaited = 24 << 10;
-constexpr double kLatencyCycles = 800;
-/// How much of the lesser costs the greatest does not hide.
-constexpr double kUnhiddenShare = 0.25;
+constexpr double kBytesAwaited = 23 << 10;
+/// The last threads finish alone.
+constexpr double kCyclesOfLastWork = 2;
+constexpr double kCyclesOfLastTrip = 125;
 
 void keep_distinct(std::vector<int64_t>& numbers) {
   std::ranges::sort(numbers);
@@ -151,15 +169,18 @@ std::vector<std::vector<int64_t>> TileCost::first_warp(const Stencil& how) const
   return points;
 }
 
-/// Of a warp. The first-level cache serves a line in a cycle, and passes each sector of a store on by itself.
-double TileCost::cycles_of_access(const Stream& stream, const Footprint& footprint,
-                                  std::span<const std::vector<int64_t>> warp) const {
+double TileCost::cycles_of_access(const Stream& stream, std::span<const std::vector<int64_t>> warp) {
   std::vector<int64_t> addresses;
   for (const std::vector<int64_t>& point : warp)
     addresses.push_back(offset_at(stream.first.offset, point) * stream.element_bytes);
-  if (stream.first.is_store) return blocks_among(addresses, kSectorBytes);
-  const double bytes = kWarpThreads * stream.element_bytes * footprint.elements / footprint.accesses;
-  return std::max(blocks_among(addresses, kCacheLineBytes), bytes / kCacheLineBytes);
+  const double lines = blocks_among(addresses, kCacheLineBytes);
+  if (!stream.first.is_store) return kCyclesOfLoadedLine * lines;
+  return kCyclesOfStoredLine * lines + kCyclesOfStoredSector * blocks_among(addresses, kSectorBytes);
+}
+
+double TileCost::bytes_of(const Stream& stream) const {
+  const auto whole = static_cast<double>(body_.buffers[stream.first.buffer].span.hint() * stream.element_bytes);
+  return std::min(stream.first.bytes * static_cast<double>(stream.starts.size()), whole);
 }
 
 TileCost::Estimate TileCost::estimate(const Stencil& how) const {
@@ -177,41 +198,41 @@ TileCost::Estimate TileCost::estimate(const Stencil& how) const {
   const auto repeats = [&](AxisSet axes) { return (axes & reduced) != 0 ? trips : 1; };
   const double rows = over(~reduced, length);
 
+  double moved = 0;
+  for (const Stream& stream : streams_) moved += bytes_of(stream);
+
   // For one thread.
-  double work = sharers > 1 ? rows * 2 * std::log2(sharers) : 0;
+  double work = rows * kWorkOfExchange * std::log2(sharers);
   for (const int axis : order_) work += tiles(axis) > 1 ? kWorkOfAxis * repeats(AxisSet{1} << axis) : 0;
   for (const auto& [axes, each] : work_) work += each * over(axes, length) * repeats(axes);
   double cache_cycles = 0;
-  double registers = 24 + (trips > 1 ? rows : 0);
-  double loaded = 0;
-  double moved = 0;
+  double requested = 0;
+  double registers = kBaseRegisters + (trips > 1 ? rows : 0);
   const std::vector<std::vector<int64_t>> warp = first_warp(how);
   for (const Stream& stream : streams_) {
     const Footprint own = footprint(stream, how);
     const double times = repeats(stream.first.axes);
-    work +=
-        times * (kWorkOfAccess * own.accesses + own.elements * stream.work / static_cast<double>(stream.starts.size()));
-    cache_cycles += times * own.accesses * cycles_of_access(stream, own, warp) / kWarpThreads;
-    registers += stream.first.is_store ? 0 : own.words * (stream.element_bytes < 4 ? 1.5 : 1);
-    const double bytes =
-        std::min(stream.first.bytes * static_cast<double>(stream.starts.size()),
-                 static_cast<double>(body_.buffers[stream.first.buffer].span.hint() * stream.element_bytes));
-    moved += bytes;
-    loaded += stream.first.is_store ? 0 : bytes;
+    work += times * own.accesses * (stream.first.is_store ? kWorkOfStore : kWorkOfLoad);
+    work += times * own.elements * stream.work / static_cast<double>(stream.starts.size());
+    cache_cycles += times * own.accesses * cycles_of_access(stream, warp) / kWarpThreads;
+    if (stream.first.is_store) continue;
+    // Some narrow elements are live in their widened form too.
+    registers += own.words * (stream.element_bytes < 4 ? 1.5 : 1);
+    if (kSmallStream * stream.first.bytes > moved) requested += times * own.elements * stream.element_bytes;
   }
 
+  const double cycles_per_byte = gpu_.cycles_per_second / gpu_.bytes_per_second;
   const double share = threads / gpu_.multiprocessors;
   const double resident = std::min(
       {share, static_cast<double>(gpu_.threads_per_multiprocessor), gpu_.registers_per_multiprocessor / registers});
-  const double awaited = resident * loaded / (threads * trips);
-  const double memory = moved / gpu_.bytes_per_second * gpu_.cycles_per_second;
-  const std::array costs{std::max(memory, loaded / gpu_.bytes_per_second * gpu_.cycles_per_second *
-                                              std::min(kBytesAwaited / std::max(awaited, 1.0), 4.0)),
-                         share * work / kInstructionsPerCycle, share * cache_cycles};
-  // The last threads finish alone.
-  const double alone = 2 * work + trips * kLatencyCycles / 4;
-  const double greatest = std::ranges::max(costs);
-  return {greatest + kUnhiddenShare * (costs[0] + costs[1] + costs[2] - greatest) + alone, registers};
+  const std::array bounds{moved * cycles_per_byte * kMemorySlowdown * (1 + kSlowdownPerRegister * registers),
+                          threads * requested * cycles_per_byte * kCostOfCachedByte,
+                          threads * trips / resident * kBytesAwaited * cycles_per_byte, share * work / kWorkPerCycle,
+                          share * cache_cycles};
+  // The greatest bound hides most of the others.
+  double cubes = 0;
+  for (const double cycles : bounds) cubes += cycles * cycles * cycles;
+  return {std::cbrt(cubes) + kCyclesOfLastWork * work + kCyclesOfLastTrip * trips, registers};
 }
 
 }  // namespace fusile::gpu
