@@ -48,13 +48,32 @@ bool have_crossing_layouts(const Body& body, std::span<const Access> loads) {
   return runs_along(body.reduced_axes()) && runs_along(~body.reduced_axes());
 }
 
+/// Whether the results of short rows lie otherwise than the rows do.
+bool transposes_rows(const Body& body, const Access& load) {
+  constexpr double kMaxRow = 8;
+  constexpr int64_t kMinSide = 8;
+  const AxisSet kept = ~body.reduced_axes();
+  const auto consecutive_axis = [&](const Access& access) {
+    const std::vector<int> axes = listed(access.axes & kept);
+    const auto found = std::ranges::find_if(axes, [&](int axis) {
+      return hinted_stride(body, access, axis) == 1 && body.axes[axis].extent.hint() >= kMinSide;
+    });
+    return found == axes.end() ? std::nullopt : std::optional(*found);
+  };
+  const std::optional<int> read = consecutive_axis(load);
+  const std::optional<int> written = consecutive_axis(accesses(body).back());
+  return point_count(body, body.reduced_axes()) <= kMaxRow && load.bytes >= point_count(body, ~AxisSet{0}) && read &&
+         written && read != written;
+}
+
 /// Nothing unless the reduced axes are all short.
 std::optional<Window> find_reduced_window(const Body& body, std::span<const Access> loads) {
   const AxisSet reduced = body.reduced_axes();
   const auto is_short = [&](int axis) { return is_short_axis(body, axis); };
   if (!std::ranges::all_of(listed(reduced), is_short) || point_count(body, reduced) > kMaxTaps) return {};
-  Window window{by_stride(body, *std::ranges::max_element(loads, {}, &Access::bytes), reduced), false,
-                have_crossing_layouts(body, loads)};
+  const Access& largest = *std::ranges::max_element(loads, {}, &Access::bytes);
+  Window window{by_stride(body, largest, reduced), false,
+                have_crossing_layouts(body, loads) || transposes_rows(body, largest)};
   for (const Access& load : loads) {
     for (const int tap : window.taps)
       window.overlaps |= steps_of_tap(body, load, tap, ~reduced) < static_cast<double>(body.axes[tap].extent.hint());
@@ -68,16 +87,18 @@ std::optional<Window> find_kept_window(const Body& body, std::span<const Access>
   if (std::ranges::any_of(body.terms, [](const Term& term) { return term.stage > 1; }) ||
       std::ranges::any_of(body.stores, [&](const Body::Store& store) { return (store.axes & reduced) != 0; }))
     return {};
-  for (const Access& load : loads) {
-    Window window{{}, false};
-    for (const int axis : by_stride(body, load, load.axes & ~reduced)) {
-      if (!is_short_axis(body, axis)) continue;
-      const double steps = steps_of_tap(body, load, axis, reduced);
-      const auto extent = static_cast<double>(body.axes[axis].extent.hint());
-      if (steps <= extent) window.taps.push_back(axis);
-      window.overlaps |= steps < extent;
+  // An axis of a few channels may lie just as taps do that fill their stride, so those are the second choice.
+  for (const bool overlaps : {true, false}) {
+    for (const Access& load : loads) {
+      std::vector<int> taps = by_stride(body, load, load.axes & ~reduced);
+      std::erase_if(taps, [&](int axis) {
+        const auto extent = static_cast<double>(body.axes[axis].extent.hint());
+        const double steps = is_short_axis(body, axis) ? steps_of_tap(body, load, axis, reduced) : HUGE_VAL;
+        return overlaps ? steps >= extent : steps > extent;
+      });
+      while (point_count(body, set_of(taps)) > (overlaps ? kMaxTaps : kMaxTapsInLine)) taps.erase(taps.begin());
+      if (!taps.empty()) return Window{taps, overlaps};
     }
-    if (!window.taps.empty() && point_count(body, set_of(window.taps)) <= kMaxTaps) return window;
   }
   return have_crossing_layouts(body, loads) ? std::optional(Window{{}, false, true}) : std::nullopt;
 }

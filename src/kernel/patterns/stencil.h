@@ -25,7 +25,7 @@ struct Window {
   std::vector<int> taps;  ///< outermost first
   /// Whether an element is loaded for several points of the other axes.
   bool overlaps;
-  /// Whether one large load is consecutive along the rows of a reduction, and another across them.
+  /// Whether large tensors of a reduction are consecutive along different axes.
   bool crosses = false;
 };
 

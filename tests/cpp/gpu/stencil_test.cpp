@@ -129,7 +129,10 @@ TEST_P(StencilKernels, ReduceTensorsWhoseLayoutsCross) {
   const ValueId y = test.input(DType::Int32, {40, 70}, Shape{1, 40});
   test.output(test.graph.reduce(Add, test.graph.apply(Mul, {x, y}), {1}));
   test.output(test.graph.reduce(Max, y, {1}));
-  check_stencils({test});
+  Case turned{"short rows that are stored in another layout"};
+  const ValueId rows = turned.input(DType::Int32, {3, 12, 18}, Shape{216, 1, 12});
+  turned.output(turned.graph.apply(Sub, {rows, turned.spread(Max, rows, {0})}));
+  check_stencils({test, turned});
 }
 
 }  // namespace
