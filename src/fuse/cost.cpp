@@ -41,7 +41,7 @@ std::vector<int> vector_order(const Gemm& gemm) {
 
 double bytes_of_spilled_totals(const Body& body) {
   const auto most = static_cast<double>(body.target->max_totalled_row_bytes);
-  if (most == 0 || !body.totals_columns() || std::getenv("FUSILE_TOGETHER") != nullptr) return 0;  // EXPERIMENT
+  if (most == 0 || !body.totals_columns()) return 0;
   const Access largest =
       std::ranges::max(accesses(body), {}, [](const Access& each) { return each.is_store ? 0 : each.bytes; });
   if (point_count(body, body.reduced_axes()) * byte_size(body.buffers[largest.buffer].dtype) <= most) return 0;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
-#include <sstream>
 
 #include "backend/gpu/schedules/choose.h"
 #include "backend/gpu/schedules/reduction/layout.h"
@@ -167,9 +165,10 @@ Reduction choose_teams(const Body& body, const GpuInfo& gpu, Vectors vectors) {
   const int team = choose_team(body, gpu, rows, vectors);
   const int64_t steps_each = divide_up(rows.steps, team);
   const bool splits = !rows.is_held() && steps_each > kStepsWorthSplitting;
-  const int64_t split = splits ? std::min({rows.threads_to_fill(gpu) / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
   // Narrow vectors across long columns need a whole warp for a cache line, and seldom start where one does.
   const bool is_narrow = rows.across && splits && rows.neighbours == kWarpThreads && team == rows.max_team;
+  const int64_t threads_of_row = rows.threads_to_fill(gpu) * (is_narrow && vectors.lanes == 1 ? 2 : 1);
+  const int64_t split = splits ? std::min({threads_of_row / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
   const int steps_a_trip =
       std::max(kMaxUnroll, steps_in_flight(body, vectors.lanes, (is_narrow ? 2 : 1) * kBytesInFlight, 4 * kMaxUnroll));
   const bool has_tall_teams = is_narrow || (rows.across && team >= 2 * rows.neighbours);
@@ -198,20 +197,24 @@ std::optional<Reduction> stashed(const Body& body, Reduction how, const GpuInfo&
   return {};
 }
 
-/// `how` with its columns in the registers of a large block, which is only a cache line wide.
+/// `how` with its columns in the registers of a large block, which is only a cache line or two wide.
 std::optional<Reduction> with_columns_held(const Body& body, Reduction how, const GpuInfo& gpu) {
-  constexpr int kMaxSteps = 10;
+  constexpr int kMaxSteps = 16;
   constexpr int kElementsOfLine = 32;
   const ReductionLayout layout(body, how);
   const int64_t steps = planned_steps(layout.steps);
   const int holdable = holdable_steps(body, how.lanes, kMaxSteps);
   if (holdable == 0) return {};
-  how.teams = kElementsOfLine / how.lanes;
-  how.team = power_of_two(divide_up(steps, holdable), kMaxBlockThreads / how.teams);
-  how.unroll = static_cast<int>(std::min<int64_t>(divide_up(steps, how.team), holdable));
   how.split = 1;
-  const bool fills_device = layout.row_vectors.hint() >= int64_t{2} * gpu.multiprocessors * how.teams;
-  return fills_device && ReductionLayout(body, how).in_registers ? std::optional(how) : std::nullopt;
+  // Narrow vectors mean rows that start anywhere in a line, so a wider block wastes less.
+  for (const int teams : {how.lanes < 4 ? kWarpThreads : kElementsOfLine / how.lanes, kElementsOfLine / how.lanes}) {
+    how.teams = teams;
+    how.team = power_of_two(divide_up(steps, holdable), kMaxBlockThreads / teams);
+    how.unroll = static_cast<int>(std::min<int64_t>(divide_up(steps, how.team), holdable));
+    const bool fills_device = layout.row_vectors.hint() >= int64_t{2} * gpu.multiprocessors * teams;
+    if (fills_device && ReductionLayout(body, how).in_registers) return how;
+  }
+  return {};
 }
 
 /// For columns that are walked more than once.
@@ -240,19 +243,7 @@ Reduction choose_with(const Body& body, const GpuInfo& gpu, Vectors vectors) {
 Reduction choose_reduction(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu) {
   const Vectors whole = whole_vectors(body, assumptions, gpu);
   const std::optional<Vectors> peeled = peeled_vectors(body, assumptions, gpu, whole);
-  const Reduction how =
-      choose_with(body, gpu, peeled && plainly_pays(body, assumptions, *peeled, whole) ? *peeled : whole);
-  // EXPERIMENT
-  if (const char* wish = std::getenv("FUSILE_REDUCTION");
-      wish != nullptr && body.terms.size() > 2 &&
-      (body.totals_columns() || std::string(wish).find("blocks") == std::string::npos)) {
-    std::istringstream words(wish);
-    Schedule schedule = encode(how);
-    std::string name;
-    for (int64_t value = 0; words >> name >> value;) schedule.knobs.at(name) = value;
-    return decode<Reduction>(schedule);
-  }
-  return how;
+  return choose_with(body, gpu, peeled && plainly_pays(body, assumptions, *peeled, whole) ? *peeled : whole);
 }
 
 std::vector<Reduction> ways_to_align(const Body& body, const Assumptions& assumptions, const GpuInfo& gpu) {

@@ -2,7 +2,6 @@
 #include "backend/gpu/schedules/reduction/layout.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "backend/gpu/schedules/reduction/peeling.h"
 #include "backend/gpu/schedules/reduction/shared_row_cache.h"
@@ -78,7 +77,7 @@ ReductionLayout::ReductionLayout(const Body& body, const Reduction& how)
   }
   for (size_t i = 0; i < stages.passes.size(); ++i) {
     Walk& walk = walks.emplace_back(Walk{stages.passes[i]});
-    walk.goes_back = walks.size() % 2 == 0 && !how.stash && std::getenv("FUSILE_FORWARD") == nullptr;  // EXPERIMENT
+    walk.goes_back = walks.size() % 2 == 0 && !how.stash;
     if (in_registers || i + 1 == stages.passes.size()) continue;
     walk.pair = find_paired_passes(body, walk.stage, stages.passes[i + 1]);
     // A second pass over shared memory costs less than counting does.
