@@ -102,11 +102,23 @@ TEST(Choice, StashesLongRowsWhereSeveralBlocksShareAMultiprocessor) {
   EXPECT_EQ(knob(4, 131072, "stash"), 0);
 }
 
+TEST(Choice, GivesABlockOfShortRowsEnoughToMove) {
+  const auto knobs = choose(softmax(DType::BFloat16, {1 << 22, 5}, {1})).schedule.knobs;
+  EXPECT_EQ(knobs.at("team"), 1);
+  EXPECT_EQ(knobs.at("teams"), 256);
+}
+
 TEST(Choice, GivesAThreadEnoughShortRowsToFillVectors) {
-  const Schedule schedule = choose(softmax(DType::BFloat16, {1 << 22, 5}, {1})).schedule;
+  const Schedule schedule = choose(plain_reduction(ScalarOp::Add, DType::Float32, {1 << 24, 3}, {1})).schedule;
   ASSERT_EQ(schedule.kind, "stencil");
-  EXPECT_EQ(schedule.knobs.at("length_0") % 4, 0);
-  EXPECT_EQ(schedule.knobs.at("length_1"), 5);
+  EXPECT_EQ(schedule.knobs.at("length_0") % 2, 0);
+  EXPECT_EQ(schedule.knobs.at("length_1"), 3);
+}
+
+TEST(Choice, HoldsColumnsOfHundredsInRegisters) {
+  const Choice choice = choose(softmax(DType::Float32, {20, 500, 4096}, {1}));
+  EXPECT_EQ(choice.schedule.knobs.at("across"), 1);
+  EXPECT_EQ(choice.source.find("for ("), std::string::npos);
 }
 
 TEST(Neighbours, HoldALongRowAsTheDeviceAllows) {

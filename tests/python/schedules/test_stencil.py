@@ -30,12 +30,14 @@ def assert_exact_step(fn, arguments, seed, device, dtype):
     """The result and the gradients are those of float32, rounded. Returns the calls of a library."""
     graphs = []
     backend = Watched(graphs.append, Debug(seed if seed % 2 else None, "stencil"))
-    compiled = torch.compile(fn, backend=backend, options={"matmul": "generated"}, dynamic=seed % 6 == 4)
+    compiled = torch.compile(fn, backend=backend, options={"matmul": "generated"})
     wide = [each.clone().requires_grad_() for each in arguments]
     narrow = [
         each.new_empty_strided(each.shape, each.stride(), device=device, dtype=dtype).copy_(each) for each in arguments
     ]
     narrow = [each.requires_grad_() for each in narrow]
+    if seed % 6 == 4:
+        torch._dynamo.maybe_mark_dynamic(narrow[0], [0, *range(2, narrow[0].dim())])
     actual, expected = compiled(*narrow), fn(*wide)
     upstream = integers(*expected.shape)
     ours = (actual, *torch.autograd.grad(actual, narrow, upstream.to(actual)))

@@ -79,12 +79,16 @@ std::vector<RatedTile> rated_tiles(const Bundle& kernel, const GpuInfo& gpu) {
   if (axes.end() - others > kMaxTiledAxes) axes.erase(others, axes.end() - kMaxTiledAxes);
   const bool has_long_loop = (body.reduced_axes() & ~set_of(window.taps)) != 0;
 
+  // Where layouts cross, a trip that reads part of a cache line leaves the rest for much later.
+  const Access largest = std::ranges::max(accesses(body), {}, &Access::bytes);
+  const int line_length = std::min(kWidestAccess / byte_size(body.buffers[largest.buffer].dtype), kBand);
+
   std::vector<RatedTile> rated;
   const auto rate = [&](Stencil how) {
     if (has_long_loop) how = with_teams(body, how, cost.order(), window.crosses ? kBand : kWarpThreads, gpu);
-    if (!is_legal(body, how)) return;
+    if (!is_legal(body, how) || (has_long_loop && window.crosses && how.lengths[axes.back()] < line_length)) return;
     RatedTile best{how, cost.estimate(how)};
-    if (best.estimate.registers > kMaxTileRegisters && !rated.empty()) return;
+    if (best.estimate.registers > kMaxTileRegisters) return;
     // A band suits tensors that disagree about the innermost axis.
     how.band = kBand;
     if (const TileCost::Estimate banded = cost.estimate(how); banded.cycles < 0.95 * best.estimate.cycles)
@@ -103,7 +107,8 @@ std::vector<RatedTile> rated_tiles(const Bundle& kernel, const GpuInfo& gpu) {
     const auto taps = static_cast<int>(point_count(body, set_of(std::span(window.taps).subspan(cut))));
     grow(least_tile(body, window, cut), 0, std::min(kMaxTilePoints, kMaxTileTaps / taps));
   }
-  if (rated.empty()) rated.push_back({least_tile(body, window, 0), {}});
+  if (const Stencil least = least_tile(body, window, 0); rated.empty())
+    rated.push_back({has_long_loop ? with_teams(body, least, cost.order(), kWarpThreads, gpu) : least, {}});
   std::ranges::stable_sort(rated, {}, [](const RatedTile& each) { return each.estimate.cycles; });
   return rated;
 }
@@ -127,14 +132,16 @@ bool is_bound_by_work(const Bundle& kernel, const GpuInfo& gpu) {
          kHiddenShare * bytes / gpu.bytes_per_second;
 }
 
-/// Whether `reduction` would take each row an element at a time.
+/// Whether `reduction` would load each row an element at a time. Storing whole rows, a tile would lose what it gains.
 bool has_short_odd_rows(const Body& body, const Window& window) {
   const int tap = window.taps.back();
   const auto is_unaligned = [&](const Access& access) {
     const int64_t row_bytes = body.axes[tap].extent.hint() * byte_size(body.buffers[access.buffer].dtype);
     return !access.is_store && hinted_stride(body, access, tap) == 1 && row_bytes % (kWidestAccess / 2) != 0;
   };
-  return point_count(body, set_of(window.taps)) <= kShortRow && std::ranges::any_of(accesses(body), is_unaligned);
+  const auto has_whole_rows = [&](const Body::Store& store) { return (store.axes & body.reduced_axes()) != 0; };
+  return point_count(body, set_of(window.taps)) <= kShortRow && std::ranges::none_of(body.stores, has_whole_rows) &&
+         std::ranges::any_of(accesses(body), is_unaligned);
 }
 
 bool is_worth_tiling(const Bundle& kernel, const Window& window, const GpuInfo& gpu) {

@@ -28,6 +28,7 @@ constexpr double kWorkOfStore = 1.5;
 constexpr double kWorkOfExchange = 6.5;
 /// What a warp's access takes in the first-level cache. A store passes through to the second.
 constexpr double kCyclesOfLoadedLine = 0.25;
+constexpr double kCyclesOfLoneSector = 1;
 constexpr double kCyclesOfStoredLine = 5;
 constexpr double kCyclesOfStoredSector = 0.5;
 /// Of a byte that a neighbouring tile loads too, beside one from memory.
@@ -169,13 +170,14 @@ std::vector<std::vector<int64_t>> TileCost::first_warp(const Stencil& how) const
   return points;
 }
 
-double TileCost::cycles_of_access(const Stream& stream, std::span<const std::vector<int64_t>> warp) {
+double TileCost::cycles_of_access(const Stream& stream, bool is_large, std::span<const std::vector<int64_t>> warp) {
   std::vector<int64_t> addresses;
   for (const std::vector<int64_t>& point : warp)
     addresses.push_back(offset_at(stream.first.offset, point) * stream.element_bytes);
   const double lines = blocks_among(addresses, kCacheLineBytes);
-  if (!stream.first.is_store) return kCyclesOfLoadedLine * lines;
-  return kCyclesOfStoredLine * lines + kCyclesOfStoredSector * blocks_among(addresses, kSectorBytes);
+  const double sectors = blocks_among(addresses, kSectorBytes);
+  if (stream.first.is_store) return kCyclesOfStoredLine * lines + kCyclesOfStoredSector * sectors;
+  return (lines > 1 && sectors == lines && is_large ? kCyclesOfLoneSector : kCyclesOfLoadedLine) * lines;
 }
 
 double TileCost::bytes_of(const Stream& stream) const {
@@ -214,11 +216,12 @@ TileCost::Estimate TileCost::estimate(const Stencil& how) const {
     const double times = repeats(stream.first.axes);
     work += times * own.accesses * (stream.first.is_store ? kWorkOfStore : kWorkOfLoad);
     work += times * own.elements * stream.work / static_cast<double>(stream.starts.size());
-    cache_cycles += times * own.accesses * cycles_of_access(stream, warp) / kWarpThreads;
+    const bool is_large = kSmallStream * stream.first.bytes > moved;
+    cache_cycles += times * own.accesses * cycles_of_access(stream, is_large, warp) / kWarpThreads;
     if (stream.first.is_store) continue;
     // Some narrow elements are live in their widened form too.
     registers += own.words * (stream.element_bytes < 4 ? 1.5 : 1);
-    if (kSmallStream * stream.first.bytes > moved) requested += times * own.elements * stream.element_bytes;
+    if (is_large) requested += times * own.elements * stream.element_bytes;
   }
 
   const double cycles_per_byte = gpu_.cycles_per_second / gpu_.bytes_per_second;

@@ -47,7 +47,7 @@ class TileCost {
   void add_access(const Access& access, const Assumptions& assumptions);
   void share_out_work();
   Footprint footprint(const Stream& stream, const Stencil& how) const;
-  static double cycles_of_access(const Stream& stream, std::span<const std::vector<int64_t>> warp);
+  static double cycles_of_access(const Stream& stream, bool is_large, std::span<const std::vector<int64_t>> warp);
   double bytes_of(const Stream& stream) const;
   std::vector<std::vector<int64_t>> first_warp(const Stencil& how) const;
 

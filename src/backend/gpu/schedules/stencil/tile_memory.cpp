@@ -132,6 +132,26 @@ Reg vector_of(CodeBuilder& code, std::vector<Reg> scalars) {
   return code.cast(code.shuffle(std::move(scalars), std::move(lanes)), dtype);
 }
 
+void store_run(CodeBuilder& code, const Run<Written>& run, bool has_masks) {
+  for (auto element = run.elements.begin(); element != run.elements.end();) {
+    const int64_t start = element->first;
+    int width = run.width(code);
+    while (aligned_down(start, width) != start ||
+           std::distance(element, run.elements.lower_bound(start + width)) < width)
+      width /= 2;
+    std::vector<Reg> values;
+    std::vector<Reg> masks;
+    for (int lane = 0; lane < width; ++lane, ++element) {
+      values.push_back(element->second.value);
+      masks.push_back(has_masks ? element->second.mask : kNoReg);
+    }
+    if (std::ranges::count(masks, kNoReg) < width)
+      std::ranges::replace(masks, kNoReg, code.constant(int64_t{1}, {DType::Bool}));
+    code.store(run.buffer, run.base + start + CodeBuilder::lane(width), vector_of(code, values),
+               vector_of(code, masks));
+  }
+}
+
 }  // namespace
 
 TilePoint ThreadTile::start() const {
@@ -212,25 +232,14 @@ void store_tile(const ThreadTile& tile, std::span<TilePoint> points, std::span<c
       element = either_of(code, element, {point.emitter.value(store.value), tile.exists(point.ragged_steps)});
     }
   }
-  for (const auto& run : runs) {
-    for (auto element = run.elements.begin(); element != run.elements.end();) {
-      const int64_t start = element->first;
-      int width = run.width(code);
-      while (aligned_down(start, width) != start ||
-             std::distance(element, run.elements.lower_bound(start + width)) < width)
-        width /= 2;
-      std::vector<Reg> values;
-      std::vector<Reg> masks;
-      for (int lane = 0; lane < width; ++lane, ++element) {
-        values.push_back(element->second.value);
-        masks.push_back(element->second.mask);
-      }
-      if (std::ranges::count(masks, kNoReg) < width)
-        std::ranges::replace(masks, kNoReg, code.constant(int64_t{1}, {DType::Bool}));
-      code.store(run.buffer, run.base + start + CodeBuilder::lane(width), vector_of(code, values),
-                 vector_of(code, masks));
-    }
-  }
+  const auto store_runs = [&](bool has_masks) {
+    for (const Run<Written>& run : runs) store_run(code, run, has_masks);
+  };
+  const Reg is_whole = tile.exists(points.back().ragged_steps);
+  if (is_whole == kNoReg || runs.empty()) return store_runs(false);
+  // Were each value used under its own mask alone, the compiler would move its loads there, and wait for each in turn.
+  code.when(is_whole, [&] { store_runs(false); });
+  code.when(code.apply(ScalarOp::Not, {is_whole}), [&] { store_runs(true); });
 }
 
 }  // namespace fusile::gpu
