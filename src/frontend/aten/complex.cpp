@@ -125,11 +125,11 @@ Pair on_circle(Value angle) { return {apply(ScalarOp::Cos, {angle}), apply(Scala
 /// With the special values of C's `cexp`.
 Values exponential(const ComplexCall& call) {
   const auto [x, y] = call.operand(0);
-  // The parts may be finite where exp(x) is not, so large factors are split off.
+  // The parts may be finite where exp(x) is not, so large factors are split off. On a GPU, eager overflows.
   const double step = std::floor(std::log(largest_finite(x.dtype())));
   Pair z = on_circle(y);
   Value rest = x;
-  for (int turn = 0; turn < 2; ++turn) {
+  for (int turn = 0; turn < (call.real().on_cpu() ? 2 : 0); ++turn) {
     const Value factor = where(rest > step, call.number(std::exp(step)).real, 1);
     z = {z.real * factor, z.imaginary * factor};
     rest = where(rest > step, rest - step, rest);

@@ -51,7 +51,7 @@ def test_infinities_and_nans_are_eagers(dtype, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_nothing_overflows_on_the_way(dtype, device):
+def test_nothing_overflows_that_eager_keeps_finite(dtype, device):
     def fn(x, near_overflow):
         return x.abs(), x / x.conj(), x.sgn(), near_overflow.exp()
 
