@@ -16,8 +16,9 @@ def test_sorting_is_stable_and_puts_nan_last(dtype, device):
 
     x = awkward_values(dtype)[torch.randint(32, (7, 45))].to(device)
     assert fusile.explain(fn, x).fallbacks == []
-    for actual, expected in zip(compile_whole(fn)(x), fn(x), strict=True):
-        assert_identical(actual, expected)
+    # At this length, PyTorch 2.11's GPU sort puts a NaN whose sign bit is set first, unlike its CPU sort and later releases.
+    for actual, expected in zip(compile_whole(fn)(x), fn(x.cpu()), strict=True):
+        assert_identical(actual.cpu(), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int32], ids=str)
