@@ -62,8 +62,16 @@ class MaskFinder {
       const bool outranks = body_.terms[operands[1 + side]].stage < body_.terms[operands[2 - side]].stage;
       return are_low[side] != kNoTerm && (are_low[1 - side] == kNoTerm || outranks);
     };
-    if (is_mask(0) || is_mask(1)) conditions_.emplace(operands[0], is_mask(1));
+    if (is_mask(0) || is_mask(1)) note_condition(operands[0], is_mask(1));
     return choice(operands[0], are_low[0], are_low[1]);
+  }
+
+  /// Other choices may test the same bool without the negation.
+  void note_condition(TermId id, bool value) {
+    const Term& term = body_.terms[id];
+    if ((term.applies(Not) || term.applies(Copy)) && term.operands.size() == 1)
+      return note_condition(term.operands[0], value != term.applies(Not));
+    conditions_.emplace(id, value);
   }
 
   TermId derive_at_most(const Term& term, TermId id, double bound) {
