@@ -12,9 +12,30 @@ Value softmax_backward(const Call& call) {
   return y * (gradient - sum(gradient * y, softmax_dims(call, 2)));
 }
 
+/// The sum along `dims`. That of a loss's gradient, which is zero but at each row's label, takes no pass over the rows.
+Value total_of(Value gradient, const Dims& dims) {
+  GraphBuilder& graph = gradient.graph();
+  const Node choice = graph[gradient.id()];
+  if (dims.size() != 1 || !choice.applies(ScalarOp::Select) || !graph[choice.operands[0]].applies(ScalarOp::Eq))
+    return sum(gradient, dims);
+  const Expr along = index_of(choice.sizes)[dims[0]];
+  const auto is_of_row = [&](ValueId value) {
+    return graph[value].is<op::View>() && !mentions(graph[value].as<op::View>()->map, along);
+  };
+  const std::vector<ValueId> compared = graph[choice.operands[0]].operands;
+  const auto* positions = graph[compared[0]].as<op::Iota>();
+  const bool is_one_hot = positions != nullptr && positions->value == along && is_of_row(compared[1]) &&
+                          is_of_row(choice.operands[1]) && gradient.with(choice.operands[2]).literal() == 0;
+  if (!is_one_hot || !known_at_most(1, choice.sizes[dims[0]])) return sum(gradient, dims);
+  const Value last = gradient.with(compared[0]).slice(dims[0], choice.sizes[dims[0]] - 1, 1);
+  const Value label = gradient.with(compared[1]).slice(dims[0], 0, 1);
+  return where((label >= 0) & (label <= last), gradient.with(choice.operands[1]).slice(dims[0], 0, 1), 0) + 0;
+}
+
 Value log_softmax_backward(const Call& call) {
   const Value gradient = call.tensor(0);
-  return gradient - exp(call.tensor(1), allows_approximation(call.tensor(1))) * sum(gradient, softmax_dims(call, 2));
+  return gradient -
+         exp(call.tensor(1), allows_approximation(call.tensor(1))) * total_of(gradient, softmax_dims(call, 2));
 }
 
 Values weight_norm_backward(const Call& call) {
