@@ -1,7 +1,8 @@
 #pragma once
 
-#include <array>
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "graph/graph.h"
 
@@ -57,6 +58,21 @@ inline Expr depth_of(const Graph& graph, const Node& dot) {
   return is_convolution(dot) ? element_count({right.begin() + 1, right.end()}) : graph[dot.operands[0]].sizes.back();
 }
 
+/// A Dot as a batch of matrix products, by the hints of its sizes. A convolution has a row for each pixel.
+struct ProductShape {
+  int64_t batch;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+};
+inline ProductShape shape_of(const Graph& graph, const Node& dot) {
+  const auto count = [](const Expr& size) { return std::max<int64_t>(size.hint(), 1); };
+  const int64_t results = count(element_count(dot.sizes));
+  const int64_t columns = count(is_convolution(dot) ? dot.sizes[kChannels] : dot.sizes.back());
+  const int64_t rows = is_convolution(dot) ? count(results / columns) : count(dot.sizes.end()[-2]);
+  return {results / rows / columns, rows, columns, depth_of(graph, dot).hint()};
+}
+
 /// The same order of dimensions, but for one that is moved innermost.
 inline Shape strides_with_innermost(int dim, const Shape& sizes, const Shape& strides) {
   std::vector<int> order = stride_order(strides);
@@ -65,6 +81,11 @@ inline Shape strides_with_innermost(int dim, const Shape& sizes, const Shape& st
   return dense_strides(sizes, order);
 }
 
-inline Shape channels_last(const Shape& sizes) { return dense_strides(sizes, std::array{0, 2, 3, 1}); }
+inline Shape channels_last(const Shape& sizes) {
+  std::vector<int> order(sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::rotate(order.begin() + kChannels, order.begin() + kChannels + 1, order.end());
+  return dense_strides(sizes, order);
+}
 
 }  // namespace fusile

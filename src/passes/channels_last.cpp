@@ -19,7 +19,7 @@ constexpr int kNoDim = -1;
 bool has_channels_last_filters(const Graph& graph, const Node& convolution) {
   const Node& filters = graph[convolution.operands[1]];
   const Shape& strides = convolution.as<op::Dot>()->fallback.value().operand_strides[1];
-  return filters.dtype == DType::Opaque || (filters.sizes.size() == 4 && strides == channels_last(filters.sizes) &&
+  return filters.dtype == DType::Opaque || (filters.sizes.size() >= 4 && strides == channels_last(filters.sizes) &&
                                             strides != contiguous_strides(filters.sizes));
 }
 
@@ -66,7 +66,8 @@ int channel_dim_of(const Node& node, const std::vector<int>& channel_dims) {
 }
 
 /// An image that kernels make and use is converted for nothing. One that the caller sees in eager's layout, as a
-/// backward pass does, needs a second copy, and so does a filter.
+/// backward pass does, needs a second copy, and so does a filter. The caller's own image takes one copy, whoever makes
+/// it, but a kernel that reads the result spares the library's copy of that.
 bool pays(const Graph& graph) {
   std::vector<bool> is_seen(graph.size());
   for (const GraphSignature::Output& output : graph.signature.outputs) is_seen[base_of(graph, output.value)] = true;
@@ -77,15 +78,17 @@ bool pays(const Graph& graph) {
     if (uses[value] == 0 || !works_in_channels_last(graph, node)) continue;
     const ValueId image = base_of(graph, node.operands[0]);
     const int64_t elements = element_count(graph[node.operands[0]].sizes).hint() + element_count(node.sizes).hint();
+    const bool is_called = node.as<op::Dot>()->fallback.has_value();
     if (is_seen[image]) {
       saved -= elements;
     } else if (!graph[image].is<op::Input>()) {
       saved += elements;
+    } else if (is_called && !is_seen[value]) {
+      saved += element_count(node.sizes).hint();
     }
     const Shape& filters = graph[node.operands[1]].sizes;
-    const bool is_called = node.as<op::Dot>()->fallback.has_value();
-    if (is_called && !has_channels_last_filters(graph, node) && filters[1] != 1 && filters[2] * filters[3] != 1)
-      saved -= element_count(filters).hint();
+    const bool is_matrix = filters[1] == 1 || element_count(filters) == filters[0] * filters[1];
+    if (is_called && !has_channels_last_filters(graph, node) && !is_matrix) saved -= element_count(filters).hint();
   }
   return saved > 0;
 }

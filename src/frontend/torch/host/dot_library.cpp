@@ -1,5 +1,6 @@
 #include "frontend/torch/host/dot_library.h"
 
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "compile.h"
@@ -144,9 +145,10 @@ class PyTorchDots final : public DotLibrary {
     if (dot.device == kHost)
       return {.is_slow = is_blas_slow_, .works_in_channels_last = is_2d && dot.dtype == DType::Float32};
     // Tensor cores load 16 bytes at a time.
-    return {.row_alignment = is_half(dot.dtype) && !is_convolution(dot) ? 8 : 1,
-            .works_in_channels_last = is_2d && is_half(dot.dtype),
-            .adds_bias_apart = is_convolution(dot) && goes_to_cudnn(graph, dot)};
+    return {
+        .row_alignment = is_half(dot.dtype) && !is_convolution(dot) ? 8 : 1,
+        .works_in_channels_last = is_convolution(dot) && dot.sizes.size() >= 4 && has_tensor_core_kernel(graph, dot),
+        .adds_bias_apart = is_convolution(dot) && goes_to_cudnn(graph, dot)};
   }
 
   op::Call call(const Graph& graph, const Node& dot) const override {
@@ -181,12 +183,23 @@ class PyTorchDots final : public DotLibrary {
   }
 
  private:
+  /// In float32, cuDNN is left to its own choice for channels that fill no vector.
+  bool has_tensor_core_kernel(const Graph& graph, const Node& convolution) const {
+    const Shape& filters = graph[convolution.operands[1]].sizes;
+    const bool fills_vectors = filters[0].hint() % 4 == 0 && filters[1].hint() % 4 == 0;
+    if (convolution.sizes.size() > 4 && (!fills_vectors || convolution.as<op::Dot>()->window.value().groups != 1))
+      return false;
+    return is_half(convolution.dtype) || (convolution.dtype == DType::Float32 && convolves_in_tf32_ && fills_vectors);
+  }
+
   static Shape symbolic(Shape numbers) {
     std::erase_if(numbers, [](const Expr& number) { return number.constant(); });
     return numbers;
   }
 
   bool is_blas_slow_ = is_blas_slow(native_target(kHost)->info());
+  bool convolves_in_tf32_ =
+      nb::cast<std::string>(nb::module_::import_("torch.backends.cudnn").attr("conv").attr("fp32_precision")) == "tf32";
   bool has_onednn_ = nb::cast<bool>(pytorch_helper("onednn", "is_usable")());
 };
 
