@@ -68,7 +68,7 @@ std::optional<HoistedGraph> optimise(Graph& graph, FusionPolicy& policy, const C
   after("fold_batch_norms.graph", fold_batch_norms(graph));
   after("split_table_gradients.graph", split_table_gradients(graph, options.matmul));
   after("recognise_attention.graph", recognise_attention(graph, options.matmul, targets, policy));
-  after("chunk_products.graph", chunk_products(graph));
+  after("chunk_products.graph", chunk_products(graph, options.matmul, targets));
   after("select_implementations.graph", select_implementations(graph, options.matmul, targets, policy));
   after("pad_dots.graph", pad_dots(graph, targets));
   after("pack_filters.graph", pack_filters(graph));

@@ -14,6 +14,7 @@
 #include <map>
 #include <utility>
 
+#include "fuse/epilogue_bounds.h"
 #include "graph/growth.h"
 #include "graph/prologues.h"
 #include "kernel/patterns/stencil.h"
@@ -126,7 +127,6 @@ class RootChooser {
   /// From the last node to the first, so that each one knows everywhere that it would be computed.
   std::vector<bool> run() {
     measure_upstream();
-    find_epilogues();
     std::vector<bool> roots(graph_.size());
     for (ValueId value = graph_.size() - 1; value >= 0; --value) {
       std::vector<Evaluation> evaluations = std::move(evaluations_[value]);
@@ -153,11 +153,6 @@ class RootChooser {
            (node.applies(ScalarOp::Cast) && graph_[node.operands[0]].is<op::Iota>());
   }
 
-  /// Its operand is the better one to store.
-  bool widens(const Node& node) const {
-    return node.applies(ScalarOp::Cast) && byte_size(graph_[node.operands[0]].dtype) < byte_size(node.dtype);
-  }
-
   uint64_t inner_dim_of(ValueId value) const {
     const Place& place = assignment_.places[value];
     for (size_t dim = 0; dim < place.sizes.size(); ++dim) {
@@ -177,25 +172,6 @@ class RootChooser {
         own |= uint64_t{1} << entry.id();
     }
     return own;
-  }
-
-  /// Where the results of two products meet, the earlier one's work ends. So a long sum of products is a chain of
-  /// epilogues, and does not keep all its terms for the last.
-  void find_epilogues() {
-    const std::vector<int> uses = count_uses(graph_);
-    std::vector<ValueId> product(graph_.size(), -1);
-    for (ValueId value = 0; value < graph_.size(); ++value) {
-      const Node& node = graph_[value];
-      if (is_blocked_sum(node)) product[value] = value;
-      if (uses[value] == 0 || (!node.is<op::Apply>() && !node.is<op::View>())) continue;
-      const auto product_in = [&](ValueId operand) { return uses[operand] == 1 ? product[operand] : -1; };
-      for (const ValueId operand : node.operands) product[value] = std::max(product[value], product_in(operand));
-      for (ValueId operand : node.operands) {
-        if (product_in(operand) < 0 || product_in(operand) == product[value]) continue;
-        if (widens(graph_[operand])) operand = graph_[operand].operands[0];
-        ends_epilogue_[base_of(graph_, operand)] = true;
-      }
-    }
   }
 
   void measure_upstream() {
@@ -347,6 +323,12 @@ class RootChooser {
            count_of(loop_sizes(value)) <= kMaxTaps * elements;
   }
 
+  bool serves_epilogue(ValueId value, const std::vector<Evaluation>& evaluations) const {
+    std::vector<ValueId> roots;
+    for (const Evaluation& use : evaluations) roots.push_back(use.root);
+    return epilogues_.is_stored_for(value, roots) && streamed_[value] < 0;
+  }
+
   /// The answer, where there is no choice.
   std::optional<bool> must_store(ValueId value, const std::vector<Evaluation>& evaluations) const {
     const Node& node = graph_[value];
@@ -361,8 +343,10 @@ class RootChooser {
     if (accumulates(node)) return true;
     if (is_free(node) || std::ranges::any_of(evaluations, is_dots_product)) return false;
     if (std::ranges::any_of(evaluations, has_large_index)) return true;
-    if (widens(node)) return false;
-    if (ends_epilogue_[value] || rounds_a_window(value, evaluations) || is_filter(value, evaluations)) return true;
+    if (widens(graph_, node)) return false;
+    if (epilogues_.ends_one(value) || serves_epilogue(value, evaluations) || rounds_a_window(value, evaluations) ||
+        is_filter(value, evaluations))
+      return true;
     if (std::ranges::any_of(evaluations, fills_its_kernel)) return true;
     if (pads_a_window(value, evaluations)) return false;
     if (upstream_[value].is_constant || is_mask(value, evaluations)) return false;
@@ -439,7 +423,7 @@ class RootChooser {
   FusionPolicy& policy_;
   const std::vector<ValueId> streamed_ = find_streamed(graph_);
   std::vector<Upstream> upstream_;
-  std::vector<bool> ends_epilogue_ = std::vector<bool>(graph_.size());
+  const EpilogueBounds epilogues_{graph_};
   std::vector<std::vector<Evaluation>> evaluations_;
   /// By root: how many evaluations its kernel makes.
   std::vector<int> size_;

@@ -32,6 +32,7 @@ constexpr size_t kLargeGroup = 32;
 
 /// Siblings merge if that saves this much of the bytes of one of their tensors.
 constexpr double kLeastSharing = 0.2;
+constexpr double kLaunchesOfLongKernel = 16;
 
 /// What is known about a group, wherever in the graph it occurs.
 struct GroupCost {
@@ -231,18 +232,24 @@ class Merger {
   }
 
   /// Such kernels are better left as they are, for a bundle in which look-alikes share their code. Nor should a
-  /// reduction gather large strangers, such as the masks of all dropouts, which their own users can make.
+  /// reduction gather large strangers, such as the masks of all dropouts, which their own users can make. Long kernels
+  /// and tiled products that merely run side by side keep more memory in use, and have fewer registers each.
   bool only_saves_a_launch(int step, int other, const GroupCost& merged) const {
     const Body& body = merged.source->body;
-    const auto is_large_and_pointwise = [&](int part) {
-      const GroupCost& cost = current_[part].cost;
-      return cost.source->body.is_pointwise() && cost.seconds > 2 * body.target->launch_seconds;
-    };
-    if (!(body.is_pointwise() || is_large_and_pointwise(step) || is_large_and_pointwise(other)) ||
-        steps_.dependencies.predecessors(step).contains(other) ||
-        steps_.dependencies.predecessors(other).contains(step)) {
+    if (steps_.dependencies.predecessors(step).contains(other) ||
+        steps_.dependencies.predecessors(other).contains(step))
       return false;
-    }
+    if (has_dot(body) && !body.target->has_panels() && find_gemm(body)) return true;
+    const auto takes = [&](int part, double launches) {
+      return current_[part].cost.seconds > launches * body.target->launch_seconds;
+    };
+    const auto is_large_and_pointwise = [&](int part) {
+      return current_[part].cost.source->body.is_pointwise() && takes(part, 2);
+    };
+    const bool are_long_reductions =
+        !has_dot(body) && takes(step, kLaunchesOfLongKernel) && takes(other, kLaunchesOfLongKernel);
+    if (!(body.is_pointwise() || is_large_and_pointwise(step) || is_large_and_pointwise(other) || are_long_reductions))
+      return false;
     const double saved = current_[step].cost.bytes + current_[other].cost.bytes - merged.bytes;
     return saved < kLeastSharing * merged.bytes / static_cast<double>(body.buffers.size());
   }

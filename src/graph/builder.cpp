@@ -259,12 +259,13 @@ ValueId GraphBuilder::zero_padded(ValueId value, int dim, const Expr& padding) {
   return cat({zeros, value, zeros}, dim);
 }
 
-ValueId GraphBuilder::sum_of_products(ValueId left, ValueId right, int dim, bool is_gemv) {
+ValueId GraphBuilder::sum_of_products(ValueId left, ValueId right, int dim, bool is_gemv, bool allows_tf32) {
   const ValueId products = apply(ScalarOp::Mul, {left, right});
   Node sum = graph_[products];
   if (sum.sizes[dim] == 1 || is_empty(sum.sizes)) return reduce(ScalarOp::Add, products, {dim});
   sum.sizes[dim] = 1;
-  return share({op::Reduce{ScalarOp::Add, {dim}, true, is_gemv}, sum.dtype, sum.device, sum.sizes, {products}});
+  return share(
+      {op::Reduce{ScalarOp::Add, {dim}, true, is_gemv, allows_tf32}, sum.dtype, sum.device, sum.sizes, {products}});
 }
 
 ValueId GraphBuilder::scan(ScalarOp combine, ValueId value, int dim) {

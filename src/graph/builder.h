@@ -58,7 +58,7 @@ class GraphBuilder {
   ValueId zero_padded(ValueId value, int dim, const Expr& padding);
   ValueId reduce(ScalarOp combine, ValueId value, std::vector<int> dims);
   /// The sum along `dim` of the products of two tensors of equal sizes, as a matrix product.
-  ValueId sum_of_products(ValueId left, ValueId right, int dim, bool is_gemv = false);
+  ValueId sum_of_products(ValueId left, ValueId right, int dim, bool is_gemv = false, bool allows_tf32 = false);
   ValueId scan(ScalarOp combine, ValueId value, int dim);
   /// `values` and `indices` have equal sizes, in whose variables `where` is written.
   ValueId scatter(ValueId base, ValueId values, const std::vector<ValueId>& indices, op::Gather where,

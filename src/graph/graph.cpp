@@ -21,7 +21,7 @@ std::string describe_dot(const op::Dot& dot) {
   }
   if (dot.alpha != 1) result += text(" alpha ", to_text(dot.alpha, DType::Float64));
   if (dot.beta != 1) result += text(" beta ", to_text(dot.beta, DType::Float64));
-  return result;
+  return dot.allows_tf32 ? result + " tf32" : result;
 }
 
 std::string describe_op(const Node& node) {
@@ -47,7 +47,7 @@ std::string describe_op(const Node& node) {
             return text(reduce.is_gemv  ? "gemv "
                         : reduce.is_dot ? "contract "
                                         : "reduce ",
-                        info(reduce.combine).name, ' ', list(reduce.dims));
+                        info(reduce.combine).name, ' ', list(reduce.dims), reduce.allows_tf32 ? " tf32" : "");
           },
           [](const op::Reinterpret& how) {
             return text("reinterpret ", list(how.operand_strides), " as ", list(how.layout.strides), " at ",

@@ -74,6 +74,7 @@ struct Reduce {
   bool is_dot = false;
   /// A dot whose first factor has few rows, and whose second is the weight. Either may be computed: see gemv.h.
   bool is_gemv = false;
+  bool allows_tf32 = false;  ///< as its Dot did
 };
 
 /// Running totals along `dim`, each including its own element. Never on a 16-bit float.
@@ -118,7 +119,8 @@ struct Dot {
   };
   std::optional<Window> window = {};
   double alpha = 1;
-  double beta = 1;  ///< if 0, not even a NaN in the addend shows
+  double beta = 1;           ///< if 0, not even a NaN in the addend shows
+  bool allows_tf32 = false;  ///< float32 factors may be rounded to 11 bits
 
   /// What computes it unless it is generated.
   struct Fallback {

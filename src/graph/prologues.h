@@ -16,6 +16,11 @@ inline bool is_blocked_sum(const Node& node) {
   return sum != nullptr && sum->is_dot && !sum->is_gemv;
 }
 
+/// Whether it is a cast whose operand is the better one to store.
+inline bool widens(const Graph& graph, const Node& node) {
+  return node.applies(ScalarOp::Cast) && byte_size(graph[node.operands[0]].dtype) < byte_size(node.dtype);
+}
+
 /// Whether the node reads some of its operands many times, as factors that it packs.
 inline bool packs_factors(const Node& node) { return is_blocked_sum(node) || node.is<op::Attention>(); }
 

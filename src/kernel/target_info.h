@@ -33,6 +33,8 @@ struct TargetInfo {
     int64_t word_elements = 1;
   };
   std::vector<MatrixInstruction> matrix_instructions = {};
+  /// Those that only a Dot which allows TF32 may use.
+  std::vector<MatrixInstruction> tf32_instructions = {};
   /// Attention on these dtypes is faster in one kernel than with a library's products.
   std::set<DType> attention_dtypes = {};
   /// A wider head is a layer of a perceptron, whose weights a blocked product reads better.
@@ -84,6 +86,11 @@ struct TargetInfo {
       if (each.operands == operands && each.has_schedule && is_faster) best = &each;
     }
     return best;
+  }
+  /// Whether a blocked product packs its factors, and does not just copy them. Products then gain by sharing one.
+  bool has_panels() const {
+    return std::ranges::any_of(matrix_instructions,
+                               [](const MatrixInstruction& each) { return each.panel_columns > 0; });
   }
   bool has_gemm_schedule(DType operands) const { return gemm_instruction(operands) != nullptr; }
   /// Whether a library has no faster instruction than the blocked schedule does.

@@ -15,6 +15,7 @@
 #include "graph/dot.h"
 #include "passes/chunk.h"
 #include "passes/passes.h"
+#include "passes/product_cost.h"
 
 namespace fusile {
 namespace {
@@ -270,7 +271,7 @@ bool is_worth_chunking(int64_t rows, int64_t depth, int64_t columns, int element
          rows >= divide_up(kMinBytes, columns * element_bytes);
 }
 
-Graph& chunk_products(Graph& graph) {
+Graph& chunk_products(Graph& graph, Matmul wish, const Targets& targets) {
   std::vector<int> uses = count_uses(graph);
   std::vector<ValueId> products;
   for (ValueId value = 0; value < graph.size(); ++value) {
@@ -279,6 +280,13 @@ Graph& chunk_products(Graph& graph) {
         is_worth_chunking(node.sizes[0].hint(), depth_of(graph, node).hint(), node.sizes[1].hint(),
                           byte_size(node.dtype)))
       products.push_back(value);
+  }
+  if (!products.empty() && wish != Matmul::Library) {
+    const EpilogueFinder epilogues(graph);
+    std::erase_if(products, [&](ValueId product) {
+      return epilogues.find(product).value_or(Epilogue()).is_totalled &&
+             is_faster_with_epilogue(graph, product, epilogues, target_of(graph[product], targets));
+    });
   }
   while (!products.empty()) {
     const std::optional<Region> region = region_of(graph, uses, take_group(graph, uses, products));

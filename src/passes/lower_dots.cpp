@@ -41,7 +41,7 @@ Operands of_matrices(const Node& node, const Shape& index) {
   return operands;
 }
 
-Operands of_convolution(GraphBuilder& out, const Node& node, const Shape& index) {
+Operands of_convolution(GraphBuilder& out, const Node& node, const Shape& index, const TargetInfo& target) {
   const op::Dot::Window& window = node.as<op::Dot>()->window.value();
   const Shape filters = out[node.operands[1]].sizes;
   const Shape taps = unflatten_index(index.back(), {filters.begin() + 1, filters.end()});
@@ -51,7 +51,7 @@ Operands of_convolution(GraphBuilder& out, const Node& node, const Shape& index)
   for (int dim = 2; dim < std::ssize(filters); ++dim) {
     const Expr& stride = window.strides[dim - 2];
     image.value = out.zero_padded(image.value, dim, window.padding[dim - 2]);
-    const bool skips = filters[dim] == 1 && stride != 1;
+    const bool skips = filters[dim] == 1 && stride != 1 && target.has_panels();
     if (skips) image.value = out.slice(image.value, dim, 0, node.sizes[dim], stride);
     image.map.push_back(skips ? index[dim] : index[dim] * stride + taps[dim - 1] * window.dilation[dim - 2]);
     is_thinned |= skips;
@@ -97,14 +97,17 @@ ValueId sums_of(GraphBuilder& out, const Node& node, bool has_channels_last, con
   const Shape sizes = domain_of(out.graph(), node);
   const Shape index = index_variables(Role::Dim, sizes);
   std::vector<ValueId> spread;
-  for (const auto& [value, map] : is_convolution(node) ? of_convolution(out, node, index) : of_matrices(node, index))
+  for (const auto& [value, map] :
+       is_convolution(node) ? of_convolution(out, node, index, target) : of_matrices(node, index))
     spread.push_back(out.cast(out.view(value, sizes, map), math_dtype(node.dtype)));
   // A blocked schedule reads its operands from memory.
-  const bool has_schedule = is_windowed_sum(out.graph(), node, target) ? sizes.back().hint() > kMaxTapsWithPrologue
-                                                                       : target.has_gemm_schedule(node.dtype);
+  const bool has_schedule = is_windowed_sum(out.graph(), node, target)
+                                ? sizes.back().hint() > kMaxTapsWithPrologue
+                                : target.has_gemm_schedule(node.dtype) && !is_tiny_product(out.graph(), node, target);
   const bool is_blocked = has_schedule && !is_factory(out[spread[0]]) && !is_factory(out[spread[1]]);
-  const ValueId sums =
-      is_blocked ? out.sum_of_products(spread[0], spread[1], rank) : out.reduce(Add, out.apply(Mul, spread), {rank});
+  const ValueId sums = is_blocked
+                           ? out.sum_of_products(spread[0], spread[1], rank, false, node.as<op::Dot>()->allows_tf32)
+                           : out.reduce(Add, out.apply(Mul, spread), {rank});
   if (has_channels_last)
     out.prefer_strides(sums, strides_with_innermost(kChannels, out[sums].sizes, contiguous_strides(out[sums].sizes)));
   return sums;
@@ -179,7 +182,7 @@ Graph& lower_dots(Graph& graph, const Targets& targets) {
            return finished(out, node,
                            is_gemv[value]
                                ? gemv_sums(out, graph, graph[value], spreader)
-                               : sums_of(out, node, sums_in_channels_last(graph, value), targets(node.device)->info()));
+                               : sums_of(out, node, sums_in_channels_last(graph, value), target_of(node, targets)));
          });
 }
 

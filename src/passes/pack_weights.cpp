@@ -120,6 +120,26 @@ void prepare_image(GraphBuilder& out, const Graph& graph, const Node& old, Node&
   node.operands[0] = with_innermost(out, node.operands[0], kChannels);
 }
 
+/// A schedule without panels copies its factors as they lie, a vector of channels at a time. So the channels are padded
+/// to whole vectors, and put innermost. Under filters of one tap that skips no pixel, a vector of pixels will do.
+void prepare_for_copies(GraphBuilder& out, const Graph& graph, const Node& old, Node& node, const TargetInfo& target) {
+  const Expr& channels = graph[old.operands[1]].sizes[kChannels];
+  const int64_t lanes = target.wide_alignment / byte_size(old.dtype);
+  const Expr padding = old.as<op::Dot>()->window->groups == 1 && channels.constant() ? mod(-channels, lanes) : 0;
+  const bool has_one_tap = depth_of(graph, old) == channels;
+  for (const int side : {0, 1}) {
+    ValueId& factor = node.operands[side];
+    if (padding != 0) {
+      Shape sizes = out[factor].sizes;
+      sizes[kChannels] = padding;
+      factor = out.cat({factor, out.constant(0.0, old.dtype, old.device, sizes)}, kChannels);
+    }
+    const bool may_lie =
+        has_channels_innermost(graph, old.operands[side]) || (has_one_tap && (side == 1 || keeps_rows(graph, old)));
+    if (padding != 0 || !may_lie) factor = with_innermost(out, factor, kChannels);
+  }
+}
+
 }  // namespace
 
 Graph& pack_weights(Graph& graph, const Targets& targets) {
@@ -141,6 +161,10 @@ Graph& pack_weights(Graph& graph, const Targets& targets) {
              return {};
            }
            const TargetInfo target = targets(node.device)->info();
+           if (!target.has_panels()) {
+             if (is_convolution(old)) prepare_for_copies(out, graph, old, node, target);
+             return {};
+           }
            if (is_convolution(old)) prepare_image(out, graph, old, node, target);
            const bool gives_columns = !is_convolution(old) || node.operands[0] != out.renamed(old.operands[0]) ||
                                       has_channels_innermost(graph, value);

@@ -35,8 +35,9 @@ Graph& recognise_attention(Graph& graph, Matmul wish, const Targets& targets, Fu
 Graph& avoid_libraries(Graph& graph);
 
 /// Computes a product that is much larger than its factors, and all work on it, a chunk at a time, if only reductions,
-/// gathers and further products read the outcome. A sum over several chunks rounds otherwise.
-Graph& chunk_products(Graph& graph);
+/// gathers and further products read the outcome. A sum over several chunks rounds otherwise. It leaves a product whose
+/// own kernel is to make those reductions.
+Graph& chunk_products(Graph& graph, Matmul wish, const Targets& targets);
 
 /// Decides for each Dot between generating it and calling its library. One that is to be generated loses its fallback.
 /// With `Auto` that follows from the target and the library's habits, and then from what `policy` has measured.
@@ -51,8 +52,9 @@ Graph& pack_filters(Graph& graph);
 /// Where a library would add a convolution's bias in a pass of its own, lets a kernel add it in passing.
 Graph& split_biases(Graph& graph);
 
-/// Has 2-d convolutions take and give their images with the channels innermost, and has what is computed between them
-/// follow. What the caller and other library calls see does not change, and kernels convert for them as they store.
+/// Has 2-d and 3-d convolutions take and give their images with the channels innermost, and has what is computed
+/// between them follow. What the caller and other library calls see does not change, and kernels convert for them as
+/// they store.
 Graph& prefer_channels_last(Graph& graph);
 
 /// Lays the operands of generated products out as their schedule reads them: invariant weights in panels, and images
@@ -79,6 +81,12 @@ bool has_channels_innermost(const Graph& graph, ValueId value);
 
 /// Whether a product of these sizes is large enough for `chunk_products`.
 bool is_worth_chunking(int64_t rows, int64_t depth, int64_t columns, int element_bytes);
+
+/// The node's target, with all the instructions that the node allows.
+TargetInfo target_of(const Node& node, const Targets& targets);
+
+/// Whether a plain reduction computes the Dot as fast as a blocked product would. That fuses with more.
+bool is_tiny_product(const Graph& graph, const Node& node, const TargetInfo& target);
 
 /// Whether the node is a Dot that is to be generated, and has few enough rows.
 bool becomes_gemv(const Graph& graph, const Node& node, const Targets& targets);

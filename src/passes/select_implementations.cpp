@@ -6,6 +6,7 @@
 #include "graph/rewrite.h"
 #include "passes/depthwise.h"
 #include "passes/passes.h"
+#include "passes/product_cost.h"
 #include "support/hash.h"
 #include "support/text.h"
 
@@ -31,12 +32,6 @@ std::optional<std::string> obstacle_to_blocking(const Graph& graph, const Node& 
   return {};
 }
 
-/// A plain reduction is as fast, and fuses with more.
-bool is_tiny(const Graph& graph, const Node& node, const TargetInfo& target) {
-  return !is_convolution(node) && target.max_plain_multiply_adds > 0 &&
-         known_at_most(element_count(node.sizes) * depth_of(graph, node), target.max_plain_multiply_adds);
-}
-
 /// Whether the value is read through indices or through a view that has no strides, as after `roll`.
 bool is_gathered(const Graph& graph, ValueId value) {
   const Node& base = graph[base_of(graph, value)];
@@ -56,8 +51,8 @@ bool is_better_blocked(const Graph& graph, const Node& node, const TargetInfo& t
 }
 
 bool suits_gemv(const Graph& graph, const Node& node, const TargetInfo& target) {
-  if (!activations_of(graph, node) || is_tiny(graph, node, target)) return false;
-  return !target.has_gemm_schedule(node.dtype) || !is_better_blocked(graph, node, target);
+  if (!activations_of(graph, node) || is_tiny_product(graph, node, target)) return false;
+  return !target.has_fastest_schedule(node.dtype) || !is_better_blocked(graph, node, target);
 }
 
 /// Whether the blocked schedule is at least as fast as a library: the product must fill its tiles, and the library must
@@ -92,20 +87,23 @@ FusionPolicy::Identity identify(const Graph& graph, const Node& node) {
 }
 
 /// Why the node is left to its library, unless it is to be generated.
-std::optional<std::string> reason_to_call(const Graph& graph, const Node& node, Matmul wish, const TargetInfo& target,
-                                          FusionPolicy& policy) {
+std::optional<std::string> reason_to_call(const Graph& graph, ValueId value, Matmul wish, const TargetInfo& target,
+                                          const EpilogueFinder& epilogues, FusionPolicy& policy) {
+  const Node& node = graph[value];
   if (wish == Matmul::Library) return "the option matmul asks for that";
   if (node.as<op::Dot>()->alpha == 0 || depth_of(graph, node) == 0) return "it multiplies nothing";
   if (!has_finite_scale(node)) return "its scale is not finite, so it matters which terms are scaled";
   const Expr work = element_count(node.sizes) * depth_of(graph, node);
-  if (is_tiny(graph, node, target)) return {};
+  if (is_tiny_product(graph, node, target)) return {};
   const bool is_gemv = suits_gemv(graph, node, target);
   if (std::optional<std::string> obstacle = obstacle_to_blocking(graph, node, target); obstacle && !is_gemv)
     return obstacle;
   if (wish == Matmul::Generated) return {};
   if (work.hint() < kMinMultiplyAdds) return "it is too small to be worth compiling";
   const double seconds = static_cast<double>(work.hint()) / target.multiply_adds_per_second(node.dtype);
-  const bool is_faster = suits_blocking(graph, node, target) || (is_gemv && !is_better_blocked(graph, node, target));
+  const bool spares_enough = !is_gemv && is_faster_with_epilogue(graph, value, epilogues, target);
+  const bool is_faster =
+      spares_enough || suits_blocking(graph, node, target) || (is_gemv && !is_better_blocked(graph, node, target));
   if (policy.should_fuse(FusionPolicy::Kind::Dot, is_faster, seconds, [&] { return identify(graph, node); })) return {};
   return "the library is about as fast here; matmul='generated' overrules that, and tuning measures it";
 }
@@ -142,6 +140,18 @@ void inline_quantised_products(Graph& graph, Matmul wish, const Targets& targets
 
 }  // namespace
 
+TargetInfo target_of(const Node& node, const Targets& targets) {
+  TargetInfo target = targets(node.device)->info();
+  if (node.is<op::Dot>() && node.as<op::Dot>()->allows_tf32)
+    std::ranges::copy(target.tf32_instructions, std::back_inserter(target.matrix_instructions));
+  return target;
+}
+
+bool is_tiny_product(const Graph& graph, const Node& node, const TargetInfo& target) {
+  return !is_convolution(node) && target.max_plain_multiply_adds > 0 &&
+         known_at_most(element_count(node.sizes) * depth_of(graph, node), target.max_plain_multiply_adds);
+}
+
 bool becomes_gemv(const Graph& graph, const Node& node, const Targets& targets) {
   return node.is<op::Dot>() && !node.as<op::Dot>()->fallback && suits_gemv(graph, node, targets(node.device)->info());
 }
@@ -149,11 +159,12 @@ bool becomes_gemv(const Graph& graph, const Node& node, const Targets& targets) 
 Graph& select_implementations(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy) {
   inline_quantised_products(graph, wish, targets, policy);
   const std::vector<int> uses = count_uses(graph);
+  const EpilogueFinder epilogues(graph);
   for (ValueId value = 0; value < graph.size(); ++value) {
-    const Node& node = graph[value];
     auto* dot = std::get_if<op::Dot>(&graph.nodes[value].op);
     if (dot == nullptr || !dot->fallback || uses[value] == 0) continue;
-    if (std::optional<std::string> reason = reason_to_call(graph, node, wish, targets(node.device)->info(), policy)) {
+    const TargetInfo target = target_of(graph[value], targets);
+    if (std::optional<std::string> reason = reason_to_call(graph, value, wish, target, epilogues, policy)) {
       dot->fallback->reason = std::move(*reason);
     } else {
       dot->fallback.reset();

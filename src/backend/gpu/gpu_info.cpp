@@ -16,18 +16,39 @@ constexpr int kLineBytes = 64;
 constexpr int64_t kMaxHeadSize = 256;
 /// Four vectors for each of 512 threads.
 constexpr int64_t kMaxTotalledRowBytes = int64_t{4} * 512 * kWidestAccess;
+/// Of cuBLAS's rate, what the tiled product reaches on an H100.
+constexpr double kShareWithWgmma = 0.87;
+constexpr double kShareWithMma = 0.45;
+constexpr double kShareInTf32 = 0.27;
 constexpr int64_t kMaxPlainMultiplyAdds = 1 << 18;
 
-std::vector<TargetInfo::MatrixInstruction> matrix_instructions(const GpuInfo& gpu, double cycles_per_second) {
-  // NVIDIA's peaks for one multiprocessor, on 16-bit floats. cuBLAS sustains about two thirds of them.
+using Instructions = std::vector<TargetInfo::MatrixInstruction>;
+
+/// The multiply-adds a second of cuBLAS on 16-bit floats, which is about two thirds of NVIDIA's peak.
+double library_rate(const GpuInfo& gpu) {
   const int per_cycle = gpu.architecture / 10 == 9 || gpu.architecture / 10 == 10 ? 2048
                         : gpu.architecture == 80                                  ? 1024
                                                                                   : 512;
-  const double rate = cycles_per_second * per_cycle * 2 / 3;
-  std::vector<TargetInfo::MatrixInstruction> found{{"mma.f16", DType::Float16, rate}};
+  return gpu.cycles_per_second * gpu.multiprocessors * per_cycle * 2 / 3;
+}
+
+Instructions tf32_instructions(const GpuInfo& gpu) {
+  const double rate = library_rate(gpu) / 2;
+  return gpu.has_mma()
+             ? Instructions{{"mma.tf32", DType::Float32, rate}, {"tiled", DType::Float32, kShareInTf32 * rate, true}}
+             : Instructions();
+}
+
+Instructions matrix_instructions(const GpuInfo& gpu) {
+  const double rate = library_rate(gpu);
+  const double share = gpu.has_warp_groups() ? kShareWithWgmma : kShareWithMma;
+  Instructions found{{"mma.f16", DType::Float16, rate}};
   if (gpu.architecture >= 75) found.push_back({"mma.s8", DType::Int8, 2 * rate});
   if (gpu.has_mma()) found.push_back({"mma.bf16", DType::BFloat16, rate});
   if (gpu.architecture >= 89) found.push_back({"mma.e4m3", DType::Float8E4M3, 2 * rate});
+  for (const DType dtype : {DType::Float16, DType::BFloat16}) {
+    if (gpu.has_mma()) found.push_back({"tiled", dtype, share * rate, true});
+  }
   return found;
 }
 
@@ -58,7 +79,8 @@ TargetInfo describe(const GpuInfo& gpu) {
           .line_bytes = kLineBytes,
           .core_cache_bytes = gpu.shared_bytes,  // the first-level cache is the same memory
           .shared_cache_bytes = gpu.cache_bytes,
-          .matrix_instructions = matrix_instructions(gpu, cycles_per_second),
+          .matrix_instructions = matrix_instructions(gpu),
+          .tf32_instructions = tf32_instructions(gpu),
           .attention_dtypes = floats,
           .max_head_size = kMaxHeadSize,
           .rescored_dtypes = halves,

@@ -261,10 +261,13 @@ class FunctionPrinter {
   static void emit(const auto& /*other*/) { FUSILE_FAIL("a CPU instruction in a GPU kernel"); }
 
   void emit(const ins::Mma& /*op*/) {
-    for (int lane = 0; lane < lanes(); ++lane) define(operand(12 + lane), /*is_mutable=*/true);
+    const DType element = type_of(instruction().operands[0]).dtype;
+    const int in_word = is_half(element) ? 2 : 1;
+    for (int lane = 0; lane < lanes(); ++lane) define(operand(6 * in_word + lane), /*is_mutable=*/true);
     Lanes arguments = result();
-    for (const int first : {0, 4, 2, 6, 8, 10}) arguments.push_back(word_of(operand(first), operand(first + 1)));
-    line(dialect_.mma(type_of(instruction().operands[0]).dtype, arguments));
+    for (const int word : {0, 2, 1, 3, 4, 5})
+      arguments.push_back(in_word == 2 ? word_of(operand(2 * word), operand(2 * word + 1)) : operand(word));
+    line(dialect_.mma(element, arguments));
   }
   void emit(const ins::LoadMatrices& op) {
     const std::string words = text("w", reg_);
@@ -296,8 +299,8 @@ class FunctionPrinter {
   }
   void emit(const ins::StartCopy& op) {
     const Lanes mask = mask_after(1);
-    line(
-        dialect_.start_copy(address(op.to, operand(0)), address(op.from, operand(1)), mask.empty() ? "true" : mask[0]));
+    line(dialect_.start_copy(address(op.to, operand(0)), address(op.from, operand(1)), mask.empty() ? "true" : mask[0],
+                             op.is_reread));
   }
   void emit(const ins::AwaitCopies& op) { line(dialect_.await_copies(op.pending)); }
   void emit(const ins::CountBits& /*op*/) { define(text("__popc(", operand(0), ')')); }

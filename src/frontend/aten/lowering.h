@@ -59,6 +59,7 @@ struct Settings {
   bool clamp_saturates = false;          ///< so does this: whether a bound that no element can pass may be out of range
   int int4_block = 0;                    ///< the features that the CPU's packed int4 weights keep together, if known
   bool divides_by_reciprocal = true;     ///< on a GPU, by a number, as all but one `_foreach_` operator do
+  bool allows_tf32 = false;              ///< in a GPU's matrix products
   std::shared_ptr<const DotLibrary> library = {};  ///< the fallback of matrix products and convolutions
 };
 

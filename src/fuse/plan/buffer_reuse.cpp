@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "kernel/patterns/gemm.h"
 #include "runtime/host.h"
 
 namespace fusile {
@@ -44,9 +45,16 @@ std::vector<Lifetime> lifetimes_in(const Plan& plan) {
   return lifetimes;
 }
 
+/// The epilogue of such a product visits each result once.
+bool is_tiled(const Body& body) {
+  const std::optional<Gemm> gemm = find_gemm(body);
+  return gemm && gemm->reuses_both();
+}
+
 /// Whether the store can replace the input without a race, and without waiting for a later pass over the row.
 bool can_replace(const Body& body, const Body::Store& store, int input) {
-  if (body.has_reduction() && (store.axes & body.reduced_axes()) == 0) return false;
+  if (store.combine || (body.has_reduction() && !has_dot(body) && (store.axes & body.reduced_axes()) == 0))
+    return false;
   return std::ranges::all_of(body.terms, [&](const Term& term) {
     const auto* load = term.as<term::Load>();
     return term.stage <= body.terms[store.value].stage &&
@@ -94,7 +102,7 @@ class Reuser {
 
   Pairs pair_up(const Body& body, const std::vector<Place>& buffers, size_t step) const {
     Pairs pairs;
-    if (body.is_ordered() || body.totals_columns() || has_dot(body)) return pairs;
+    if (body.is_ordered() || body.totals_columns() || (has_dot(body) && !is_tiled(body))) return pairs;
     const auto is_sole_buffer = [&](const Place& place) {
       return std::ranges::count(buffers, place.storage, &Place::storage) == 1;
     };

@@ -131,7 +131,7 @@ class Reader {
     if (in_.accept("gather")) return read_gather(node);
     if (in_.accept("cat")) return op::Cat{in_.natural(kMaxRank)};
     if (in_.accept("reduce")) return op::Reduce{scalar_op(), numbers(kMaxRank)};
-    if (in_.accept("contract")) return op::Reduce{scalar_op(), numbers(kMaxRank), true};
+    if (in_.accept("contract")) return op::Reduce{scalar_op(), numbers(kMaxRank), true, false, in_.accept("tf32")};
     if (in_.accept("gemv")) return op::Reduce{scalar_op(), numbers(kMaxRank), true, true};
     if (in_.accept("scan")) return op::Scan{scalar_op(), in_.natural(kMaxRank)};
     if (in_.accept("scatter")) return op::Scatter{};
@@ -184,6 +184,7 @@ class Reader {
     }
     if (in_.accept("alpha")) dot.alpha = in_.real();
     if (in_.accept("beta")) dot.beta = in_.real();
+    dot.allows_tf32 = in_.accept("tf32");
     return dot;
   }
 

@@ -57,7 +57,10 @@ int version_for(const Graph& graph) {
   int version = 1;
   for (const Node& node : graph.nodes) {
     const bool is_invariant = node.is<op::Input>() && node.as<op::Input>()->is_invariant;
-    if (node.is<op::Attention>() || (node.is<op::Hoisted>() && version_for(*node.regions[0]) == 3)) return 3;
+    const bool allows_tf32 = (node.is<op::Dot>() && node.as<op::Dot>()->allows_tf32) ||
+                             (node.is<op::Reduce>() && node.as<op::Reduce>()->allows_tf32);
+    if (node.is<op::Attention>() || allows_tf32 || (node.is<op::Hoisted>() && version_for(*node.regions[0]) == 3))
+      return 3;
     if (node.is<op::Dot>() || is_gemv(node) || node.is<op::Hoisted>() || is_invariant) version = 2;
   }
   return version;

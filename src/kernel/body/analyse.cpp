@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <map>
 
+#include "graph/prologues.h"
 #include "kernel/body/axes.h"
 #include "kernel/body/body.h"
 #include "kernel/body/concat_splits.h"
@@ -27,13 +28,24 @@ Shape bounds_beside_attention(const Node& node) {
   return bounds;
 }
 
+/// A GPU's tiled product numbers its results and its depth, and never all the points of its domain.
+Shape bounds_of(const Graph& group, const Node& node) {
+  for (const Node& sum : group.nodes) {
+    if (sum.device == kHost || !is_blocked_sum(sum) || group[sum.operands[0]].sizes != node.sizes) continue;
+    Shape depth;
+    for (const int dim : sum.as<op::Reduce>()->dims) depth.push_back(node.sizes[dim]);
+    return {element_count(sum.sizes), element_count(depth)};
+  }
+  return {element_count(node.sizes)};
+}
+
 void describe_buffers(const Group& group, Body& body) {
   const bool attends = std::ranges::any_of(group.graph.nodes, &Node::is<op::Attention>);
   for (const Node& node : group.graph.nodes) {
     // Blocks and tasks are numbered by queries.
     if (node.is<op::Attention>())
       body.index_bounds.push_back(element_count(Shape(node.sizes.begin(), node.sizes.end() - 1)));
-    std::ranges::copy(attends ? bounds_beside_attention(node) : Shape{element_count(node.sizes)},
+    std::ranges::copy(attends ? bounds_beside_attention(node) : bounds_of(group.graph, node),
                       std::back_inserter(body.index_bounds));
     if (const auto* input = node.as<op::Input>()) {
       body.buffers.resize(std::max<size_t>(body.buffers.size(), input->position + 1));

@@ -26,7 +26,10 @@ std::string describe(const Term& term) {
           },
           [](const term::Reduce& reduce) {
             if (reduce.is_nested) return text("nested add");
-            return text(reduce.is_gemv ? "gemv " : reduce.is_dot ? "contract " : "reduce ", info(reduce.combine).name);
+            return text(reduce.is_gemv  ? "gemv "
+                        : reduce.is_dot ? "contract "
+                                        : "reduce ",
+                        info(reduce.combine).name, reduce.allows_tf32 ? " tf32" : "");
           },
       },
       term.op);

@@ -59,6 +59,7 @@ struct Reduce {
   bool is_dot = false;  ///< as in the graph
   bool is_gemv = false;
   bool is_nested = false;  ///< it combines over the nested axes alone, and the others skip those
+  bool allows_tf32 = false;
 };
 /// The softmax of its float32 operand along the key axes, or else one of the two statistics of that.
 struct Softmax {

@@ -69,7 +69,8 @@ TermId Scalarizer::accumulate(ValueId value, const Shape& operand_index) {
   if (const auto* scan = node.as<op::Scan>())
     return accumulated_[value] = add({term::Scan{scan->combine}, node.dtype, {operand}});
   const op::Reduce& how = *node.as<op::Reduce>();
-  return accumulated_[value] = add({term::Reduce{how.combine, how.is_dot, how.is_gemv}, node.dtype, {operand}});
+  return accumulated_[value] =
+             add({term::Reduce{how.combine, how.is_dot, how.is_gemv, false, how.allows_tf32}, node.dtype, {operand}});
 }
 
 TermId Scalarizer::attend(const Node& node, const Shape& index) {

@@ -84,6 +84,8 @@ struct Square {
 /// four of each of two rows, four of a column, and then four sums, whose new values are its lanes. Thread t has the
 /// rows t/4 and t/4 + 8, and the column t/4, each at the same quarter t%4 of the depth. Its sums are those of its rows
 /// in the columns 2*(t%4) and the next. All 32 threads take part.
+///
+/// With float32 factors it has half as many steps and scalars, and rounds those to TF32.
 struct Mma {};
 /// GPU: (scalar offset): four matrices of 8 by 8 16-bit elements, from a shared buffer. Thread t gives the offset of
 /// row t%8 of matrix t/8. Of each matrix, it gets the elements 2*(t%4) and the next of row t/4, or else of that column.
@@ -98,13 +100,13 @@ struct LoadMatrices {
 struct GroupMma {
   struct Factor {
     int buffer;
+    int panel;  ///< 32 or 64
     int panel_pitch;
+    bool rows_are_steps;  ///< or else its columns are
   };
   Factor right;
   std::optional<Factor> left;
   int steps;
-  int panel;            ///< 32 or 64
-  bool rows_are_steps;  ///< of the right factor, or else they are columns
 };
 /// GPU: (a GroupMma): its sums, once all that have been started are finished.
 struct AwaitMma {};
@@ -113,6 +115,7 @@ struct AwaitMma {};
 struct StartCopy {
   int to;
   int from;
+  bool is_reread;  ///< so it is worth a place in the first-level cache
 };
 /// GPU: makes a group of this thread's latest copies, and waits for all but so many of the latest groups.
 struct AwaitCopies {

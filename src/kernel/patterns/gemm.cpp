@@ -167,6 +167,11 @@ std::optional<int> Gemm::stencil_image() const {
   return {};
 }
 
+bool Gemm::allows_tf32() const {
+  return std::ranges::all_of(products,
+                             [&](const Product& each) { return body.terms[each.sum].as<term::Reduce>()->allows_tf32; });
+}
+
 DType Gemm::narrow_dtype(int side) const {
   const auto dtype_of = [&](const Product& product) { return body.terms[product.factors[side].narrow].dtype; };
   const DType first = dtype_of(products[0]);

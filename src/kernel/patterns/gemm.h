@@ -51,6 +51,7 @@ struct Gemm {
   bool slides(int side) const;
   /// The factor that slides, if the other has no axes of its own.
   std::optional<int> stencil_image() const;
+  bool allows_tf32() const;
   /// The dtype of the sums.
   DType dtype() const { return body.terms[products[0].sum].dtype; }
   /// What the factor of every product has been widened from, or else the dtype of the sums.

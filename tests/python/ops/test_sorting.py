@@ -16,7 +16,7 @@ def test_sorting_is_stable_and_puts_nan_last(dtype, device):
 
     x = awkward_values(dtype)[torch.randint(32, (7, 45))].to(device)
     assert fusile.explain(fn, x).fallbacks == []
-    # At this length, PyTorch 2.11's GPU sort puts a NaN whose sign bit is set first, unlike its CPU sort and later releases.
+    # At this length, PyTorch 2.11's GPU sort puts a NaN whose sign bit is set first. Its CPU sort does not.
     for actual, expected in zip(compile_whole(fn)(x), fn(x.cpu()), strict=True):
         assert_identical(actual.cpu(), expected)
 

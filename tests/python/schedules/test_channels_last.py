@@ -48,7 +48,23 @@ def test_a_network_is_converted_and_its_results_keep_eagers_strides(device, matm
         assert_like_eager(network, *arguments(device, size), compiled=compiled)
     layouts = images_in_channels_last(compiled, *arguments(device))
     # The transposed convolution is never generated.
-    assert len(layouts) >= (1 if (device, matmul) == ("cpu", "generated") else 4) and all(layouts)
+    assert len(layouts) >= (1 if matmul == "generated" else 4) and all(layouts)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", ["conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"])
+def test_a_single_convolution_is_converted_if_a_kernel_reads_its_result(name, dtype):
+    convolve, rank = getattr(F, name), int(name[-2])
+    args = integers(2, 8, *[9] * rank, device="cuda").to(dtype), integers(8, 8, *[3] * rank, device="cuda").to(dtype)
+
+    def activated(x, filters):
+        return convolve(x, filters).relu()
+
+    compiled = compile_whole(activated, options={"matmul": "aten"})
+    assert_like_eager(activated, *args, compiled=compiled)
+    assert images_in_channels_last(compiled, *args) == [True]
+    assert images_in_channels_last(compile_whole(lambda x, filters: convolve(x, filters)), *args) == [False]
 
 
 def test_images_that_the_caller_sees_are_not_converted(device):

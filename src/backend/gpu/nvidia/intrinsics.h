@@ -46,7 +46,7 @@ class Dialect {
   std::string load_matrices(const std::string& words, const std::string& address, bool transposes);
   std::vector<std::string> group_mma(const ins::GroupMma& how, DType dtype, const GroupOperands& operands);
   std::string await_mma(const std::string& sums);
-  std::string start_copy(const std::string& to, const std::string& from, const std::string& mask);
+  std::string start_copy(const std::string& to, const std::string& from, const std::string& mask, bool is_reread);
   std::string await_copies(int pending);
   /// A statement that stops the kernel with a device-side assertion.
   std::string fail(const std::string& message);

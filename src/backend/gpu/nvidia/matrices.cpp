@@ -10,10 +10,11 @@ constexpr int kElementBytes = 2;
 
 /// Before Ampere, the copy is over when it has started.
 constexpr const char* kCopies = R"(#ifdef __CUDA_ARCH__
-__device__ inline void start_copy(void* to, const void* from, bool exists) {
+template <bool kIsReread> __device__ inline void start_copy(void* to, const void* from, bool exists) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-      :: "r"((unsigned)__cvta_generic_to_shared(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
+  const unsigned place = __cvta_generic_to_shared(to), bytes = exists ? 16 : 0;
+  if (kIsReread) asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" :: "r"(place), "l"(from), "r"(bytes) : "memory");
+  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(place), "l"(from), "r"(bytes) : "memory");
 #else
   *(Pack<unsigned, 4>*)to = exists ? *(const Pack<unsigned, 4>*)from : Pack<unsigned, 4>{};
 #endif
@@ -30,7 +31,8 @@ template <int kPending> __device__ inline void await_copies() {
 )";
 
 /// The empty statements keep the compiler from moving arithmetic on these registers across a fence or a wait.
-constexpr const char* kGroupFences = R"(template <bool kAdds, bool kTransposes> struct Wgmma {};
+constexpr const char* kGroupFences =
+    R"(template <bool kAdds, bool kTransposesLeft, bool kTransposesRight> struct Wgmma {};
 #ifdef __CUDA_ARCH__
 template <int N> __device__ inline void pin(float (&x)[N]) {
 #pragma unroll
@@ -46,7 +48,23 @@ __device__ inline void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligne
 #endif
 )";
 
+constexpr const char* kMmaTf32 = R"(#ifdef __CUDA_ARCH__
+__device__ inline unsigned tf32(float x) {
+  unsigned bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+__device__ inline void mma_f32(float& c0, float& c1, float& c2, float& c3,
+    float a0, float a1, float a2, float a3, float b0, float b1) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)
+      : "r"(tf32(a0)), "r"(tf32(a1)), "r"(tf32(a2)), "r"(tf32(a3)), "r"(tf32(b0)), "r"(tf32(b1)));
+}
+#endif
+)";
+
 std::string mma_helper(DType dtype) {
+  if (dtype == DType::Float32) return kMmaTf32;
   return text("#ifdef __CUDA_ARCH__\n__device__ inline void mma_", dtype,
               "(float& c0, float& c1, float& c2, float& c3,\n"
               "    unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {\n"
@@ -80,22 +98,25 @@ std::string wgmma_helper(DType dtype, int columns, bool has_shared_left) {
   };
   std::string operands = text('{', next(columns / 2), "}, ");
   operands += has_shared_left ? next(1) : text('{', next(4), '}');
-  operands += text(", ", next(2), has_shared_left ? ", 1, 1, 0, " : ", 1, 1, ");
-  operands += next(1);
-  return text("#ifdef __CUDA_ARCH__\ntemplate <bool kAdds, bool kTransposes> __device__ inline void wgmma_", dtype,
-              "(float (&d)[", columns / 2, "],\n    ", has_shared_left ? "unsigned long long" : "const unsigned*",
-              " a, unsigned long long b, Wgmma<kAdds, kTransposes>) {\n",
+  operands += text(", ", next(2), ", 1, 1, ");
+  operands += next(has_shared_left ? 2 : 1);
+  return text("#ifdef __CUDA_ARCH__\ntemplate <bool kAdds, bool kLeft, bool kRight> __device__ inline void wgmma_",
+              dtype, "(float (&d)[", columns / 2, "],\n    ",
+              has_shared_left ? "unsigned long long" : "const unsigned*",
+              " a, unsigned long long b, Wgmma<kAdds, kLeft, kRight>) {\n",
               "  asm volatile(\"wgmma.mma_async.sync.aligned.m64n", columns, "k16.f32.", dtype, '.', dtype, ' ',
               operands, ";\"\n      : ", join(sums),
               "\n      : ", has_shared_left ? R"("l"(a))" : R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))",
-              R"(, "l"(b), "n"((int)kAdds), "n"((int)kTransposes) : "memory");
+              R"(, "l"(b), "n"((int)kAdds), )", has_shared_left ? R"("n"((int)kLeft), )" : "",
+              R"("n"((int)kRight) : "memory");
 }
 #endif
 )");
 }
 
 /// It counts in 16 bytes: to where the step starts, from panel to panel, and from 8 rows to the next 8.
-std::string descriptor(const std::string& address, int panel, int panel_pitch, bool rows_are_steps, int step) {
+std::string descriptor(const std::string& address, const ins::GroupMma::Factor& factor, int step) {
+  const auto [buffer, panel, panel_pitch, rows_are_steps] = factor;
   const auto count = [](int elements) -> uint64_t { return elements * kElementBytes / 16; };
   const int offset = rows_are_steps ? step * panel : step / panel * panel_pitch + step % panel;
   const uint64_t swizzle = panel * kElementBytes == 128 ? 1 : 2;
@@ -124,11 +145,11 @@ std::vector<std::string> Dialect::group_mma(const ins::GroupMma& how, DType dtyp
   if (!how.left) lines.push_back(text("pin(", operands.left, ");"));
   lines.emplace_back("wgmma_fence();");
   for (int step = 0; step < how.steps; step += kStepsOfInstruction) {
-    const std::string left = how.left ? descriptor(operands.left, how.panel, how.left->panel_pitch, false, step)
-                                      : text(operands.left, " + ", step / 4);
+    const std::string left =
+        how.left ? descriptor(operands.left, *how.left, step) : text(operands.left, " + ", step / 4);
     lines.push_back(text("wgmma_", dtype, '(', operands.sums, ", ", left, ", ",
-                         descriptor(operands.right, how.panel, how.right.panel_pitch, how.rows_are_steps, step),
-                         ", Wgmma<", int{operands.adds || step > 0}, ", ", int{how.rows_are_steps}, ">{});"));
+                         descriptor(operands.right, how.right, step), ", Wgmma<", int{operands.adds || step > 0}, ", ",
+                         int{how.left && how.left->rows_are_steps}, ", ", int{how.right.rows_are_steps}, ">{});"));
   }
   lines.emplace_back("wgmma_commit();");
   return lines;
@@ -139,10 +160,11 @@ std::string Dialect::await_mma(const std::string& sums) {
   return text("wgmma_wait(); pin(", sums, ");");
 }
 
-std::string Dialect::start_copy(const std::string& to, const std::string& from, const std::string& mask) {
+std::string Dialect::start_copy(const std::string& to, const std::string& from, const std::string& mask,
+                                bool is_reread) {
   pack_type("unsigned", 4);
   need(kCopies);
-  return text("start_copy(", to, ", ", from, ", ", mask, ");");
+  return text("start_copy<", int{is_reread}, ">(", to, ", ", from, ", ", mask, ");");
 }
 
 std::string Dialect::await_copies(int pending) {

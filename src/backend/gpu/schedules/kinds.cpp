@@ -6,6 +6,7 @@
 #include "backend/gpu/schedules/choose.h"
 #include "backend/gpu/schedules/gemv/gemv.h"
 #include "backend/gpu/schedules/horizontal/horizontal.h"
+#include "backend/gpu/schedules/matmul/matmul.h"
 #include "backend/gpu/schedules/reduction/choose.h"
 #include "backend/gpu/schedules/stencil/stencil.h"
 #include "backend/gpu/schedules/transpose/transpose.h"
@@ -130,6 +131,7 @@ Lowered decoded(const Bundle& kernel, const Schedule& schedule, const GpuInfo& /
 constexpr auto kRows = std::to_array<ScheduleKinds<GpuInfo, Lowered>::Row>({
     {FlashAttention::kind, is_attention, choose_attention,          vary_attention,       lower_attention},
     {GemvKnobs::kind,      is_gemv,      choose_gemv,               vary_gemv,            lower_gemv},
+    {TiledMatmul::kind,    is_matmul,    choose_matmul,             vary_matmul,          lower_matmul},
     {HorizontalRows::kind, bundles_rows, choose_horizontal_rows,    vary_horizontal_rows, lower_horizontal_rows},
     {Horizontal::kind,     is_bundle,    choose_horizontal,         vary_horizontal,      lower_horizontal},
     {Scan::kind,           scans,        encoded<choose_scan>,      vary_scan,            decoded<Scan>},

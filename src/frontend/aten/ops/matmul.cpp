@@ -13,6 +13,8 @@ Value dot_of(const Call& call, op::Dot dot, const std::vector<int>& positions) {
   const TensorMeta& result = call.results()[0];
   decline_unless(is_float(result.dtype));
   dot.fallback = {.library = call.settings().library, .strides = result.layout.strides};
+  // Dynamo does not guard cuDNN's own setting, so convolutions are never told.
+  dot.allows_tf32 = call.settings().allows_tf32 && !dot.window && !call.on_cpu() && result.dtype == DType::Float32;
   std::vector<ValueId> operands;
   for (const int position : positions) {
     const TensorMeta& meta = call.traced(position).meta;

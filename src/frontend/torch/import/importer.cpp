@@ -1,5 +1,7 @@
 #include "frontend/torch/import/importer.h"
 
+#include <nanobind/stl/string.h>
+
 #include "compile.h"
 #include "frontend/torch/host/dot_library.h"
 #include "frontend/torch/tuning.h"
@@ -24,6 +26,8 @@ aten::Settings current_settings() {
           .float8_saturates = nb::cast<bool>(pytorch_helper("releases", "FLOAT8_SATURATES")),
           .clamp_saturates = nb::cast<bool>(pytorch_helper("releases", "CLAMP_SATURATES")),
           .int4_block = nb::cast<int>(pytorch_helper("releases", "INT4_BLOCK")),
+          .allows_tf32 = nb::cast<std::string>(
+                             torch.attr("backends").attr("cuda").attr("matmul").attr("fp32_precision")) == "tf32",
           .library = pytorch_dots()};
 }
 

@@ -52,6 +52,27 @@ static void finish_mma(bool is_brain, auto&... sums) {
 #define mma_bf16(c0, c1, c2, c3, ...) IN_WARP(finish_mma(true, c0, c1, c2, c3), __VA_ARGS__)
 #define mma_f16(c0, c1, c2, c3, ...) IN_WARP(finish_mma(false, c0, c1, c2, c3), __VA_ARGS__)
 
+static unsigned tf32(float x) { return x != x ? 0x7fffe000 : (__float_as_uint(x) + 0x1000) & ~0x1fff; }
+static void offer_tf32(auto... factors) { offer(tf32(factors)...); }
+
+/// m16n8k8, in which a word holds one step.
+static void finish_tf32(auto&... sums) {
+  const unsigned lane = current->number % 32;
+  const auto multiply = [&](double sum, unsigned i) {
+    for (unsigned k = 0; k < 8; ++k)
+      sum += double{__uint_as_float(offered(lane / 4 * 4 + k % 4, i / 2 + k / 4 * 2))} *
+             __uint_as_float(offered((lane % 4 * 2 + i % 2) * 4 + k % 4, 4 + k / 4));
+    return sum;
+  };
+  unsigned i = 0;
+  ((sums = multiply(sums, i++)), ...);
+}
+
+#define mma_f32(c0, c1, c2, c3, ...) \
+  offer_tf32(__VA_ARGS__);           \
+  __shfl_xor_sync(0, 0, 1);          \
+  finish_tf32(c0, c1, c2, c3)
+
 static unsigned __cvta_generic_to_shared(const void* address) {
   const auto offset = static_cast<const unsigned char*>(address) - dynamic_shared();
   if (offset % 16 != 0) __assertfail("a misaligned address in shared memory", "", 0, "", 1);
@@ -84,18 +105,19 @@ static unsigned short described(unsigned long long descriptor, unsigned row, uns
 }
 
 static void offer(unsigned* words) { offer(words[0], words[1], words[2], words[3]); }
-static auto left_factor(unsigned*) { return offered_left; }
-static auto left_factor(unsigned long long descriptor) {
-  return [=](unsigned row, unsigned k) { return described(descriptor, current->number / 32 % 4 * 16 + row, k); };
+static auto group_factor(unsigned*, bool, unsigned) { return offered_left; }
+static auto group_factor(unsigned long long descriptor, bool transposes, unsigned first) {
+  return [=](unsigned own, unsigned k) {
+    return transposes ? described(descriptor, k, first + own) : described(descriptor, first + own, k);
+  };
 }
 
-template <int N, template <bool, bool> class Way, bool kAdds, bool kTransposes>
+template <int N, template <bool, bool, bool> class Way, bool kAdds, bool kLeft, bool kRight>
 static void finish_wgmma(bool is_brain, float (&sums)[N], auto left, unsigned long long right,
-                         Way<kAdds, kTransposes>) {
+                         Way<kAdds, kLeft, kRight>) {
   for (unsigned i = 0; i < N; ++i) {
-    sums[i] = multiplied(is_brain, kAdds ? sums[i] : 0, i % 4, left_factor(left), [&](unsigned column, unsigned k) {
-      return kTransposes ? described(right, k, i / 4 * 8 + column) : described(right, i / 4 * 8 + column, k);
-    });
+    sums[i] = multiplied(is_brain, kAdds ? sums[i] : 0, i % 4, group_factor(left, kLeft, current->number / 32 % 4 * 16),
+                         group_factor(right, kRight, i / 4 * 8));
   }
 }
 
@@ -117,6 +139,7 @@ static struct {
   unsigned first, end, groups;
 } copies[1024];
 
+template <bool kIsReread>
 static void start_copy(void* to, const void* from, bool exists) {
   static constexpr char kZeros[16]{};
   auto& [waiting, first, end, groups] = copies[current->number];

@@ -54,15 +54,18 @@ KeyPipeline::KeyPipeline(CodeBuilder& code, const Attention& attention, const Fl
       queries_(queries),
       first_feature_(first_feature),
       plan_(attention, how) {
+  const auto atom_for = [&](const SharedFactor& right) {
+    return is_half(right.sizes().element) ? how.atom : Atom::Fma;
+  };
   for (const StagingPlan::Factor& factor : plan_.factors) shared_.emplace_back(code, factor.sizes);
   for (size_t k = 0; k < attention.of_keys.size(); ++k) {
-    of_keys_.emplace_back(code, how.atom, queries.thread(), shared_[k], false);
+    of_keys_.emplace_back(code, atom_for(shared_[k]), queries.thread(), shared_[k], false);
     shared_queries_.emplace_back();
     if (const auto& sizes = plan_.queries[k]) shared_queries_.back().emplace(code, *sizes);
     if (plan_.has_whole_depth) held_queries_.push_back(load_queries(k, 0));
   }
   for (const size_t factor : plan_.of_values)
-    of_values_.emplace_back(code, how.atom, queries.thread(), shared_[factor], true);
+    of_values_.emplace_back(code, atom_for(shared_[factor]), queries.thread(), shared_[factor], true);
 }
 
 Emitter KeyPipeline::within(const Emitter& from, std::span<const int> axes, const Expr& position) const {
@@ -76,7 +79,7 @@ void KeyPipeline::fill(size_t factor, const Expr& block, const Expr& slot, const
     return within(within(queries_.outer(), attention_.keys(), block * how_.keys + key), columns, first_column + column);
   };
   shared_[factor].fill(slot, queries_.thread(), factor_of(*gemm, 1, how_.atom), at,
-                       gemm->factor(1).runs_along_line != is_of_values, how_.keys);
+                       gemm->factor(1).runs_along_line != is_of_values, {sizes.rows, sizes.columns});
 }
 
 /// Rows past the last query may hold anything, which reaches no other row.
@@ -88,14 +91,14 @@ void KeyPipeline::fill_queries(const Expr& first_step) const {
     const Gemm& gemm = attention_.of_keys[k];
     if (const std::optional<SharedFactor>& shared = shared_queries_[k])
       shared->fill(0, queries_.thread(), factor_of(gemm, 0, how_.atom), at, gemm.factor(0).runs_along_line,
-                   queries_.most_queries());
+                   {queries_.most_queries(), how_.depth});
   }
 }
 
 std::function<Runs()> KeyPipeline::start(size_t product, const Runs& queries, const Expr& slot,
                                          const Runs& sums) const {
   const std::optional<SharedFactor>& shared = shared_queries_[product];
-  return shared ? of_keys_[product].start(*shared, queries_.rows().size(), slot, sums)
+  return shared ? of_keys_[product].start({*shared, false, slot}, queries_.rows().size(), slot, sums)
                 : of_keys_[product].start(queries, slot, sums);
 }
 

@@ -8,13 +8,16 @@
 //     consecutive     0 0 0 0 0 0 0 0 1 1 1 1 1 1 1 1 2 2 2 2 2 2 2 2 3 3 3 3 3 3 3 3
 //     in pairs        0 0 1 1 2 2 3 3 0 0 1 1 2 2 3 3 0 0 1 1 2 2 3 3 0 0 1 1 2 2 3 3
 //
-// The rows of a right factor in shared memory are permuted from the one order to the other. So along them a run is
+// The rows of a right factor in shared memory can be permuted from the one order to the other. So along them a run is
 // consecutive all the same, and whatever else is read or written there takes one access.
 
 namespace fusile::gpu {
 
 constexpr int kRun = 8;
 constexpr int kUnit = 32;
+
+/// Which of the consecutive rows stands in that one's place.
+Expr in_pairs(const Expr& row);
 
 /// A block of a factor in shared memory, as [slot][row][column]. While one slot is read, copies fill the others.
 ///
@@ -27,7 +30,8 @@ class SharedFactor {
     int rows;
     int columns;
     int slots = 1;
-    bool is_left = false;  ///< then its rows stay in order
+    bool keeps_order = false;  ///< of its rows
+    bool slides = false;       ///< as a window does, so its copies overlap
 
     int64_t slot_elements() const;
     int64_t bytes() const { return slots * slot_elements() * byte_size(element); }
@@ -35,12 +39,19 @@ class SharedFactor {
   /// The points of the factor at a row and some columns of the block. Where they are masked, it is zero.
   using Points = std::function<Emitter(const Expr& row, const Expr& columns)>;
 
+  /// Rows that are permuted come in whole units. `Points` counts from its corner.
+  struct Part {
+    int64_t rows;
+    int64_t columns;
+    int64_t first_row = 0;
+    int64_t first_column = 0;
+  };
+
   SharedFactor(CodeBuilder& code, const Sizes& sizes);
 
-  /// Fills the first `rows`, a multiple of 32 unless it is the left factor. All threads take part. They must then await
-  /// their copies, and meet at a barrier.
+  /// All threads take part. They must then await their copies, and meet at a barrier.
   void fill(const Expr& slot, const Expr& thread, TermId value, const Points& at, bool has_consecutive_columns,
-            int64_t rows) const;
+            const Part& part) const;
 
   const Sizes& sizes() const { return sizes_; }
   int buffer() const { return buffer_; }

@@ -26,6 +26,13 @@ Reg run_of(CodeBuilder& code, const std::vector<Reg>& sums, int first, size_t ro
   return code.shuffle(sums, lanes);
 }
 
+/// A run of consecutive steps of a float32 factor.
+Reg load_steps(CodeBuilder& code, const SharedFactor& factor, bool rows_are_steps, const Expr& slot, const Expr& own,
+               const Expr& first) {
+  const Expr steps = first + CodeBuilder::lane(kRun);
+  return code.load(factor.buffer(), rows_are_steps ? factor.offset(slot, steps, own) : factor.offset(slot, own, steps));
+}
+
 }  // namespace
 
 Atom best_atom(const GpuInfo& gpu) {
@@ -63,7 +70,7 @@ void RunVariables::write(const Runs& values) const {
 
 WarpProduct::WarpProduct(CodeBuilder& code, Atom atom, const Expr& thread, SharedFactor right, bool rows_are_steps)
     : code_(code),
-      atom_(is_half(right.sizes().element) ? atom : Atom::Fma),
+      atom_(atom),
       thread_(thread),
       quarter_(mod(thread, kQuarters)),
       right_(right),
@@ -83,7 +90,7 @@ Reg WarpProduct::left_run(TermId value, const std::function<Emitter(const Expr& 
 
 /// The pairs of four quarters are a square, which two rounds of swaps transpose.
 Reg WarpProduct::consecutive(Reg sums) const {
-  if (atom_ == Atom::Fma || !rows_are_steps_) return sums;
+  if (!is_half(right_.sizes().element) || !rows_are_steps_) return sums;
   std::vector<Reg> pairs;
   for (int pair = 0; pair < kPairs; ++pair) pairs.push_back(code_.shuffle({sums}, counting(2, 2 * pair)));
   for (const int distance : {1, 2}) {
@@ -130,26 +137,69 @@ std::function<Runs()> WarpProduct::start(const Runs& left, const Expr& slot, Run
   return [sums] { return sums; };
 }
 
-std::function<Runs()> WarpProduct::start(const SharedFactor& left, size_t rows, const Expr& slot,
-                                         const Runs& sums) const {
+std::function<Runs()> WarpProduct::start(const Left& left, size_t rows, const Expr& slot, const Runs& sums) const {
+  if (atom_ != Atom::GroupMma) return start(load_left(left, rows), slot, sums);
   const Expr first = floor_div(thread_, kWarpsOfGroup * kWarpThreads) * kWarpsOfGroup * kTileRows;
   const int64_t rows_of_warps = thread_.extent().hint() / kWarpThreads * kTileRows;
   std::vector<Reg> tiles;
-  while (2 * tiles.size() < rows)
-    tiles.push_back(code_.index(left.offset(slot, first + std::ssize(tiles) * rows_of_warps, 0)));
+  while (2 * tiles.size() < rows) {
+    const Expr row = first + std::ssize(tiles) * rows_of_warps;
+    tiles.push_back(code_.index(left.rows_are_steps ? left.factor.offset(left.slot, 0, row)
+                                                    : left.factor.offset(left.slot, row, 0)));
+  }
   return start_group(tiles, &left, rows, slot, sums);
 }
 
-std::function<Runs()> WarpProduct::start_group(const std::vector<Reg>& left, const SharedFactor* shared, size_t rows,
+Expr WarpProduct::row_in_block(size_t row) const {
+  const int64_t warps = thread_.extent().hint() / kWarpThreads;
+  const Division place = divide(thread_, kWarpThreads);
+  const auto [tile, half] = std::div(static_cast<int>(row), 2);
+  return (tile * warps + place.quotient) * kTileRows + half * kRun + floor_div(place.remainder, kQuarters);
+}
+
+/// A unit of steps in pairs, for each of the 8 rows or columns from `first` on.
+Reg WarpProduct::load_matrices(const SharedFactor& factor, bool rows_are_steps, const Expr& slot, const Expr& first,
+                               int unit) const {
+  const Expr lane = mod(thread_, kWarpThreads);
+  const Expr offset = rows_are_steps
+                          ? factor.offset(slot, unit * kUnit + lane, first)
+                          : factor.offset(slot, first + mod(lane, kRun), unit * kUnit + floor_div(lane, kRun) * kRun);
+  return code_.append(
+      {ins::LoadMatrices{factor.buffer(), rows_are_steps}, {factor.sizes().element, kRun}, {code_.index(offset)}});
+}
+
+Runs WarpProduct::load_left(const Left& left, size_t rows) const {
+  const SharedFactor::Sizes& sizes = left.factor.sizes();
+  Runs runs(rows);
+  for (size_t row = 0; row < rows; ++row) {
+    const Expr own = row_in_block(row);
+    for (int unit = 0; unit < (left.rows_are_steps ? sizes.rows : sizes.columns) / kUnit; ++unit) {
+      runs[row].push_back(
+          is_half(sizes.element)
+              ? load_matrices(left.factor, left.rows_are_steps, left.slot, own - mod(own, kRun), unit)
+              : load_steps(code_, left.factor, left.rows_are_steps, left.slot, own, unit * kUnit + quarter_ * kRun));
+    }
+  }
+  return runs;
+}
+
+/// The thread's share of the 8 columns from `first` on. Float32 rows are not permuted, so the columns are picked such
+/// that the sums come in runs.
+Reg WarpProduct::load_right(const Expr& slot, int first, int unit) const {
+  if (is_half(right_.sizes().element)) return load_matrices(right_, rows_are_steps_, slot, first, unit);
+  const Expr column = in_pairs(first + mod(floor_div(thread_, kQuarters), kRun));
+  return load_steps(code_, right_, rows_are_steps_, slot, column, unit * kUnit + quarter_ * kRun);
+}
+
+std::function<Runs()> WarpProduct::start_group(const std::vector<Reg>& left, const Left* shared, size_t rows,
                                                const Expr& slot, const Runs& sums) const {
-  const auto describe = [](const SharedFactor& factor) {
-    return ins::GroupMma::Factor{factor.buffer(), factor.sizes().rows * factor.panel()};
+  const auto describe = [](const SharedFactor& factor, bool rows_are_steps) {
+    return ins::GroupMma::Factor{factor.buffer(), factor.panel(), factor.sizes().rows * factor.panel(), rows_are_steps};
   };
-  const ins::GroupMma how{.right = describe(right_),
-                          .left = shared != nullptr ? std::optional(describe(*shared)) : std::nullopt,
-                          .steps = rows_are_steps_ ? right_.sizes().rows : right_.sizes().columns,
-                          .panel = right_.panel(),
-                          .rows_are_steps = rows_are_steps_};
+  const ins::GroupMma how{
+      .right = describe(right_, rows_are_steps_),
+      .left = shared != nullptr ? std::optional(describe(shared->factor, shared->rows_are_steps)) : std::nullopt,
+      .steps = rows_are_steps_ ? right_.sizes().rows : right_.sizes().columns};
   const Type type{DType::Float32, 2 * kRun * column_units()};
   std::vector<Reg> started;
   for (size_t tile = 0; tile < left.size(); ++tile) {
@@ -170,7 +220,7 @@ std::function<Runs()> WarpProduct::start_group(const std::vector<Reg>& left, con
 }
 
 void WarpProduct::add_by_mma(Runs& sums, const Runs& left, const Expr& slot, int unit_of_columns) const {
-  const Expr lane = mod(thread_, kWarpThreads);
+  const int steps = is_half(right_.sizes().element) ? 4 : 2;
   Runs results((left.size() + 1) / 2);
   for (size_t tile = 0; tile < results.size(); ++tile) {
     for (int pair = 0; pair < kPairs; ++pair)
@@ -178,17 +228,12 @@ void WarpProduct::add_by_mma(Runs& sums, const Runs& left, const Expr& slot, int
   }
   for (int unit = 0; unit < std::ssize(left[0]); ++unit) {
     for (int pair = 0; pair < kPairs; ++pair) {
-      const int column = unit_of_columns * kUnit + pair * kRun;
-      const Expr offset =
-          rows_are_steps_ ? right_.offset(slot, unit * kUnit + lane, column)
-                          : right_.offset(slot, column + mod(lane, kRun), unit * kUnit + floor_div(lane, kRun) * kRun);
-      const Reg right = code_.append(
-          {ins::LoadMatrices{right_.buffer(), rows_are_steps_}, {right_.sizes().element, kRun}, {code_.index(offset)}});
-      for (const int first : {0, 4}) {
+      const Reg right = load_right(slot, unit_of_columns * kUnit + pair * kRun, unit);
+      for (int first = 0; first < kRun; first += steps) {
         for (size_t tile = 0; tile < results.size(); ++tile) {
           std::vector<Reg> operands;
-          for (const Reg part : {of_both_rows(left, tile, unit, first, 4), code_.shuffle({right}, counting(4, first)),
-                                 results[tile][pair]})
+          for (const Reg part : {of_both_rows(left, tile, unit, first, steps),
+                                 code_.shuffle({right}, counting(steps, first)), results[tile][pair]})
             std::ranges::copy(scalars_of(code_, part, code_.type(part).lanes), std::back_inserter(operands));
           results[tile][pair] = code_.append({ins::Mma{}, {DType::Float32, 4}, operands});
         }

@@ -9,7 +9,7 @@ namespace fusile::gpu {
 constexpr int kTileRows = 16;
 constexpr int kWarpsOfGroup = 4;
 
-/// Users' tuning files hold these numbers.
+/// Users' tuning files hold these numbers. `Mma` rounds float32 factors to TF32.
 enum class Atom : uint8_t { Fma, Mma, GroupMma };
 
 /// The best that the device has.
@@ -52,12 +52,24 @@ class WarpProduct {
 
   /// Starts to add the product to the sums, if there are any. What it returns waits for the result.
   std::function<Runs()> start(const Runs& left, const Expr& slot, Runs sums = {}) const;
-  /// The same for `Atom::GroupMma` alone, with so many of the thread's rows in shared memory.
-  std::function<Runs()> start(const SharedFactor& left, size_t rows, const Expr& slot, const Runs& sums = {}) const;
+  /// A left factor in shared memory. Its steps are in order, so those of the right one must be.
+  struct Left {
+    const SharedFactor& factor;
+    bool rows_are_steps;
+    Expr slot;
+  };
+  /// The same, with so many of the thread's rows there.
+  std::function<Runs()> start(const Left& left, size_t rows, const Expr& slot, const Runs& sums = {}) const;
+  /// Which of the block's rows that one of the thread's is.
+  Expr row_in_block(size_t row) const;
 
  private:
-  std::function<Runs()> start_group(const std::vector<Reg>& left, const SharedFactor* shared, size_t rows,
-                                    const Expr& slot, const Runs& sums) const;
+  Runs load_left(const Left& left, size_t rows) const;
+  Reg load_matrices(const SharedFactor& factor, bool rows_are_steps, const Expr& slot, const Expr& first,
+                    int unit) const;
+  Reg load_right(const Expr& slot, int first, int unit) const;
+  std::function<Runs()> start_group(const std::vector<Reg>& left, const Left* shared, size_t rows, const Expr& slot,
+                                    const Runs& sums) const;
   Reg of_tile(const Runs& runs, size_t tile, int lanes) const;
   void add_by_mma(Runs& sums, const Runs& left, const Expr& slot, int unit_of_columns) const;
   Runs add_by_fma(const Runs& sums, const Runs& left, const Expr& slot) const;

@@ -1,0 +1,105 @@
+#include <gtest/gtest.h>
+
+#include "gpu/harness.h"
+#include "reference/dice.h"
+#include "support/text.h"
+
+namespace fusile::gpu {
+namespace {
+
+using enum DType;
+using enum ScalarOp;
+
+/// A factor over [rows, columns, depth], which varies along `own` and the depth.
+ValueId factor(Case& one, DType dtype, const Shape& sizes, int own, bool runs_along_depth) {
+  const Shape at = index_variables(Role::Dim, sizes);
+  const ValueId view = runs_along_depth
+                           ? one.graph.view(one.input(dtype, {sizes[own], sizes[2]}), sizes, {at[own], at[2]})
+                           : one.graph.view(one.input(dtype, {sizes[2], sizes[own]}), sizes, {at[2], at[own]});
+  return one.graph.cast(view, Float32);
+}
+
+ValueId product(Case& one, ValueId left, ValueId right) {
+  const Shape sizes = one.graph[left].sizes;
+  const Shape kept{sizes[0], sizes[1]};
+  const Shape at = index_variables(Role::Dim, kept);
+  return one.graph.view(one.graph.sum_of_products(left, right, 2), kept, {at[0], at[1], 0});
+}
+
+ValueId product(Case& one, DType dtype, const Shape& sizes, int layouts = 3) {
+  const ValueId left = factor(one, dtype, sizes, 0, (layouts & 1) != 0);
+  return product(one, left, factor(one, dtype, sizes, 1, (layouts & 2) != 0));
+}
+
+class TiledMatmulTest : public KernelTest {};
+
+TEST_P(TiledMatmulTest, MultipliesEveryLayout) {
+  std::vector<Case> cases;
+  for (int layouts = 0; layouts < 4; ++layouts) {
+    const Shape sizes = layouts % 3 == 0 ? Shape{72, 104, 72} : Shape{40, 72, 136};
+    Case& one = cases.emplace_back(text("layouts ", layouts));
+    one.output(product(one, layouts == 1 ? Float16 : BFloat16, sizes, layouts));
+  }
+  Case& odd = cases.emplace_back("odd sizes");
+  odd.output(product(odd, BFloat16, {35, 19, 21}, 1));
+  Case& wide = cases.emplace_back("float32");
+  wide.output(product(wide, Float32, {36, 40, 44}, 2));
+  check(cases);
+}
+
+TEST_P(TiledMatmulTest, MultipliesAtSymbolicSizes) {
+  Case one{"symbolic"};
+  for (int id = 0; id < 3; ++id) one.symbols.push_back(Expr::size(id, {0, 1000}, 40));
+  one.runs = {{33, 70, 67}, {2, 40, 3}, {5, 3, 0}};
+  one.output(product(one, BFloat16, one.symbols));
+  check({one});
+}
+
+TEST_P(TiledMatmulTest, GatesTwoProductsOfOneFactor) {
+  std::vector<Case> cases;
+  for (const int shared : {0, 1}) {
+    Case& one = cases.emplace_back(text("side ", shared));
+    const Shape sizes{40, 48, 40};
+    const ValueId common = factor(one, BFloat16, sizes, shared, true);
+    std::vector<ValueId> both;
+    while (both.size() < 2) {
+      const ValueId own = factor(one, BFloat16, sizes, 1 - shared, shared == 0);
+      both.push_back(shared == 0 ? product(one, common, own) : product(one, own, common));
+    }
+    const ValueId bias = one.graph.broadcast(one.input(Float32, {1, 48}), {40, 48});
+    one.output(one.graph.apply(Fma, {both[0], one.graph.apply(Add, {both[1], bias}), one.input(Float32, {40, 48})}));
+  }
+  check(cases);
+}
+
+TEST_P(TiledMatmulTest, TotalsRowsOrColumns) {
+  std::vector<Case> cases;
+  for (const int dim : {0, 1}) {
+    Case& one = cases.emplace_back(text("along ", dim));
+    one.output(one.graph.reduce(dim == 0 ? Add : Min, product(one, BFloat16, {70, 100, 24 + 48 * dim}), {dim}));
+  }
+  check(cases);
+}
+
+TEST_P(TiledMatmulTest, MultipliesInTf32WhereThatIsAllowed) {
+  std::vector<Case> cases;
+  for (const int layouts : {0, 3}) {
+    Case& one = cases.emplace_back(text("layouts ", layouts));
+    const Shape sizes{40, 44, 36};
+    const ValueId left = factor(one, Float32, sizes, 0, layouts != 0);
+    one.output(one.graph.sum_of_products(left, factor(one, Float32, sizes, 1, layouts != 0), 2, false, true));
+    // TF32 holds these exactly.
+    one.fill = [](std::span<const reference::Tensor> inputs) {
+      reference::Dice dice(0);
+      for (const reference::Tensor& input : inputs)
+        reference::for_each_index(input.sizes,
+                                  [&](const auto& index) { input.set(index, int64_t{dice.between(-99, 99)}); });
+    };
+  }
+  check(cases);
+}
+
+INSTANTIATE_TEST_SUITE_P(, TiledMatmulTest, kBackends, backend_name);
+
+}  // namespace
+}  // namespace fusile::gpu
