@@ -14,7 +14,8 @@ class BlasDots final : public DotLibrary {
     return {.row_alignment = is_half(dot.dtype) ? 8 : 1};
   }
   op::Call call(const Graph& /*graph*/, const Node& dot) const override {
-    const gpu::BlasProduct::Form form{dot.device, dot.as<op::Dot>()->alpha, dot.as<op::Dot>()->beta};
+    const op::Dot& how = *dot.as<op::Dot>();
+    const gpu::BlasProduct::Form form{dot.device, how.alpha, how.beta, how.allows_tf32};
     return {.name = "cublas",
             .callee = std::make_shared<gpu::BlasProduct>(form),
             .fills_result = true,

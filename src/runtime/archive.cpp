@@ -125,7 +125,7 @@ class Archive {
   }
 
   FUSILE_FIELDS(Device, kind, index)
-  FUSILE_FIELDS(gpu::BlasProduct::Form, device, alpha, beta)
+  FUSILE_FIELDS(gpu::BlasProduct::Form, device, alpha, beta, allows_tf32)
   FUSILE_FIELDS(Range, least, most)
   FUSILE_FIELDS(RuntimeAssert, violation, message)
   FUSILE_FIELDS(KernelImage::Family, function, members, buffer_count, size_count, tasks, weight)

@@ -19,7 +19,7 @@ constexpr uint64_t kWorkspaceBytes = 32 << 20;
 
 // From cublasLt.h and library_types.h.
 enum BlasType { kFloat32 = 0, kFloat64 = 1, kFloat16 = 2, kBFloat16 = 14 };
-enum BlasPrecision { kInFloat32 = 68, kInFloat64 = 70 };
+enum BlasPrecision { kInFloat32 = 68, kInFloat64 = 70, kInTf32 = 77 };
 enum LayoutAttribute { kBatchCount = 5, kBatchStride = 6 };
 enum OperationAttribute { kTransposesFirst = 3, kTransposesSecond = 4, kEpilogue = 7, kBias = 8 };
 enum PreferenceAttribute { kMostWorkspace = 1, kReductions = 3, kFirstAlignment = 5 };
@@ -179,8 +179,9 @@ void BlasProduct::run(Host& host, std::span<const Handle> operands, std::span<Ha
   FUSILE_CHECK(!result.is_by_columns && !addend.is_by_columns);
 
   const bool is_double = geometry.dtype == DType::Float64;
-  const Descriptor operation(blas().create_operation, blas().destroy_operation, blas().set_operation,
-                             is_double ? kInFloat64 : kInFloat32, is_double ? kFloat64 : kFloat32);
+  const BlasPrecision precision = is_double ? kInFloat64 : form_.allows_tf32 ? kInTf32 : kInFloat32;
+  const Descriptor operation(blas().create_operation, blas().destroy_operation, blas().set_operation, precision,
+                             is_double ? kFloat64 : kFloat32);
   operation.set(kTransposesFirst, int32_t{first.is_by_columns});
   operation.set(kTransposesSecond, int32_t{second.is_by_columns});
   if (bias != nullptr) {

@@ -16,6 +16,7 @@ class BlasProduct final : public LibraryCall {
     Device device;
     double alpha = 1;
     double beta = 1;
+    bool allows_tf32 = false;
   };
 
   explicit BlasProduct(const Form& form) : form_(form) {}

@@ -82,6 +82,7 @@ def test_products_of_any_layout_and_addend(dtype, tmp_path):
 
     rows = Dim.DYNAMIC
     model = export_and_load(tmp_path, products, arguments(50), [{0: rows}, None, None, {0: rows}, {1: rows}])
+    assert calls_cublas(tmp_path / "model.fusile")
     for count in (50, 3, 64):
         assert_like_eager(model, products, *arguments(count), tolerance=0)
 
@@ -93,6 +94,18 @@ def test_a_product_may_have_no_depth(tmp_path):
     model = export_and_load(tmp_path, product, [integers(90, 80)], [{0: Dim.DYNAMIC}])
     assert_like_eager(model, product, integers(6, 80), tolerance=0)
     assert_like_eager(model, product, integers(1, 80), tolerance=0)
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_tf32_is_used_only_if_it_was_allowed_while_exporting(precision, tmp_path):
+    x, identity = torch.full((512, 512), 1 + 2**-15, device=GPU), torch.eye(512, device=GPU)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        model = export_and_load(tmp_path, lambda x, w: x @ w, [x, identity])
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    is_rounded = precision == "high" and torch.cuda.get_device_capability() >= (8, 0)
+    assert torch.equal(tensors(model(x, identity)), x.round() if is_rounded else x)
 
 
 def test_few_rows_need_no_cublas(tmp_path):
