@@ -71,7 +71,8 @@ class StencilWriter {
         order_(thread_order(body)),
         kept_(body, how, order_, ~body.reduced_axes()),
         reduced_(body, how, order_, body.reduced_axes()),
-        reductions_(reductions_in(body)) {
+        reductions_(reductions_in(body)),
+        parts_(max(1, min(how.split, ceil_div(reduced_.count(), how.team)))) {
     std::vector<DType> scratch;
     for (const TermId id : is_shared() ? reductions_ : std::vector<TermId>()) scratch.push_back(body.terms[id].dtype);
     signature_ = signature_of(body, assumptions, scratch);
@@ -81,7 +82,7 @@ class StencilWriter {
     if (!is_shared()) return {{whole_tiles()}};
     Lowered lowered{{partial_totals(), final_totals()}};
     for (const TermId id : reductions_)
-      lowered.scratch_bytes.push_back(row_count() * how_.split * byte_size(body_.terms[id].dtype));
+      lowered.scratch_bytes.push_back(row_count() * parts_ * byte_size(body_.terms[id].dtype));
     return lowered;
   }
 
@@ -210,11 +211,11 @@ class StencilWriter {
     const Expr groups = ceil_div(kept_.count(), teams);
     CodeBuilder code(signature_);
     ThreadGroup team(code, how_.team, teams, lies_across(body_, how_, order_));
-    const Division block = divide(code.coordinate(ins::Coordinate::Kind::Block, groups * how_.split), groups);
-    const Expr part = code.name(code.index(block.quotient), how_.split);
+    const Division block = divide(code.coordinate(ins::Coordinate::Kind::Block, groups * parts_), groups);
+    const Expr part = code.name(code.index(block.quotient), parts_);
     ThreadTile tile{body_, code, how_.lengths, Shape(body_.axes.size())};
     const Reg has_rows = enter(tile, kept_, block.remainder * teams + team.number());
-    const Expr trips = ceil_div(reduced_.count(), how_.team * how_.split);
+    const Expr trips = ceil_div(reduced_.count(), how_.team * parts_);
     std::vector<Reg> totals = run_loop(
         tile, has_rows, trips, [&](const Expr& trip) { return (part * trips + trip) * how_.team + team.member(); });
 
@@ -232,7 +233,7 @@ class StencilWriter {
                    tile.exists(row.ragged_steps));
       }
     });
-    return {"fusile_stencil_0", std::move(code).finish(), groups * how_.split, how_.threads};
+    return {"fusile_stencil_0", std::move(code).finish(), groups * parts_, how_.threads};
   }
 
   static void combine_over(ThreadGroup& team, CodeBuilder& code, ScalarOp combine, std::span<Reg> totals) {
@@ -259,14 +260,14 @@ class StencilWriter {
       const ScalarOp combine = combine_in(body_, reductions_[i]);
       const Reg total = code.variable(identity_in(body_, code, reductions_[i]));
       const auto add_part = [&](const Expr& trip) {
-        const Position part = position_in(code, trip * size + team.member(), how_.split, 1);
+        const Position part = position_in(code, trip * size + team.member(), parts_, 1);
         const Reg exists = code.both(part.mask, row.mask);
         const Reg before = code.read(total);
         const Reg loaded = code.load(scratch_of(i), part.element * row_count() + row.element, exists);
         const Reg after = code.apply(combine, {before, loaded});
         code.write(total, exists == kNoReg ? after : code.apply(ScalarOp::Select, {exists, after, before}));
       };
-      code.loop(0, divide_up(how_.split, size), add_part, kPartsAtOnce);
+      code.loop(0, ceil_div(parts_, size), add_part, kPartsAtOnce);
       emitter.bind(reductions_[i], team.combine(combine, code.read(total)));
     }
     code.when(code.both(row.mask, code.less(team.member(), 1)), [&] { emitter.store_all(); });
@@ -279,6 +280,7 @@ class StencilWriter {
   const TileGrid kept_;
   const TileGrid reduced_;
   const std::vector<TermId> reductions_;
+  const Expr parts_;
   Code signature_;
 };
 
