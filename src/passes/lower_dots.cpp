@@ -8,6 +8,7 @@
 // and whatever follows then fuse as they do after any reduction.
 
 #include <algorithm>
+#include <map>
 
 #include "graph/dot.h"
 #include "graph/gemv.h"
@@ -144,19 +145,18 @@ Shape sizes_in_use(const Graph& graph, ValueId value) {
   return is_seen ? sizes : used.value_or(sizes);
 }
 
-/// It computes only the results that are read, so that its readers can be its epilogue.
-ValueId windowed_sum(Rewriter& out, const Graph& old, ValueId value, Node node, const TargetInfo& target) {
+/// It computes only the results that are read, so that its readers can be its epilogue. If that leaves some out, they
+/// go into `corners`, from where its views take them, and what stands for the whole is never used.
+ValueId windowed_sum(Rewriter& out, const Graph& old, ValueId value, Node node, const TargetInfo& target,
+                     std::map<ValueId, ValueId>& corners) {
   node.sizes = sizes_in_use(old, value);
   const bool has_channels_last = sums_in_channels_last(old, value);
-  ValueId result = finished(out, node, sums_of(out, node, has_channels_last, target));
-  if (has_channels_last && node.sizes != old[value].sizes)
-    out.prefer_strides(result, strides_with_innermost(kChannels, node.sizes, contiguous_strides(node.sizes)));
-  for (int dim = 2; dim < std::ssize(node.sizes); ++dim) {
-    Shape rest = out[result].sizes;
-    rest[dim] = old[value].sizes[dim] - rest[dim];
-    if (rest[dim] != 0) result = out.cat({result, out.constant(0.0, node.dtype, node.device, rest)}, dim);
-  }
-  return result;
+  const ValueId result = finished(out, node, sums_of(out, node, has_channels_last, target));
+  if (node.sizes == old[value].sizes) return result;
+  const Shape strides = contiguous_strides(node.sizes);
+  out.prefer_strides(result, has_channels_last ? strides_with_innermost(kChannels, node.sizes, strides) : strides);
+  corners[value] = result;
+  return out.add({op::Constant{0.0}, node.dtype, node.device, old[value].sizes});
 }
 
 ValueId call_library(GraphBuilder& out, const Node& node) {
@@ -174,11 +174,14 @@ Graph& lower_dots(Graph& graph, const Targets& targets) {
   std::vector<bool> is_gemv;
   for (const Node& node : graph.nodes) is_gemv.push_back(becomes_gemv(graph, node, targets));
   PrologueSpreader spreader(graph, is_gemv);
+  std::map<ValueId, ValueId> corners;
   return graph = Rewriter::run(graph, [&](Rewriter& out, ValueId value, Node& node) -> std::optional<ValueId> {
+           if (node.is<op::View>() && corners.contains(graph[value].operands[0]))
+             return out.view(corners.at(graph[value].operands[0]), node.sizes, node.as<op::View>()->map);
            if (!node.is<op::Dot>()) return {};
            if (node.as<op::Dot>()->fallback) return call_library(out, node);
            if (const TargetInfo target = targets(node.device)->info(); is_windowed_sum(graph, graph[value], target))
-             return windowed_sum(out, graph, value, node, target);
+             return windowed_sum(out, graph, value, node, target, corners);
            return finished(out, node,
                            is_gemv[value]
                                ? gemv_sums(out, graph, graph[value], spreader)

@@ -94,6 +94,30 @@ def test_a_causal_convolution_drops_its_last_results(seed, device):
     assert device == "cpu" or calls == []
 
 
+def test_a_cut_convolution_may_be_stored_and_verified(device):
+    def fn(x, filters):
+        y = F.conv1d(x, filters, padding=3, groups=24)[..., :40]
+        return y, y.flip(2) @ x[0].t()
+
+    arguments = integers(3, 24, 40).to(device), integers(24, 1, 4).to(device)
+    compiled = torch.compile(fn, backend="fusile", options={"matmul": "generated", "verify": True})
+    torch.testing.assert_close(compiled(*arguments), fn(*arguments), rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU's backward saves less")
+def test_a_backward_saves_no_small_convolution_and_narrow_positions():
+    def saved_by(fn, *arguments):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            torch.compile(fn, backend="fusile")(*(each.cuda().requires_grad_() for each in arguments))
+        return sorted((each.numel(), each.element_size()) for each in saved if each.numel() > 100)
+
+    image = integers(2, 8, 20, 20)
+    activated = saved_by(lambda x, w: F.silu(F.conv2d(x, w, None, 1, 1, 1, 8)), image, integers(8, 1, 3, 3))
+    assert activated == [(image.numel(), 4)]
+    assert (image.numel() // 4, 2) in saved_by(lambda x: F.max_pool2d(x, 3, 2, 1), image)
+
+
 def test_an_infinite_gradient_reaches_only_the_pixels_of_its_window(device):
     def gradient_of(convolve, image):
         result = convolve(image.requires_grad_(), torch.ones(4, 1, 3, 3, device=image.device), None, 2, 1, 1, 4)
