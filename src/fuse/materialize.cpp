@@ -15,9 +15,9 @@
 #include <utility>
 
 #include "fuse/epilogue_bounds.h"
+#include "fuse/windowed_uses.h"
 #include "graph/growth.h"
 #include "graph/prologues.h"
-#include "kernel/patterns/stencil.h"
 #include "support/hash.h"
 #include "support/text.h"
 
@@ -34,27 +34,13 @@ constexpr double kMaxSharing = 16;
 constexpr double kExposedWork = 0.5;
 /// A stored value must still be loaded at every use. That costs as much as loading a narrower one and widening it.
 constexpr double kReloadWork = 2;
-/// A stencil's tile computes what comes before its window about so many times, because of its halo.
-constexpr double kRepeatsInTile = 1.75;
 
 /// Loads that are consecutive along a shorter dimension than this are not far apart along another.
 constexpr int64_t kLongDimension = 16;
 constexpr double kManyElements = 1 << 16;
-constexpr double kManyUsesOfFilter = 1 << 12;
 constexpr double kLargeMask = 1 << 20;
 constexpr double kHugeBias = 1 << 26;
 constexpr double kWorkOfMask = 16;
-
-/// One computation of a value: in the loops of `root`, at `index`.
-struct Evaluation {
-  ValueId root;
-  Shape index;
-  uint64_t guards = 0;  ///< tells apart the paths through the pieces of Cats
-  int growth = 1;       ///< of the index, on its way here
-  bool operator==(const Evaluation& other) const {
-    return root == other.root && index == other.index && guards == other.guards;
-  }
-};
 
 /// What it takes to compute one element of a value, counting the operands that nothing else uses.
 struct Upstream {
@@ -93,26 +79,6 @@ struct Demand {
 };
 
 double count_of(const Shape& sizes) { return static_cast<double>(element_count(sizes).hint()); }
-
-/// Whether several points of the loops reach one element, by a short axis that slides along another.
-bool slides(const Evaluation& use) {
-  return std::ranges::any_of(use.index, [](const Expr& entry) {
-    const std::vector<Expr> all = variables(entry);
-    const auto is_tap = [](const Expr& each) { return each.role() == Role::Dim && known_at_most(each, kMaxTaps - 1); };
-    return std::ranges::count(all, Role::Dim, &Expr::role) == 2 && !entry.mentions(Role::Data) &&
-           std::ranges::any_of(all, is_tap);
-  });
-}
-
-/// Whether both are in one kernel, a few elements apart.
-bool are_neighbours(const Evaluation& one, const Evaluation& other) {
-  constexpr int64_t kReach = 8;
-  const auto is_near = [](const Expr& left, const Expr& right) {
-    const Range distance = (left - right).range();
-    return distance.min == distance.max && std::abs(distance.min) <= kReach;
-  };
-  return one.root == other.root && one.index != other.index && std::ranges::equal(one.index, other.index, is_near);
-}
 
 class RootChooser {
  public:
@@ -273,54 +239,8 @@ class RootChooser {
     return (is_once_each || evaluations.size() <= kMaxEvaluations) && std::ranges::all_of(evaluations, keeps_it);
   }
 
-  bool has_stencils(ValueId value) const { return shares_windows(*targets_(graph_[value].device)->shared_info()); }
-
-  /// Whether the points of a stencil's tile will share this evaluation.
-  bool is_in_window(ValueId value, const Evaluation& use, const std::vector<Evaluation>& evaluations) const {
-    const auto is_near = [&](const Evaluation& other) { return are_neighbours(use, other); };
-    return (graph_[use.root].is<op::Reduce>() ? slides(use) : std::ranges::any_of(evaluations, is_near)) &&
-           has_stencils(value);
-  }
-
-  bool has_too_many(ValueId value, const std::vector<Evaluation>& evaluations) const {
-    const auto is_shared = [&](const Evaluation& use) { return is_in_window(value, use, evaluations); };
-    return evaluations.size() > kMaxEvaluations &&
-           (evaluations.size() > kMaxEvaluationsInWindows || !std::ranges::all_of(evaluations, is_shared));
-  }
-
-  /// A window's padding costs its stencil next to nothing, whereas a padded copy would lose its alignment.
-  bool pads_a_window(ValueId value, const std::vector<Evaluation>& evaluations) const {
-    const Node& node = graph_[value];
-    const auto is_data = [&](ValueId piece) { return !graph_[piece].is<op::Constant>(); };
-    return node.is<op::Cat>() && std::ranges::count_if(node.operands, is_data) == 1 &&
-           evaluations.size() <= kMaxEvaluationsInWindows &&
-           std::ranges::any_of(evaluations,
-                               [&](const Evaluation& use) { return is_in_window(value, use, evaluations); });
-  }
-
-  /// A pass has laid it out for the stencil that reads it over and over.
-  bool is_filter(ValueId value, const std::vector<Evaluation>& evaluations) const {
-    const auto repeats_it = [&](const Evaluation& use) {
-      return graph_[use.root].is<op::Reduce>() &&
-             count_of(loop_sizes(use.root)) >= kManyUsesOfFilter * count_of(graph_[value].sizes);
-    };
-    return graph_[value].applies(ScalarOp::Copy) && std::ranges::any_of(evaluations, repeats_it) && has_stencils(value);
-  }
-
-  /// Whether the value is a short reduction's many results, rounded, and another reduction reads them. If the two
-  /// cannot share a kernel, these are half the bytes to pass on.
-  bool rounds_a_window(ValueId value, const std::vector<Evaluation>& evaluations) const {
-    constexpr int kMaxEpilogue = 4;
-    const Node& node = graph_[value];
-    const double elements = count_of(node.sizes);
-    const auto is_reduced = [&](const Evaluation& use) { return graph_[use.root].is<op::Reduce>(); };
-    if (!node.applies(ScalarOp::Cast) || !is_half(node.dtype) || elements < kManyElements ||
-        std::ranges::none_of(evaluations, is_reduced) || !has_stencils(value))
-      return false;
-    for (int step = 0; step < kMaxEpilogue && (graph_[value].is<op::Apply>() || graph_[value].is<op::View>()); ++step)
-      value = graph_[value].operands[0];
-    return graph_[value].is<op::Reduce>() && count_of(graph_[value].sizes) == elements &&
-           count_of(loop_sizes(value)) <= kMaxTaps * elements;
+  WindowedUses windows_of(ValueId value, const std::vector<Evaluation>& evaluations) const {
+    return {graph_, value, evaluations, targets_};
   }
 
   bool serves_epilogue(ValueId value, const std::vector<Evaluation>& evaluations) const {
@@ -344,26 +264,27 @@ class RootChooser {
     if (is_free(node) || std::ranges::any_of(evaluations, is_dots_product)) return false;
     if (std::ranges::any_of(evaluations, has_large_index)) return true;
     if (widens(graph_, node)) return false;
-    if (epilogues_.ends_one(value) || serves_epilogue(value, evaluations) || rounds_a_window(value, evaluations) ||
-        is_filter(value, evaluations))
-      return true;
+    const WindowedUses windows = windows_of(value, evaluations);
+    if (epilogues_.ends_one(value) || serves_epilogue(value, evaluations) || windows.want_it_stored()) return true;
     if (std::ranges::any_of(evaluations, fills_its_kernel)) return true;
-    if (pads_a_window(value, evaluations)) return false;
+    if (evaluations.size() <= kMaxEvaluationsInWindows && windows.are_padded_by_it()) return false;
     if (upstream_[value].is_constant || is_mask(value, evaluations)) return false;
-    if (has_too_many(value, evaluations)) return true;
+    if (evaluations.size() > kMaxEvaluationsInWindows) return true;
+    if (evaluations.size() > kMaxEvaluations && !windows.share_all()) return true;
     return streamed_[value] >= 0 ? std::optional(false) : std::nullopt;
   }
 
   Demand demand_for(ValueId value, const std::vector<Evaluation>& evaluations) const {
     Demand demand{.elements = count_of(graph_[value].sizes)};
     bool is_reduced = false;
+    const WindowedUses windows = windows_of(value, evaluations);
     // By root: what its window computes and reads, which a tile shares among its points.
-    std::map<ValueId, std::pair<double, double>> windows;
+    std::map<ValueId, std::pair<double, double>> shared;
     for (const Evaluation& use : evaluations) {
       const auto [all, distinct] = volume(use);
-      if (is_in_window(value, use, evaluations)) {
-        windows[use.root].first += all;
-        windows[use.root].second += distinct;
+      if (windows.share(use)) {
+        shared[use.root].first += all;
+        shared[use.root].second += distinct;
       } else {
         demand.computed += all;
         demand.read += std::min(distinct, demand.elements);
@@ -371,12 +292,12 @@ class RootChooser {
       demand.merges_back &= distinct == demand.elements && count_of(loop_sizes(use.root)) == demand.elements;
       is_reduced |= graph_[use.root].is<op::Reduce>();
     }
-    for (const auto& [root, window] : windows) {
+    for (const auto& [root, window] : shared) {
       demand.computed += std::min(window.first, kRepeatsInTile * demand.elements);
       demand.read += std::min(window.second, demand.elements);
     }
     demand.gathers = is_reduced && std::popcount(upstream_[value].inner_dims) > 1 && demand.elements >= kManyElements &&
-                     !(evaluations.size() == 1 && has_stencils(value));
+                     !(evaluations.size() == 1 && windows.have_stencils());
     return demand;
   }
 
