@@ -137,9 +137,7 @@ Value select_scatter(const Call& call, Value x, Value part) {
   Shape sizes = x.sizes();
   sizes.erase(sizes.begin() + dim);
   part.require_sizes(sizes);
-  const Expr position = from_front(call.integer(3), x.size(dim));
-  x.require_at_most(max(-position, position + 1 - x.size(dim)), 0, "the index is out of range");
-  return spliced(x, part.unsqueeze(dim), dim, position);
+  return spliced(x, part.unsqueeze(dim), dim, checked_position(x, dim, call.integer(3)));
 }
 
 Value diagonal_scatter(const Call& call, Value x, Value part) {

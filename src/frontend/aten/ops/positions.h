@@ -10,6 +10,12 @@ inline Expr from_front(const Expr& position, const Expr& size) {
   return position + size * min(max(-position, 0), 1);
 }
 
+/// The same for an index into `x`, which PyTorch 2.11 traces with no guard.
+inline Expr checked_position(Value x, int dim, const Expr& index) {
+  x.require_at_most(max(-index, index + 1), x.size(dim), "the index is out of range");
+  return from_front(index, x.size(dim));
+}
+
 /// Where a slice of a dimension of `size` begins, given its optional `start` argument. It may lie past the end.
 inline Expr slice_start(const Call& call, int start, const Expr& size) {
   return call.has(start) ? max(from_front(call.integer(start), size), 0) : 0;

@@ -61,13 +61,10 @@ Value selected(Value x, int dim, const Expr& position) {
   return x.slice(dim, from_front(position, x.size(dim)), 1).squeeze({dim});
 }
 
-/// PyTorch 2.11 traces it with no guard on the index.
 Value select(const Call& call) {
   const Value x = call.tensor(0);
   const int dim = call.dim(1, call.rank() + 1);
-  const Expr index = call.integer(2);
-  x.require_at_most(max(-index, index + 1), x.size(dim), "the index is out of range");
-  return selected(x, dim, index);
+  return x.slice(dim, checked_position(x, dim, call.integer(2)), 1).squeeze({dim});
 }
 
 Values split(const Call& call) {
