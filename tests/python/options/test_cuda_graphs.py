@@ -266,3 +266,19 @@ def test_what_cannot_be_captured_runs_normally_and_is_reported(device, counts, f
 def test_the_mode_changes_nothing_on_the_cpu():
     report = fusile.explain(torch.sin, torch.ones(4), **MODE)
     assert report.uncaptured == ["nothing runs on a GPU"] and len(report.kernels) == 1
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_sampling_a_token_is_replayed_and_draws_anew(device, counts):
+    def sample(logits):
+        ordered, tokens = (logits / 0.8).topk(50)
+        chances = ordered.softmax(-1)
+        chances = chances.masked_fill(chances.cumsum(-1) - chances > 0.9, 0)
+        return tokens.gather(1, torch.multinomial(chances, 1))
+
+    logits, compiled = torch.randn(8, 49152, device=device), compile_whole(sample, **MODE)
+    drawn = torch.cat([compiled(logits).clone() for _ in range(20)], 1)
+    assert counts["captures"] == 1 and counts["replays"] >= 18
+    assert (drawn[..., None] == logits.topk(50).indices[:, None]).any(-1).all()
+    assert all(len(row.unique()) > 5 for row in drawn)

@@ -209,6 +209,13 @@ def test_freezing_keeps_no_expanded_weight(name, device):
     assert kernel.bytes < 1.1 * codes.nbytes
 
 
+def test_freezing_keeps_int8_weights_with_a_scale_for_each_row(device):
+    layer = Int8Linear(448, 600).to(device, torch.bfloat16)
+    x = torch.randn(1, 448, device=device).bfloat16()
+    (kernel,) = fusile.explain(layer, x, options={"freeze": True}).kernels
+    assert kernel.bytes < 1.1 * layer.weight.nbytes
+
+
 def test_a_symbolic_number_of_rows_is_compiled_again_only_past_32(device):
     model, functions = GatedBlock(nn.RMSNorm, nn.Linear).to(device), []
     compiled = torch.compile(model, backend=Watched(functions.append), dynamic=True)
