@@ -23,7 +23,7 @@ def narrow_positions(joint: fx.Graph) -> None:
             image = pool.args[0].meta["val"]
             pixels = math.prod(image.shape[-pixel_dims:])
             fitting = [dtype for dtype in (torch.int16, torch.int32) if is_known(pixels <= torch.iinfo(dtype).max)]
-            if not fitting or not _is_gpu(image) or is_in_backward(pool) or "recompute" in pool.meta:
+            if not fitting or not image.is_cuda or is_in_backward(pool) or "recompute" in pool.meta:
                 continue
             for positions in list(pool.users):
                 is_saved = positions.users and all(map(is_in_backward, positions.users))
@@ -41,7 +41,3 @@ def _save_as(positions: fx.Node, dtype: torch.dtype) -> None:
         reader.replace_input_with(
             positions, insert_call(reader, torch.ops.aten._to_copy.default, narrow, dtype=torch.int64)
         )
-
-
-def _is_gpu(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda

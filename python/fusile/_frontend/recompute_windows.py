@@ -40,14 +40,10 @@ def _is_small_and_depthwise(convolution: fx.Node) -> bool:
     image, filters = values_of(convolution.args[:2])
     is_transposed, groups = convolution.args[6], convolution.args[8]
     return (
-        _is_gpu(image)
+        image.is_cuda
         and image.dtype in (torch.float16, torch.bfloat16, torch.float32)
         and not is_transposed
         and is_known(image.size(1) == groups)
         and is_known(filters.size(0) == groups)
         and is_known(math.prod(filters.shape[1:]) <= _MAX_TAPS)
     )
-
-
-def _is_gpu(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda

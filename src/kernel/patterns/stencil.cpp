@@ -176,7 +176,7 @@ std::optional<Window> find_window(const Body& body) {
   }
   const std::vector<Access> loads = loads_of(body);
   if (loads.empty()) return {};
-  if (body.reduced_axes() == 0) return find_spelled_window(body, loads);
+  if (body.reduced_axes() == 0) return body.has_reduction() ? std::nullopt : find_spelled_window(body, loads);
   const std::optional<Window> window = find_reduced_window(body, loads);
   return window ? window : find_kept_window(body, loads);
 }

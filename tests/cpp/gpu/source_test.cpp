@@ -115,6 +115,14 @@ TEST(Choice, GivesAThreadEnoughShortRowsToFillVectors) {
   EXPECT_EQ(schedule.knobs.at("length_1"), 3);
 }
 
+TEST(Choice, TakesNoRowsOfACatForWindows) {
+  Case test{"rows in two pieces"};
+  const ValueId rows =
+      test.graph.cat({test.input(DType::Float32, {1 << 20, 16}), test.input(DType::Float32, {1 << 20, 16})}, 1);
+  test.output(test.graph.apply(ScalarOp::Sub, {rows, test.spread(ScalarOp::Max, rows, {1})}));
+  EXPECT_EQ(choose(test).schedule.kind, "reduction");
+}
+
 TEST(Choice, HoldsColumnsOfHundredsInRegisters) {
   const Choice choice = choose(softmax(DType::Float32, {20, 500, 4096}, {1}));
   EXPECT_EQ(choice.schedule.knobs.at("across"), 1);

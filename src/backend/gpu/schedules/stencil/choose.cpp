@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
-#include <sstream>
 
 #include "backend/gpu/schedules/choose.h"
 #include "backend/gpu/schedules/reduction/choose.h"
@@ -132,16 +130,14 @@ bool is_bound_by_work(const Bundle& kernel, const GpuInfo& gpu) {
          kHiddenShare * bytes / gpu.bytes_per_second;
 }
 
-/// Whether `reduction` would load each row an element at a time. Storing whole rows, a tile would lose what it gains.
+/// Whether `reduction` would load each row an element at a time.
 bool has_short_odd_rows(const Body& body, const Window& window) {
   const int tap = window.taps.back();
   const auto is_unaligned = [&](const Access& access) {
     const int64_t row_bytes = body.axes[tap].extent.hint() * byte_size(body.buffers[access.buffer].dtype);
     return !access.is_store && hinted_stride(body, access, tap) == 1 && row_bytes % (kWidestAccess / 2) != 0;
   };
-  const auto has_whole_rows = [&](const Body::Store& store) { return (store.axes & body.reduced_axes()) != 0; };
-  return point_count(body, set_of(window.taps)) <= kShortRow && std::ranges::none_of(body.stores, has_whole_rows) &&
-         std::ranges::any_of(accesses(body), is_unaligned);
+  return point_count(body, set_of(window.taps)) <= kShortRow && std::ranges::any_of(accesses(body), is_unaligned);
 }
 
 bool is_worth_tiling(const Bundle& kernel, const Window& window, const GpuInfo& gpu) {
@@ -149,7 +145,11 @@ bool is_worth_tiling(const Bundle& kernel, const Window& window, const GpuInfo& 
   const double points = point_count(body, ~AxisSet{0});
   if (!body.has_reduction())
     return points >= kManyPoints / 4 && (window.overlaps || body.stores.size() == 1) && is_bound_by_work(kernel, gpu);
-  return window.overlaps || window.crosses || (points >= kManyPoints && has_short_odd_rows(body, window));
+  if (window.crosses) return points >= kManyPoints / 16;
+  // Threads that each store whole rows lie too far apart.
+  const auto has_whole_rows = [&](const Body::Store& store) { return (store.axes & body.reduced_axes()) != 0; };
+  if (std::ranges::any_of(body.stores, has_whole_rows)) return false;
+  return window.overlaps || (points >= kManyPoints && has_short_odd_rows(body, window));
 }
 
 }  // namespace
@@ -159,30 +159,9 @@ bool is_stencil(const Bundle& kernel) {
   return window && is_legal(kernel.body(), least_tile(kernel.body(), *window, 0));
 }
 
-Stencil best_stencil(const Bundle& kernel, const GpuInfo& gpu) { return rated_tiles(kernel, gpu)[0].how; }
-
 Offer choose_stencil(const Bundle& kernel, const GpuInfo& gpu) {
-  // EXPERIMENT
-  if (const char* wish = std::getenv("FUSILE_STENCIL")) {
-    if (std::string(wish) == "off") return Refusal{};
-    const std::vector<RatedTile> rated = rated_tiles(kernel, gpu);
-    std::istringstream words(wish);
-    size_t pick = 0;
-    words >> pick;
-    const RatedTile& picked = rated[std::min(pick, rated.size() - 1)];
-    Schedule schedule = encode(picked.how);
-    std::string name;
-    for (int64_t value = 0; words >> name >> value;) {
-      if (name == "more")
-        schedule.knobs["split"] = schedule.knobs["team"] > 1 ? divide_up(schedule.knobs["split"] * value, 4) : 1;
-      if (schedule.knobs.contains(name)) schedule.knobs[name] = value;
-    }
-    schedule.knobs["estimate"] = static_cast<int64_t>(picked.estimate.cycles);
-    schedule.knobs["registers"] = static_cast<int64_t>(picked.estimate.registers);
-    return schedule;
-  }
   if (!is_worth_tiling(kernel, find_window(kernel.body()).value(), gpu)) return Refusal{};
-  return encode(best_stencil(kernel, gpu));
+  return encode(rated_tiles(kernel, gpu)[0].how);
 }
 
 void vary_stencil(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu, Neighbours& neighbours) {

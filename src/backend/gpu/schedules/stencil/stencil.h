@@ -46,9 +46,7 @@ bool is_stencil(const Bundle& kernel);
 /// Whether the body can be lowered that way, in code of a bounded size.
 bool is_legal(const Body& body, const Stencil& how);
 
-/// The schedule that should be fastest, for any body with a window.
-Stencil best_stencil(const Bundle& kernel, const GpuInfo& gpu);
-/// The same, if it should also beat the other kinds.
+/// The tile that should be fastest, if it should also beat the other kinds.
 Offer choose_stencil(const Bundle& kernel, const GpuInfo& gpu);
 
 void vary_stencil(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu, Neighbours& neighbours);

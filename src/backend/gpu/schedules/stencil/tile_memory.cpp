@@ -154,9 +154,7 @@ void store_run(CodeBuilder& code, const Run<Written>& run, bool has_masks) {
 
 }  // namespace
 
-TilePoint ThreadTile::start() const {
-  return {Emitter(body, code), std::vector<int>(body.axes.size()), std::vector<int>(body.axes.size())};
-}
+TilePoint ThreadTile::start() const { return {Emitter(body, code), std::vector<int>(body.axes.size())}; }
 
 std::vector<TilePoint> ThreadTile::spread(const TilePoint& from, std::span<const int> axes) const {
   std::vector<TilePoint> points{from};
@@ -165,9 +163,7 @@ std::vector<TilePoint> ThreadTile::spread(const TilePoint& from, std::span<const
     std::vector<TilePoint> further;
     for (const TilePoint& point : points) {
       for (int step = 0; step < lengths[axis]; ++step) {
-        further.push_back(
-            {point.emitter.at({&axis, 1}, place[axis] * lengths[axis] + step), point.steps, point.ragged_steps});
-        further.back().steps[axis] = step;
+        further.push_back({point.emitter.at({&axis, 1}, place[axis] * lengths[axis] + step), point.ragged_steps});
         further.back().ragged_steps[axis] = is_ragged ? step : 0;
       }
     }

@@ -14,8 +14,7 @@ namespace fusile::gpu {
 
 struct TilePoint {
   Emitter emitter;
-  /// By axis: where it lies within the tile, and the same but 0 along an axis that the tiles divide.
-  std::vector<int> steps;
+  /// By axis: where it lies within the tile, or 0 along an axis that the tiles divide.
   std::vector<int> ragged_steps;
 };
 
