@@ -76,7 +76,7 @@ ReductionLayout::ReductionLayout(const Body& body, const Reduction& how)
     for (const TermId reduction : stage.reductions) add_partials(last_reduction = reduction);
   }
   for (size_t i = 0; i < stages.passes.size(); ++i) {
-    Walk& walk = walks.emplace_back(Walk{stages.passes[i]});
+    RowWalk& walk = walks.emplace_back(RowWalk{stages.passes[i]});
     walk.goes_back = walks.size() % 2 == 0 && !how.stash;
     if (in_registers || i + 1 == stages.passes.size()) continue;
     walk.pair = find_paired_passes(body, walk.stage, stages.passes[i + 1]);

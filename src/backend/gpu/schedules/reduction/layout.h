@@ -13,7 +13,7 @@ namespace fusile::gpu {
 bool suits(const Body& body, const Reduction& how);
 
 /// One walk along a row. With `pair`, it makes the pass after `stage` too.
-struct Walk {
+struct RowWalk {
   Stage stage;
   std::optional<PairedPasses> pair = {};
   /// It starts where the last walk ended, since that part of the row is still in the cache.
@@ -34,7 +34,7 @@ struct ReductionLayout {
   int edge_steps;           ///< that each thread takes on a peeled row
   int64_t stash_slots = 0;  ///< vectors of each kept term that a thread has room for
   Stages stages;
-  std::vector<Walk> walks;
+  std::vector<RowWalk> walks;
   TermId last_reduction = kNoTerm;
   /// The buffer of each reduction's partial results, as [part][row]. A pair's counts go by its reference.
   std::map<TermId, int> partials;

@@ -51,7 +51,7 @@ class LaunchWriter {
 
   /// Makes all passes over a row that this team, or its cluster, has to itself.
   void run_row() {
-    for (const Walk& walk : layout_.walks) run(walk);
+    for (const RowWalk& walk : layout_.walks) run(walk);
     store_row();
   }
 
@@ -92,7 +92,7 @@ class LaunchWriter {
   }
 
   /// Walks this block's part of the row. If its cluster has all of it, the walk's reductions are then known.
-  void run(const Walk& walk) {
+  void run(const RowWalk& walk) {
     if (walk.pair) {
       run_pair(walk, *walk.pair);
     } else {
@@ -106,7 +106,7 @@ class LaunchWriter {
   }
 
   /// Finishes the reductions of a walk that an earlier launch made.
-  void collect(const Walk& walk) {
+  void collect(const RowWalk& walk) {
     const auto partials = [&](std::span<const TermId> terms, const Expr& part) {
       std::vector<Reg> values;
       for (const TermId term : terms) values.push_back(code_.load(layout_.partials.at(term), partial_offset(part)));
@@ -204,7 +204,7 @@ class LaunchWriter {
       emitter_.bind(reductions[i], team_.combine(combine_of(reductions[i]), code_.read(totals[i])));
   }
 
-  void run_pair(const Walk& walk, const PairedPasses& pair) {
+  void run_pair(const RowWalk& walk, const PairedPasses& pair) {
     const PairedPasses::Part own{code_.variable(identity(pair.first)), start(pair.seconds),
                                  pair.counts() ? code_.variable(code_.constant(0.0, {DType::Float32})) : kNoReg};
     const auto so_far = [&] {
@@ -364,7 +364,7 @@ Lowered lower_whole_rows(const Body& body, const Assumptions& assumptions, const
 /// The stores over the kept axes get a launch of their own, in which one block has each row.
 Lowered lower_split_rows(const Body& body, const Assumptions& assumptions, const Reduction& how,
                          const ReductionLayout& layout) {
-  const std::vector<Walk>& walks = layout.walks;
+  const std::vector<RowWalk>& walks = layout.walks;
   Lowered result;
   for (size_t next = 0; next < walks.size() + (layout.stages.row_stores.empty() ? 0 : 1); ++next) {
     LaunchWriter writer(body, assumptions, how, layout, next < walks.size() ? layout.parts : 1);

@@ -13,8 +13,8 @@ constexpr int kMaxPeriod = 4;
 constexpr double kBaseRegisters = 24;
 /// A buffer with less than one in so many of the bytes stays in the first-level cache.
 constexpr double kSmallStream = 16;
-constexpr int64_t kCacheLineBytes = 128;
-constexpr int64_t kSectorBytes = 32;
+constexpr int64_t kBytesOfLine = 128;
+constexpr int64_t kBytesOfSector = 32;
 
 // The rest are fitted to 300 timings on an H100, of 50 kernels.
 
@@ -174,8 +174,8 @@ double TileCost::cycles_of_access(const Stream& stream, bool is_large, std::span
   std::vector<int64_t> addresses;
   for (const std::vector<int64_t>& point : warp)
     addresses.push_back(offset_at(stream.first.offset, point) * stream.element_bytes);
-  const double lines = blocks_among(addresses, kCacheLineBytes);
-  const double sectors = blocks_among(addresses, kSectorBytes);
+  const double lines = blocks_among(addresses, kBytesOfLine);
+  const double sectors = blocks_among(addresses, kBytesOfSector);
   if (stream.first.is_store) return kCyclesOfStoredLine * lines + kCyclesOfStoredSector * sectors;
   return (lines > 1 && sectors == lines && is_large ? kCyclesOfLoneSector : kCyclesOfLoadedLine) * lines;
 }

@@ -27,7 +27,7 @@ std::vector<int> thread_order(const Body& body) {
   const Access& lead = all.back().is_store ? all.back() : largest;
 
   std::vector<int> order = by_stride(body, lead, ~set_of(taps));
-  std::ranges::stable_partition(order, [&](int axis) { return (lead.axes >> axis & 1) == 0; });
+  std::stable_partition(order.begin(), order.end(), [&](int axis) { return (lead.axes >> axis & 1) == 0; });
   const auto disagrees = [&](const Access& access) {
     return (access.axes >> order.back() & 1) != 0 && innermost_of(body, access, order) != order.back();
   };
