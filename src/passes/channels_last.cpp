@@ -23,6 +23,10 @@ bool has_channels_last_filters(const Graph& graph, const Node& convolution) {
                                             strides != contiguous_strides(filters.sizes));
 }
 
+bool lie_both_ways(const Shape& filters) {
+  return filters[1] == 1 || element_count(filters) == filters[0] * filters[1];
+}
+
 /// A generated one is fastest with its vectors along the channels, of which there are many and a round number.
 bool works_in_channels_last(const Graph& graph, const Node& node) {
   if (!is_convolution(node)) return false;
@@ -87,8 +91,8 @@ bool pays(const Graph& graph) {
       saved += element_count(node.sizes).hint();
     }
     const Shape& filters = graph[node.operands[1]].sizes;
-    const bool is_matrix = filters[1] == 1 || element_count(filters) == filters[0] * filters[1];
-    if (is_called && !has_channels_last_filters(graph, node) && !is_matrix) saved -= element_count(filters).hint();
+    if (is_called && !has_channels_last_filters(graph, node) && !lie_both_ways(filters))
+      saved -= element_count(filters).hint();
   }
   return saved > 0;
 }
