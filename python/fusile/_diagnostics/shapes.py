@@ -31,6 +31,12 @@ def flops_of(node: fx.Node) -> int:
 
     traced = *fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"]), node.meta["val"]
     arguments, keywords, result = fx.node.map_aggregate(traced, concrete)
+    if "scaled_dot_product" in packet.__name__:
+        # PyTorch 2.11 counts no heads that share their keys.
+        at = int("backward" in packet.__name__)
+        heads = arguments[at].shape[:-2]
+        repeated = (each.new_empty(*heads, *each.shape[-2:]) for each in arguments[at + 1 : at + 3])
+        arguments = *arguments[: at + 1], *repeated, *arguments[at + 3 :]
     return int(count(*arguments, **keywords, out_val=result))
 
 

@@ -82,6 +82,15 @@ def test_gives_the_rate_of_each_product(matmul, device):
     assert f"{product.rate / 1e9:,.1f}" in str(report)
 
 
+def test_counts_the_arithmetic_of_heads_that_share_their_keys(device):
+    def attend(queries, keys):
+        return torch.nn.functional.scaled_dot_product_attention(queries, keys, keys, enable_gqa=True)
+
+    queries, keys = (torch.randn(1, heads, 32, 64, device=device).bfloat16() for heads in (8, 2))
+    report = fusile.explain(attend, queries, keys, options={"matmul": "aten"})
+    assert max(step.flops for step in report.steps) == 4 * 8 * 32 * 32 * 64
+
+
 def test_covers_every_graph_every_time():
     for size in range(2, 4 + torch._dynamo.config.recompile_limit):
         report = fusile.explain(shared_helper, torch.randn(size))
