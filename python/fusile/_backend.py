@@ -34,6 +34,7 @@ from fusile._pytorch.cudnn import lay_queries_out_as_tangents
 from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.patches import settings_for_tracing, tracing_exactly
 from fusile._pytorch.saved_graph import SavedGraph, pickled
+from fusile._pytorch.sizes import Bound
 from fusile._pytorch.trace_cache import Key, keeps_traces
 from fusile._pytorch.trace_key import UncacheableError, graph_key, installation_key
 from fusile._pytorch.tracing import Role, Rules, compile_through_aten, weights_of
@@ -158,7 +159,7 @@ class Backend:
         return compile_whole(module)
 
     def _compile_within(
-        self, module: fx.GraphModule, role: Role, options: Options, tuner: Tuner | None, bounds: Mapping[object, int]
+        self, module: fx.GraphModule, role: Role, options: Options, tuner: Tuner | None, bounds: Mapping[object, Bound]
     ) -> Run:
         log.debug("compiling %s", module.graph)
         start = time.perf_counter()

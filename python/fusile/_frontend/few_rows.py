@@ -11,7 +11,7 @@ from torch import fx
 
 from fusile._pytorch import Run
 from fusile._pytorch.calls import operators
-from fusile._pytorch.sizes import evaluator, example_of, is_known
+from fusile._pytorch.sizes import Bound, evaluator, example_of, is_known
 
 _QUANTISED = "_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _int_mm _scaled_mm"
 _PRODUCTS = frozenset(operators(f"mm addmm bmm baddbmm {_QUANTISED}"))
@@ -20,7 +20,7 @@ _MAX_ROWS = 32
 _MIN_WEIGHT_ELEMENTS = 1 << 16
 
 
-def compile_by_rows(graph: fx.Graph, build: Callable[[Mapping[object, int]], Run]) -> Run:
+def compile_by_rows(graph: fx.Graph, build: Callable[[Mapping[object, Bound]], Run]) -> Run:
     """`build` compiles the graph, given upper bounds of some of its symbols."""
     inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
     positions = {size.node.expr: position for position, size in enumerate(inputs) if isinstance(size, torch.SymInt)}
@@ -44,7 +44,7 @@ class _ByRows:
     """`positions` say which argument gives each symbol of `rows`."""
 
     def __init__(
-        self, rows: Any, positions: Mapping[object, int], build: Callable[[Mapping[object, int]], Run]
+        self, rows: Any, positions: Mapping[object, int], build: Callable[[Mapping[object, Bound]], Run]
     ) -> None:
         self._boxed_call = True
         self._count_rows, self._symbols = evaluator(rows)
@@ -62,7 +62,7 @@ class _ByRows:
             # The symbols grow in turns, for as long as the rows stay few.
             for k in [*range(len(bounds))] * _MAX_ROWS:
                 bounds[k] += self._are_few([*bounds[:k], bounds[k] + 1, *bounds[k + 1 :]])
-            self._for_few = bounds, self._build(dict(zip(self._symbols, bounds, strict=True)))
+            self._for_few = bounds, self._build(dict(zip(self._symbols, map(Bound, bounds, sizes), strict=True)))
         if self._for_few is not None and all(map(operator.le, sizes, self._for_few[0])):
             return self._for_few[1]
         return self._for_any()

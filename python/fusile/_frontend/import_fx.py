@@ -18,7 +18,7 @@ from fusile._pytorch import Run
 from fusile._pytorch.calls import callee, is_in_flight, prepare_call
 from fusile._pytorch.partition import with_views
 from fusile._pytorch.retracing import differ_only_in_layout
-from fusile._pytorch.sizes import SymbolicSizes, has_data_dependent_size
+from fusile._pytorch.sizes import Bound, SymbolicSizes, has_data_dependent_size
 from fusile._pytorch.tensors import storage_of
 from fusile._pytorch.tracing import Role
 from fusile._pytorch.writes import written_inputs
@@ -86,7 +86,7 @@ def compile_graph(
     debug: Debug,
     tuner: Tuner | None = None,
     watch: Callable[[Importer, dict[fx.Node, Any]], None] | None = None,
-    bounds: Mapping[object, int] | None = None,
+    bounds: Mapping[object, Bound] | None = None,
     compile_body: Callable[[fx.Node, fx.GraphModule], Run] | None = None,
 ) -> Function:
     """`watch` sees what each node became, before that is compiled."""

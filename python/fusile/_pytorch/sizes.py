@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy  # type: ignore[import-untyped]
 import torch
@@ -51,15 +51,23 @@ def example_sizes(graph: fx.Graph) -> dict[str, int]:
     return {node.expr.name: int(node.hint) for node in symbols if node.expr.is_Symbol and node.hint is not None}
 
 
+class Bound(NamedTuple):
+    """Of a symbol, in a compilation that serves only its small values."""
+
+    most: int
+    example: int
+
+
 class SymbolicSizes:
     """Describes the traced values of one graph, whose symbolic integers become sympy expressions."""
 
     _LIMIT = 2**63 - 1
     _DATA_DEPENDENT_HINT = 1024
 
-    def __init__(self, upper_bounds: Mapping[object, int], examples: Mapping[str, int]) -> None:
+    def __init__(self, bounds: Mapping[object, Bound], examples: Mapping[str, int]) -> None:
         """`examples` take the place of the traced call's sizes, by the names of their symbols."""
-        self._upper_bounds, self._examples = upper_bounds, examples
+        self._upper_bounds = {symbol: bound.most for symbol, bound in bounds.items()}
+        self._examples = {str(symbol): bound.example for symbol, bound in bounds.items()} | dict(examples)
         self._shape_env: Any = None  # that of the symbolic integers seen so far
 
     def traced(self, value: object) -> object:
