@@ -175,6 +175,8 @@ bool is_read_from_memory(const Graph& graph, ValueId value) { return source_of(g
 
 bool is_expanded(const Graph& graph, ValueId value) { return source_of(graph, value).is_narrow; }
 
+int64_t work_of_expanding(const Graph& graph, ValueId value) { return source_of(graph, value).work; }
+
 std::vector<ValueId> find_streamed(const Graph& graph) {
   const auto is_dot = [](const Node& node) { return is_gemv(node) || packs_factors(node); };
   std::vector<ValueId> last_sum(graph.size(), -1);

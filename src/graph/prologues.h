@@ -33,6 +33,9 @@ bool is_read_from_memory(const Graph& graph, ValueId value);
 /// Whether the value is computed from a narrower one, as a quantised weight is.
 bool is_expanded(const Graph& graph, ValueId value);
 
+/// The additions that it takes to compute an element of such a value.
+int64_t work_of_expanding(const Graph& graph, ValueId value);
+
 /// By value: the last reduction that reads it, if it exists only within the loops of products, and else -1.
 ///
 /// For a GEMV, such are the steps that compute a weight, unless they would be repeated at too high a cost, and those of

@@ -17,8 +17,10 @@ constexpr int64_t kTileGrain = 32;
 constexpr double kShownWork = 0.6;
 constexpr double kShownLoads = 1.5;
 constexpr double kShownStores = 0.5;
-/// Each block expands its part of a quantised weight again, and waits for those loads.
-constexpr double kCostOfExpanding = 2.5;
+/// Each block expands its part of a quantised weight again. Waiting for those loads, and each addition, slow it so
+/// much.
+constexpr double kCostOfExpanding = 0.25;
+constexpr double kCostOfExpandingWork = 0.2;
 /// Of a library's rate in matrix products, what it has in convolutions, and in those that it must pad the channels of.
 constexpr double kShareInConvolutions = 0.87;
 constexpr double kShareWithOddChannels = 0.2;
@@ -69,8 +71,8 @@ class ProductTimes {
     // No block shares its sums, so a few tiles take as long as one for each core would.
     const int64_t area = shape_.batch * round_up(shape_.rows, kTileSide / 2) * round_up(shape_.columns, kTileGrain);
     const int64_t padded = std::max(area, target_.cores * kTileSide * kTileSide) * round_up(shape_.depth, kTileGrain);
-    const double multiplying = (expanded_bytes() > 0 ? kCostOfExpanding : 1) * static_cast<double>(padded) /
-                               target_.gemm_instruction(dot_.dtype)->multiply_adds_per_second;
+    const double multiplying =
+        slowdown() * static_cast<double>(padded) / target_.gemm_instruction(dot_.dtype)->multiply_adds_per_second;
     if (!epilogue_) return std::max(multiplying, moving(factor_bytes() + dot_.hinted_bytes()));
     const int64_t kept = epilogue_->keeps_product ? dot_.hinted_bytes() : 0;
     return std::max(multiplying + kShownWork * working() + kShownLoads * moving(epilogue_->loaded_bytes) +
@@ -90,6 +92,14 @@ class ProductTimes {
     for (const ValueId factor : {dot_.operands[0], dot_.operands[1]})
       bytes += is_expanded(graph_, factor) ? graph_[factor].hinted_bytes() : 0;
     return bytes;
+  }
+  double slowdown() const {
+    double factor = 1;
+    for (const ValueId value : {dot_.operands[0], dot_.operands[1]}) {
+      if (is_expanded(graph_, value))
+        factor += kCostOfExpanding + kCostOfExpandingWork * static_cast<double>(work_of_expanding(graph_, value));
+    }
+    return factor;
   }
   double moving(int64_t bytes) const { return static_cast<double>(bytes) / target_.bytes_per_second; }
   double working() const {

@@ -109,6 +109,15 @@ def test_a_weight_is_expanded_as_it_is_copied():
     assert torch.equal(compile_whole(fn, options=GENERATED)(*arguments), fn(*arguments))
 
 
+@pytest.mark.parametrize(("rows", "is_called"), [(128, False), (4096, True)])
+def test_an_int8_weight_is_expanded_in_memory_only_for_many_rows(rows, is_called):
+    def fn(x, codes, scales):
+        return F.linear(x, codes.to(x.dtype)) * scales
+
+    codes = torch.randint(-127, 128, (14336, 4096), dtype=torch.int8, device="cuda")
+    assert bool(fusile.explain(fn, normal(rows, 4096), codes, normal(14336)).fallbacks) == is_called
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_any_tiled_schedule_gives_the_exact_result(seed):
     """The factors are small integers, so any order of summing is exact."""
