@@ -167,8 +167,7 @@ Reduction choose_teams(const Body& body, const GpuInfo& gpu, Vectors vectors) {
   const bool splits = !rows.is_held() && steps_each > kStepsWorthSplitting;
   // Narrow vectors across long columns need a whole warp for a cache line, and seldom start where one does.
   const bool is_narrow = rows.across && splits && rows.neighbours == kWarpThreads && team == rows.max_team;
-  const int64_t threads_of_row = rows.threads_to_fill(gpu) * (is_narrow && vectors.lanes == 1 ? 2 : 1);
-  const int64_t split = splits ? std::min({threads_of_row / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
+  const int64_t split = splits ? std::min({rows.threads_to_fill(gpu) / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
   const int steps_a_trip =
       std::max(kMaxUnroll, steps_in_flight(body, vectors.lanes, (is_narrow ? 2 : 1) * kBytesInFlight, 4 * kMaxUnroll));
   const bool has_tall_teams = is_narrow || (rows.across && team >= 2 * rows.neighbours);
