@@ -17,7 +17,7 @@ def choose_no_library(module: fx.GraphModule) -> None:
     """Rewrites a copy of an ExportedProgram's graph in place. Its regions are still shared, so they are replaced."""
     for call in module.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
         if (result := call.meta["val"]).is_cuda:
-            call.target, call.kwargs = _attention, {**call.kwargs, "order": result.dim_order()}
+            call.target, call.kwargs = _attention, {**call.kwargs, "dtype": result.dtype, "order": result.dim_order()}
     for name, region in list(module.named_children()):
         if isinstance(region, fx.GraphModule):
             choose_no_library(own := copy_of(region))
@@ -35,21 +35,27 @@ def _attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    dtype: torch.dtype,
     order: tuple[int, ...],
 ) -> torch.Tensor:
     """The result's dimensions lie in `order`, since the program's views of it rely on that."""
     mask = attn_mask
+    # Autocast casts the operands of the operator that this replaces, and nothing inside it.
+    query, key, value = (each.to(dtype) for each in (query, key, value))
     if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, 0.0, torch.scalar_tensor(-math.inf, dtype=query.dtype, device=query.device))
-    if dropout_p == 0 and _has_usual_form(query, key, value):
-        mask = None if mask is None else mask.expand(*query.shape[:3], key.size(2))
-        result = aten._scaled_dot_product_efficient_attention(
-            query, key, value, mask, False, 0.0, is_causal, scale=scale
-        )[0]
-    else:
-        result = aten._scaled_dot_product_attention_math(
-            query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )[0]
+        mask = torch.where(mask, 0.0, torch.scalar_tensor(-math.inf, dtype=dtype, device=query.device))
+    elif mask is not None and torch.is_autocast_enabled(query.device.type):
+        mask = mask.to(dtype)
+    with torch.autocast(query.device.type, enabled=False):
+        if dropout_p == 0 and _has_usual_form(query, key, value):
+            mask = None if mask is None else mask.expand(*query.shape[:3], key.size(2))
+            result = aten._scaled_dot_product_efficient_attention(
+                query, key, value, mask, False, 0.0, is_causal, scale=scale
+            )[0]
+        else:
+            result = aten._scaled_dot_product_attention_math(
+                query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+            )[0]
     laid_out = torch.permute(result, order).contiguous()
     return laid_out.permute([order.index(dim) for dim in range(laid_out.dim())])
 

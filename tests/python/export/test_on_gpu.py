@@ -138,6 +138,17 @@ def test_attention_is_generated_for_all_lengths(form, tmp_path):
         assert ours <= 2 * max(eager, torch.finfo(torch.float16).eps)
 
 
+@pytest.mark.parametrize("rank", [3, 4])
+def test_attention_under_autocast_casts_its_operands(rank, tmp_path):
+    def attend(q, k, v, bias):
+        with torch.autocast("cuda", torch.bfloat16):
+            return F.scaled_dot_product_attention(q, k, v.bfloat16(), bias)
+
+    given = [*(torch.randn(*[2] * (rank - 2), 48, 64, device=GPU) for _ in range(3)), torch.randn(48, 48, device=GPU)]
+    actual = tensors(export_and_load(tmp_path, attend, given)(*given))
+    torch.testing.assert_close(actual, attend(*given), rtol=2e-2, atol=2e-2)
+
+
 def test_long_reductions_at_any_size(tmp_path):
     def totals(x):
         return x.sum(), x.sum(0), x - x.amax(1, keepdim=True), x.cumsum(1)
