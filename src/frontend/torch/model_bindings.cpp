@@ -158,7 +158,9 @@ void define_models(nb::module_& module) {
   nb::class_<Session>(module, "Session")
       .def("__init__", open_session)
       .def("run", run)
-      .def("fresh", [](const Session& session) { return std::make_unique<Session>(session.package()); })
+      .def(
+          "fresh", [](const Session& session) { return std::make_unique<Session>(session.package()); },
+          nb::call_guard<nb::gil_scoped_release>())
       .def("reset", &Session::reset, nb::call_guard<nb::gil_scoped_release>())
       .def("seed", &Session::seed)
       .def_prop_ro("manifest", [](const Session& session) { return session.package()->manifest_text(); })

@@ -22,9 +22,16 @@ struct Allocator::Heap {
 
   void release_all() {
     std::unique_lock lock(mutex);
-    const std::vector<std::unique_ptr<Block>> blocks = std::exchange(dropped, {});
+    std::vector<std::unique_ptr<Block>> blocks = std::exchange(dropped, {});
     lock.unlock();
-    gpu::wait_for_device();
+    try {
+      gpu::wait_for_device();
+    } catch (const Error&) {
+      // Another thread may be capturing a graph, so a later call tries again.
+      lock.lock();
+      std::ranges::move(blocks, std::back_inserter(dropped));
+      throw;
+    }
     for (const auto& block : blocks) gpu::MemoryPool::release(block->data, nullptr);
     gpu::wait_for_stream(nullptr);
   }

@@ -14,7 +14,8 @@ struct CallStream {
 };
 
 /// A session's memory on its GPU. A block may be dropped at any time and on any thread, even by a garbage collector
-/// during a capture, or after its stream is gone. So it is only freed by a later call, on that call's stream.
+/// during a capture, or after its stream is gone. So it is only freed by a later call, on that call's stream. Only the
+/// last block of a session that has ended waits for the device.
 class Allocator {
  public:
   struct Block {
