@@ -41,6 +41,15 @@ def test_inductor_is_replaced_until_that_is_undone():
     assert usual.__module__ == "torch"
 
 
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_default_backend"), reason="PyTorch 2.11 lacks it")
+def test_fusile_can_be_the_default_backend():
+    torch.compiler.set_default_backend("fusile")
+    try:
+        assert runs_in_fusile(torch.compile(fn))
+    finally:
+        torch.compiler.set_default_backend("inductor")
+
+
 @pytest.mark.parametrize("mode", torch._inductor.list_mode_options())
 def test_each_of_inductors_modes_is_accepted(mode, device):
     assert_like_eager(fn, torch.randn(4, device=device), compiled=compile_whole(fn, mode=mode))
