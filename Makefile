@@ -119,11 +119,13 @@ bench: .venv/.has-dev .venv/.has-bench install
 	.venv/bin/python benchmarks/widths.py --device $(DEVICE) --plot build/widths.png
 	.venv/bin/python benchmarks/threads.py
 	.venv/bin/python benchmarks/matmuls.py
-	.venv/bin/python benchmarks/measure.py products --only 'tile_*' 'conv_*' --backends fusile inductor eager
+	.venv/bin/python benchmarks/measure.py products --device $(DEVICE) --only 'tile_*' 'conv_*' --backends fusile inductor eager
+	.venv/bin/python benchmarks/measure.py convolutions --device $(DEVICE)
 	.venv/bin/python benchmarks/measure.py attention
 	.venv/bin/python benchmarks/measure.py language --only 'decode_*' --dtype bfloat16
 	.venv/bin/python benchmarks/cpu_peers.py
 	.venv/bin/python benchmarks/exported_models.py
+	test $(DEVICE) = cpu || .venv/bin/python benchmarks/exported_on_gpu.py
 	.venv/bin/python benchmarks/first_result.py
 	.venv/bin/python benchmarks/decoding.py --device $(DEVICE)
 	.venv/bin/python benchmarks/measure.py tunable --device $(DEVICE) --backends fusile:max-autotune fusile inductor

@@ -71,7 +71,7 @@ int channel_dim_of(const Node& node, const std::vector<int>& channel_dims) {
 
 /// An image that kernels make and use is converted for nothing. One that the caller sees in eager's layout, as a
 /// backward pass does, needs a second copy, and so does a filter. The caller's own image takes one copy, whoever makes
-/// it, but a kernel that reads the result spares the library's copy of that.
+/// it, but a kernel that reads the result spares a GPU's library its copy of that.
 bool pays(const Graph& graph) {
   std::vector<bool> is_seen(graph.size());
   for (const GraphSignature::Output& output : graph.signature.outputs) is_seen[base_of(graph, output.value)] = true;
@@ -87,7 +87,7 @@ bool pays(const Graph& graph) {
       saved -= elements;
     } else if (!graph[image].is<op::Input>()) {
       saved += elements;
-    } else if (is_called && !is_seen[value]) {
+    } else if (is_called && !is_seen[value] && node.device != kHost && node.as<op::Dot>()->window->groups == 1) {
       saved += element_count(node.sizes).hint();
     }
     const Shape& filters = graph[node.operands[1]].sizes;

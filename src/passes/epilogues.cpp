@@ -10,6 +10,8 @@ namespace {
 
 /// No epilogue is followed further, so that the pass stays linear.
 constexpr size_t kMostEpilogueNodes = 200;
+/// A thread's code repeats the work for each of a hundred results, which takes long to compile.
+constexpr int kMostEpilogueWork = 160;
 /// Fewer totals would leave cores idle, since no two blocks share one.
 constexpr int64_t kFewestTotals = 1 << 14;
 
@@ -20,6 +22,21 @@ bool are_as_large(const Node& left, const Node& right) {
 bool takes_factors(const Node& node) { return node.is<op::Dot>() || node.is<op::Call>() || node.is<op::Attention>(); }
 
 int work_in(const Node& node) { return node.is<op::Apply>() ? info(node.as<op::Apply>()->op).work : 0; }
+
+bool is_reshape(const Graph& graph, const Node& view) {
+  return flatten_index(view.as<op::View>()->map, graph[view.operands[0]].sizes) ==
+         flatten_index(index_variables(Role::Dim, view.sizes), view.sizes);
+}
+
+/// Whether the reduction of a matrix product, which may have been reshaped, runs over just its columns or its rows.
+bool totals_one_side(const Graph& graph, const Node& dot, const Node& total) {
+  const std::vector<int>& dims = total.as<op::Reduce>()->dims;
+  if (is_convolution(dot) || dims.empty() || dims.back() - dims.front() + 1 != std::ssize(dims)) return false;
+  const Shape& sizes = graph[total.operands[0]].sizes;
+  const Expr along = element_count({sizes.begin() + dims.front(), sizes.begin() + dims.back() + 1});
+  const Expr after = element_count({sizes.begin() + dims.back() + 1, sizes.end()});
+  return after == 1 ? along == dot.sizes.back() : after == dot.sizes.back() && along == dot.sizes.end()[-2];
+}
 
 }  // namespace
 
@@ -80,6 +97,8 @@ bool EpilogueFinder::add_sources(ValueId dot, const Reach& reach, Epilogue& epil
     if (node.is<op::Dot>()) {
       const bool is_sibling = base_of(graph_, node.operands[0]) == base_of(graph_, product.operands[0]) &&
                               rank(value).first == rank(dot).first;
+      // Two products under one total might not share a kernel, and would then be stored whole.
+      if (epilogue.is_totalled) return false;
       if (!is_sibling && !is_in_memory(value) && rank(value) < rank(dot)) return false;
       is_sibling ? ++siblings : epilogue.loaded_bytes += node.hinted_bytes();
     } else if (node.is<op::View>() ||
@@ -100,14 +119,14 @@ bool EpilogueFinder::add_sources(ValueId dot, const Reach& reach, Epilogue& epil
 }
 
 bool EpilogueFinder::fuses_totals(ValueId dot, const Reach& reach) const {
-  const ProductShape shape = shape_of(graph_, graph_[dot]);
-  const int64_t count = element_count(graph_[*reach.totals.begin()].sizes).hint();
-  const auto is_alike = [&](ValueId total) { return element_count(graph_[total].sizes).hint() == count; };
-  const bool runs_along_side = count == shape.batch * shape.rows || count == shape.batch * shape.columns;
-  const bool has_one_pass = *reach.totals.begin() > *reach.values.rbegin();
+  const Node& total = graph_[*reach.totals.begin()];
+  const auto keeps_order = [&](ValueId value) {
+    return !graph_[value].is<op::View>() || is_reshape(graph_, graph_[value]);
+  };
+  const bool has_one_pass = reach.totals.size() == 1 && *reach.totals.begin() > *reach.values.rbegin();
   const bool is_stored = !reach.stored.empty() || reach.keeps_product;
-  return runs_along_side && count >= kFewestTotals && has_one_pass && !is_stored &&
-         std::ranges::all_of(reach.totals, is_alike);
+  return has_one_pass && !is_stored && element_count(total.sizes).hint() >= kFewestTotals &&
+         totals_one_side(graph_, graph_[dot], total) && std::ranges::all_of(reach.values, keeps_order);
 }
 
 std::optional<Epilogue> EpilogueFinder::find(ValueId dot) const {
@@ -115,7 +134,8 @@ std::optional<Epilogue> EpilogueFinder::find(ValueId dot) const {
   if (reach.totals.empty() ? reach.stored.empty() : !fuses_totals(dot, reach)) return {};
   Epilogue epilogue{.keeps_product = reach.keeps_product, .is_totalled = !reach.totals.empty()};
   for (const ValueId value : reach.stored) epilogue.stored_bytes += graph_[value].hinted_bytes();
-  return add_sources(dot, reach, epilogue) ? std::optional(epilogue) : std::nullopt;
+  return add_sources(dot, reach, epilogue) && epilogue.work <= kMostEpilogueWork ? std::optional(epilogue)
+                                                                                 : std::nullopt;
 }
 
 }  // namespace fusile

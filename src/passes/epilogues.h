@@ -12,7 +12,7 @@ struct Epilogue {
   int64_t stored_bytes = 0;
   int work = 0;                ///< in additions, for each result
   bool keeps_product = false;  ///< that is stored all the same, as for the backward
-  bool is_totalled = false;    ///< nothing is left of it but totals along one side
+  bool is_totalled = false;    ///< nothing is left of it but one total along its rows or its columns
 };
 
 /// Finds them in a graph that still has its Dots. `gelu(x @ w)` has one. `layer_norm(x @ w + r)` has none, since the

@@ -29,6 +29,15 @@ constexpr int kLaunchesOfConvolution = 3;
 /// A smaller gain is not worth the time to compile.
 constexpr double kLeastGain = 0.05;
 
+/// A tile of such a factor would be the same throughout, so the product is no GEMM.
+bool is_broadcast(const Graph& graph, const Node& dot, ValueId factor) {
+  const Node& node = graph[factor];
+  const Shape index = index_variables(Role::Dim, node.sizes);
+  const auto is_repeated = [&](const Expr& along) { return along != 0 && !mentions(node.as<op::View>()->map, along); };
+  return node.is<op::View>() &&
+         std::any_of(is_convolution(dot) ? index.begin() : index.end() - 2, index.end(), is_repeated);
+}
+
 /// A product and its epilogue, in seconds.
 class ProductTimes {
  public:
@@ -48,7 +57,8 @@ class ProductTimes {
       }
       return true;
     };
-    return shape_.columns % lanes() == 0 && (is_convolution(dot_) || (has_whole_rows(0) && has_whole_rows(1)));
+    return shape_.rows > 1 && shape_.columns % lanes() == 0 &&
+           (is_convolution(dot_) || (has_whole_rows(0) && has_whole_rows(1)));
   }
 
   double called() const {
@@ -122,6 +132,7 @@ bool is_faster_with_epilogue(const Graph& graph, ValueId dot, const EpilogueFind
   const op::Dot& how = *node.as<op::Dot>();
   if (!how.fallback || !target.has_gemm_schedule(node.dtype) || target.has_fastest_schedule(node.dtype)) return false;
   if (how.window && (how.window->groups != 1 || how.window->output_padding)) return false;
+  if (is_broadcast(graph, node, node.operands[0]) || is_broadcast(graph, node, node.operands[1])) return false;
   const std::optional<Epilogue> epilogue = epilogues.find(dot);
   const ProductTimes times(graph, node, epilogue, target);
   return times.is_aligned() && times.generated() < (1 - kLeastGain) * times.called();

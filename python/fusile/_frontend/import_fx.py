@@ -91,7 +91,7 @@ def compile_graph(
 ) -> Function:
     """`watch` sees what each node became, before that is compiled."""
     sizes = SymbolicSizes(bounds or {}, tuner.sizes_for(module.graph) if tuner else {})
-    importer, outputs, values = import_graph(module, sizes, compile_body)
+    importer, outputs, values = import_graph(module, sizes, compile_body, is_backward=bool(role.gradients))
     importer.donate(set(role.donated))
     _declare_signature(importer, module.graph, role, options.freeze)
     if watch:
@@ -104,6 +104,7 @@ def import_graph(
     sizes: SymbolicSizes,
     compile_body: Callable[[fx.Node, fx.GraphModule], Run] | None = None,
     ignores_devices: bool = False,
+    is_backward: bool = False,
 ) -> tuple[Importer, list[object], dict[fx.Node, Any]]:
     """Also gives the outputs, and what each node became. Reports know a node by its position in the graph.
 
@@ -112,7 +113,7 @@ def import_graph(
     """
     placeholders = module.graph.find_nodes(op="placeholder")
     inputs = [sizes.traced(node.meta.get("val", ...)) for node in placeholders]
-    importer = Importer(sizes.describe, inputs)
+    importer = Importer(sizes.describe, inputs, is_backward)
     if ignores_devices:
         importer.ignore_devices()
     exposed = _exposed_real_views(module.graph)

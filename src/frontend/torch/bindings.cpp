@@ -111,7 +111,7 @@ void define(nb::module_& module) {
   nb::class_<Value>(module, "Value").def_prop_ro("traced_offset", traced_offset);
 
   nb::class_<Importer>(module, "Importer")
-      .def(nb::init<nb::object, const nb::list&>())
+      .def(nb::init<nb::object, const nb::list&, bool>())
       .def_prop_ro("inputs", &Importer::inputs)
       .def("constant", &Importer::constant)
       .def("call", &Importer::call, nb::call_guard<DefaultFloatingPoint>())

@@ -37,12 +37,12 @@ TEST_P(TiledMatmulTest, MultipliesEveryLayout) {
   std::vector<Case> cases;
   for (int layouts = 0; layouts < 4; ++layouts) {
     const Shape sizes = layouts % 3 == 0 ? Shape{72, 104, 72} : Shape{40, 72, 136};
-    Case& one = cases.emplace_back(text("layouts ", layouts));
+    Case& one = cases.emplace_back(Case{text("layouts ", layouts)});
     one.output(product(one, layouts == 1 ? Float16 : BFloat16, sizes, layouts));
   }
-  Case& odd = cases.emplace_back("odd sizes");
+  Case& odd = cases.emplace_back(Case{"odd sizes"});
   odd.output(product(odd, BFloat16, {35, 19, 21}, 1));
-  Case& wide = cases.emplace_back("float32");
+  Case& wide = cases.emplace_back(Case{"float32"});
   wide.output(product(wide, Float32, {36, 40, 44}, 2));
   check(cases);
 }
@@ -58,7 +58,7 @@ TEST_P(TiledMatmulTest, MultipliesAtSymbolicSizes) {
 TEST_P(TiledMatmulTest, GatesTwoProductsOfOneFactor) {
   std::vector<Case> cases;
   for (const int shared : {0, 1}) {
-    Case& one = cases.emplace_back(text("side ", shared));
+    Case& one = cases.emplace_back(Case{text("side ", shared)});
     const Shape sizes{40, 48, 40};
     const ValueId common = factor(one, BFloat16, sizes, shared, true);
     std::vector<ValueId> both;
@@ -75,7 +75,7 @@ TEST_P(TiledMatmulTest, GatesTwoProductsOfOneFactor) {
 TEST_P(TiledMatmulTest, TotalsRowsOrColumns) {
   std::vector<Case> cases;
   for (const int dim : {0, 1}) {
-    Case& one = cases.emplace_back(text("along ", dim));
+    Case& one = cases.emplace_back(Case{text("along ", dim)});
     one.output(one.graph.reduce(dim == 0 ? Add : Min, product(one, BFloat16, {70, 100, 24 + 48 * dim}), {dim}));
   }
   check(cases);
@@ -84,7 +84,7 @@ TEST_P(TiledMatmulTest, TotalsRowsOrColumns) {
 TEST_P(TiledMatmulTest, MultipliesInTf32WhereThatIsAllowed) {
   std::vector<Case> cases;
   for (const int layouts : {0, 3}) {
-    Case& one = cases.emplace_back(text("layouts ", layouts));
+    Case& one = cases.emplace_back(Case{text("layouts ", layouts)});
     const Shape sizes{40, 44, 36};
     const ValueId left = factor(one, Float32, sizes, 0, layouts != 0);
     one.output(one.graph.sum_of_products(left, factor(one, Float32, sizes, 1, layouts != 0), 2, false, true));

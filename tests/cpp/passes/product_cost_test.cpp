@@ -83,6 +83,24 @@ TEST_F(ProductCostTest, TotalsSpareTheProductUnlessItIsReadAgain) {
   EXPECT_FALSE(is_generated(dot, {out.apply(Sub, {widened(dot), out.broadcast(largest, out[dot].sizes)})}));
 }
 
+TEST_F(ProductCostTest, TotalsThatNoKernelCouldMakeAreNoEpilogue) {
+  const ValueId dot = product(input({65536, 64}), 65536);
+  EXPECT_FALSE(is_generated(dot, {out.reduce(Min, widened(dot), {0}), out.reduce(Min, widened(dot), {1})}));
+  EXPECT_FALSE(is_generated(dot, {out.reduce(Min, widened(dot), {1}), out.reduce(Max, widened(dot), {1})}));
+  const ValueId other = product(input({65536, 64}), 65536);
+  const ValueId total = out.reduce(Add, out.apply(Mul, {widened(dot), widened(other)}), {1});
+  EXPECT_FALSE(is_generated(dot, {total}) || is_generated(other, {total}));
+}
+
+TEST_F(ProductCostTest, TheLibraryKeepsABroadcastFactorAndALongEpilogue) {
+  const ValueId repeated = product(out.broadcast(input({1, 256}), {65536, 256}), 1024);
+  EXPECT_FALSE(is_generated(repeated, {out.apply(Tanh, {widened(repeated)})}));
+  const ValueId dot = product(input({65536, 256}), 1024);
+  ValueId result = widened(dot);
+  for (int round = 0; round < 16; ++round) result = out.apply(Sin, {result});
+  EXPECT_FALSE(is_generated(dot, {result}));
+}
+
 TEST_F(ProductCostTest, TheShallowerOfTwoProductsTakesTheirSum) {
   const ValueId shallow = product(input({16384, 16}), 2048);
   const ValueId deep = product(input({16384, 256}), 2048);

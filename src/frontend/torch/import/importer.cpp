@@ -33,10 +33,12 @@ aten::Settings current_settings() {
 
 }  // namespace
 
-Importer::Importer(nb::object describe_size, const nb::list& inputs)
+Importer::Importer(nb::object describe_size, const nb::list& inputs, bool is_backward)
     : graph_(nb::cast<bool>(pytorch_helper("releases", "ROUNDS_DOUBLES_ONCE"))),
       settings_(current_settings()),
       symbols_(std::move(describe_size)) {
+  // No guard sees the setting that a backward runs under.
+  settings_.allows_tf32 &= !is_backward;
   bind_input_sizes(inputs, true);
   // A backward graph may be given a product of sizes without its factors.
   bind_input_sizes(inputs, false);

@@ -23,7 +23,7 @@ namespace fusile::torch {
 class Importer {
  public:
   /// `describe_size` is as for Symbols. `inputs` are the traced arguments of the graph.
-  Importer(nb::object describe_size, const nb::list& inputs);
+  Importer(nb::object describe_size, const nb::list& inputs, bool is_backward);
 
   const nb::list& inputs() const { return inputs_; }
   /// A tensor that the graph holds. It becomes one more input.
