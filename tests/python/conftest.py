@@ -18,6 +18,7 @@ def device(request):
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    """No test sees what another has compiled or drawn."""
+    """No test sees what another has compiled or drawn, nor the TF32 that transformers' Trainer turns on."""
     torch.compiler.reset()
     torch.manual_seed(0)
+    torch.set_float32_matmul_precision("highest")

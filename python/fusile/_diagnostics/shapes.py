@@ -29,7 +29,7 @@ def flops_of(node: fx.Node) -> int:
         is_tensor = isinstance(value, torch.Tensor)
         return torch.empty([*map(example_of, value.shape)], device="meta") if is_tensor else example_of(value)
 
-    traced = *fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"]), node.meta["val"]
+    traced: Any = *fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"]), node.meta["val"]
     arguments, keywords, result = fx.node.map_aggregate(traced, concrete)
     if "scaled_dot_product" in packet.__name__:
         # PyTorch 2.11 counts no heads that share their keys.

@@ -80,17 +80,11 @@ def test_convolutions_take_and_give_the_callers_layout(channels):
     assert check(block, normal(16, channels, 56, 56), *filters) == (3, 0)
 
 
-@pytest.fixture
-def tf32():
-    torch.set_float32_matmul_precision("high")
-    yield
-    torch.set_float32_matmul_precision("highest")
-
-
-def test_float32_is_rounded_to_tf32_only_while_that_is_allowed(tf32):
+def test_float32_is_rounded_to_tf32_only_while_that_is_allowed():
     def fn(x, w):
         return (x @ w).relu()
 
+    torch.set_float32_matmul_precision("high")
     x, w = normal(40000, 32, dtype=torch.float32), normal(32, 256, dtype=torch.float32)
     assert check(fn, x, w) == (1, 0)
     compiled, exact = compile_whole(fn, options=GENERATED), fn(x.double(), w.double())
