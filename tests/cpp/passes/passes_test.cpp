@@ -12,7 +12,6 @@ namespace fusile {
 namespace {
 
 using testing::HasSubstr;
-using testing::Not;
 
 struct Library : DotLibrary {
   explicit Library(Habits its_habits) : given(its_habits) {}
@@ -113,7 +112,7 @@ TEST(Passes, FoldedFiltersAreHoistedAndTheirRegionSurvivesTheTextForm) {
   EXPECT_EQ(write_graph(read_graph(text, "text", {})), text);
 
   std::optional<HoistedGraph> hoisted;
-  EXPECT_THAT(write_graph(detach_hoisted(graph, hoisted)), Not(HasSubstr("hoisted")));
+  EXPECT_THAT(write_graph(detach_hoisted(graph, hoisted)), testing::Not(HasSubstr("hoisted")));
   ASSERT_TRUE(hoisted);
   EXPECT_THAT(hoisted->operands, testing::ElementsAre(1, 2));
   EXPECT_EQ(hoisted->region->signature.outputs.size(), 2);
