@@ -22,3 +22,6 @@ def fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("highest")
+    # That leaves "ieee", which Dynamo's guards tell from the default.
+    for settings in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+        settings.fp32_precision = "none"
