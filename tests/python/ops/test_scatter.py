@@ -142,3 +142,19 @@ def test_sixteen_bit_scatters_count_past_their_precision(dtype, device):
     at, ones = torch.arange(6000, device=device) % 2, torch.ones(6000, 16, dtype=dtype, device=device)
     for total in torch.compile(function, backend="fusile")(at, ones):
         assert torch.equal(total, torch.full_like(total, 3000))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("count", [1, 24])
+@pytest.mark.parametrize(("padding", "by_frequency"), [(-1, False), (7, False), (7, True)])
+def test_a_large_tables_gradient_is_summed_for_the_rows_in_use(padding, by_frequency, count, dynamic, device):
+    def function(gradient, at):
+        return torch.ops.aten.embedding_dense_backward(gradient, at, 5000, padding, by_frequency)
+
+    at = torch.tensor([4999, 7, 0, 0, 4999, 31] * 4, device=device)[:count].view(-1, min(count, 3))
+    gradient = torch.randint(-4, 5, (*at.shape, 64), device=device).bfloat16()
+    compiled = torch.compile(function, backend="fusile", fullgraph=True, dynamic=dynamic)
+    assert_like_eager(function, gradient, at, compiled=compiled)
+    report = fusile.explain(function, gradient, at, dynamic=dynamic)
+    assert not report.fallbacks
+    assert sum(kernel.bytes for kernel in report.kernels) < 1.5 * function(gradient, at).nbytes

@@ -89,23 +89,43 @@ Value index_put(const Call& call) {
   return put(call, base, selection, values, accumulates ? Combine(ScalarOp::Add) : std::nullopt);
 }
 
+Selection rows_of(Value table, Value rows) { return select_slices(table, {0}, {rows}, 0, /*wraps=*/false); }
+
+/// For each of a table's `count` rows, the position of one of the `rows` that name it, or else their number.
+Value positions_in(const Call& call, Value rows, const Expr& count) {
+  const Value absent = call.iota(element_count(rows.sizes()), {count});
+  return put(call, absent, rows_of(absent, rows),
+             call.iota(flatten_index(index_of(rows.sizes()), rows.sizes()), rows.sizes()));
+}
+
 Value embedding_backward(const Call& call) {
+  constexpr int64_t kRowsForEachIndex = 4;
   decline_unless(is_integer(call.tensor(1).dtype()));
-  const Value rows = call.operand(1, DType::Int64);
-  const Value zeros = call.full(0.0, math_dtype(call.dtype()), call.sizes());
-  if (is_empty(rows.sizes())) return zeros;
+  Value rows = call.operand(1, DType::Int64);
+  Shape sizes = call.sizes();
+  if (is_empty(rows.sizes())) return call.full(0.0, call.dtype(), sizes);
+  const Expr count = element_count(rows.sizes());
   const Value padding = call.operand(3, DType::Int64);
   Value gradient = call.tensor(0);
   // The padding is cleared in whichever is smaller.
   const bool is_padded = padding.literal() != -1;
-  const bool clears_table = is_padded && zeros.size(0).hint() < element_count(rows.sizes()).hint();
+  const bool clears_table = is_padded && sizes[0].hint() < count.hint();
   if (is_padded && !clears_table) gradient = where(rows.unsqueeze(rows.rank()) == padding, 0, gradient);
+  // Wide sums for a whole vocabulary would be filled and rounded in vain. So there is a row of them for each index, and
+  // a last one of zeros.
+  std::optional<Value> positions;
+  if (is_half(call.dtype()) && sizes[0].hint() >= kRowsForEachIndex * std::max<int64_t>(count.hint(), 1)) {
+    positions = positions_in(call, rows, std::exchange(sizes[0], count + 1));
+    rows = look_up(*positions, 0, rows);
+  }
+  const Value zeros = call.full(0.0, math_dtype(call.dtype()), sizes);
   const auto totals = [&](Value base, Value values) {
-    return put(call, base, select_slices(base, {0}, {rows}, 0, /*wraps=*/false), values, ScalarOp::Add);
+    return put(call, base, rows_of(base, rows), values, ScalarOp::Add);
   };
   Value sums = totals(zeros, gradient);
-  if (clears_table) sums = where(call.iota(index_of(sums.sizes())[0], sums.sizes()) == padding, 0, sums);
-  return call.flag(4) ? sums / maximum(totals(zeros.slice(1, 0, 1), call.full(1.0, zeros.dtype())), 1) : sums;
+  if (clears_table) sums = where(call.iota(index_of(sizes)[0], sizes) == padding, 0, sums);
+  if (call.flag(4)) sums = sums / maximum(totals(zeros.slice(1, 0, 1), call.full(1.0, zeros.dtype())), 1);
+  return positions ? look_up(sums.to(call.dtype()), 0, *positions) : sums;
 }
 
 /// The arguments (self, dim, index) of the operators that write whole slices, or single elements.
@@ -197,7 +217,7 @@ Value histogram(const Call& call) {
   const Value bins = minimum(where(is_inside, (wide - least) * count / (most - least), 0).to(DType::Int32), count - 1);
   if (call.on_cpu()) {
     const Value zeros = call.full(int64_t{0}, DType::Int64, {count});
-    return put(call, zeros, select_slices(zeros, {0}, {bins}, 0, /*wraps=*/false), is_inside, ScalarOp::Add);
+    return put(call, zeros, rows_of(zeros, bins), is_inside, ScalarOp::Add);
   }
   const Value own = call.narrow_iota(index_of({count})[0], {count}).unsqueeze(1);
   return sum((is_inside & (bins == own)).to(DType::Int64), {1}).squeeze({1});
