@@ -10,8 +10,9 @@ namespace {
 
 /// No epilogue is followed further, so that the pass stays linear.
 constexpr size_t kMostEpilogueNodes = 200;
-/// A thread's code repeats the work for each of a hundred results, which takes long to compile.
-constexpr int kMostEpilogueWork = 160;
+/// A thread's code repeats the work for each of a hundred results, which takes long to compile: seconds, if it
+/// were to draw random numbers.
+constexpr int kMostEpilogueWork = 96;
 /// Fewer totals would leave cores idle, since no two blocks share one.
 constexpr int64_t kFewestTotals = 1 << 14;
 

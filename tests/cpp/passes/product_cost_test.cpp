@@ -69,6 +69,13 @@ TEST_F(ProductCostTest, WideningIsNoEpilogueAndLoadsCountAgainstOne) {
   EXPECT_FALSE(is_generated(dot, {out.cast(out.apply(Mul, {widened(dot), slope}), DType::BFloat16)}));
 }
 
+TEST_F(ProductCostTest, RandomNumbersTakeTooLongToCompileInAnEpilogue) {
+  const ValueId dot = product(input({16384, 96}), 3072);
+  const ValueId word = out.cast(widened(dot), DType::Int32);
+  EXPECT_TRUE(is_generated(dot, {out.apply(Xor, {word, word})}));
+  EXPECT_FALSE(is_generated(dot, {out.apply(Threefry, {word, word, word})}));
+}
+
 TEST_F(ProductCostTest, TheLibraryKeepsOddRowsAndTooFewTiles) {
   for (const Shape& sizes : {Shape{16384, 99, 512}, {16384, 96, 515}, {256, 1024, 256}}) {
     const ValueId dot = product(input({sizes[0], sizes[1]}), sizes[2].hint());
