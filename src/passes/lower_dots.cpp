@@ -102,9 +102,10 @@ ValueId sums_of(GraphBuilder& out, const Node& node, bool has_channels_last, con
        is_convolution(node) ? of_convolution(out, node, index, target) : of_matrices(node, index))
     spread.push_back(out.cast(out.view(value, sizes, map), math_dtype(node.dtype)));
   // A blocked schedule reads its operands from memory.
-  const bool has_schedule = is_windowed_sum(out.graph(), node, target)
-                                ? sizes.back().hint() > kMaxTapsWithPrologue
-                                : target.has_gemm_schedule(node.dtype) && !is_tiny_product(out.graph(), node, target);
+  const bool has_schedule =
+      is_windowed_sum(out.graph(), node, target)
+          ? sizes.back().hint() > kMaxTapsWithPrologue
+          : target.has_gemm_schedule(node.dtype) && !is_trivial_product(out.graph(), node, target);
   const bool is_blocked = has_schedule && !is_factory(out[spread[0]]) && !is_factory(out[spread[1]]);
   const ValueId sums = is_blocked
                            ? out.sum_of_products(spread[0], spread[1], rank, false, node.as<op::Dot>()->allows_tf32)

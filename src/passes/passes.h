@@ -85,8 +85,9 @@ bool is_worth_chunking(int64_t rows, int64_t depth, int64_t columns, int element
 /// The node's target, with all the instructions that the node allows.
 TargetInfo target_of(const Node& node, const Targets& targets);
 
-/// Whether a plain reduction computes the Dot as fast as a blocked product would. That fuses with more.
-bool is_tiny_product(const Graph& graph, const Node& node, const TargetInfo& target);
+/// Whether a plain reduction computes the Dot as fast as a blocked product would, since it is tiny or an outer product.
+/// That fuses with more.
+bool is_trivial_product(const Graph& graph, const Node& node, const TargetInfo& target);
 
 /// Whether the node is a Dot that is to be generated, and has few enough rows.
 bool becomes_gemv(const Graph& graph, const Node& node, const Targets& targets);

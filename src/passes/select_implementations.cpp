@@ -51,7 +51,7 @@ bool is_better_blocked(const Graph& graph, const Node& node, const TargetInfo& t
 }
 
 bool suits_gemv(const Graph& graph, const Node& node, const TargetInfo& target) {
-  if (!activations_of(graph, node) || is_tiny_product(graph, node, target)) return false;
+  if (!activations_of(graph, node) || is_trivial_product(graph, node, target)) return false;
   return !target.has_fastest_schedule(node.dtype) || !is_better_blocked(graph, node, target);
 }
 
@@ -94,7 +94,7 @@ std::optional<std::string> reason_to_call(const Graph& graph, ValueId value, Mat
   if (node.as<op::Dot>()->alpha == 0 || depth_of(graph, node) == 0) return "it multiplies nothing";
   if (!has_finite_scale(node)) return "its scale is not finite, so it matters which terms are scaled";
   const Expr work = element_count(node.sizes) * depth_of(graph, node);
-  if (is_tiny_product(graph, node, target)) return {};
+  if (is_trivial_product(graph, node, target)) return {};
   const bool is_gemv = suits_gemv(graph, node, target);
   if (std::optional<std::string> obstacle = obstacle_to_blocking(graph, node, target); obstacle && !is_gemv)
     return obstacle;
@@ -147,9 +147,10 @@ TargetInfo target_of(const Node& node, const Targets& targets) {
   return target;
 }
 
-bool is_tiny_product(const Graph& graph, const Node& node, const TargetInfo& target) {
-  return !is_convolution(node) && target.max_plain_multiply_adds > 0 &&
-         known_at_most(element_count(node.sizes) * depth_of(graph, node), target.max_plain_multiply_adds);
+bool is_trivial_product(const Graph& graph, const Node& node, const TargetInfo& target) {
+  if (is_convolution(node) || target.max_plain_multiply_adds == 0) return false;
+  const Expr depth = depth_of(graph, node);
+  return depth == 1 || known_at_most(element_count(node.sizes) * depth, target.max_plain_multiply_adds);
 }
 
 bool becomes_gemv(const Graph& graph, const Node& node, const Targets& targets) {

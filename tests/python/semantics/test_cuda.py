@@ -209,6 +209,16 @@ def test_tiny_products_are_generated(dtype):
     assert fusile.explain(fn, *arguments, options={"matmul": "aten"}).fallbacks
 
 
+def test_an_outer_product_of_any_size_fuses_as_elementwise_work():
+    def fn(frequencies, positions):
+        return (frequencies[None, :, None] @ positions[None, None]).mT.cos()
+
+    arguments = torch.rand(256, device="cuda"), torch.arange(4099.0, device="cuda")
+    assert_like_eager(fn, *arguments, compiled=compiled(fn, dynamic=True))
+    report = fusile.explain(fn, *arguments)
+    assert (len(report.kernels), report.fallbacks) == (1, [])
+
+
 @pytest.mark.parametrize("dims", [1, 2, 3])
 def test_a_convolutions_bias_is_added_by_the_next_kernel(dims):
     def fn(x, filters, bias):
