@@ -130,6 +130,15 @@ def test_mixed_layouts_are_tiled_by_default(shape, order, dtype, dynamic, device
     assert schedules_of(lambda x: (x.permute(order) * 2).contiguous(), x, dynamic=dynamic) == ["transpose"]
 
 
+@pytest.mark.parametrize("shape", [(2051, 2049), (2048, 2049), (2051, 2048)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+def test_odd_rows_are_written_in_two_layouts_at_once(shape, dtype, device):
+    def fn(x):
+        return x * 2, (x * 2).T.contiguous()
+
+    assert schedules_of(fn, filled(*shape, dtype=dtype, device=device)) == ["transpose"]
+
+
 def test_layouts_count_and_not_operators(device):
     x, y = filled(512, 512, device=device), filled(512, 512, device=device).t()
     assert schedules_of(torch.add, x, y) == ["transpose"]

@@ -95,7 +95,7 @@ void vary_reduction(const Bundle& kernel, const Schedule& schedule, const GpuInf
 
 void vary_transpose(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu, Neighbours& neighbours) {
   neighbours.add(encode(choose_untiled(kernel.body(), kernel.assumptions(), gpu)));
-  neighbours.scale("threads", 2, 64, 512);
+  neighbours.scale("threads", 2, 64, kMaxBlockThreads);
   vary_tiles(kernel.body(), decode<Transpose>(schedule).tile, kMaxTileBytes, neighbours);
 }
 

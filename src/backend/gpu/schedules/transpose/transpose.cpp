@@ -52,12 +52,27 @@ bool vectorises(const Body& body, const Assumptions& assumptions, const Tiles& t
   return offset && offset->coefficient == 1 && known_divisor(offset->rest) % lanes == 0;
 }
 
+/// Rows that start within a sector share it with the next tile, and writing part of one is slow.
+bool stores_split_sectors(const Body& body, const Transposition& transposition, int side) {
+  return transposition.common.empty() && std::ranges::any_of(transposition.sides[side].accesses, &Access::is_store) &&
+         !rows_are_aligned(body, transposition, side, kSectorBytes);
+}
+
+/// Tiles follow each other along the side that is stored last, unless only the other one has sectors to complete.
+int leading_side(const Body& body, const Transposition& transposition, const std::vector<TilePhase>& phases) {
+  const int last = phases.back().side;
+  return stores_split_sectors(body, transposition, 1 - last) && !stores_split_sectors(body, transposition, last)
+             ? 1 - last
+             : last;
+}
+
 class Lowering {
  public:
   Lowering(const Body& body, const Assumptions& assumptions, const Transposition& transposition, const Transpose& how)
       : body_(body),
         tiles_(body, transposition, how.tile),
         phases_(split_into_phases(body, transposition)),
+        leading_side_(leading_side(body, transposition, phases_)),
         threads_(how.threads),
         code_(signature_of(body, assumptions)) {
     for (const int side : {0, 1}) {
@@ -74,7 +89,7 @@ class Lowering {
   }
 
   Lowered run() && {
-    origin_ = tiles_.origin(code_.coordinate(ins::Coordinate::Kind::Block, tiles_.count()), phases_.back().side);
+    origin_ = tiles_.origin(code_.coordinate(ins::Coordinate::Kind::Block, tiles_.count()), leading_side_);
     std::vector<Steps> steps;
     for (const TilePhase& phase : phases_) steps.push_back(steps_of(walks_[phase.side]));
     // The second phase's loads wait for memory together with the first's.
@@ -138,6 +153,7 @@ class Lowering {
   const Body& body_;
   Tiles tiles_;
   std::vector<TilePhase> phases_;
+  int leading_side_;
   int threads_;
   CodeBuilder code_;
   std::array<Walk, 2> walks_{};
@@ -153,15 +169,17 @@ Offer choose_tiles(const Body& body, const Assumptions& assumptions, const GpuIn
   if (points < static_cast<double>(gpu.multiprocessors * kMinTilePoints)) {
     return Refusal{"it has too few elements to give each multiprocessor a tile"};
   }
-  // Rows that start within a sector share it with the next tile, and writing part of one is slow. So they are longer.
-  const bool is_aligned =
-      !transposition.common.empty() || rows_are_aligned(body, transposition, phases.back().side, kSectorBytes);
+  // Where stores split sectors, rows are longer, and a thread has few steps, so that the parts of a sector soon meet.
+  // If both sides split them, the leading one has its neighbours close in time, so the other gets the long rows.
+  const int leading = leading_side(body, transposition, phases);
+  const bool is_aligned = !stores_split_sectors(body, transposition, leading);
+  const bool both_split = stores_split_sectors(body, transposition, 1 - leading);
+  const int long_side = both_split ? 1 - leading : leading;
   const int64_t width = is_aligned ? 64 : 128;
-  int64_t wanted = bytes == 1 || (bytes == 2 && !is_aligned) ? 8192 : 4096;
+  int64_t wanted = !both_split && (bytes == 1 || (bytes == 2 && !is_aligned)) ? 8192 : 4096;
   while (wanted > kMinTilePoints && points < static_cast<double>(wanted * gpu.multiprocessors * 4)) wanted /= 2;
   const auto fitted = [&] {
-    return Tiles(body, transposition,
-                 fit_tile(body, transposition, wanted, phases.back().side, std::min(width, wanted / 16)));
+    return Tiles(body, transposition, fit_tile(body, transposition, wanted, long_side, std::min(width, wanted / 16)));
   };
   while (wanted > kMinTilePoints && fitted().points() * bytes > kMaxTileBytes) wanted /= 2;
   const Tiles tiles = fitted();
@@ -174,7 +192,8 @@ Offer choose_tiles(const Body& body, const Assumptions& assumptions, const GpuIn
     while (lanes[side] > 1 && !vectorises(body, assumptions, tiles, heaviest, side, lanes[side])) lanes[side] /= 2;
   }
   const auto threads = static_cast<int64_t>(std::bit_floor<uint64_t>(tiles.points() / std::max(lanes[0], lanes[1])));
-  const int most_threads = tiles.points() * bytes >= 16384 && !is_aligned ? 2 * kTiledThreads : kTiledThreads;
+  const bool is_crowded = !is_aligned && tiles.points() * bytes >= (both_split ? 4096 : 16384);
+  const int most_threads = is_crowded ? kMaxBlockThreads : kTiledThreads;
   return encode(
       Transpose{tiles.lengths(), static_cast<int>(std::clamp<int64_t>(threads, kWarpThreads, most_threads)), lanes});
 }
