@@ -45,12 +45,6 @@ std::vector<Lifetime> lifetimes_in(const Plan& plan) {
   return lifetimes;
 }
 
-/// The epilogue of such a product visits each result once.
-bool is_tiled(const Body& body) {
-  const std::optional<Gemm> gemm = find_gemm(body);
-  return gemm && gemm->reuses_both();
-}
-
 /// Whether the store can replace the input without a race, and without waiting for a later pass over the row.
 bool can_replace(const Body& body, const Body::Store& store, int input) {
   if (store.combine || (body.has_reduction() && !has_dot(body) && (store.axes & body.reduced_axes()) == 0))
@@ -102,7 +96,8 @@ class Reuser {
 
   Pairs pair_up(const Body& body, const std::vector<Place>& buffers, size_t step) const {
     Pairs pairs;
-    if (body.is_ordered() || body.totals_columns() || (has_dot(body) && !is_tiled(body))) return pairs;
+    // Of all products, only a tiled one is sure to visit each result once.
+    if (body.is_ordered() || body.totals_columns() || (has_dot(body) && !is_tiled_gemm(body))) return pairs;
     const auto is_sole_buffer = [&](const Place& place) {
       return std::ranges::count(buffers, place.storage, &Place::storage) == 1;
     };

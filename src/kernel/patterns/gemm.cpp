@@ -137,6 +137,12 @@ Gemm::Factor factor_at(const Body& body, TermId value) {
   return factor;
 }
 
+int64_t Gemm::typical_count(std::span<const int> axes) const {
+  constexpr int64_t kMiddling = 128;
+  const Expr all = count(axes);
+  return std::max<int64_t>({all.hint(), std::min(all.range().max, kMiddling), 1});
+}
+
 int Gemm::inner_factor() const {
   if (totalled) return 1 - *totalled;
   return !own[0].empty() && stride_along(body, first_store(body), own[0].back()) == 1 ? 0 : 1;
@@ -200,6 +206,11 @@ std::optional<Gemm> find_gemm(const Body& body) {
   };
   if (gemm.products.size() > 1 && (!gemm.reuses_both() || !std::ranges::all_of(gemm.products, shares_one))) return {};
   return gemm;
+}
+
+bool is_tiled_gemm(const Body& body) {
+  const std::optional<Gemm> gemm = find_gemm(body);
+  return gemm && gemm->reuses_both();
 }
 
 }  // namespace fusile

@@ -40,6 +40,8 @@ struct Gemm {
   std::optional<int> totalled = {};
 
   Expr count(std::span<const int> axes) const { return element_count(extents(body, axes)); }
+  /// A kernel outlives its example. One for a middling size does well at all sizes, and one for a small size does not.
+  int64_t typical_count(std::span<const int> axes) const;
   const Factor& factor(int side) const { return products[0].factors[side]; }
   /// Whether each element of both factors is used more than once.
   bool reuses_both() const { return !own[0].empty() && !own[1].empty(); }
@@ -65,5 +67,8 @@ Gemm::Factor factor_at(const Body& body, TermId value);
 
 /// Nothing if the body has no matrix product, or does anything else along its depth.
 std::optional<Gemm> find_gemm(const Body& body);
+
+/// Whether it is a product that reuses both factors, and so gains by tiles.
+bool is_tiled_gemm(const Body& body);
 
 }  // namespace fusile

@@ -49,8 +49,8 @@ bool suits_all(const Atom& atom, std::span<const Gemm> products) {
 Offer choose_attention(const Bundle& kernel, const CpuInfo& cpu) {
   const Attention attention = find_attention(kernel.body()).value();
   const Gemm& first = attention.of_keys[0];
-  const int64_t queries = typical_count(first, attention.queries());
-  const int64_t keys = typical_count(first, attention.keys());
+  const int64_t queries = first.typical_count(attention.queries());
+  const int64_t keys = first.typical_count(attention.keys());
   const int64_t features = std::clamp<int64_t>(first.count(attention.features).hint(), 1, kMaxHeadSize);
   int64_t heads = std::max<int64_t>(first.count(first.outer).hint(), 1);
 

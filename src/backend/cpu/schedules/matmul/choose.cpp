@@ -48,7 +48,7 @@ int64_t panel_width(const Gemm& gemm, const Atom& atom, int side, const CpuInfo&
 
 /// The steps of the line, in words.
 int64_t typical_line(const Gemm& gemm, const Atom& atom) {
-  return round_up(divide_up(typical_count(gemm, gemm.line), atom.elements()), atom.has_tiles ? kSquare : 1);
+  return round_up(divide_up(gemm.typical_count(gemm.line), atom.elements()), atom.has_tiles ? kSquare : 1);
 }
 
 /// How many times as fast as FMA the atom takes a step.
@@ -73,9 +73,9 @@ double cost_of_packing(const Gemm& gemm, const Atom& atom, int side, const CpuIn
 
 /// The time with that atom, and that factor for the columns, over that of the products alone with FMA.
 double relative_time(const Gemm& gemm, const Atom& atom, int side, const CpuInfo& cpu) {
-  const auto count = [&](std::span<const int> axes) { return static_cast<double>(typical_count(gemm, axes)); };
+  const auto count = [&](std::span<const int> axes) { return static_cast<double>(gemm.typical_count(axes)); };
   const auto idleness = [&](int of, int64_t unit) {
-    return static_cast<double>(round_up(typical_count(gemm, gemm.own[of]), unit)) / count(gemm.own[of]);
+    return static_cast<double>(round_up(gemm.typical_count(gemm.own[of]), unit)) / count(gemm.own[of]);
   };
   const auto line = static_cast<double>(typical_line(gemm, atom));
   const double products = idleness(side, cpu.lanes(atom)) * idleness(1 - side, atom.has_tiles ? kSquare : 1);
@@ -108,9 +108,9 @@ struct TaskCost {
 
 /// The block whose tasks the cores finish soonest, among those that fit the cache.
 void choose_block(Matmul& how, const Gemm& gemm, const CpuInfo& cpu, const TaskCost& cost, const Limits& limits) {
-  const int64_t rows = typical_count(gemm, gemm.own[1 - how.packed]);
-  const int64_t columns = typical_count(gemm, gemm.own[how.packed]);
-  const int64_t outer = typical_count(gemm, gemm.outer);
+  const int64_t rows = gemm.typical_count(gemm.own[1 - how.packed]);
+  const int64_t columns = gemm.typical_count(gemm.own[how.packed]);
+  const int64_t outer = gemm.typical_count(gemm.outer);
   const int64_t width = how.lanes * how.vectors;
   const bool has_vectors_of_rows =
       gemm.inner_factor() != how.packed || !gemm.factor(1 - static_cast<int>(how.packed)).runs_along_line;
@@ -139,16 +139,7 @@ void choose_block(Matmul& how, const Gemm& gemm, const CpuInfo& cpu, const TaskC
 
 }  // namespace
 
-int64_t typical_count(const Gemm& gemm, std::span<const int> axes) {
-  constexpr int64_t kMiddling = 128;
-  const Expr count = gemm.count(axes);
-  return std::max<int64_t>({count.hint(), std::min(count.range().max, kMiddling), 1});
-}
-
-bool is_matmul(const Bundle& kernel) {
-  const std::optional<Gemm> gemm = find_gemm(kernel.body());
-  return gemm && gemm->reuses_both();
-}
+bool is_matmul(const Bundle& kernel) { return is_tiled_gemm(kernel.body()); }
 
 bool suits(const Atom& atom, const Gemm& gemm) {
   if (atom.elements() == 1) return true;
@@ -183,9 +174,9 @@ Matmul matmul_with(const Gemm& gemm, const CpuInfo& cpu, int64_t number, int pac
   const int lanes = cpu.lanes(atom);
   const Gemm::Factor& of_rows = gemm.factor(1 - packed);
   const Gemm::Factor& of_columns = gemm.factor(packed);
-  const int64_t rows = typical_count(gemm, gemm.own[1 - packed]);
-  const int64_t columns = typical_count(gemm, gemm.own[packed]);
-  const int64_t depth = typical_line(gemm, atom) * typical_count(gemm, gemm.groups);
+  const int64_t rows = gemm.typical_count(gemm.own[1 - packed]);
+  const int64_t columns = gemm.typical_count(gemm.own[packed]);
+  const int64_t depth = typical_line(gemm, atom) * gemm.typical_count(gemm.groups);
   const int64_t given_width = panel_width(gemm, atom, packed, cpu);
 
   Matmul how{.packed = packed, .lanes = lanes, .grain = kGemmGrain * atom.rate, .atom = number};
@@ -210,7 +201,7 @@ Matmul matmul_with(const Gemm& gemm, const CpuInfo& cpu, int64_t number, int pac
     block(Matmul::kPackedByTask, is_strided ? kByTaskAcross : kByTask,
           {of_row, kCostOfCopying + cost_of_packing(gemm, atom, packed, cpu, false) / speed_of(atom)});
     // More would go out to memory between being packed and being used, or add much to the peak.
-    const auto row_bytes = static_cast<double>(typical_count(gemm, gemm.outer) * columns * byte_size(DType::Float32));
+    const auto row_bytes = static_cast<double>(gemm.typical_count(gemm.outer) * columns * byte_size(DType::Float32));
     const double most_bytes = std::clamp(2 * row_bytes * static_cast<double>(rows), streaming_bytes(target) / 4,
                                          0.75 * streaming_bytes(target));
     const auto has_these_columns = [&](const Gemm::Product& each) {
@@ -221,7 +212,7 @@ Matmul matmul_with(const Gemm& gemm, const CpuInfo& cpu, int64_t number, int pac
       block(Matmul::kPackedOnce, kShared, {of_row, kCostOfCopying});
   }
   // Asking again for each group costs too much of a short line's time.
-  const bool has_short_lines = !gemm.groups.empty() && typical_count(gemm, gemm.line) < kShortGemmLine;
+  const bool has_short_lines = !gemm.groups.empty() && gemm.typical_count(gemm.line) < kShortGemmLine;
   const bool is_large =
       4 * std::max(of_rows.load.bytes, of_columns.load.bytes) > static_cast<double>(target.core_cache_bytes);
   how.prefetch = is_large && !has_short_lines ? 1 : 0;

@@ -54,9 +54,6 @@ struct Matmul {
   }
 };
 
-/// A kernel outlives its example. One for a middling size does well at all sizes, and one for a small size does not.
-int64_t typical_count(const Gemm& gemm, std::span<const int> axes);
-
 /// Whether the kernel is a product that uses each element of both operands more than once.
 bool is_matmul(const Bundle& kernel);
 

@@ -49,17 +49,10 @@ int even_width(int64_t count, int most) {
   return static_cast<int>(even_part(divide_up(std::max<int64_t>(count, 1), kUnit), most / kUnit) * kUnit);
 }
 
-/// The same kernel serves larger sizes later.
-int64_t usual_count(const Gemm& gemm, std::span<const int> axes) {
-  const Expr count = gemm.count(axes);
-  return std::max<int64_t>({count.hint(), std::min<int64_t>(count.range().max, kUsualSide), 1});
-}
-
 }  // namespace
 
 bool is_matmul(const Bundle& kernel) {
-  const std::optional<Gemm> gemm = find_gemm(kernel.body());
-  return gemm && gemm->reuses_both() && gemm->dtype() == DType::Float32;
+  return is_tiled_gemm(kernel.body()) && find_gemm(kernel.body()).value().dtype() == DType::Float32;
 }
 
 bool fits(const Gemm& gemm, const TiledMatmul& how, const GpuInfo& gpu) {
@@ -74,9 +67,9 @@ Offer choose_matmul(const Bundle& kernel, const GpuInfo& gpu) {
   const Gemm gemm = find_gemm(kernel.body()).value();
   TiledMatmul how{.warps = kWarpsOfGroup, .tiles = 2, .stages = 3, .span = 1, .atom = best_atom_for(gemm, gpu)};
   const Tiling sides(gemm, how);
-  const int64_t rows = usual_count(gemm, sides.rows.axes);
-  const int64_t columns = usual_count(gemm, sides.columns.axes);
-  const int64_t depth = usual_count(gemm, sides.depth);
+  const int64_t rows = gemm.typical_count(sides.rows.axes);
+  const int64_t columns = gemm.typical_count(sides.columns.axes);
+  const int64_t depth = gemm.typical_count(sides.depth);
   const auto products = static_cast<int>(sides.rows.factors.size() * sides.columns.factors.size());
   const auto widest = [&](int most) { return even_width(columns, std::max(most / products, kUnit)); };
   const auto blocks = [&] {
