@@ -22,9 +22,11 @@ from workloads import AsModule, select
 
 
 def with_open_sizes(arguments):
-    """Tokens get another batch and length, and images another batch. A step of decoding stays as it is."""
+    """Tokens get another batch and length, and images another batch. A step of decoding takes up to four tokens."""
     if arguments[-1].dim() == 1:
-        return arguments, None
+        x, position = arguments
+        tokens = torch.export.Dim("tokens", max=4)
+        return [torch.cat([x, x], 1), torch.cat([position, position + 1])], [({1: tokens}, {0: tokens})]
     examples = [torch.cat([each, each]) for each in arguments]
     examples = [each if each.is_floating_point() else each[:, : each.size(1) * 3 // 4].clone() for each in examples]
     dims = [[0] if each.is_floating_point() else [0, 1] for each in examples]
