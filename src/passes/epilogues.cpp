@@ -102,8 +102,8 @@ bool EpilogueFinder::add_sources(ValueId dot, const Reach& reach, Epilogue& epil
       if (epilogue.is_totalled) return false;
       if (!is_sibling && !is_in_memory(value) && rank(value) < rank(dot)) return false;
       is_sibling ? ++siblings : epilogue.loaded_bytes += node.hinted_bytes();
-    } else if (node.is<op::View>() ||
-               (node.is<op::Apply>() && (reach.values.contains(value) || !is_in_memory(value)))) {
+    } else if (node.is<op::View>() || (node.is<op::Apply>() && (value > dot || !is_in_memory(value)))) {
+      // What comes after the product joins its kernel even if it is stored too, as a dropout's mask is.
       epilogue.work += work_in(node);
       for (const ValueId operand : node.operands) {
         if (are_as_large(graph_[operand], node)) waiting.insert(operand);

@@ -71,9 +71,14 @@ TEST_F(ProductCostTest, WideningIsNoEpilogueAndLoadsCountAgainstOne) {
 
 TEST_F(ProductCostTest, RandomNumbersTakeTooLongToCompileInAnEpilogue) {
   const ValueId dot = product(input({16384, 96}), 3072);
-  const ValueId word = out.cast(widened(dot), DType::Int32);
-  EXPECT_TRUE(is_generated(dot, {out.apply(Xor, {word, word})}));
-  EXPECT_FALSE(is_generated(dot, {out.apply(Threefry, {word, word, word})}));
+  const ValueId word =
+      out.cast(out.iota(index_variables(Role::Dim, out[dot].sizes)[1], kGpu, out[dot].sizes), DType::Int32);
+  for (const ValueId bits : {out.apply(Xor, {word, word}), out.apply(Threefry, {word, word, word})}) {
+    const ValueId mask = out.apply(Lt, {bits, word});
+    const ValueId dropped = out.apply(Select, {mask, dot, out.constant(0.0, DType::BFloat16, kGpu, out[dot].sizes)});
+    EXPECT_EQ(is_generated(dot, {dropped}), out[bits].applies(Xor));
+    EXPECT_EQ(is_generated(dot, {dropped, mask}), out[bits].applies(Xor));
+  }
 }
 
 TEST_F(ProductCostTest, TheLibraryKeepsOddRowsAndTooFewTiles) {
