@@ -6,6 +6,8 @@ implementation or a tensor subclass. Any function that such code calls could hav
 
 import functools
 import hashlib
+import inspect
+import itertools
 import os
 import re
 import sys
@@ -33,6 +35,8 @@ _STATEFUL = ("torch._dynamo", "torch.distributed")
 _HIGHER_ORDER = (
     "associative_scan autograd_function_apply cond invoke_subgraph map_impl scan tag_activation_checkpoint while_loop"
 )
+_OWN_HOMES = ("torch", "builtins", "types", "typing", "typing_extensions")
+_TRACED_KERNELS = re.compile(r"/(Auto|Composite|ADInplaceOrView|Functionalize|$)")
 _VARIABLES = re.compile("(TORCH|PYTORCH|ATEN)_(?!LOGS|TRACE|HOME)")
 _CONSTANTS = (bool, int, float, complex, str, types.NoneType, types.EllipsisType)
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.SymInt, torch.SymFloat, fx.Node)
@@ -80,8 +84,29 @@ def graph_key(
     devices = {each.device for each in examples if isinstance(each, torch.Tensor) and each.is_cuda}
     gpus = [(torch.cuda.get_device_name(device), torch.backends.cudnn.version()) for device in sorted(devices, key=str)]
     table = sorted((str(op), _code_of(function)) for op, function in decompositions.items())
-    overrides = sorted(name for name in torch.library._impls if name.startswith("aten/") and "/Meta" not in name)
-    return _fingerprint(list(_graphs(module)), inputs, weights, _shapes(), _thread_state(), gpus, table, overrides)
+    library = table, _overrides(), list(_functions())
+    return _fingerprint(list(_graphs(module)), inputs, weights, _shapes(), _thread_state(), gpus, library)
+
+
+def _overrides() -> list[str]:
+    """ATen's kernels that were registered from Python. Tracing runs none of a device's."""
+    names = sorted(name for name in torch.library._impls if name.startswith("aten/") and "/Meta" not in name)
+    if traced := next(filter(_TRACED_KERNELS.search, names), None):
+        raise UncacheableError(f"the kernel {traced} is the user's")
+    return names
+
+
+def _functions() -> Iterator[tuple[str, object]]:
+    """Those of PyTorch's that its others call while they are traced, and that a library may have replaced."""
+    public = {name: vars(torch).get(name) for name in (*dir(torch._C._VariableFunctions), *torch.functional.__all__)}
+    others = torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft
+    for name, value in itertools.chain(public.items(), *(vars(each).items() for each in others)):
+        if callable(value) and not isinstance(value, type):
+            function = getattr(value, "__func__", value)
+            home = function.__globals__["__name__"] if inspect.isfunction(function) else type(function).__module__
+            if home.partition(".")[0] not in _OWN_HOMES:
+                raise UncacheableError(f"PyTorch's {name} has been replaced")
+            yield name, getattr(function, "__name__", None)
 
 
 def _name_of(target: Any) -> str:

@@ -1,6 +1,7 @@
 """A second process skips AOTAutograd, unless anything that bears on the trace has changed."""
 
 import contextlib
+import functools
 import os
 import pickle
 import subprocess
@@ -181,6 +182,32 @@ def test_code_of_the_users_is_traced_every_time():
             x = torch.ones(3, requires_grad=True)
             compile_whole(lambda x, fn=fn: fn(x).sum())(x).backward()
             assert x.grad.tolist() == [slope] * 3
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, functools.partial])
+def test_a_function_that_pytorch_calls_may_have_been_replaced(wrap, monkeypatch):
+    attention, x, original = torch.nn.MultiheadAttention(8, 2), torch.randn(4, 1, 8), F.scaled_dot_product_attention
+
+    def fn(x):
+        return attention(x, x, x, need_weights=False)[0]
+
+    with torch.no_grad():
+        assert [is_hit(fn, x), is_hit(fn, x)] == [False, True]
+        for scale in (5.0, 9.0):
+            replacement = wrap(lambda *arguments, scale=scale: original(*arguments, scale=scale))
+            monkeypatch.setattr(F, "scaled_dot_product_attention", replacement)
+            assert not is_hit(fn, x)
+
+
+def test_a_kernel_of_the_users_for_autograd_is_traced_every_time():
+    program = """
+        import sys, torch
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("mish", lambda x: x * int(sys.argv[1]), "AutogradCPU")
+        compiled = torch.compile(lambda x: torch.nn.functional.mish(x) + 1, backend="fusile")
+        print(compiled(torch.ones((), requires_grad=True)).item())
+    """
+    assert [float(processes.run(program, slope)) for slope in ("2", "3")] == [3, 4]
 
 
 def test_a_hit_keeps_the_guards_of_tracing():
