@@ -80,13 +80,12 @@ class Debug(NamedTuple):
 
 def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
     """Fusile's own options overrule Inductor's, and those the mode."""
-    given = dict(options or {})
-    mode = given.pop("mode", mode)
+    others = {str(name).replace("-", "_"): value for name, value in (options or {}).items()}
+    mode = others.pop("mode", mode)
     if mode is not None and mode not in tuple(MODES):
         raise ValueError(f"Fusile has no mode {mode!r}. Valid modes: {_listed(tuple(MODES))}.")
     names = tuple(field.name for field in fields(Options))
-    own = {name: given.pop(name) for name in names if name in given}
-    others = {str(name).replace("-", "_"): value for name, value in given.items()}
+    own = {name: others.pop(name) for name in names if name in others}
 
     def take_flag(name: str) -> bool:
         if not isinstance(value := others.pop(name, False), bool):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch._inductor
+import torch._inductor.config
 from torch._functorch import config
 
 # A compiled graph. AOTAutograd passes it a list, which it may empty, if it has the attribute `_boxed_call`.
@@ -16,4 +16,5 @@ def is_saving() -> bool:
 
 
 def inductor_options() -> set[str]:
-    return set(torch._inductor.list_options())
+    """`list_options` leaves out the aliases."""
+    return set(torch._inductor.config._config)  # type: ignore[attr-defined]

@@ -82,10 +82,10 @@ def test_other_options_of_inductors_get_one_notice(caplog, monkeypatch):
         return y * 2
 
     with caplog.at_level(logging.WARNING, "fusile"):
-        options = {"epilogue_fusion": False, "triton.unique_kernel_names": True}
+        options = {"epilogue_fusion": False, "triton.unique-kernel-names": True, "force_disable_caches": False}
         torch.compile(in_two_graphs, backend="fusile", options=options)(torch.ones(3))
     (notice,) = [record.message for record in caplog.records if record.name == "fusile"]
-    assert "'epilogue_fusion', 'triton.unique_kernel_names'" in notice
+    assert "'epilogue_fusion', 'force_disable_caches', 'triton.unique_kernel_names'" in notice
 
 
 @pytest.mark.parametrize(
@@ -94,6 +94,7 @@ def test_other_options_of_inductors_get_one_notice(caplog, monkeypatch):
         ({"epilogue_fusions": True}, "no option 'epilogue_fusions', nor has Inductor"),
         ({"mode": "fastest"}, "no mode 'fastest'"),
         ({"mode": ["default"]}, "no mode"),
+        ({"cuda-graphs": "yes"}, "'cuda_graphs' must be True or False"),
         ({"freezing": "yes"}, "'freezing' must be True or False"),
     ],
 )
