@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from fusile._fusile import with_default_floating_point
 from fusile._pytorch import Run
 from fusile._pytorch.exported_sizes import OpenSizes
+from fusile._pytorch.partition import with_views
 from fusile._pytorch.patches import settings_for_tracing
 from fusile._pytorch.retracing import copy_of
 from fusile._pytorch.tracing import Role, Rules, compile_through_aten
@@ -65,16 +66,12 @@ def flatten(program: ExportedProgram, sizes: OpenSizes) -> Flat:
             arguments.append(spec.arg.value)
             _replace(node, spec.arg.value)
         elif spec.kind == InputKind.USER_INPUT:
-            _require_known_device(name, node.meta["val"])
+            _require_plain(name, node, node.meta["val"])
             arguments.append(sizes.like(node.meta["val"]))
             flat.held.append(None)
             flat.examples.append(arguments[-1])
         elif isinstance(tensor := tensors.get(name), torch.Tensor) and tensor.layout == torch.strided:
-            _require_known_device(name, tensor)
-            if any(user.target is aten.as_strided.default for user in node.users) and not _fills_its_storage(tensor):
-                raise ValueError(
-                    f"as_strided may reach outside {name!r}, which is only a part of its storage. Clone it."
-                )
+            _require_plain(name, node, tensor)
             tensor = tensor.detach().resolve_conj().resolve_neg()
             held = Held(name, torch.view_as_real(tensor) if tensor.is_complex() else tensor)
             if stand_in := by_memory.get(held.memory):
@@ -104,9 +101,15 @@ def _fills_its_storage(tensor: torch.Tensor) -> bool:
     return not tensor.storage_offset() and tensor.permute(tensor.dim_order()).is_contiguous()
 
 
-def _require_known_device(name: str, value: object) -> None:
-    if isinstance(value, torch.Tensor) and value.device.type not in ("cpu", "cuda"):
+def _require_plain(name: str, node: fx.Node, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        return
+    if value.device.type not in ("cpu", "cuda"):
         raise ValueError(f"Fusile exports programs for the CPU and for CUDA, but {name!r} is on {value.device}.")
+    # The model keeps no gap, so the strides in the call would address other elements.
+    users = (user for view in with_views([node]) for user in view.users)
+    if any("as_strided" in str(user.target) for user in users) and not _fills_its_storage(value):
+        raise ValueError(f"as_strided may reach outside {name!r}, which is only a part of its storage. Clone it.")
 
 
 def _replace(old: fx.Node, new: Any) -> None:

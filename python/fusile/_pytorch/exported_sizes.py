@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -43,10 +43,13 @@ class OpenSizes:
 
     def like(self, value: Any) -> Any:
         """A traced value of the program's, in the new symbols. A tensor keeps its order of dimensions, but no gap."""
-        if isinstance(value, torch.Tensor):
-            sizes, order = [*map(self.like, value.shape)], value.dim_order()
-            with self.mode:
-                return torch.empty_permuted(sizes, order, dtype=value.dtype, device=value.device)
+        if not isinstance(value, torch.Tensor):
+            return self._renaming(value, self._new_number)
+        sizes, order = [self._renaming(size, self._new_size) for size in value.shape], value.dim_order()
+        with self.mode:
+            return torch.empty_permuted(sizes, order, dtype=value.dtype, device=value.device)
+
+    def _renaming(self, value: Any, new_symbol: Callable[[int], torch.SymInt]) -> Any:
         if not isinstance(value, torch.SymInt):
             return value
         expression = value.node.expr
@@ -54,13 +57,15 @@ class OpenSizes:
         for symbol in sorted(expression.free_symbols - self._renamed.keys(), key=str):
             bounds = self._ranges.get(symbol) or own.var_to_range[symbol]
             example = int(own.backed_var_to_val.get(symbol, max(2, bounds.lower)))
-            size = self._renamed[symbol] = self._new_size(example)
+            size = self._renamed[symbol] = new_symbol(example)
             torch._check(size >= int(max(bounds.lower, 0)))
             if bounds.upper < _MOST:
                 torch._check(size <= int(bounds.upper))
-        # `Dim.AUTO` has a range from 2 just because of tracing, but that of a named Dim is the user's.
+        # `Dim.AUTO` has a range from 2 just because of tracing, but that of a named Dim is the user's. A program that
+        # was loaded from a file no longer tells which it is.
         for symbol in expression.free_symbols if expression in self._ranges else ():
-            is_named = any(each.name in own.source_name_to_debug_name for each in own.var_to_sources.get(symbol, ()))
+            sources = own.var_to_sources.get(symbol)
+            is_named = not sources or any(each.name in own.source_name_to_debug_name for each in sources)
             if is_named and self._ranges[expression].lower > expression.xreplace(
                 dict.fromkeys(expression.free_symbols, 1)
             ):
@@ -72,6 +77,14 @@ class OpenSizes:
         symbol = self._env.create_symbol(example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=example < 2)
         size: torch.SymInt = self._env.create_symintnode(symbol, hint=example)
         return size
+
+    def _new_number(self, example: int) -> torch.SymInt:
+        """Such as a position. Tracing assumes nothing of it without a guard, so it may be 0."""
+        source = ConstantSource(f"size_{len(self._env.var_to_range)}")
+        symbol = self._env.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
+        number: torch.SymInt = self._env.create_symintnode(symbol, hint=example)
+        self._never_one.add(symbol)
+        return number
 
     def extent_of(self, size: int | torch.SymInt, name: str) -> int | dict[str, int]:
         """As the manifest has it. The size of an input that is not affine in one symbol becomes a symbol of its own."""

@@ -46,14 +46,17 @@ nb::object ready_on(intptr_t stream, nb::handle array) {
 Array array_of(nb::handle object, const model::Input& wanted, std::optional<intptr_t> stream) {
   const std::string subject = text("the input '", wanted.name, "' ");
   if (wanted.value && PyIndex_Check(object.ptr()) != 0) {
-    const auto number = std::make_shared<int64_t>(PyNumber_AsSsize_t(object.ptr(), nullptr));
+    const auto number = std::make_shared<int64_t>(PyNumber_AsSsize_t(object.ptr(), PyExc_OverflowError));
     if (PyErr_Occurred() != nullptr) nb::raise_python_error();
     return {DType::Int64, {}, number.get(), {}, number};
   }
   const auto given = std::make_shared<nb::ndarray<nb::ro>>();
-  if (!nb::try_cast(stream ? ready_on(*stream, object) : nb::borrow(object), *given, false))
-    throw nb::type_error(
-        text(subject, "must be an array that supports DLPack, not ", nb::inst_name(object).c_str()).c_str());
+  if (!nb::try_cast(stream ? ready_on(*stream, object) : nb::borrow(object), *given, false)) {
+    // An array that cannot be exported, as with another byte order, says why itself.
+    if (nb::hasattr(object, "__dlpack__")) object.attr("__dlpack__")();
+    const char* kind = wanted.value ? "an integer" : "an array that supports DLPack";
+    throw nb::type_error(text(subject, "must be ", kind, ", not ", nb::inst_name(object).c_str()).c_str());
+  }
   const bool is_on_gpu = given->device_type() == nb::device::cuda::value;
   const bool is_on_cpu = given->device_type() == nb::device::cpu::value;
   require(is_on_cpu || is_on_gpu, subject, "is neither on the CPU nor on a CUDA device");

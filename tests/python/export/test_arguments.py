@@ -1,10 +1,13 @@
 """Nothing guards an exported model, so it checks its inputs itself."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
 from torch.export import Dim
 
+import fusile
 from exported import assert_like_eager, export_and_load, tensors
 
 ROWS, HALF = Dim("rows", min=3, max=40), Dim("half", max=9)
@@ -127,6 +130,55 @@ def test_a_named_size_is_one_only_if_it_was_declared_so(tmp_path):
 
     with pytest.raises(RuntimeError, match="is 1, but must be at least 2"):
         export_and_load(tmp_path, centred, [torch.ones(6)], [{0: Dim("rows", min=2)}])(torch.ones(1))
+
+
+@pytest.mark.parametrize(("least", "takes_one"), [(2, False), (None, True)])
+def test_a_program_from_a_file_keeps_its_least_size(least, takes_one, tmp_path):
+    program = torch.export.export(torch.nn.ReLU(), (torch.ones(6),), dynamic_shapes=[{0: Dim("rows", min=least)}])
+    torch.export.save(program, tmp_path / "program.pt2")
+    fusile.export(torch.export.load(tmp_path / "program.pt2"), tmp_path / "model.fusile")
+    with contextlib.nullcontext() if takes_one else pytest.raises(RuntimeError, match="must be at least 2"):
+        assert_like_eager(fusile.load(tmp_path / "model.fusile"), torch.relu, torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("function", "refused"),
+    [
+        (lambda x, at: x[at] + at, ()),
+        (lambda x, at: x[at : at + 2] * 2, ()),
+        (lambda x, at: x[:at].sum(0), (0, 1)),
+        (lambda x, at: x * torch.sym_min(at, 1) + torch.sym_max(at, 2), ()),
+        (lambda x, at: x[0] if at == 0 else x[at] * 2, (0,)),
+        (lambda x, at: x[0] if at == 1 else x[at] * 2, (1,)),
+    ],
+)
+def test_an_integer_may_be_whatever_the_graph_is_right_for(function, refused, tmp_path):
+    x = torch.randn(9, 4)
+    model = export_and_load(tmp_path, function, [x, 3], [None, Dim.DYNAMIC])
+    for at in range(5):
+        with pytest.raises(RuntimeError, match="must") if at in refused else contextlib.nullcontext():
+            assert_like_eager(model, function, x, at)
+
+
+def test_an_integer_is_neither_a_float_nor_too_large(tmp_path):
+    model = export_and_load(tmp_path, lambda x, n: x + n % 10, [torch.ones(2), 3], [None, Dim.DYNAMIC])
+    with pytest.raises(OverflowError):
+        model(torch.ones(2), 2**64)
+    with pytest.raises(TypeError, match="'n' must be an integer, not float"):
+        model(torch.ones(2), 3.0)
+    with pytest.raises(BufferError, match="byte order"):
+        model(np.ones(2, ">f4"), 3)
+
+
+@pytest.mark.parametrize("viewed", [lambda x: x, lambda x: x[1:]])
+def test_as_strided_is_refused_on_an_example_with_gaps(viewed, tmp_path):
+    def corner(x):
+        return viewed(x).as_strided((2, 3), x.stride()) + 1
+
+    x = torch.randn(4, 10)
+    assert_like_eager(export_and_load(tmp_path, corner, [x]), corner, x)
+    with pytest.raises(ValueError, match="as_strided may reach outside 'x'"):
+        export_and_load(tmp_path, corner, [x[:, :8]])
 
 
 def test_a_size_that_follows_from_two_others_is_checked(tmp_path):
