@@ -17,4 +17,4 @@ def is_saving() -> bool:
 
 def inductor_options() -> set[str]:
     """`list_options` leaves out the aliases."""
-    return set(torch._inductor.config._config)  # type: ignore[attr-defined]
+    return set(torch._inductor.config._config)

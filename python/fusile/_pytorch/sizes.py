@@ -93,11 +93,13 @@ class SymbolicSizes:
         return without_floats(value.node.expr)
 
     def bound_by(self, node: fx.Node) -> list[tuple[object, Callable[[object], object]]]:
-        """Each data-dependent size that `node` reveals, and how to read it from the node's result."""
-        if self._shape_env is None:
-            return []
-        paths = symbolic_shapes.resolve_unbacked_bindings(self._shape_env, node.meta.get("unbacked_bindings")) or {}
-        return [(size, functools.partial(pytree.key_get, kp=path)) for size, path in paths.items() if size.is_integer]
+        """Each data-dependent size that `node` reveals, and how to read it from the node's result.
+
+        Tracing may have found that one must equal a constant or another size, and used that from then on.
+        """
+        paths = [path for size, path in (node.meta.get("unbacked_bindings") or {}).items() if size.is_integer]
+        reads = [functools.partial(pytree.key_get, kp=path) for path in paths]
+        return [(self._integer(read(node.meta["val"])), read) for read in reads]
 
     def describe(self, size: Any) -> tuple[int, int, int]:
         """The least value of an expression, the greatest, and a typical one."""

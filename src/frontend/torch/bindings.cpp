@@ -122,6 +122,7 @@ void define(nb::module_& module) {
       .def("graph_text", &Importer::graph_text)
       .def("laid_out_as", &Importer::laid_out_as)
       .def("donate", &Importer::donate)
+      .def("return_views_of_written_inputs", &Importer::return_views_of_written_inputs)
       .def("freeze", &Importer::freeze)
       .def("require", &Importer::require)
       .def("ignore_devices", &Importer::ignore_devices)

@@ -210,6 +210,25 @@ def test_a_kernel_of_the_users_for_autograd_is_traced_every_time():
     assert [float(processes.run(program, slope)) for slope in ("2", "3")] == [3, 4]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x[x > 0].view(4),
+        lambda x: x[x > 0].view(4).median(),
+        lambda x: x[x > 0].view(len(x)),
+        lambda x: torch.ones((x > 0).sum().item()).view(4) + 1,
+    ],
+)
+def test_a_hit_still_checks_a_size_from_data_that_tracing_has_pinned(fn, dynamic):
+    for _ in range(2):
+        torch.compiler.reset()
+        compiled = compile_whole(fn, dynamic=dynamic)
+        assert_like_eager(fn, torch.ones(4), compiled=compiled)
+        with pytest.raises(RuntimeError, match="gave a size of 3"):
+            compiled(torch.arange(4.0))
+
+
 def test_a_hit_keeps_the_guards_of_tracing():
     def fn(x):
         x[:-4].add_(x[4:] * 1)

@@ -42,13 +42,13 @@ void PythonCall::run(Host& /*host*/, std::span<const Handle> operands, std::span
       PyObject_Call(function.ptr(), arguments.fill(objects, sizes).ptr(), keywords.fill(objects, sizes).ptr()));
   if (!returned.is_valid()) nb::raise_python_error();
 
-  for (const auto& [size, read] : bindings) {
+  for (const auto& [size, read, defines] : bindings) {
     // Kernels rely on the range, and may run before the graph's own assertions do.
     const auto value = nb::cast<int64_t>(read(returned));
-    const auto [least, most] = size.range();
+    const auto [least, most] = defines ? size.range() : Range{evaluate(size, sizes), evaluate(size, sizes)};
     if (value < least) throw Error(text(name, " gave a size of ", value, ", but it must be at least ", least));
     if (value > most) throw Error(text(name, " gave a size of ", value, ", but it must be at most ", most));
-    if (!size.constant()) sizes[size.id()] = value;
+    if (defines) sizes[size.id()] = value;
   }
 
   std::vector<nb::object> items;

@@ -29,6 +29,7 @@ struct PythonCall final : LibraryCall {
   struct Binding {
     Expr size;
     nb::object read;
+    bool defines;  ///< otherwise it must be equal to the size
   };
 
   Traits traits() const override { return {static_cast<int>(result_kinds.size()), false, keeps_operands}; }

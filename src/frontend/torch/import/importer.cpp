@@ -163,6 +163,13 @@ void Importer::add_output(const Value& value) {
   if (tensor->views_input) {
     output.input = tensor->base;
     output.layout.offset = output.layout.offset - tensor->base_layout.offset;
+  } else if (const auto written = written_inputs_.find(tensor->storage);
+             returns_views_of_written_ && written != written_inputs_.end()) {
+    const auto& [input, contents] = written->second;
+    if (contents.dtype == tensor->meta.dtype) {
+      output.input = input;
+      output.layout.offset = output.layout.offset - contents.layout.offset;
+    }
   }
   graph_.signature().outputs.push_back(std::move(output));
 }

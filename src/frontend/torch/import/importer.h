@@ -49,6 +49,8 @@ class Importer {
   void guard_against_overlap(size_t input, bool is_written) { signature_.guarded.push_back({input, is_written}); }
   /// Kernels may store over these arguments, in a call that is their only owner.
   void donate(std::set<int> inputs) { donated_inputs_ = std::move(inputs); }
+  /// An output that views the new contents of an input then views that input, and is no copy.
+  void return_views_of_written_inputs() { returns_views_of_written_ = true; }
   /// Makes these arguments invariant, none of which may be written, and the constants so far.
   void freeze(const std::set<size_t>& weights);
   /// A call fails with the message if the expression of sizes is positive.
@@ -112,6 +114,9 @@ class Importer {
   int storage_count_ = 0;
   int origin_ = -1;
   bool ignores_devices_ = false;
+  bool returns_views_of_written_ = false;
+  /// By the storage of an input's new contents, if they lie as the input does: that input, and they.
+  std::map<int, std::pair<ValueId, aten::TensorMeta>> written_inputs_;
   /// By traced storage: an input that lies in it, or else the first tensor that `laid_out_as` put there.
   std::unordered_map<int64_t, Value::Tensor> storage_owners_;
   /// By host number and GPU, or -1 for the CPU: what `pass_as_parameters` gave.

@@ -101,7 +101,8 @@ nb::list Importer::call(const Callee& callee, const nb::tuple& arguments, const 
   const std::shared_ptr<PythonCall> python = python_call(callee, arguments, keywords, results, placeholders);
   python->returns_sequence = returns_sequence;
   for (const nb::handle binding : bindings) bind_size(*python, binding[0], binding[1]);
-  if (traced_integer != nullptr && !returns_sequence) bind_size(*python, traced_integer->value, to_int());
+  if (traced_integer != nullptr && !returns_sequence && !symbols_.translate(traced_integer->value))
+    bind_size(*python, traced_integer->value, to_int());
 
   std::shared_ptr<const LibraryCall> runner = python;
   std::optional<aten::Definition> definition;
@@ -226,6 +227,9 @@ bool Importer::mutate_input(const nb::tuple& arguments) {
   if (target == nullptr || !target->input || source == nullptr) return false;
   if (can_store(tensor_in(target), tensor_in(source))) {
     graph_.signature().mutations.push_back({node_of(*target), node_of(*source)});
+    const Value::Tensor& contents = *tensor_in(source);
+    if (!contents.views_input && contents.meta.layout.strides == tensor_in(target)->meta.layout.strides)
+      written_inputs_.try_emplace(contents.storage, node_of(*target), contents.meta);
   } else {
     late_copies_.emplace_back(*target->input, *source);
   }
@@ -233,7 +237,9 @@ bool Importer::mutate_input(const nb::tuple& arguments) {
 }
 
 void Importer::bind_size(PythonCall& call, nb::handle expression, nb::object read) {
-  if (!symbols_.translate(expression)) call.bindings.push_back({symbols_.declare(expression), std::move(read)});
+  const std::optional<Expr> known = symbols_.translate(expression);
+  const Expr size = known ? *known : symbols_.declare(expression);
+  call.bindings.push_back({size, std::move(read), !known && !size.constant()});
 }
 
 ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::shared_ptr<const LibraryCall> runner,
@@ -248,7 +254,7 @@ ValueId Importer::add_call(const Callee& callee, const PythonCall& python, std::
   call.fills_result = call.draws_seeds = callee.name == kSeeds;
   call.only_queues_work = python.only_queues_work;
   for (const PythonCall::Binding& binding : python.bindings) {
-    if (!binding.size.constant()) call.sizes_bound.push_back(binding.size.id());
+    if (binding.defines) call.sizes_bound.push_back(binding.size.id());
   }
   std::vector<ValueId> operands;
   for (const Value* operand : arguments.operands) {
