@@ -37,7 +37,9 @@ class Frozen:
             watches, results = list(map(Watch, weights)), self._hoist(arguments)
             for watch, weight in zip(watches, weights, strict=True):
                 watch.start(weight)
-            references: list[object] = [weakref.ref(each, lambda _: self._kept.pop(key, None)) for each in weights]
+            # `swap_tensors` refuses a tensor that has a weak reference.
+            storages = [each.untyped_storage() for each in weights]
+            references: list[object] = [weakref.ref(each, lambda _: self._kept.pop(key, None)) for each in storages]
             kept = self._kept[key] = _Kept(results, watches, references)
         arguments += kept.results
         outputs = self._run(arguments)

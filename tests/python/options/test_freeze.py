@@ -120,6 +120,8 @@ def test_weights_that_are_loaded_later_are_noticed():
         for _ in range(2):
             model.weight.data = torch.randn(8, 8)
         torch.testing.assert_close(compiled(x), model(x))
+    torch.utils.swap_tensors(model.offset, torch.randn(8))
+    torch.testing.assert_close(compiled(x), model(x))
 
 
 @pytest.mark.parametrize("how", ["fused", "compiled"])
