@@ -13,7 +13,7 @@ from torch import fx
 
 from fusile._pytorch import Run
 from fusile._pytorch.retracing import copy_of, differ_only_in_layout, tracing_like
-from fusile._pytorch.tensors import materialise
+from fusile._pytorch.tensors import is_batched, materialise
 from fusile._pytorch.unused_outputs import autograd_node_of, parts_of_subclasses, size_node
 
 aten = torch.ops.aten
@@ -37,11 +37,14 @@ class Backward:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, arguments: list[Any]) -> object:
-        # Nothing guards a gradient against being a lazily negated view.
+        missing = tuple(position for position in self._gradients if arguments[position] is None)
+        # Nothing guards a gradient against being a batch, as with `is_grads_batched`, or a lazily negated view.
         for position in self._gradients:
             if isinstance(arguments[position], torch.Tensor):
+                if is_batched(arguments[position]):
+                    return self._uncompiled(missing)(*arguments)
                 arguments[position] = materialise(arguments[position])
-        return self.version(tuple(position for position in self._gradients if arguments[position] is None))(arguments)
+        return self.version(missing)(arguments)
 
     def version(self, missing: tuple[int, ...]) -> Run:
         if missing not in self._compiled:

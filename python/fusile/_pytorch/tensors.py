@@ -22,6 +22,11 @@ def span_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided([last + 1 if tensor.numel() else 0], [1])
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    """By either kind of `vmap`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
+
+
 def materialise(tensor: torch.Tensor) -> torch.Tensor:
     """An equal tensor whose memory holds its values."""
     if not (tensor._is_zerotensor() or tensor.is_neg()):

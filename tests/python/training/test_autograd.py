@@ -83,3 +83,12 @@ def test_a_result_and_its_detached_twin_stay_apart(device):
     twin.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
+
+
+def test_a_batch_of_gradients_gives_the_jacobian(device):
+    def fn(x):
+        return (x.sin() * 2).softmax(0)
+
+    x, rows = torch.randn(8, device=device, requires_grad=True), torch.eye(8, device=device)
+    actual, expected = (torch.autograd.grad(run(x), x, rows, is_grads_batched=True) for run in (compile_whole(fn), fn))
+    torch.testing.assert_close(actual, expected)
