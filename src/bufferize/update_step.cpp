@@ -42,7 +42,10 @@ class StepFinder {
     const Node& node = graph_[base];
     if (nesting > kMaxNesting) return {};
     if (element_count(node.sizes) == elements_) {
-      for (const Shape& strides : layouts_for(node)) {
+      std::vector<Shape> layouts = layouts_for(node);
+      if (const auto viewed = base == value ? std::nullopt : operand_place(graph_[value], node, place))
+        layouts.push_back(viewed->layout.strides);
+      for (const Shape& strides : layouts) {
         const Place whole{-1, node.dtype, node.sizes, {strides, 0}};
         const std::optional<Place> seen = base == value ? whole : view_of(whole, graph_[value]);
         if (seen && same_elements(*seen, place.layout)) return UpdateStep{base, strides};

@@ -46,6 +46,14 @@ def _checked_squeeze(x: torch.Tensor, dims: int | Sequence[int] | None = None) -
     return NotImplemented
 
 
+def _embedding_renorm(table: torch.Tensor, indices: torch.Tensor, max_norm: float, norm_type: float) -> torch.Tensor:
+    """ATen's functional form copies the whole table."""
+    rows = table[indices]
+    norms = torch.linalg.vector_norm(rows, norm_type, -1, keepdim=True).double()
+    scales = torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
+    return table.index_put((indices,), (rows * scales).to(table.dtype))
+
+
 def decompositions_for(module: fx.GraphModule, options: Options) -> dict[Any, Callable[..., object]]:
     """For tracing one of Dynamo's graphs."""
     return {
@@ -56,6 +64,7 @@ def decompositions_for(module: fx.GraphModule, options: Options) -> dict[Any, Ca
         **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _checked_squeeze),
         # Only the overload with a message counts as having an effect.
         aten._assert_async.default: lambda x: aten._assert_async.msg(x, "Expected a nonzero value, but got zero"),
+        aten.embedding_renorm.default: _embedding_renorm,
         **decompositions_of(LONG_TAIL),
         **FLEX_DECOMPOSITIONS,
         **({} if options.eager_random else random.DECOMPOSITIONS | attention_dropout.decompositions(options.matmul)),

@@ -59,6 +59,9 @@ def _declare_signature(importer: Importer, graph: fx.Graph, role: Role, freezes:
     inputs = graph.find_nodes(op="placeholder")
     storages = [_storage_of(node.meta.get("val")) for node in inputs]
     written = written_inputs(graph) | {inputs[position] for position in role.written_afterwards}
+    # What is saved for a backward must not change with the input.
+    if role.weights is not None:
+        importer.return_views_of_written_inputs()
     if freezes and role.weights is not None:
         importer.freeze({position for position in role.weights if inputs[position] not in written})
     # A backward cannot be left to eager, so it works on a copy of an input that overlaps one which it writes.

@@ -142,8 +142,8 @@ std::vector<Domain> domains() {
        "trunc"},
       {{takes_no_float8},
        "_safe_softmax ceil channel_shuffle count_nonzero flip floor gather index_copy index_fill isneginf isposinf "
-       "logical_not logical_xor nan_to_num pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d "
-       "reflection_pad3d "
+       "logical_not logical_xor nan_to_num pixel_shuffle pixel_unshuffle put reflection_pad1d "
+       "reflection_pad2d reflection_pad3d "
        "replication_pad1d replication_pad2d replication_pad3d round scatter take trunc"},
       {{takes_one_dtype}, "heaviside _safe_softmax"},
       {{takes_a_number}, "pow"},
@@ -162,7 +162,7 @@ std::vector<Domain> domains() {
       // No formula runs for a result without elements, and so none checks its arguments.
       {{gives_elements},
        "as_strided_scatter convolution diagonal_scatter fill full full_like index_add index_copy index_fill index_put "
-       "index_reduce new_full scatter scatter_add scatter_reduce select_scatter"},
+       "index_reduce new_full put scatter scatter_add scatter_reduce select_scatter"},
       {{has_no_negative_stride}, "empty_strided new_empty_strided"},
   };
 }

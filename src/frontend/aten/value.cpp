@@ -111,7 +111,7 @@ std::optional<double> Value::literal() const {
 Value Value::to(DType target) const {
   if (target == dtype()) return *this;
   if (is_float8(dtype())) return from_float8(*this).to(target);
-  decline_unless(!is_float8(target));  // `_to_copy` alone rounds to these
+  decline_unless(!is_float8(target));  // only copies round to these
   // Eager wraps a float that a narrow integer cannot hold.
   const bool wraps = is_float(dtype()) && is_integer(target) && byte_size(target) < byte_size(DType::Int32);
   // A GPU saturates on the way, so it shows that eager takes uint8 through 64 bits.

@@ -155,6 +155,9 @@ def test_a_large_tables_gradient_is_summed_for_the_rows_in_use(padding, by_frequ
     gradient = torch.randint(-4, 5, (*at.shape, 64), device=device).bfloat16()
     compiled = torch.compile(function, backend="fusile", fullgraph=True, dynamic=dynamic)
     assert_like_eager(function, gradient, at, compiled=compiled)
+    if dynamic and count > 1:
+        many = torch.randint(5000, (2000, 3), device=device)
+        assert_like_eager(function, torch.ones(2000, 3, 64, device=device).bfloat16(), many, compiled=compiled)
     report = fusile.explain(function, gradient, at, dynamic=dynamic)
     assert not report.fallbacks
     assert sum(kernel.bytes for kernel in report.kernels) < 1.5 * function(gradient, at).nbytes

@@ -98,6 +98,44 @@ def test_partial_writes_to_a_local_tensor_are_made_in_place(fill, device):
     assert len(steps) <= 4
 
 
+def spread(at):
+    return at[:, None].expand(-1, 64)
+
+
+def writing_a_row(table, at, x):
+    table[3] = x[0].float()
+
+
+SMALL_WRITES = {
+    "index_add": (torch.bfloat16, lambda table, at, x: table.index_add_(0, at, x)),
+    "index_add along columns": (torch.float16, lambda table, at, x: table.T.index_add_(1, at, x.T, alpha=2)),
+    "index_put": (torch.bfloat16, lambda table, at, x: table.index_put_((at - len(table),), x, accumulate=True)),
+    "scatter_add": (torch.bfloat16, lambda table, at, x: table.scatter_add_(0, spread(at), x)),
+    "scatter_add to a corner": (torch.bfloat16, lambda table, at, x: table.scatter_add_(0, spread(at)[:, :9], x)),
+    "amax": (torch.float16, lambda table, at, x: table.scatter_reduce_(0, spread(at), x, "amax", include_self=False)),
+    "mean": (torch.float32, lambda table, at, x: table.scatter_reduce_(0, spread(at), x, "mean")),
+    "a transpose": (torch.float32, lambda table, at, x: table.T.index_copy_(1, at[:3], x[:3].T)),
+    "a returned view": (torch.float32, lambda table, at, x: table[8:].index_copy_(0, at[:3] % 99, x[:3])[5:]),
+    "put": (torch.float32, lambda table, at, x: table.put_(-1 - at, x[:, 0], accumulate=True)),
+    "max_norm": (torch.float32, lambda table, at, x: torch.nn.functional.embedding(at, table, max_norm=19.0)),
+    "float8": (torch.float8_e4m3fn, writing_a_row),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_WRITES)
+def test_a_small_write_to_an_input_makes_no_pass_over_it(name, device):
+    dtype, fn = SMALL_WRITES[name]
+    table, x = (torch.randint(-4, 5, (rows, 64), device=device).to(dtype) for rows in (4096, 6))
+    at = torch.tensor([4095, 0, 17, 0, 4095, 0], device=device)
+    for dynamic in (False, True):
+        torch.compiler.reset()
+        assert_like_eager(fn, table, at, x, compiled=torch.compile(fn, backend="fusile", dynamic=dynamic))
+    report = fusile.explain(fn, table, at, x)
+    assert not report.fallbacks
+    # One that gathers or scatters is charged for no more than it can touch.
+    assert max(kernel.bytes for kernel in report.kernels) < table.nbytes / 4, report
+
+
 def test_rows_that_are_written_apart_share_launches(device):
     def fn(x):
         out = x.new_zeros(ROWS, len(x))

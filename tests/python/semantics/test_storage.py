@@ -80,3 +80,15 @@ def test_memory_given_to_an_input_is_not_reused(device):
     for x, z, y in calls:
         assert torch.equal(x, y * 2 + 1)
         assert torch.equal(z, y.logcumsumexp(-1).flip(0) + 1)
+
+
+def copied_in(x):
+    y = x + 1
+    x.copy_(y)
+    return y, y[1], x[1]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fn", [copied_in, lambda x: x.mul_(2).T[1:], lambda x: x[1].add_(1).view(torch.int32)])
+def test_only_what_views_a_written_input_in_eager_does(fn, dynamic, device):
+    assert_like_eager(fn, torch.randn(5, 6, device=device)[1:], compiled=compile_whole(fn, dynamic=dynamic))

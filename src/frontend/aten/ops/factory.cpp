@@ -63,17 +63,18 @@ Value eye(const Call& call) {
   return call.narrow_iota(index[0] - index[1], call.sizes()) == 0;
 }
 
+Value converted(const Call& call, Value x) {
+  if (!is_float8(call.dtype()) || x.dtype() == call.dtype()) return x;
+  return to_float8(x, call.dtype(), call.settings().float8_saturates);
+}
+
 /// The source may have more dimensions than the result, if the extra ones have size 1.
 Value copy(const Call& call) {
   const Value source = call.tensor(1);
-  return source.squeeze(dim_range(0, source.rank() - call.rank()));
+  return converted(call, source.squeeze(dim_range(0, source.rank() - call.rank())));
 }
 
-Value converted(const Call& call) {
-  const Value x = call.tensor(0);
-  if (!is_float8(call.dtype()) || x.dtype() == call.dtype()) return call.operand(0);
-  return to_float8(x, call.dtype(), call.settings().float8_saturates);
-}
+Value to_copy(const Call& call) { return is_float8(call.dtype()) ? converted(call, call.tensor(0)) : call.operand(0); }
 
 /// In deterministic mode, eager fills it with a value that stands out.
 Value uninitialised(const Call& call) {
@@ -101,7 +102,7 @@ Rules factory_rules() {
       {"linspace", factory(3, linspace)},
       {"eye", factory(1, eye)},
       {"eye.m", factory(2, eye)},
-      {"_to_copy", factory(1, converted)},
+      {"_to_copy", factory(1, to_copy)},
       {"copy", copy},
       {"fill.Scalar fill.Tensor", argument(1)},
       {"zero", filled_with(0)},

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "frontend/aten/ops/indexing.h"
+#include "frontend/aten/ops/named_slices.h"
 #include "frontend/aten/rules.h"
 
 namespace fusile::aten {
@@ -91,15 +92,8 @@ Value index_put(const Call& call) {
 
 Selection rows_of(Value table, Value rows) { return select_slices(table, {0}, {rows}, 0, /*wraps=*/false); }
 
-/// For each of a table's `count` rows, the position of one of the `rows` that name it, or else their number.
-Value positions_in(const Call& call, Value rows, const Expr& count) {
-  const Value absent = call.iota(element_count(rows.sizes()), {count});
-  return put(call, absent, rows_of(absent, rows),
-             call.iota(flatten_index(index_of(rows.sizes()), rows.sizes()), rows.sizes()));
-}
-
 Value embedding_backward(const Call& call) {
-  constexpr int64_t kRowsForEachIndex = 4;
+  constexpr int64_t kRowsForEachIndex = 2;
   decline_unless(is_integer(call.tensor(1).dtype()));
   Value rows = call.operand(1, DType::Int64);
   Shape sizes = call.sizes();
@@ -111,12 +105,15 @@ Value embedding_backward(const Call& call) {
   const bool is_padded = padding.literal() != -1;
   const bool clears_table = is_padded && sizes[0].hint() < count.hint();
   if (is_padded && !clears_table) gradient = where(rows.unsqueeze(rows.rank()) == padding, 0, gradient);
-  // Wide sums for a whole vocabulary would be filled and rounded in vain. So there is a row of them for each index, and
-  // a last one of zeros.
-  std::optional<Value> positions;
+  // Wide sums have slots, and a last one of zeros. If a later call has more indices than rows, each row is a slot.
+  std::optional<Value> slots;
   if (is_half(call.dtype()) && sizes[0].hint() >= kRowsForEachIndex * std::max<int64_t>(count.hint(), 1)) {
-    positions = positions_in(call, rows, std::exchange(sizes[0], count + 1));
-    rows = look_up(*positions, 0, rows);
+    const Value positions = call.iota(flatten_index(index_of(rows.sizes()), rows.sizes()), rows.sizes());
+    const Value own =
+        known_at_most(count, sizes[0]) ? positions : where(call.iota(count - sizes[0], {}) <= 0, positions, rows);
+    const Expr last = min(count, sizes[0]);
+    slots = slots_by_slice(call, rows, own, std::exchange(sizes[0], last + 1), last, /*wraps=*/false);
+    rows = look_up(*slots, 0, rows);
   }
   const Value zeros = call.full(0.0, math_dtype(call.dtype()), sizes);
   const auto totals = [&](Value base, Value values) {
@@ -125,7 +122,7 @@ Value embedding_backward(const Call& call) {
   Value sums = totals(zeros, gradient);
   if (clears_table) sums = where(call.iota(index_of(sizes)[0], sizes) == padding, 0, sums);
   if (call.flag(4)) sums = sums / maximum(totals(zeros.slice(1, 0, 1), call.full(1.0, zeros.dtype())), 1);
-  return positions ? look_up(sums.to(call.dtype()), 0, *positions) : sums;
+  return slots ? look_up(sums.to(call.dtype()), 0, *slots) : sums;
 }
 
 /// The arguments (self, dim, index) of the operators that write whole slices, or single elements.
@@ -159,14 +156,14 @@ Value source_for(const Call& call, const Target& target) {
   return source.view(sizes, index_of(sizes));
 }
 
-/// The base, in the dtype that eager accumulates in. On the CPU that is float32 for 16-bit floats in `scatter_add` and
-/// its kin, and where `index_add` calls that.
-Value accumulator_for(const Call& call, const Target& target, bool adds_plainly) {
+/// Whether eager accumulates in float32. On the CPU it does for 16-bit floats in `scatter_add` and its kin, and where
+/// `index_add` calls that.
+bool accumulates_wide(const Call& call, const Target& target, bool adds_plainly) {
   const int dim = call.dim(1, target.base.rank());
   const int last = target.base.rank() - 1;
   const bool calls_scatter =
       adds_plainly && last > 0 && (dim == 0 || dim == last) && call.tensor(2).dtype() == DType::Int64;
-  return !target.writes_slices || calls_scatter ? target.base.widened() : target.base;
+  return is_half(target.base.dtype()) && (!target.writes_slices || calls_scatter);
 }
 
 /// Makes a rule of `write`, which is not asked when there is no index.
@@ -192,13 +189,31 @@ Value fill(const Call& call, const Target& target) {
 Value accumulate(const Call& call, const Target& target) {
   const Value source = source_for(call, target);
   const bool is_plain = !call.has(4) || call.checked_operand(4).literal() == 1;
-  return put(call, accumulator_for(call, target, is_plain), target.selection,
-             is_plain ? source : source * call.operand(4), ScalarOp::Add);
+  const Value values = is_plain ? source : source * call.operand(4);
+  if (!accumulates_wide(call, target, is_plain)) return put(call, target.base, target.selection, values, ScalarOp::Add);
+  return on_named_slices(call, target.base, target.selection, [&](Value base, const Selection& selection) {
+    return put(call, base.widened(), selection, values, ScalarOp::Add);
+  });
 }
 
 Value reduce(const Call& call, const Target& target) {
-  return put_reduced(call, accumulator_for(call, target, false), target.selection, source_for(call, target),
-                     call.word(4), !call.has(5) || call.flag(5));
+  const bool is_wide = accumulates_wide(call, target, false);
+  const auto write = [&](Value base, const Selection& selection) {
+    return put_reduced(call, is_wide ? base.widened() : base, selection, source_for(call, target), call.word(4),
+                       !call.has(5) || call.flag(5));
+  };
+  return is_wide || call.word(4) == "mean" ? on_named_slices(call, target.base, target.selection, write)
+                                           : write(target.base, target.selection);
+}
+
+Value put_flat(const Call& call) {
+  const Value flat = call.tensor(0).reshape({element_count(call.sizes())});
+  const Shape count{element_count(call.tensor(1).sizes())};
+  decline_unless(call.tensor(1).dtype() == DType::Int64 && call.tensor(2).dtype() == call.dtype() && !is_empty(count) &&
+                 element_count(call.tensor(2).sizes()) == count[0]);
+  const Selection selection = select_slices(flat, {0}, {call.tensor(1).reshape(count)}, 0, /*wraps=*/true);
+  const Combine combine = call.flag(3) ? Combine(ScalarOp::Add) : std::nullopt;
+  return put(call, flat, selection, call.tensor(2).reshape(count), combine).reshape(call.sizes());
 }
 
 /// Within given bounds. A GPU's atomics would contend for the few bins, so there each bin counts its own.
@@ -234,7 +249,9 @@ Value put(const Call& call, Value base, const Selection& selection, Value values
     // Threads race where indices repeat. ATen sorts them when asked to be deterministic.
     decline_unless(!call.settings().deterministic || values.literal() || (combine && !is_float(dtype)));
     if (combine && byte_size(dtype) < 4) {
-      return put(call, base.to(is_float(dtype) ? DType::Float32 : DType::Int32), selection, values, combine).to(dtype);
+      return on_named_slices(call, base, selection, [&](Value narrow, const Selection& part) {
+        return put(call, narrow.to(is_float(dtype) ? DType::Float32 : DType::Int32), part, values, combine).to(dtype);
+      });
     }
   }
   if (combine && dtype == DType::Bool)
@@ -248,6 +265,7 @@ Rules scatter_rules() {
   return {
       {"index_put _unsafe_index_put", index_put},
       {"embedding_dense_backward", embedding_backward},
+      {"put", put_flat},
       {"histc", histogram},
       {"index_copy", writing(plain_slices, replace)},
       {"index_fill.int_Scalar index_fill.int_Tensor",
