@@ -119,6 +119,8 @@ SMALL_WRITES = {
     "put": (torch.float32, lambda table, at, x: table.put_(-1 - at, x[:, 0], accumulate=True)),
     "max_norm": (torch.float32, lambda table, at, x: torch.nn.functional.embedding(at, table, max_norm=19.0)),
     "float8": (torch.float8_e4m3fn, writing_a_row),
+    "float8 in bytes": (torch.int8, lambda table, at, x: writing_a_row(table.view(torch.float8_e5m2), at, x)),
+    "bits": (torch.float32, lambda table, at, x: table.view(torch.int32).index_copy_(0, at[:3], x[:3].int())[:0].sum()),
 }
 
 

@@ -177,11 +177,45 @@ Value as_strided(const Call& call) {
   return base.with(base.graph().reinterpret(base.id(), call.dtype(), call.sizes(), how));
 }
 
+/// If `x` is a tensor of this dtype that was viewed as another and then written in parts, the same writes to that
+/// tensor itself. Those can be made in place. `budget` bounds the nodes that are visited.
+std::optional<Value> as_writes_to_original(Value x, DType dtype, int& budget) {
+  if (--budget < 0) return {};
+  const Node node = x.graph()[x.id()];
+  const auto original = [&](ValueId id) { return as_writes_to_original(x.with(id), dtype, budget); };
+  if (node.applies(ScalarOp::Bitcast))
+    return x.with(node.operands[0]).dtype() == dtype ? std::optional(x.with(node.operands[0])) : std::nullopt;
+  if (node.is<op::Cat>()) {
+    std::vector<ValueId> pieces;
+    bool keeps_any = false;
+    for (const ValueId piece : node.operands) {
+      const std::optional<Value> kept = original(piece);
+      pieces.push_back((kept ? *kept : x.with(piece).bitcast(dtype)).id());
+      keeps_any |= kept.has_value();
+    }
+    return keeps_any ? std::optional(x.with(x.graph().cat(pieces, node.as<op::Cat>()->dim))) : std::nullopt;
+  }
+  const std::optional<Value> base =
+      node.is<op::View>() || node.is<op::Scatter>() ? original(node.operands[0]) : std::nullopt;
+  if (!base) return {};
+  if (node.is<op::View>()) return base->view(node.sizes, node.as<op::View>()->map);
+  const Node updates = x.graph()[node.operands[1]];
+  if (updates.as<op::Updates>()->combine) return {};
+  return x.with(x.graph().scatter(base->id(), x.with(updates.operands[0]).bitcast(dtype).id(),
+                                  {updates.operands.begin() + 1, updates.operands.end()},
+                                  updates.as<op::Updates>()->where, {}));
+}
+
 Value view_as_dtype(const Call& call) {
+  constexpr int kMostNodesOfWrites = 64;
   const Value x = call.tensor(0);
   if (x.dtype() == call.dtype()) return x;
   const bool has_bool = x.dtype() == DType::Bool || call.dtype() == DType::Bool;
-  if (byte_size(x.dtype()) == byte_size(call.dtype()) && !has_bool) return x.bitcast(call.dtype());
+  if (byte_size(x.dtype()) == byte_size(call.dtype()) && !has_bool) {
+    int budget = kMostNodesOfWrites;
+    const std::optional<Value> original = as_writes_to_original(x, call.dtype(), budget);
+    return original ? *original : x.bitcast(call.dtype());
+  }
   const op::Reinterpret how{contiguous_strides(x.sizes()), {contiguous_strides(call.sizes()), 0}};
   return x.with(x.graph().reinterpret(x.id(), call.dtype(), call.sizes(), how));
 }
