@@ -176,6 +176,13 @@ def test_a_narrow_pixel_shuffle_tiles_single_rows_on_the_cpu(factor):
     assert torch.equal(torch.compile(shuffle, backend="fusile")(x), shuffle(x))
 
 
+def test_short_rows_that_join_up_only_in_part_are_not_streamed_on_the_cpu():
+    # Streaming stores to parts of cache lines take ten times as long.
+    x = filled(36, 32, 54, 10, 13, dtype=torch.bfloat16, device="cpu")
+    (kernel,) = fusile.explain(lambda x: x.permute(0, 3, 1, 4, 2).contiguous(), x).kernels
+    assert (kernel.schedule, kernel.knobs["stream"]) == ("transpose", 0)
+
+
 def test_a_reshape_that_straddles_the_transpose_is_tiled(device):
     x = filled(600, 1000, device=device)
     assert schedules_of(lambda x: x.t().reshape(400, 1500).relu(), x) == ["transpose"]

@@ -29,8 +29,9 @@ struct Lines {
 
 Lines lines_of(const Body& body, const Transposition& transposition, int side, const Tiles& tiles) {
   const Access& heaviest = transposition.sides[side].accesses[0];
-  const bool join_up = tiles.is_whole(side) &&
-                       is_linear(body, heaviest, std::array{tiles.axes(1 - side).back(), tiles.axes(side).front()});
+  std::vector<int> both = tiles.axes(1 - side);
+  std::ranges::copy(tiles.axes(side), std::back_inserter(both));
+  const bool join_up = tiles.is_whole(side) && is_linear(body, heaviest, both);
   return {rows_are_aligned(body, transposition, side, kCacheLineBytes), join_up,
           tiles.length(side) * tiles.length(Tiles::kCommon) * (join_up ? tiles.length(1 - side) : 1),
           byte_size(body.buffers[heaviest.buffer].dtype)};
