@@ -33,6 +33,8 @@ constexpr size_t kLargeGroup = 32;
 /// Siblings merge if that saves this much of the bytes of one of their tensors.
 constexpr double kLeastSharing = 0.2;
 constexpr double kLaunchesOfLongKernel = 16;
+/// Sharing a factor is not worth holding a second temporary of so many bytes.
+constexpr int64_t kLargeTemporary = int64_t{8} << 20;
 
 /// What is known about a group, wherever in the graph it occurs.
 struct GroupCost {
@@ -137,6 +139,15 @@ class Merger {
  private:
   bool is_kernel(int step) const { return current_[step].step.source != nullptr; }
 
+  bool are_dependent(int step, int other) const {
+    return steps_.dependencies.predecessors(step).contains(other) ||
+           steps_.dependencies.predecessors(other).contains(step);
+  }
+
+  const std::vector<ValueId>& loads_of(ValueId root) const {
+    return steps_.loads[std::ranges::lower_bound(steps_.values, root) - steps_.values.begin()];
+  }
+
   size_t segment_of(int step) const {
     return std::ranges::upper_bound(fences_, assignment_.position_of(graph_, steps_.values[step])) - fences_.begin();
   }
@@ -168,8 +179,7 @@ class Merger {
   std::vector<int> partners(int step) const {
     std::map<int, int64_t> shared;
     for (const ValueId member : current_[step].step.values) {
-      const auto own = std::ranges::lower_bound(steps_.values, member) - steps_.values.begin();
-      for (const ValueId loaded : steps_.loads[own]) {
+      for (const ValueId loaded : loads_of(member)) {
         const int64_t bytes = graph_[loaded].hinted_bytes();
         // A kernel has room for few products, and an epilogue is worth most to its own.
         if (step_of_[loaded] >= 0) shared[step_of_[loaded]] += (packs_factors(graph_[loaded]) ? 3 : 2) * bytes;
@@ -236,9 +246,7 @@ class Merger {
   /// and tiled products that merely run side by side keep more memory in use, and have fewer registers each.
   bool only_saves_a_launch(int step, int other, const GroupCost& merged) const {
     const Body& body = merged.source->body;
-    if (steps_.dependencies.predecessors(step).contains(other) ||
-        steps_.dependencies.predecessors(other).contains(step))
-      return false;
+    if (are_dependent(step, other)) return false;
     if (has_dot(body) && !body.target->has_panels() && find_gemm(body)) return true;
     const auto takes = [&](int part, double launches) {
       return current_[part].cost.seconds > launches * body.target->launch_seconds;
@@ -274,9 +282,40 @@ class Merger {
   bool computes_a_factor(std::span<const ValueId> members) const {
     const auto is_member = [&](ValueId value) { return std::ranges::binary_search(members, value); };
     return std::ranges::any_of(members, [&](ValueId member) {
-      return packs_factors(graph_[member]) &&
-             std::ranges::any_of(steps_.loads[std::ranges::lower_bound(steps_.values, member) - steps_.values.begin()],
-                                 is_member);
+      return packs_factors(graph_[member]) && std::ranges::any_of(loads_of(member), is_member);
+    });
+  }
+
+  /// The large values, other than inputs, that the step loads, or stores for another kernel.
+  std::vector<ValueId> large_temporaries(int step) const {
+    std::vector<ValueId> values;
+    const auto is_outside = [&](ValueId value) { return step_of_[value] != step; };
+    for (const ValueId member : current_[step].step.values) {
+      if (std::ranges::any_of(readers_[member], is_outside)) values.push_back(member);
+      std::ranges::copy_if(loads_of(member), std::back_inserter(values), is_outside);
+    }
+    std::erase_if(values, [&](ValueId value) {
+      return graph_[value].is<op::Input>() || graph_[value].hinted_bytes() < kLargeTemporary;
+    });
+    return values;
+  }
+
+  /// Whether two independent products use large temporaries that the program never holds at once, as two chunks do.
+  bool take_turns_in_memory(int step, int other) const {
+    const auto multiplies = [&](int part) {
+      const Body& body = current_[part].cost.source->body;
+      return has_dot(body) && body.nested_axes() == 0;
+    };
+    if (!multiplies(step) || !multiplies(other) || are_dependent(step, other)) return false;
+    const auto ends_before = [&](ValueId early, ValueId late) {
+      return std::ranges::all_of(readers_[early], [&](ValueId reader) {
+        return assignment_.position_of(graph_, reader) < assignment_.position_of(graph_, late);
+      });
+    };
+    const std::vector<ValueId> theirs = large_temporaries(other);
+    return std::ranges::any_of(large_temporaries(step), [&](ValueId own) {
+      return std::ranges::any_of(theirs,
+                                 [&](ValueId each) { return ends_before(own, each) || ends_before(each, own); });
     });
   }
 
@@ -287,7 +326,8 @@ class Merger {
     if (!both_attend && ours.points != theirs.points && ours.points != theirs.rows && ours.rows != theirs.points) {
       return Refusal{"their sizes differ"};
     }
-    if (segment_of(step) != segment_of(other)) return Refusal{"one kernel would keep too much memory in use"};
+    if (segment_of(step) != segment_of(other) || take_turns_in_memory(step, other))
+      return Refusal{"one kernel would keep too much memory in use"};
     if (steps_.dependencies.straddle_a_wait(step, other))
       return Refusal{"one can run while the other waits for a collective"};
     const auto reordering = steps_.dependencies.plan_merge(step, other);
