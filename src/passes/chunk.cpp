@@ -45,6 +45,15 @@ ValueId Chunk::multiply(const Node& dot, const std::vector<ValueId>& operands,
   return out_.add(std::move(node));
 }
 
+int64_t Chunk::product_elements(int64_t least_length) const {
+  int64_t elements = 0;
+  for (const auto& [key, product] : products_) {
+    const Shape& sizes = out_[product].sizes;
+    elements += std::max(sizes[0].hint(), least_length) * std::max(sizes[1].hint(), least_length);
+  }
+  return elements;
+}
+
 ValueId Chunk::part(ValueId value, const Shape& map) {
   const auto [entry, is_new] = parts_.try_emplace({value, key_of(map)});
   if (is_new) entry->second = out_.broadcast(compute(value, map), sizes_of(map));

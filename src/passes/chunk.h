@@ -29,7 +29,8 @@ class Chunk {
   /// A product like `dot` of other operands, which lie with their rows or, if transposed, their columns contiguous.
   ValueId multiply(const Node& dot, const std::vector<ValueId>& operands, const std::vector<bool>& are_transposed);
 
-  size_t product_count() const { return products_.size(); }
+  /// Of all parts of the products that it has computed. A shorter one takes about as long as one of `least_length`.
+  int64_t product_elements(int64_t least_length) const;
 
  private:
   /// It has size 1 along a variable that the map lacks.

@@ -14,6 +14,7 @@
 
 #include "graph/dot.h"
 #include "passes/chunk.h"
+#include "passes/chunk_batches.h"
 #include "passes/passes.h"
 #include "passes/product_cost.h"
 
@@ -97,6 +98,15 @@ std::optional<Region> region_of(const Graph& graph, std::span<const int> uses, s
   return region;
 }
 
+/// The host's pool keeps a freed block that is too small for the next chunk. So there none is longer than the first,
+/// and the last is no mere remainder.
+Expr chunk_start(const Expr& whole, int64_t number, int64_t count, Device device) {
+  if (number == count) return whole;
+  const Expr grains = floor_div(whole, kGrain);
+  if (device != kHost) return kGrain * floor_div(grains * number, count);
+  return kGrain * min(ceil_div(whole * number, kGrain * count), max(grains - 1, 0));
+}
+
 class Chunker {
  public:
   Chunker(const Graph& graph, const Region& region, int axis)
@@ -173,18 +183,20 @@ class Chunker {
     for (const ValueId exit : region_.exits) check(graph_[exit]);
     const Node& product = graph_[region_.products[0]];
     const int64_t count = std::min(kMaxChunks, product.sizes[axis_].hint() / kGrain);
+    const int64_t most_computed = 2 * std::ssize(region_.products) * element_count(product.sizes).hint();
+    int64_t computed = 0;
     std::map<ValueId, std::vector<ValueId>> pieces;
     for (int64_t number = 0; number < count; ++number) {
       Chunk chunk(graph_, out, follows_, element_count(product.sizes).hint() / 2, axis_);
       for (const ValueId exit : region_.exits) {
         const Expr whole = domain_of(graph_[exit]).sizes()[axis_];
-        const Expr grains = floor_div(whole, kGrain);
-        const Expr start = kGrain * floor_div(grains * number, count);
-        const Expr end = number + 1 == count ? whole : kGrain * floor_div(grains * (number + 1), count);
+        const Expr start = chunk_start(whole, number, count, product.device);
+        const Expr end = chunk_start(whole, number + 1, count, product.device);
         if (start != end) add_piece(out, chunk, exit, start, end - start, pieces[exit]);
       }
       // Exits that view the rows differently each compute their own.
-      if (chunk.product_count() > 2 * region_.products.size()) throw Unchunkable();
+      computed += chunk.product_elements(kGrain);
+      if (computed > most_computed) throw Unchunkable();
     }
     std::map<ValueId, ValueId> results;
     for (const auto& [exit, own] : pieces) results[exit] = joined(out, graph_[exit], own);
@@ -264,14 +276,8 @@ std::vector<ValueId> take_group(const Graph& graph, std::span<const int> uses, s
   return group;
 }
 
-}  // namespace
-
-bool is_worth_chunking(int64_t rows, int64_t depth, int64_t columns, int element_bytes) {
-  return std::min(rows, columns) >= kMinChunks * kGrain && columns > kMinWidening * depth &&
-         rows >= divide_up(kMinBytes, columns * element_bytes);
-}
-
-Graph& chunk_products(Graph& graph, Matmul wish, const Targets& targets) {
+/// Gives whether it has changed the graph.
+bool chunk_matrices(Graph& graph, Matmul wish, const Targets& targets) {
   std::vector<int> uses = count_uses(graph);
   std::vector<ValueId> products;
   for (ValueId value = 0; value < graph.size(); ++value) {
@@ -288,6 +294,7 @@ Graph& chunk_products(Graph& graph, Matmul wish, const Targets& targets) {
              is_faster_with_epilogue(graph, product, epilogues, target_of(graph[product], targets));
     });
   }
+  bool is_changed = false;
   while (!products.empty()) {
     const std::optional<Region> region = region_of(graph, uses, take_group(graph, uses, products));
     if (!region || region->exits.empty()) continue;
@@ -301,9 +308,23 @@ Graph& chunk_products(Graph& graph, Matmul wish, const Targets& targets) {
         continue;
       }
       uses = count_uses(graph);
+      is_changed = true;
       break;
     }
   }
+  return is_changed;
+}
+
+}  // namespace
+
+bool is_worth_chunking(int64_t rows, int64_t depth, int64_t columns, int element_bytes) {
+  return std::min(rows, columns) >= kMinChunks * kGrain && columns > kMinWidening * depth &&
+         rows >= divide_up(kMinBytes, columns * element_bytes);
+}
+
+Graph& chunk_products(Graph& graph, Matmul wish, const Targets& targets) {
+  std::optional<Graph> unbatched = with_batches_as_rows(graph);
+  if (chunk_matrices(unbatched ? *unbatched : graph, wish, targets) && unbatched) graph = std::move(*unbatched);
   return graph;
 }
 

@@ -36,7 +36,7 @@ Graph& avoid_libraries(Graph& graph);
 
 /// Computes a product that is much larger than its factors, and all work on it, a chunk at a time, if only reductions,
 /// gathers and further products read the outcome. A sum over several chunks rounds otherwise. It leaves a product whose
-/// own kernel is to make those reductions.
+/// own kernel is to make those reductions. A batch of products with one weight counts as one product.
 Graph& chunk_products(Graph& graph, Matmul wish, const Targets& targets);
 
 /// Decides for each Dot between generating it and calling its library. One that is to be generated loses its fallback.
