@@ -21,6 +21,7 @@ from fusile._frontend.few_rows import compile_by_rows
 from fusile._frontend.frozen_weights import Frozen
 from fusile._frontend.graph_pass import run_graph_pass
 from fusile._frontend.import_fx import compile_graph
+from fusile._frontend.many_rows import compile_by_size
 from fusile._frontend.narrow_positions import narrow_positions
 from fusile._frontend.recompute_logits import recompute_logits
 from fusile._frontend.recompute_scores import recompute_scores
@@ -144,7 +145,12 @@ class Backend:
         def compile_whole(whole: fx.GraphModule) -> Run:
             within = functools.partial(self._compile_within, whole, role, options, tuner)
             # A tuner holds the decisions for one program.
-            return compile_by_rows(whole.graph, within) if tuner is None and options.matmul != "aten" else within({})
+            if tuner is not None:
+                return within({})
+            by_size = functools.partial(compile_by_size, whole.graph, within)
+            if options.matmul == "aten":
+                return by_size()
+            return compile_by_rows(whole.graph, lambda bounds: within(bounds) if bounds else by_size())
 
         if role.gradients:
             backward = Backward(module, role.gradients, compile_whole)

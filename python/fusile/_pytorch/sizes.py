@@ -1,6 +1,7 @@
 """The traced values of an ATen graph, and their symbolic sizes."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -40,6 +41,14 @@ def example_of(value: object) -> Any:
     if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return value
     return 2 if value.node.hint is None else value.node.hint
+
+
+def upper_bound_of(size: int | torch.SymInt) -> int:
+    """The most that it can be, within 63 bits."""
+    if isinstance(size, int):
+        return size
+    node: Any = size.node
+    return int(min(node.shape_env.bound_sympy(node.expr).upper, sys.maxsize))
 
 
 def example_sizes(graph: fx.Graph) -> dict[str, int]:

@@ -49,6 +49,44 @@ def distilled(x, weight, bias, labels):
     return F.kl_div(F.linear(x, weight).log_softmax(-1), teacher, log_target=True, reduction="sum")
 
 
+def by_einsum(x, weight, bias, labels):
+    return F.cross_entropy(torch.einsum("btd,vd->btv", x, weight).flatten(0, 1), labels.flatten())
+
+
+def frozen_and_shifted(x, weight, bias, labels):
+    return F.linear(x[:, :-1], weight.detach()).log_softmax(-1).gather(-1, labels[:, 1:, None])
+
+
+def frozen_with_batched_bias(x, weight, bias, labels):
+    logits = torch.baddbmm(bias.detach(), x, weight.detach().T.expand(BATCH, -1, -1))
+    return logits.logsumexp(-1)
+
+
+def low_rank_adapter(x, weight, bias, labels):
+    logits = F.linear(x, weight.detach()) + 2 * F.linear(x[..., :4].tanh(), weight[:, :4])
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def banned_tokens(x, weight, bias, labels):
+    logits = F.linear(x, weight)
+    logits[..., -5:] = -1e9
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten() % 1000)
+
+
+def smoothed_by_scatter(x, weight, bias, labels):
+    logs = F.linear(x, weight).log_softmax(-1)
+    return -(torch.full_like(logs, 0.1 / WORDS).scatter_(-1, labels[..., None], 0.9) * logs).sum(-1)
+
+
+def one_hot(x, weight, bias, labels):
+    return -(F.one_hot(labels, WORDS) * F.linear(x, weight).log_softmax(-1)).sum(-1)
+
+
+def sequence_by_sequence(x, weight, bias, labels):
+    logits = F.linear(x, weight)
+    return logits.gather(-1, labels[..., None])[..., 0] - torch.stack([each.logsumexp(-1) for each in logits])
+
+
 def nearest(x, weight, bias, labels):
     return (bias - x @ weight.T).min(-1).values
 
@@ -71,9 +109,11 @@ def errors(results, exact):
 
 
 LOSSES = [plain, capped_smoothed_and_ignored, shifted, classes_second, log_probabilities, by_logsumexp]
+BATCHED = [by_einsum, frozen_and_shifted, frozen_with_batched_bias]
+BY_HAND = [low_rank_adapter, banned_tokens, smoothed_by_scatter, one_hot, sequence_by_sequence]
 
 
-@pytest.mark.parametrize("fn", [*LOSSES, entropy, distilled])
+@pytest.mark.parametrize("fn", [*LOSSES, *BATCHED, *BY_HAND, entropy, distilled])
 def test_a_step_matches_eager_and_holds_no_whole_logits(fn, device):
     given = arguments(device)
     compiled = torch.compile(fn, backend="fusile", fullgraph=True)
@@ -91,19 +131,64 @@ def test_16_bits_are_about_as_accurate_as_in_eager(matmul, device):
     assert peak_of(lambda: step(compiled, given), device) < 0.7 * LOGIT_BYTES / 2
 
 
-def test_a_dynamic_length_may_leave_chunks_empty(device):
-    compiled_graphs = []
-    compiled = torch.compile(shifted, backend=Watched(compiled_graphs.append), fullgraph=True)
-    for length in (LENGTH, 100, 2):
+@pytest.mark.parametrize("lengths", [(100, LENGTH, 20, LENGTH - 60), (LENGTH, 100, 20)])
+def test_each_call_is_chunked_or_not_by_its_own_length(lengths, device):
+    functions = []
+    compiled = torch.compile(shifted, backend=Watched(functions.append), fullgraph=True)
+    for length in lengths:
         given = arguments(device, length=length)
         for each in (given[0], given[3]):
-            torch._dynamo.maybe_mark_dynamic(each, 1)
+            torch._dynamo.mark_dynamic(each, 1)
         assert max(errors(step(compiled, given), step(shifted, given))) < 2e-5
         assert peak_of(lambda given=given: step(compiled, given), device) < 0.7 * LOGIT_BYTES
-        assert len(compiled_graphs) == 2 or length == 2
+    first, _, second, _ = (len(function.steps) for function in functions)
+    short, long = (first, second) if lengths[0] < LENGTH else (second, first)
+    assert 2 * short < long
 
 
-@pytest.mark.parametrize("fn", [log_probabilities, nearest])
+def test_inference_is_chunked_once_a_dynamic_length_has_grown(device):
+    compiled = torch.compile(frozen_and_shifted, backend="fusile")
+    with torch.no_grad():
+        for length in (4, 6, LENGTH):
+            given = arguments(device, length=length)
+            torch.testing.assert_close(compiled(*given), frozen_and_shifted(*given))
+        assert peak_of(lambda: compiled(*given), device) < 0.7 * LOGIT_BYTES
+
+
+def test_returned_logits_are_compiled_once_for_all_lengths(device):
+    functions = []
+    compiled = torch.compile(F.linear, backend=Watched(functions.append))
+    with torch.no_grad():
+        for length in (100, LENGTH):
+            x, weight, *_ = arguments(device, length=length)
+            torch._dynamo.mark_dynamic(x, 1)
+            compiled(x, weight)
+    assert len(functions) == 1
+
+
+def test_rows_that_depend_on_data_may_leave_chunks_empty(device):
+    def of_chosen_rows(x, weight, bias, labels):
+        is_chosen = labels >= 0
+        return F.cross_entropy(F.linear(x[is_chosen], weight), labels[is_chosen])
+
+    compiled = torch.compile(of_chosen_rows, backend="fusile", fullgraph=True)
+    given = arguments(device)
+    for length in (LENGTH, 100, 1):
+        given[3][:, length:] = -100
+        assert max(errors(step(compiled, given), step(of_chosen_rows, given))) < 2e-5
+        assert peak_of(lambda: step(compiled, given), device) < 0.7 * LOGIT_BYTES
+
+
+@pytest.mark.parametrize("length", [666, 682, 1364])
+@pytest.mark.parametrize("fn", [plain, frozen_and_shifted])
+def test_uneven_chunks_are_held_one_at_a_time(fn, length):
+    given = arguments("cpu", length=length)
+    compiled = torch.compile(fn, backend="fusile")
+    step(compiled, given)
+    assert peak_of(lambda: step(compiled, given), "cpu") < 0.23 * 4 * BATCH * length * WORDS
+
+
+@pytest.mark.parametrize("fn", [log_probabilities, frozen_and_shifted, nearest])
 def test_inference_is_chunked_too(fn, device):
     given = arguments(device)
     compiled = torch.compile(fn, backend="fusile")
