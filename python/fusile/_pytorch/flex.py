@@ -6,6 +6,8 @@ import torch
 import torch._dynamo._trace_wrapped_higher_order_op
 from torch._higher_order_ops.flex_attention import _permute_strides, flex_attention, math_attention
 
+from fusile._pytorch.block_mask import with_blocks_in_mask_mod
+
 FLEX_ATTENTION = flex_attention
 
 
@@ -37,5 +39,6 @@ def spelled_flex_attention(*arguments: Any) -> Any:
         factors = tuple(x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(device)) for x in factors)
     with torch.autocast(device, enabled=False):
         query, key, value = map(_with_gradient_laid_out_alike, factors)
-        result, *statistics = math_attention(query, key, value, *arguments[3:])
+        score_mod, block_mask = arguments[3], with_blocks_in_mask_mod(arguments[4], query, key)
+        result, *statistics = math_attention(query, key, value, score_mod, block_mask, *arguments[5:])
     return _laid_out_like(result, factors[0]), *statistics

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 namespace fusile {
 namespace {
@@ -10,6 +11,19 @@ using enum ScalarOp;
 
 /// Sums and differences of such numbers cannot wrap in int64.
 constexpr int64_t kMaxMagnitude = int64_t{1} << 60;
+
+/// With a shorter edge to its cells, walking a table saves little over testing each point.
+constexpr int64_t kMinCell = 8;
+
+/// The length of the aligned runs of the variable throughout which `value` stays the same, or 0 if it always does.
+int64_t step_of(const Expr& value, const Expr& variable) {
+  if (value == variable) return 1;
+  if (value.kind() == Expr::Kind::FloorDiv && value.operands()[0] == variable)
+    return value.operands()[1].constant().value_or(1);
+  int64_t step = 0;
+  for (const Expr& operand : value.operands()) step = std::gcd(step, step_of(operand, variable));
+  return step;
+}
 
 /// Two int64 terms. A bool is 0 or 1.
 struct Interval {
@@ -35,7 +49,7 @@ class IntervalFinder {
     if (extremes_.empty()) return {};
     const bool is_sharp = is_sharp_;
     const TermId other_holds = other == kNoTerm ? kNoTerm : apply(Lt, number(0), of(other).low);
-    return {holds, other_holds, std::move(extremes_), is_sharp};
+    return {holds, other_holds, std::move(extremes_), std::move(lookups_), is_sharp};
   }
 
  private:
@@ -43,6 +57,8 @@ class IntervalFinder {
     if (!is_along_both(id)) return extremes_of(wide(id), (term.axes & (rows_ | columns_)) != 0);
     if (const auto* index = term.as<term::Index>(); index != nullptr && term.operands.empty())
       return of_index(index->value);
+    if (const auto* load = term.as<term::Load>(); load != nullptr && term.operands.empty() && term.guard == kNoTerm)
+      return of_table(id, load->offset);
     const auto* how = term.as<term::Apply>();
     const auto is_whole = [&](TermId operand) {
       return is_integer(body_.terms[operand].dtype) || body_.terms[operand].dtype == DType::Bool;
@@ -67,6 +83,34 @@ class IntervalFinder {
     };
     const Interval first = part(of_rows);
     return arithmetic(Add, first, part(index - of_rows), DType::Int64);
+  }
+
+  /// Whether an edge has long cells, or few. A cell may have an axis of its own, which the offset then lacks.
+  bool is_coarse(const Expr& offset, AxisSet edge) const {
+    Expr cell = 1;
+    Expr points = 1;
+    for (const int axis : listed(edge)) {
+      const int64_t step = step_of(offset, body_.variable(axis));
+      cell *= step == 0 ? body_.axes[axis].extent : step;
+      points *= body_.axes[axis].extent;
+    }
+    return known_at_most(kMinCell, cell) || (edge == rows_ && known_at_most(points, 2 * kMinCell));
+  }
+
+  Interval of_table(TermId load, const Expr& offset) {
+    if (!is_coarse(offset, rows_) || !is_coarse(offset, columns_)) return unknown(body_.terms[load].dtype);
+    Lookup lookup{load};
+    for (const int axis : listed(axes_in(offset) & (rows_ | columns_))) {
+      const int64_t step = step_of(offset, body_.variable(axis));
+      const TermId cells = body_.add({term::Index{floor_div(body_.variable(axis), step)}, DType::Int64});
+      const Interval touched = extremes_of(cells, true);
+      lookup.walks.push_back({axis, step, touched.low, touched.high});
+    }
+    const TermId value = wide(load);
+    for (const ScalarOp combine : {Min, Max})
+      lookup.extremes.push_back(body_.add({term::Reduce{combine}, DType::Int64, {value}}));
+    lookups_.push_back(lookup);
+    return {lookup.extremes[0], lookup.extremes[1]};
   }
 
   Interval logic(ScalarOp op, const Interval& x, const Interval& y) {
@@ -153,6 +197,7 @@ class IntervalFinder {
   AxisSet columns_;
   std::map<TermId, Interval> known_;
   std::vector<TermId> extremes_;
+  std::vector<Lookup> lookups_;
   bool is_sharp_ = true;
 };
 

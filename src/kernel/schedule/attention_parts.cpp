@@ -16,6 +16,20 @@ std::vector<TermId> extremes_along(const Attention& attention, const Edge& edge)
 
 ScalarOp combine_of(const Term& extreme) { return extreme.as<term::Reduce>()->combine; }
 
+/// Visits one point in each cell that the walks touch.
+void walk_cells(CodeBuilder& code, const Body& body, Emitter& proof, Emitter at, std::span<const Lookup::Walk> walks,
+                const std::function<void(Emitter&)>& visit) {
+  if (walks.empty()) return visit(at);
+  const Lookup::Walk& walk = walks[0];
+  const Expr cells = ceil_div(body.axes[walk.axis].extent, walk.step);
+  const auto cell = [&](TermId id) { return code.name(code.cast(proof.value(id), code.index_dtype()), cells); };
+  const auto take = [&](const Expr& number) {
+    walk_cells(code, body, proof, at.at(std::span(&walk.axis, 1), number * walk.step), walks.subspan(1), visit);
+  };
+  const Expr first = cell(walk.first);
+  code.loop(first, cell(walk.last) + 1, take, 1, cells);
+}
+
 }  // namespace
 
 void bind_extremes(CodeBuilder& code, const Attention& attention, Emitter& proof, const Edge& edge) {
@@ -60,6 +74,22 @@ void bind_extremes_together(CodeBuilder& code, const Attention& attention, Emitt
     const ScalarOp combine = combine_of(terms[id]);
     const Reg own = code.combine_lanes(combine, code.combine_all(combine, values));
     proof.bind(id, code.cast(code.combine_threads(combine, own, threads), DType::Int64));
+  }
+}
+
+void bind_lookups(CodeBuilder& code, const Attention& attention, Emitter& proof) {
+  const std::vector<Term>& terms = attention.body().terms;
+  for (const Lookup& lookup : attention.mask.for_block.lookups) {
+    std::map<TermId, Reg> variables;
+    for (const TermId id : lookup.extremes)
+      variables[id] = code.variable(code.constant(identity_of(combine_of(terms[id]), DType::Int64), {DType::Int64}));
+    walk_cells(code, attention.body(), proof, proof, lookup.walks, [&](Emitter& cell) {
+      for (const auto& [id, variable] : variables) {
+        const Reg value = cell.value(terms[id].operands[0]);
+        code.write(variable, code.apply(combine_of(terms[id]), {code.read(variable), value}));
+      }
+    });
+    for (const auto& [id, variable] : variables) proof.bind(id, code.read(variable));
   }
 }
 

@@ -22,6 +22,9 @@ void bind_extremes(CodeBuilder& code, const Attention& attention, Emitter& proof
 void bind_extremes_together(CodeBuilder& code, const Attention& attention, Emitter& proof, const Edge& edge,
                             int threads, const Expr& thread);
 
+/// Supplies the extremes of the proof's lookups, once it has those along both edges.
+void bind_lookups(CodeBuilder& code, const Attention& attention, Emitter& proof);
+
 /// Of one query, once it has seen all keys.
 struct SoftmaxResults {
   Number largest;

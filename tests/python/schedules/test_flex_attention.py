@@ -1,11 +1,12 @@
 """`flex_attention`, forward and backward."""
 
+import functools
 import random
 
 import pytest
 import torch
 from torch.nn.attention import flex_attention as flex
-from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from attention import (
@@ -101,6 +102,63 @@ def test_three_kernels_do_the_products_and_gradients_have_eagers_strides(dtype, 
     results = with_gradients(torch.compile(fn, backend=backend, options=GENERATED), *factors)
     assert backend.steps.count("attention") == 3 and not [step for step in backend.steps if step.startswith("aten")]
     assert [x.stride() for x in results] == [x.stride() for x in with_gradients(fn, *factors)]
+
+
+def random_blocks(leading, lengths, block, mask_mod, device):
+    """A block mask that does not follow from its `mask_mod`, and the same as a mask for each score."""
+    rows, columns = (-(-length // size) for length, size in zip(lengths, block, strict=True))
+    states = torch.randint(3 if mask_mod else 2, (*leading, rows, columns), device=device)
+    lists = []
+    for state in (1, 2) if mask_mod else (1,):
+        is_listed = (states == state).int()
+        lists += [is_listed.sum(-1).int(), is_listed.argsort(descending=True).int()]
+    blocks = BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=block, mask_mod=mask_mod, seq_lengths=lengths)
+    i, j = torch.arange(lengths[0], device=device)[:, None], torch.arange(lengths[1], device=device)
+    each = states[:, :, i // block[0], j // block[1]]
+    return blocks, (each == 2) | (each == 1) & (mask_mod(0, 0, i, j) if mask_mod else True)
+
+
+def with_blocks(q, k, v, blocks):
+    return flex_attention(q, k, v, None, blocks, enable_gqa=True)
+
+
+def with_dense_mask(q, k, v, is_seen):
+    is_seen = is_seen.repeat(1, q.size(1) // is_seen.size(1), 1, 1)
+    return flex_attention(
+        q, k, v, lambda x, b, h, i, j: x.where(is_seen[b % len(is_seen), h, i, j], -torch.inf), enable_gqa=True
+    )
+
+
+BLOCKS = {
+    "blocks alone": ((1, 1), (256, 384), (128, 128), None),
+    "full blocks, ragged": ((2, 1), (300, 333), (128, 64), MASKS[1]),
+    "for each head": ((1, 4), (192, 512), (32, 32), MASKS[1]),
+    "heads in turn": ((2, 2), (150, 200), (48, 16), MASKS[3]),
+    "one query": ((2, 4), (1, 700), (128, 128), None),
+    "long lists": ((1, 1), (40, 600), (8, 8), MASKS[1]),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("case", BLOCKS.values(), ids=BLOCKS)
+def test_unlisted_blocks_are_hidden_and_full_ones_skip_the_mask(case, dtype, device):
+    blocks, is_seen = random_blocks(*case, device)
+    compiled = compile_whole(with_blocks, options=GENERATED)
+    assert_gradients_are_about_as_accurate_as_eager(
+        lambda *factors: compiled(*factors, blocks),
+        lambda *factors: with_dense_mask(*factors, is_seen),
+        *heads(*case[1], 32, shared=2, dtype=dtype, device=device),
+    )
+
+
+def test_one_compilation_serves_the_blocks_of_all_lengths(device):
+    compiled = compile_whole(with_blocks, dynamic=True, options=GENERATED)
+    for call, lengths in enumerate([(300, 430), (700, 290), (384, 512)]):
+        blocks, is_seen = random_blocks((1, 1), lengths, (128, 128), MASKS[1], device)
+        factors = heads(*lengths, 32, count=5, device=device)
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            actual = with_gradients(functools.partial(compiled, blocks=blocks), *factors)
+        torch.testing.assert_close(actual, with_gradients(with_dense_mask, *factors, is_seen), rtol=1e-4, atol=1e-4)
 
 
 def test_a_checkpoint_is_fused_too(device):

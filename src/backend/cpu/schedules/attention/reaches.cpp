@@ -32,6 +32,7 @@ Expr Reaches::find(const Span& keys, Reg sees_all) {
   if (mask_.for_block.holds != kNoTerm) {
     Emitter proof = with_extremes_;
     bind_extremes(code_, blocks_.attention, proof, {true, keys.first, keys.block(), blocks_.lanes()});
+    bind_lookups(code_, blocks_.attention, proof);
     const Number is_hidden = Number{&code_, proof.value(mask_.for_block.holds)} & ~Number{&code_, sees_all};
     set_if(has_skipped_, is_hidden);
     may_be_seen = (~is_hidden).reg;

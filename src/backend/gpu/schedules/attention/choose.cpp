@@ -28,13 +28,19 @@ int width_for(const Expr& count, int most) {
 int spare_registers(const Attention& attention) {
   constexpr int kFew = 36;
   constexpr int kMany = 48;
-  const auto is_heavy = [&](const Term& term) {
+  const auto is_heavy = [&](TermId id) {
+    // A tile reads only a few cells of a table.
+    if (std::ranges::count(attention.mask.for_block.lookups, id, &Lookup::load) > 0) return false;
+    const Term& term = attention.body().terms[id];
     const auto* apply = term.as<term::Apply>();
     const bool is_of_scores =
         (term.axes & attention.body().key_axes()) != 0 && (term.axes & set_of(attention.queries())) != 0;
     return is_of_scores && (term.as<term::Load>() != nullptr || (apply != nullptr && info(apply->op).work > 4));
   };
-  return std::ranges::any_of(attention.body().terms, is_heavy) ? kMany : kFew;
+  for (TermId id = 0; id < std::ssize(attention.body().terms); ++id) {
+    if (is_heavy(id)) return kMany;
+  }
+  return kFew;
 }
 
 /// A tile of 16 rows has half a register for each float32 column, and a quarter for a 16-bit one.

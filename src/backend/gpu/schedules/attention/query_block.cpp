@@ -95,6 +95,7 @@ Emitter QueryBlock::proof_for(const Expr& block, int helpers) const {
   };
   bind(false, first_query_, static_cast<int>(std::min<int64_t>(how_.queries(), round_up(most_queries(), kRun))));
   bind(true, block * how_.keys, how_.keys);
+  bind_lookups(code_, attention_, proof);
   return proof;
 }
 
