@@ -421,7 +421,7 @@ bool adds_many(const Graph& graph, const Node& node, Matmul wish) {
   // Scattering each score takes longer than summing them over the batch first.
   constexpr int64_t kMostStored = 1 << 24;
   return updates.as<op::Updates>()->combine == Add &&
-         (wish == Matmul::Generated || element_count(updates.sizes).hint() > kMostStored);
+         (wish == Matmul::Generated || !known_at_most(element_count(updates.sizes), kMostStored));
 }
 
 std::optional<AttentionMatch> match_attention(const Graph& graph, ValueId root, std::span<const ScoreKind> kinds,

@@ -120,9 +120,10 @@ bool is_worth_generating(const Graph& graph, const std::vector<const AttentionMa
       **std::ranges::max_element(family, {}, [](const AttentionMatch* match) { return match->features.hint(); });
   const Node& product = graph[widest.products[0]];
   const int64_t depth = depth_of(graph, product).hint();
-  const int64_t features = widest.features.hint();
+  const int64_t features = std::max<int64_t>(widest.features.hint(), 1);
   const int64_t work = element_count(product.sizes).hint() * (depth + features);
-  if (work < kMinMultiplyAdds) return false;
+  // A later call may be far longer than the example.
+  if (known_less(element_count(product.sizes), divide_up(kMinMultiplyAdds, depth + features))) return false;
 
   const auto selects = [](const Node& node) { return node.applies(ScalarOp::Select); };
   const int64_t longest_stored =
@@ -134,7 +135,8 @@ bool is_worth_generating(const Graph& graph, const std::vector<const AttentionMa
                        !known_at_most(min(product.sizes.end()[-2], product.sizes.back()), longest_stored);
   // Separate products vectorise across tiny heads.
   const bool is_one_pass = count(Kind::Softmax) == 1 && count(Kind::Plain) == 0;
-  const bool beats_products = is_one_pass ? widest.scores.back().hint() * (depth + features) >= kTinyHead : is_long;
+  const bool is_tiny = known_less(widest.scores.back(), divide_up(kTinyHead, depth + features));
+  const bool beats_products = is_one_pass ? !is_tiny : is_long;
   const bool is_faster = std::max(depth, features) <= target->info().max_head_size &&
                          target->info().attention_dtypes.contains(dtype) &&
                          (context.call != nullptr ? context.call->prefers_region : beats_products);

@@ -4,6 +4,7 @@ The softmax is spelled out in the joint graph, and only each query's largest sco
 compiler then finds the kernels of the forward and the backward by data flow.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, cast
@@ -57,11 +58,16 @@ def _recompute_masks(joint: fx.Graph) -> None:
     steps = _with_sources((each for call in calls for each in call.all_input_nodes), is_long_and_cheap)
     masks: set[fx.Node] = set()
     for node in sorted(steps):
-        if all(
-            each in masks or _MUCH_SMALLER * elements_of(each) <= elements_of(node) for each in node.all_input_nodes
-        ):
+        most = _elements_when_long(node) // _MUCH_SMALLER
+        if all(each in masks or _elements_when_long(each) <= most for each in node.all_input_nodes):
             masks.add(node)
             must_recompute(node)
+
+
+def _elements_when_long(node: fx.Node) -> int:
+    """A later call may be far longer than the example."""
+    sizes = node.meta["val"].shape if elements_of(node) else (0,)
+    return math.prod(max(example_of(size), 0 if is_known(size < _LONG_MASK) else _LONG_MASK) for size in sizes)
 
 
 def _has_one_device(node: fx.Node) -> bool:

@@ -258,6 +258,28 @@ def test_memory_is_linear_in_the_length(fn, device):
     assert factors[0].nbytes < peak <= 2 * 8 * factors[0].nbytes
 
 
+OPEN = {
+    "spelled": windowed,
+    "a mask of positions": LONG["a mask of positions"],
+    "a table": lambda q, k, v: (q @ k.mT + v[0, 0, 0, :2][distance(q, k).clamp(0, 1)]).softmax(-1) @ v,
+}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("fn", OPEN.values(), ids=OPEN)
+def test_an_open_length_is_not_taken_for_tiny(fn, trains, device):
+    factors = heads(3, 5, dtype=torch.bfloat16 if device == "cuda" else torch.float32, device=device)[:2]
+    for factor in factors:
+        torch._dynamo.mark_dynamic(factor.requires_grad_(trains), 2)
+    backend, saved = Recorder(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape[-2:]) or x, lambda x: x):
+        result = torch.compile(lambda q, k: fn(q, k, k), backend=backend)(*factors)
+    if trains:
+        result.sum().backward()
+    assert (3, 5) not in saved
+    assert "attention" in backend.steps and not [step for step in backend.steps if "mm" in step or step == "matmul"]
+
+
 def test_weights_that_are_returned_take_memory_for_each_score(device):
     factors = heads(1024, 1024, count=1, device=device)
     assert peak_bytes(lambda q, k, v: torch.cat([(q @ k.mT).softmax(-1), v], -1), *factors) > 2 * 8 * factors[0].nbytes
