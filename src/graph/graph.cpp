@@ -56,7 +56,7 @@ std::string describe_op(const Node& node) {
           [](const op::Dot& dot) { return describe_dot(dot); },
           [](const op::Attention& how) {
             return text("attention ", op::Attention::kKindNames[static_cast<int>(how.kind)],
-                        how.zeroes_masked_rows ? " zeroing" : "", how.pairs > 1 ? " twice" : "");
+                        how.zeroes_masked_rows ? " zeroing" : "", std::array{"", " twice", " thrice"}[how.pairs - 1]);
           },
           [](const op::Hoisted&) { return text("hoisted"); },
           [](const op::Call& call) { return text("call ", call.name); },

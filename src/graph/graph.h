@@ -133,7 +133,7 @@ struct Dot {
 };
 
 /// A float32 reduction along the keys of scores that are never stored, such as `softmax(score(q . k)) @ v`. The first
-/// operands are one or two pairs of queries [batch..., m, depth] and keys [batch..., n, depth]. Then come any values
+/// operands are up to three pairs of queries [batch..., m, depth] and keys [batch..., n, depth]. Then come any values
 /// [batch..., n, features]. Any others are [batch..., m, n].
 ///
 /// Its region is elementwise, over scalars. It makes a score from its inputs: each pair's float32 product of a query
@@ -147,7 +147,7 @@ struct Attention {
     Scores,   ///< [batch..., m, n], for Updates: the gradient of a bias, or in float64 that of a table of biases
   };
   static constexpr std::array<std::string_view, 5> kKindNames{"softmax", "largest", "total", "plain", "scores"};
-  static constexpr int kMaxPairs = 2;
+  static constexpr int kMaxPairs = 3;
 
   Kind kind = Kind::Softmax;
   bool zeroes_masked_rows = false;  ///< a row of scores that are all -infinity gives zeros, and not NaN

@@ -27,7 +27,6 @@ using enum ScalarOp;
 using Kind = op::Attention::Kind;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-constexpr int kMaxScoreSteps = 128;
 
 /// A value at an index, which is in the variables of the scores' dimensions.
 struct Element {
@@ -51,26 +50,30 @@ Element operand_of(const Graph& graph, const Element& element, int position) {
   return {node.operands[position], operand_index(graph, node, position, element.index)};
 }
 
-bool is_exp(const Node& node) { return node.applies(Exp) || node.applies(ApproxExp); }
-bool is_elementwise(const Node& node) { return node.is<op::Apply>() || node.is<op::View>(); }
-
 /// Copies what makes a score from some products into a region.
 class RegionWriter {
  public:
   RegionWriter(const Graph& graph, AttentionMatch match, std::vector<ValueId> products)
-      : graph_(graph), match_(std::move(match)), index_(index_variables(Role::Dim, match_.scores)) {
-    match_.products = std::move(products);
-    match_.how.pairs = static_cast<int>(match_.products.size());
-    for (int k = 0; k < match_.how.pairs; ++k) region_.input(k, DType::Float32, kHost, {}, {});
-    match_.operands.resize(size_t{2} * match_.how.pairs);
-  }
+      : graph_(graph),
+        match_(std::move(match)),
+        index_(index_variables(Role::Dim, match_.scores)),
+        products_(std::move(products)) {}
 
   std::optional<AttentionMatch> run(const Element& score, const std::optional<AttentionMatch::Operand>& values) && {
+    if (products_.empty() || !find_pairs(score) || pairs_.empty()) return {};
+    std::ranges::stable_sort(pairs_, {}, [&](const Element& pair) { return std::ranges::find(products_, pair.value); });
+    match_.how.pairs = static_cast<int>(pairs_.size());
+    for (const Element& pair : pairs_) {
+      region_.input(static_cast<int>(match_.products.size()), DType::Float32, kHost, {}, {});
+      match_.products.push_back(pair.value);
+    }
+    match_.operands.resize(2 * pairs_.size());
     std::optional<ValueId> result = copy(score);
     if (!result) return {};
     if (!match_.of_updates.empty()) result = region_.cast(*result, DType::Float64);
-    // The shallower pair is padded.
-    const Expr depth = max(match_.operands[0].sizes.back(), match_.operands.back().sizes.back());
+    // The shallower pairs are padded.
+    Expr depth = match_.operands[0].sizes.back();
+    for (const AttentionMatch::Operand& factor : match_.operands) depth = max(depth, factor.sizes.back());
     for (AttentionMatch::Operand& factor : match_.operands) {
       if (!has_several(factor.sizes.back()) || depth.kind() == Expr::Kind::Max) return {};
       factor.sizes.back() = depth;
@@ -85,11 +88,23 @@ class RegionWriter {
 
  private:
   bool depends(ValueId value) {
-    if (value < std::ranges::min(match_.products)) return false;
-    if (std::ranges::count(match_.products, value) > 0) return true;
+    if (value < std::ranges::min(products_)) return false;
+    if (std::ranges::count(products_, value) > 0) return true;
     if (const auto known = depends_.find(value); known != depends_.end()) return known->second;
     const auto does = [&](ValueId operand) { return depends(operand); };
     return depends_[value] = is_elementwise(graph_[value]) && std::ranges::any_of(graph_[value].operands, does);
+  }
+
+  /// Lists the elements of products that a score is made from. False if they are too many.
+  bool find_pairs(const Element& element) {
+    if (!depends(element.value) || std::ranges::count(seen_, element) > 0) return true;
+    seen_.push_back(element);
+    const Node& node = graph_[element.value];
+    if (node.is<op::Dot>()) pairs_.push_back(element);
+    for (int k = 0; is_elementwise(node) && k < node.operands.size(); ++k) {
+      if (!find_pairs(operand_of(graph_, element, k))) return false;
+    }
+    return pairs_.size() <= op::Attention::kMaxPairs;
   }
 
   ValueId capture(const Element& element) {
@@ -99,12 +114,11 @@ class RegionWriter {
     return region_.input(match_.how.pairs + static_cast<int>(further_.size()) - 1, node.dtype, kHost, {}, {});
   }
 
-  /// Nothing unless each score is made from one element of each product.
   std::optional<ValueId> copy(const Element& element) {
     const Node& node = graph_[element.value];
     if (!depends(element.value)) return capture(element);
-    if (const auto known = copies_.find(element.value); known != copies_.end())
-      return known->second.index == element.index ? std::optional(known->second.value) : std::nullopt;
+    const auto place = std::ranges::find(seen_, element) - seen_.begin();
+    if (const auto known = copies_.find(place); known != copies_.end()) return known->second;
     std::optional<ValueId> result;
     if (node.is<op::View>()) {
       result = copy(operand_of(graph_, element, 0));
@@ -116,10 +130,11 @@ class RegionWriter {
         scalar.operands.push_back(*used);
       }
       result = region_.add(std::move(scalar));
-    } else if (const int pair = element.value == match_.products[0] ? 0 : 1; take_factors(element, pair)) {
+    } else if (const auto pair = static_cast<int>(std::ranges::find(pairs_, element) - pairs_.begin());
+               take_factors(element, pair)) {
       result = finished(element, pair);
     }
-    if (result) copies_[element.value] = {*result, element.index};
+    if (result) copies_[place] = *result;
     return result;
   }
 
@@ -132,6 +147,7 @@ class RegionWriter {
       return index;
     };
     const Expr& query = index_.end()[-2];
+    if (!mentions(product.index, index_.back())) return false;
     const int of_keys = mentions(index_of(0), index_.back()) ? 0 : 1;
     if (mentions(index_of(1 - of_keys), index_.back()) || mentions(index_of(of_keys), query)) return false;
     for (const int position : {0, 1}) {
@@ -159,10 +175,13 @@ class RegionWriter {
   const Graph& graph_;
   AttentionMatch match_;
   Shape index_;
+  std::vector<ValueId> products_;
   GraphBuilder region_;
   std::vector<AttentionMatch::Operand> further_;
   std::map<ValueId, bool> depends_;
-  std::map<ValueId, Element> copies_;  ///< what stands for each dependent in the region, and at which index
+  std::vector<Element> seen_;  ///< those that depend on the products
+  std::vector<Element> pairs_;
+  std::map<ptrdiff_t, ValueId> copies_;  ///< what stands for each of `seen_` in the region
 };
 
 class Matcher {
@@ -316,8 +335,10 @@ class Matcher {
   }
 
   /// The last products with an element for each score that `top` is computed from, element by element. Those under an
-  /// exponential come first.
-  std::vector<ValueId> products_under(ValueId top, bool is_score) const {
+  /// exponential come first. With `takes_parts`, they may have further elements.
+  std::vector<ValueId> products_under(ValueId top, bool is_score, bool takes_parts) const {
+    const Expr count = element_count(match_.scores);
+    const auto suits = [&](const Expr& own) { return own == count || (takes_parts && known_at_most(count, own)); };
     std::vector<ValueId> scoring;
     std::vector<ValueId> others;
     std::map<ValueId, bool> waiting{{top, is_score}};
@@ -325,7 +346,7 @@ class Matcher {
       const auto [value, is_under] = *waiting.rbegin();
       waiting.erase(value);
       const Node& node = graph_[value];
-      if (node.is<op::Dot>() && !stored_.contains(value) && element_count(node.sizes) == element_count(match_.scores))
+      if (node.is<op::Dot>() && !stored_.contains(value) && suits(element_count(node.sizes)))
         (is_under ? scoring : others).push_back(value);
       for (size_t k = 0; is_elementwise(node) && k < node.operands.size(); ++k) {
         if (kinds_[node.operands[k]] != ScoreKind::None) waiting[node.operands[k]] |= is_under || is_exp(node);
@@ -343,7 +364,12 @@ class Matcher {
     const DType dtype = kind == Kind::Scores ? graph_[score.value].dtype : is_plain ? root_.dtype : DType::Float32;
     if (!has_several(match_.scores.back()) || graph_[score.value].dtype != dtype || math_dtype(dtype) != DType::Float32)
       return {};
-    std::vector<ValueId> products = products_under(score.value, !is_plain);
+    const std::vector<ValueId> whole = products_under(score.value, !is_plain, false);
+    const std::vector<ValueId> all = products_under(score.value, !is_plain, true);
+    if (all != whole && all.size() <= op::Attention::kMaxPairs) {
+      if (auto match = RegionWriter(graph_, match_, all).run(score, values_)) return match;
+    }
+    std::vector<ValueId> products = whole;
     products.resize(std::min<size_t>(products.size(), op::Attention::kMaxPairs));
     for (; !products.empty(); products.pop_back()) {
       if (auto match = RegionWriter(graph_, match_, products).run(score, values_)) return match;
@@ -387,12 +413,12 @@ ValueId add_to_table(Rewriter& out, const Node& scatter, Node scores, const Atte
 
 }  // namespace
 
-std::vector<ScoreKind> find_scores(const Graph& graph) {
+std::vector<ScoreKind> find_scores(const Graph& graph, bool passes_cats) {
   std::vector<ScoreKind> kinds;
   for (const Node& node : graph.nodes) {
     ScoreKind kind = is_matrix_product(node) ? ScoreKind::Score : ScoreKind::None;
-    for (size_t k = 0; is_elementwise(node) && k < node.operands.size(); ++k)
-      kind = std::max(kind, kinds[node.operands[k]]);
+    const bool passes = is_elementwise(node) || (passes_cats && node.is<op::Cat>());
+    for (size_t k = 0; passes && k < node.operands.size(); ++k) kind = std::max(kind, kinds[node.operands[k]]);
     if (kind == ScoreKind::Score && is_exp(node)) {
       ValueId power = node.operands[0];
       while (graph[power].is<op::View>() || graph[power].applies(Cast) || graph[power].applies(Copy))

@@ -19,7 +19,7 @@ struct AttentionMatch {
 
   op::Attention how = {};
   Shape scores = {};  ///< their sizes
-  /// The Dots that the scores are made from. The first is under the softmax.
+  /// The Dots that the scores are made from. The first is under the softmax. One may be read at several places.
   std::vector<ValueId> products = {};
   /// A sum along the keys has no values among them.
   std::vector<Operand> operands = {};
@@ -32,9 +32,19 @@ struct AttentionMatch {
   bool sums_infinities = false;  ///< a total of exponentials is not shifted by a largest score of +infinity
 };
 
+/// How far the search for a product goes back.
+constexpr int kMaxScoreSteps = 128;
+
+inline bool is_exp(const Node& node) { return node.applies(ScalarOp::Exp) || node.applies(ScalarOp::ApproxExp); }
+inline bool is_elementwise(const Node& node) { return node.is<op::Apply>() || node.is<op::View>(); }
+
 /// By value: whether it is made element by element from a product, or else from the exponential of a shifted one.
 enum class ScoreKind : uint8_t { None, Score, Weight };
-std::vector<ScoreKind> find_scores(const Graph& graph);
+std::vector<ScoreKind> find_scores(const Graph& graph, bool passes_cats = false);
+
+/// Where a softmax is taken of scores that a Cat joins along the keys, does the work on each piece apart. That sums in
+/// another order. Scores of up to `longest_kept` queries or keys stay joined.
+Graph& split_joined_scores(Graph& graph, int64_t longest_kept);
 
 /// By value: the last exponential of a shifted score that it is made from, by elementwise work and reductions. That
 /// tells the attentions of a graph apart.

@@ -206,7 +206,9 @@ Graph& recognise(Graph& graph, const Context& context) {
 }  // namespace
 
 Graph& recognise_attention(Graph& graph, Matmul wish, const Targets& targets, FusionPolicy& policy) {
-  return wish == Matmul::Library ? graph : recognise(graph, {wish, targets, policy});
+  if (wish == Matmul::Library) return graph;
+  split_joined_scores(graph, wish == Matmul::Generated ? 1 : kShortIfMasked * kMinHeadSize);
+  return recognise(graph, {wish, targets, policy});
 }
 
 }  // namespace fusile

@@ -1,10 +1,12 @@
 """Has the backward of spelled-out attention compute its scores again, so that memory is linear in the length.
 
 The softmax is spelled out in the joint graph, and only each query's largest score and total are saved of it. The
-compiler then finds the kernels of the forward and the backward by data flow.
+same goes for a softmax that the user has spelled out. The compiler then finds the kernels of the forward and the
+backward by data flow.
 """
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, cast
@@ -13,7 +15,8 @@ import torch
 from torch import fx
 
 from fusile._frontend.recomputing import COPIES, MASKS, elements_of, forward_users, is_cheap
-from fusile._frontend.softmax import SAFE_SOFTMAX, SOFTMAX, replace_by_rounding, spell_out
+from fusile._frontend.shifts import MAXIMA, drop_gradients
+from fusile._frontend.softmax import LOG_SOFTMAX, SAFE_SOFTMAX, SOFTMAX, replace_by_rounding, spell_out
 from fusile._pytorch.calls import operators
 from fusile._pytorch.partition import base_of, is_in_backward, must_recompute, must_save, reachable, with_views
 from fusile._pytorch.retracing import insert_call
@@ -34,6 +37,7 @@ _MUCH_SMALLER = 16
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _UNIFORM = torch.ops.fusile.uniform.default
 _PRODUCTS = frozenset(operators("mm bmm addmm baddbmm"))
+_STATISTICS = frozenset(operators("logsumexp sum.dim_IntList")) | MAXIMA
 _SCALINGS = frozenset(operators("mul.Tensor native_dropout_backward"))
 
 
@@ -41,10 +45,42 @@ def recompute_scores(joint: fx.Graph, matmul: str) -> None:
     if matmul == "aten":
         return
     _recompute_masks(joint)
-    for op in (SOFTMAX, SAFE_SOFTMAX):
-        for softmax in joint.find_nodes(op="call_function", target=op):
-            if softmax.meta["val"].dtype in _DTYPES and not is_in_backward(softmax):
-                _recompute(softmax, however_short=matmul == "generated")
+    # They are listed first, since spelling a softmax out adds an exponential.
+    ops = SOFTMAX, SAFE_SOFTMAX, LOG_SOFTMAX, aten.exp.default
+    for node in [node for op in ops for node in joint.find_nodes(op="call_function", target=op)]:
+        is_softmax = node.target is not aten.exp.default or _is_shifted(node.all_input_nodes[0])
+        if is_softmax and node.meta["val"].dtype in _DTYPES and not is_in_backward(node):
+            _recompute(node, however_short=matmul == "generated")
+
+
+def _is_shifted(exponent: fx.Node) -> bool:
+    """By the maximum or the log-sum-exp of something."""
+    if exponent.target in COPIES:
+        return _is_shifted(exponent.all_input_nodes[0])
+    if exponent.target is not aten.sub.Tensor or not isinstance(shift := exponent.args[1], fx.Node):
+        return False
+    sources = reachable([shift], lambda node: node.all_input_nodes[:1] if is_cheap(node) or _is_item(node) else ())
+    return any(node.target in MAXIMA or node.target is aten.logsumexp.default for node in sources)
+
+
+def _is_item(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def _is_joint(node: fx.Node) -> bool:
+    """Whether it joins tensors along their last dimension, as scores are with sinks or with further scores."""
+    return node.target is aten.cat.default and (*node.args, 0)[1] in (-1, node.meta["val"].dim() - 1)
+
+
+def _scoring(softmax: fx.Node) -> set[fx.Node]:
+    """What makes its input element by element, back to the products."""
+
+    def sources(node: fx.Node) -> list[fx.Node]:
+        if _is_joint(node):
+            return node.all_input_nodes
+        return [each for each in node.all_input_nodes if is_cheap(node) and elements_of(each) == elements_of(node)]
+
+    return reachable(softmax.all_input_nodes, sources)
 
 
 def _recompute_masks(joint: fx.Graph) -> None:
@@ -75,13 +111,28 @@ def _has_one_device(node: fx.Node) -> bool:
 
 
 def _recompute(softmax: fx.Node, however_short: bool) -> None:
-    count = elements_of(softmax)
-    scoring = _with_sources(softmax.all_input_nodes, lambda node: elements_of(node) == count)
+    """A softmax by hand is given by its exponential."""
+    scoring = _scoring(softmax)
     weights = reachable([softmax], lambda node: filter(is_cheap, forward_users(node)))
     readers = [user for node in weights for user in forward_users(node) if user not in weights]
+    statistics = {user for node in scoring for user in forward_users(node) if user.target in MAXIMA}
+    if is_by_hand := softmax.target is aten.exp.default:
+        statistics |= {
+            user for node in (*scoring, softmax) for user in forward_users(node) if user.target in _STATISTICS
+        }
+        readers = [node for node in readers if node not in statistics]
     short = _longest_stored(scoring, weights, readers)
     products = [node for node in scoring if node.target in _PRODUCTS and _is_long(node, short, however_short)]
-    if count == 0 or not products or not readers or any(node.target not in _PRODUCTS for node in readers):
+    if (
+        elements_of(softmax) == 0
+        or not products
+        or not readers
+        or any(node.target not in _PRODUCTS for node in readers)
+    ):
+        return
+    if softmax.target is LOG_SOFTMAX and all(node.target is not aten.exp.default for node in weights):
+        return
+    if not drop_gradients([node for node in statistics if node.target in MAXIMA]):
         return
 
     users = (user for view in with_views([softmax]) for user in view.users)
@@ -94,11 +145,15 @@ def _recompute(softmax: fx.Node, however_short: bool) -> None:
         of_result := _gradient_of_result(gradients[0], softmax, readers[0], is_flex)
     ):
         _take_row_sums_from_result(gradients[0], readers[0], of_result)
-    saved = spell_out(softmax)
+    saved = [] if is_by_hand else spell_out(softmax)
+    # Those that only a result needs, such as `flex_attention`'s, are left to the partitioner.
+    for node in statistics:
+        values = [user for user in node.users if _is_item(user) and user.args[1] == 0] or [node]
+        saved += [each for each in values if is_by_hand or any(user in scoring for user in each.users)]
     # Masks count too, which have the scores' sizes but for the heads.
     of_one_head = min(example_of(node.meta["val"].size(-2) * node.meta["val"].size(-1)) for node in products)
-    for node in _with_sources(weights, lambda node: elements_of(node) >= of_one_head):
-        if is_cheap(node) or node in products:
+    for node in _with_sources(weights | scoring, lambda node: elements_of(node) >= of_one_head):
+        if is_cheap(node) or node in products or (node in scoring and _is_joint(node)):
             must_recompute(node)
     for node in _copies_of_factors([*products, *readers]):
         must_recompute(node)
@@ -122,7 +177,7 @@ def _longest_stored(scoring: set[fx.Node], weights: set[fx.Node], readers: list[
     They also beat its float32 products, which would make the scores from widened queries and keys."""
     count = max(map(elements_of, weights))
     steps = _with_sources(weights, lambda node: elements_of(node) == count)
-    if all(map(_is_on_tensor_cores, readers)):
+    if all(map(_is_on_tensor_cores, readers)) and not any(map(_is_joint, scoring)):
         draws = any(node.target is _UNIFORM for node in steps)
         is_narrow = all(is_known(node.meta["val"].size(-1) <= _MIN_HEAD_SIZE) for node in readers)
         if (is_narrow and not draws) or not all(_is_narrow(node) for node in scoring if node.target in _PRODUCTS):

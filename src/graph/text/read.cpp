@@ -171,7 +171,9 @@ class Reader {
     const auto& names = op::Attention::kKindNames;
     const auto* const name = std::ranges::find_if(names, [&](std::string_view each) { return in_.accept(each); });
     if (name == names.end()) in_.fail("'softmax', 'largest', 'total' or 'plain'");
-    return {static_cast<op::Attention::Kind>(name - names.begin()), in_.accept("zeroing"), in_.accept("twice") ? 2 : 1};
+    const bool zeroes = in_.accept("zeroing");
+    const int pairs = in_.accept("twice") ? 2 : in_.accept("thrice") ? 3 : 1;
+    return {static_cast<op::Attention::Kind>(name - names.begin()), zeroes, pairs};
   }
 
   op::Dot read_dot() {

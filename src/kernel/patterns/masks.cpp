@@ -81,13 +81,14 @@ class MaskFinder {
     if (term.stage == 0 && !is_widened_choice(term)) return compare(id, 1, bound);
     if (term.applies(Cast) || term.applies(Copy)) return is_at_most(operands[0], bound);
     if (term.applies(Min)) return is_at_most(operands[1], bound);
-    if (term.applies(Add)) {
+    if (term.applies(Add) || term.applies(Sub)) {
+      const int sign = term.applies(Add) ? 1 : -1;
       const auto masks = [&](int side) {
         const TermId is_low = is_at_most(operands[side], kOverwhelming);
-        return is_low == kNoTerm ? kNoTerm : both(is_low, is_moderate(operands[1 - side], 1));
+        return is_low == kNoTerm ? kNoTerm : both(is_low, is_moderate(operands[1 - side], sign));
       };
       const TermId first = masks(0);
-      return either(first, masks(1));
+      return sign > 0 ? either(first, masks(1)) : first;
     }
     return scales(term) && bound > kOverwhelming ? is_at_most(operands[0], kOverwhelming) : kNoTerm;
   }
