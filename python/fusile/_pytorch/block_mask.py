@@ -38,7 +38,7 @@ def _table_of(lists: dict[int, tuple[torch.Tensor, torch.Tensor]], columns: int)
 
 def _cycled(x: torch.Tensor, dim: int, size: int) -> torch.Tensor:
     """PyTorch's kernels take a batch or a head modulo the mask's number of them."""
-    if is_known(x.size(dim) == size):
+    if is_known(x.size(dim) == 1) or is_known(x.size(dim) == size):
         return x
     turns = (size + x.size(dim) - 1) // x.size(dim)
     return x.unsqueeze(dim).repeat_interleave(turns, dim).flatten(dim, dim + 1).narrow(dim, 0, size)
@@ -54,16 +54,16 @@ def with_blocks_in_mask_mod(block_mask: tuple[Any, ...], query: torch.Tensor, ke
     lists = {_PARTIAL: (counts, indices)} | ({} if full_counts is None else {_FULL: (full_counts, full_indices)})
     table = _table_of(lists, (key.size(2) + width - 1) // width)
     table = table[(None,) * (4 - table.dim())]
-    own = [not is_known(size == 1) for size in table.shape[:2]]
-    for dim in (1, 0):
-        table = _cycled(table, dim, query.size(dim)) if own[dim] else table.squeeze(dim)
+    table = _cycled(_cycled(table, 0, query.size(0)), 1, query.size(1))
     # The compiler makes a view of this, so a lookup needs no check. With the further column it is never contiguous,
     # so no guard asks whether the lengths fill their blocks.
     states = table.repeat_interleave(height, -2).repeat_interleave(width, -1)
     states = states.narrow(-1, 0, key.size(2)).narrow(-2, 0, query.size(2))
+    repeated = [dim for dim, size in enumerate(states.shape) if is_known(size == 1)]
+    states = states.squeeze(repeated)
 
     def is_seen(b: torch.Tensor, h: torch.Tensor, i: torch.Tensor, j: torch.Tensor, *captured: Any) -> Any:
-        state = states[(*(k for k, varies in zip((b, h), own, strict=True) if varies), i, j)]
+        state = states[tuple(position for dim, position in enumerate((b, h, i, j)) if dim not in repeated)]
         return (state == _FULL) | ((state == _PARTIAL) & mask_mod(b, h, i, j, *captured))
 
     return *block_mask[:-1], is_seen
