@@ -132,7 +132,7 @@ def _recompute(softmax: fx.Node, however_short: bool) -> None:
         return
     if softmax.target is LOG_SOFTMAX and all(node.target is not aten.exp.default for node in weights):
         return
-    if not drop_gradients([node for node in statistics if node.target in MAXIMA]):
+    if not drop_gradients([node for node in statistics if node.target in MAXIMA]) and is_by_hand:
         return
 
     users = (user for view in with_views([softmax]) for user in view.users)

@@ -42,7 +42,10 @@ def _ignores_shift(node: fx.Node, dim: int) -> bool:
     totals = [each for each in readers if each.target is aten.sum.dim_IntList and _dim_of(each) == dim]
     ratios = [each for total in totals for each in _readers(total)]
     is_ratio = (each.target is aten.div.Tensor and each.args[0] is node and each.args[1] in totals for each in ratios)
-    return all(is_ratio) and {*totals, *ratios} == set(readers)
+    # A detached total looks the same in the forward, but only the gradient of a divisor divides the powers again.
+    users = (user for view in with_views([node]) for user in view.users if user.args[0] is view)
+    again = [user for user in users if user.target is aten.div.Tensor and is_in_backward(user)]
+    return all(is_ratio) and {*totals, *ratios} == set(readers) and len(again) == len(ratios)
 
 
 def _picks(maximum: fx.Node) -> list[fx.Node]:

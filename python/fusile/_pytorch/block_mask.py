@@ -64,6 +64,6 @@ def with_blocks_in_mask_mod(block_mask: tuple[Any, ...], query: torch.Tensor, ke
 
     def is_seen(b: torch.Tensor, h: torch.Tensor, i: torch.Tensor, j: torch.Tensor, *captured: Any) -> Any:
         state = states[tuple(position for dim, position in enumerate((b, h, i, j)) if dim not in repeated)]
-        return (state == _FULL) | ((state == _PARTIAL) & mask_mod(b, h, i, j, *captured))
+        return (state >= _PARTIAL) & ((state >= _FULL) | mask_mod(b, h, i, j, *captured))
 
     return *block_mask[:-1], is_seen

@@ -77,7 +77,11 @@ def test_joined_scores_may_weigh_all_values_at_once_in_float32(device):
     assert_stores_no_scores(backend)
 
 
-@pytest.mark.parametrize("fn", [with_sinks, between_heads])
+def three_products(q, k, v):
+    return (scores(q, k) + q[..., :5].sin() @ v[..., :5].mT + q[..., :9].cos() @ k[..., :9].mT).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("fn", [with_sinks, between_heads, three_products])
 def test_inference_stores_no_scores(fn, device):
     backend = Recorder()
     assert_about_as_accurate_as_eager(torch.compile(fn, backend=backend, options=GENERATED), fn, *heads(device=device))
@@ -103,6 +107,7 @@ def shifted(q, k, dim=-1):
 LOOK_ALIKES = {
     "never divided": lambda q, k, v: shifted(q, k) @ v,
     "one more in the total": lambda q, k, v: (e := shifted(q, k)) / (1 + e.sum(-1, keepdim=True)) @ v,
+    "a detached total": lambda q, k, v: (e := shifted(q, k)) / e.detach().sum(-1, keepdim=True) @ v,
     "shifted along the queries": lambda q, k, v: (e := shifted(q, k, -2)) / e.sum(-1, keepdim=True) @ v,
     "the total counts too": lambda q, k, v: (e := shifted(q, k)) / (total := e.sum(-1, keepdim=True)) @ v + total,
     "differential between heads": between_heads,
