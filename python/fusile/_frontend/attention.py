@@ -49,13 +49,23 @@ def _is_held_back_by_its_mask(call: fx.Node, eager_random: bool) -> bool:
     return bool(mask.is_cuda and is_strided and is_known(result.stride(-2) == result.size(-1)))
 
 
+def _spell_flex_attention_out(root: fx.GraphModule) -> None:
+    """In branches and loops too, where PyTorch's reference would ignore the blocks of a mask."""
+    for module in (each for each in root.modules() if isinstance(each, fx.GraphModule)):
+        calls = [node for node in module.graph.nodes if node.target is FLEX_ATTENTION]
+        for call in calls:
+            call.target = spelled_flex_attention
+        if calls:
+            module.recompile()
+
+
 def prefer_fused_attention(module: fx.GraphModule, eager_random: bool) -> None:
     """Rewrites Dynamo's graph in place, and the checkpoints and regions in it."""
+    _spell_flex_attention_out(module)
     for region in (node for node in module.graph.nodes if node.target in (CHECKPOINT, REGION)):
         prefer_fused_attention(body_at(module, region.args[0]), eager_random)
     calls = module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
     targets = {call: _attention for call in calls if _is_held_back_by_its_mask(call, eager_random)}
-    targets |= dict.fromkeys(module.graph.find_nodes(op="call_function", target=FLEX_ATTENTION), spelled_flex_attention)
     for call in module.graph.find_nodes(op="call_function", target=ENCODER_LAYER):
         result = call.meta["example_value"]
         if result.is_cpu and not result.is_nested and is_known_contiguous(result) and is_known(result.numel() > 0):

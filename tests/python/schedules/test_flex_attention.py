@@ -151,6 +151,17 @@ def test_unlisted_blocks_are_hidden_and_full_ones_skip_the_mask(case, dtype, dev
     )
 
 
+def test_blocks_count_in_a_branch_too(device):
+    blocks, is_seen = random_blocks(*BLOCKS["blocks alone"], device)
+
+    def fn(q, k, v):
+        return torch.cond(q.sum() < 1e9, lambda *x: with_blocks(*x, blocks), lambda q, k, v: q * 2, (q, k, v))
+
+    factors = heads(256, 384, device=device)
+    expected = with_gradients(with_dense_mask, *factors, is_seen)
+    torch.testing.assert_close(with_gradients(compile_whole(fn), *factors), expected, rtol=1e-4, atol=1e-4)
+
+
 def test_one_compilation_serves_the_blocks_of_all_lengths(device):
     compiled = compile_whole(with_blocks, dynamic=True, options=GENERATED)
     for call, lengths in enumerate([(300, 430), (700, 290), (384, 512)]):
