@@ -1,5 +1,5 @@
 """A product of a few rows has a schedule of its own, which is slow on many. So if their number is symbolic, the graph
-is compiled once for few and once for any number, each when a call first needs it. That takes no guard."""
+is compiled for each of some small limits and for any number, each when a call first needs it. That takes no guard."""
 
 import functools
 import operator
@@ -16,6 +16,8 @@ from fusile._pytorch.sizes import Bound, evaluator, example_of, is_known
 _QUANTISED = "_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _int_mm _scaled_mm"
 _PRODUCTS = frozenset(operators(f"mm addmm bmm baddbmm {_QUANTISED}"))
 _MAX_ROWS = 32
+# What is best for one of these numbers of rows is far from it for another.
+_LIMITS = (4, 16, _MAX_ROWS)
 # A smaller weight is not worth compiling twice.
 _MIN_WEIGHT_ELEMENTS = 1 << 16
 
@@ -50,22 +52,27 @@ class _ByRows:
         self._count_rows, self._symbols = evaluator(rows)
         self._positions = [positions[symbol] for symbol in self._symbols]
         self._build, self._for_any = build, functools.cache(lambda: build({}))
-        self._for_few: tuple[list[int], Run] | None = None
+        self._for_few: dict[int, tuple[list[int], Run]] = {}
 
     def __call__(self, arguments: list[Any]) -> object:
         return self.version(arguments)(arguments)
 
     def version(self, arguments: list[Any]) -> Run:
         sizes = [arguments[position] for position in self._positions]
-        if self._for_few is None and self._are_few(sizes):
-            bounds = list(sizes)
-            # The symbols grow in turns, for as long as the rows stay few.
-            for k in [*range(len(bounds))] * _MAX_ROWS:
-                bounds[k] += self._are_few([*bounds[:k], bounds[k] + 1, *bounds[k + 1 :]])
-            self._for_few = bounds, self._build(dict(zip(self._symbols, map(Bound, bounds, sizes), strict=True)))
-        if self._for_few is not None and all(map(operator.le, sizes, self._for_few[0])):
-            return self._for_few[1]
+        rows = self._count_rows(*sizes)
+        for limit in (limit for limit in _LIMITS if cast(int, rows) <= limit):
+            if limit not in self._for_few:
+                bounds = self._bounds(sizes, limit)
+                run = self._build(dict(zip(self._symbols, map(Bound, bounds, sizes), strict=True)))
+                self._for_few[limit] = bounds, run
+            bounds, run = self._for_few[limit]
+            if all(map(operator.le, sizes, bounds)):
+                return run
         return self._for_any()
 
-    def _are_few(self, sizes: list[int]) -> bool:
-        return cast(int, self._count_rows(*sizes)) <= _MAX_ROWS
+    def _bounds(self, sizes: list[int], limit: int) -> list[int]:
+        """The symbols grow in turns, for as long as the rows stay within the limit."""
+        bounds = list(sizes)
+        for k in [*range(len(bounds))] * limit:
+            bounds[k] += cast(int, self._count_rows(*bounds[:k], bounds[k] + 1, *bounds[k + 1 :])) <= limit
+        return bounds
