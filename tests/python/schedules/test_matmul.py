@@ -72,6 +72,21 @@ def test_any_count_of_rows_is_shared_out_among_the_blocks(seed, dtype):
         assert all(map(torch.equal, compiled(x, weight, filters), (each.to(dtype) for each in exact)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("seed", [None, *range(3)])
+def test_a_symbolic_count_of_columns_may_leave_a_panel_of_any_width(seed, dtype):
+    def fn(x, weight):
+        return weight @ x, x.T @ weight.T
+
+    compiled = torch.compile(fn, backend=Watched(lambda function: None, Debug(seed)), options=GENERATED)
+    weight = integers(200, 48).to(dtype)
+    for columns in (131, *range(33, 131, 6), 144, 160, 176, 192, 333):
+        x = integers(48, columns).to(dtype)
+        torch._dynamo.mark_dynamic(x, 1)
+        exact = fn(x.double(), weight.double())
+        assert all(map(torch.equal, compiled(x, weight), (each.to(dtype) for each in exact)))
+
+
 @pytest.mark.parametrize(("rows", "schedules"), [(1, ["gemv"]), (40, ["pointwise", "matmul"])])
 def test_the_bias_activation_and_residual_share_its_kernel(rows, schedules):
     def layer(x, weight, bias):

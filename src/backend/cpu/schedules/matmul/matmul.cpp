@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
+#include <set>
 
 #include "backend/cpu/schedules/choose.h"
 #include "backend/cpu/schedules/matmul/epilogue.h"
@@ -128,19 +130,39 @@ class MatmulWriter {
     });
   }
 
-  /// A last panel that is short has a tile of its own, with fewer vectors, or with masks if it is read in place.
+  /// A last panel that is short has a tile of its own, with fewer vectors, or with masks if it is read in place. Where
+  /// the number of columns is symbolic, there is such a tile for each number of vectors that may be left.
   void for_each_panel(CodeBuilder& code, const Span& columns,
                       const std::function<void(const Expr& panel, int vectors, bool is_whole)>& visit) const {
-    int64_t rest = divide_up(blocking_.columns.extent.constant().value_or(0) % blocking_.width, blocking_.lanes);
-    if (how_.shared != Matmul::kInPlace) rest %= how_.vectors;
-    const Expr whole = rest == 0 ? ceil_div(columns.used, blocking_.width) : floor_div(columns.used, blocking_.width);
+    const Expr& extent = blocking_.columns.extent;
+    const bool needs_masks = how_.shared == Matmul::kInPlace;
+    const Expr vectors = ceil_div(columns.used, blocking_.lanes);
+    const Expr whole = needs_masks ? floor_div(columns.used, blocking_.width) : floor_div(vectors, how_.vectors);
     code.loop(
-        0, whole, [&](const Expr& panel) { visit(panel, static_cast<int>(how_.vectors), rest > 0); }, 1,
+        0, whole, [&](const Expr& panel) { visit(panel, static_cast<int>(how_.vectors), true); }, 1,
         blocking_.panels());
-    if (rest == 0) return;
-    const int64_t last = blocking_.columns.extent.hint() / blocking_.width % blocking_.panels();
-    code.when(code.less(blocking_.columns.blocks - 2, columns.number),
-              [&] { visit(last, static_cast<int>(rest), false); });
+    const Expr left = vectors - whole * how_.vectors;
+    for (const int64_t rest : possible_rests()) {
+      if (rest == how_.vectors && !needs_masks) continue;
+      code.when(code.both(code.less(rest - 1, left), code.less(left, rest + 1)), [&] {
+        const Expr last = extent.constant() ? extent.hint() / blocking_.width % blocking_.panels()
+                                            : code.name(code.index(whole), blocking_.panels());
+        visit(last, static_cast<int>(rest), false);
+      });
+    }
+  }
+
+  /// The numbers of vectors that a short panel may have.
+  std::set<int64_t> possible_rests() const {
+    const Expr& extent = blocking_.columns.extent;
+    const int64_t width = blocking_.width;
+    const int64_t step = extent.constant() ? width : std::gcd(known_divisor(extent), width);
+    std::set<int64_t> rests;
+    for (int64_t left = extent.constant().value_or(0) % width; left < width && left <= extent.range().max;
+         left += step) {
+      if (left > 0) rests.insert(divide_up(left, blocking_.lanes));
+    }
+    return rests;
   }
 
   bool keeps_one_strip() const {
