@@ -161,3 +161,15 @@ def test_a_large_tables_gradient_is_summed_for_the_rows_in_use(padding, by_frequ
     report = fusile.explain(function, gradient, at, dynamic=dynamic)
     assert not report.fallbacks
     assert sum(kernel.bytes for kernel in report.kernels) < 1.5 * function(gradient, at).nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int64, torch.float16, torch.float64], ids=str)
+def test_exact_scans_carry_from_vector_to_vector(device, dtype):
+    scans = {"extremes": lambda x: (*x.cummax(1), *x.cummin(1))}
+    if not dtype.is_floating_point:
+        scans["totals"] = lambda x: (x.cumsum(1), (x | True).cumprod(1), x.cumsum(1, dtype=torch.int8))
+    rows = [random(5, length, dtype=torch.int64, device=device).to(dtype) for length in (131, 64, 17, 3)]
+    for x in rows if dtype.is_floating_point else ():
+        x[0, -2], x[1] = torch.nan, x[1].sign() * 0
+    check(scans, rows[1], assertion=assert_equal)
+    check_dynamic(scans, [(x,) for x in rows], assert_equal)

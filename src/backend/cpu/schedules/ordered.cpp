@@ -1,5 +1,7 @@
 // Scans and scatters. A task is a tile of the free axes, and walks the ordered axes from first to last, so the result
 // is that of a serial loop whatever the number of threads.
+#include <numeric>
+
 #include "backend/cpu/schedules/lowering.h"
 #include "backend/cpu/schedules/tiling.h"
 #include "kernel/patterns/accesses.h"
@@ -7,8 +9,37 @@
 namespace fusile::cpu {
 namespace {
 
-/// A scan along consecutive elements, a strip at a time. Only the running total is serial: what comes before and after
-/// it is done in vectors.
+/// A scan along consecutive elements that does not round, so that its terms may be grouped in any way. Each lane takes
+/// in those 1, 2, 4, ... before it, and then the total of the earlier vectors.
+void emit_exact_row_scan(const Body& body, CodeBuilder& code, const Emitter& row, int lanes) {
+  const Term& term = body.terms[body.scan()];
+  const ScalarOp combine = term.as<term::Scan>()->combine;
+  const std::vector<int> ordered = body.ordered_axes();
+  const Reg identity = code.widen(code.constant(identity_of(combine, term.dtype), {term.dtype}), lanes);
+  const Reg total = code.variable(identity);
+  const auto emit_vector = [&](Emitter points) {
+    Reg values = code.widen(points.value(term.operands[0]), lanes);
+    std::vector<int> earlier(lanes);
+    for (int distance = 1; distance < lanes; distance *= 2) {
+      std::iota(earlier.begin(), earlier.end(), lanes - distance);
+      values = code.apply(combine, {code.shuffle({identity, values}, earlier), values});
+    }
+    values = code.apply(combine, {code.read(total), values});
+    code.write(total, code.shuffle({values}, std::vector(lanes, lanes - 1)));
+    points.bind(body.scan(), values);
+    points.store_all();
+  };
+  const Expr steps = element_count(extents(body, ordered));
+  const Expr whole = floor_div(steps, lanes);
+  code.loop(0, whole,
+            [&](const Expr& vector) { emit_vector(row.at(ordered, vector * lanes + CodeBuilder::lane(lanes))); });
+  if (exact_div(steps, lanes)) return;
+  const Expr rest = whole * lanes + CodeBuilder::lane(lanes);
+  code.when(code.less(whole * lanes, steps), [&] { emit_vector(row.at(ordered, rest, code.less(rest, steps))); });
+}
+
+/// Any other goes a strip at a time. Only the running total is serial: what comes before and after it is done in
+/// vectors.
 void emit_row_scan(const Body& body, CodeBuilder& code, const Emitter& row, const Knobs& knobs) {
   const TermId scan = body.scan();
   const Term& term = body.terms[scan];
@@ -16,6 +47,8 @@ void emit_row_scan(const Body& body, CodeBuilder& code, const Emitter& row, cons
   const std::vector<int> ordered = body.ordered_axes();
   const Expr steps = element_count(extents(body, ordered));
   const auto lanes = static_cast<int>(knobs.lanes);
+  if (!is_float(term.dtype) || combine == ScalarOp::Max || combine == ScalarOp::Min)
+    return emit_exact_row_scan(body, code, row, lanes);
   const int64_t capacity = knobs.columns;
   const int strip = code.allocate(Code::Buffer::Space::Local, term.dtype, capacity);
   const Reg total = code.variable(code.constant(identity_of(combine, term.dtype), {term.dtype}));
