@@ -14,11 +14,10 @@
 #include "passes/attention_match.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
 
 #include "graph/dot.h"
-#include "passes/finish_product.h"
+#include "passes/score_region.h"
 
 namespace fusile {
 namespace {
@@ -26,163 +25,9 @@ namespace {
 using enum ScalarOp;
 using Kind = op::Attention::Kind;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-/// A value at an index, which is in the variables of the scores' dimensions.
-struct Element {
-  ValueId value;
-  Shape index;
-  bool operator==(const Element&) const = default;
-};
-
-Shape with_last_two(Shape shape, const Expr& rows, const Expr& columns) {
-  shape.end()[-2] = rows;
-  shape.back() = columns;
-  return shape;
-}
-
 bool is_matrix_product(const Node& node) {
   return node.is<op::Dot>() && !is_convolution(node) && math_dtype(node.dtype) == DType::Float32;
 }
-
-Element operand_of(const Graph& graph, const Element& element, int position) {
-  const Node& node = graph[element.value];
-  return {node.operands[position], operand_index(graph, node, position, element.index)};
-}
-
-/// Copies what makes a score from some products into a region.
-class RegionWriter {
- public:
-  RegionWriter(const Graph& graph, AttentionMatch match, std::vector<ValueId> products)
-      : graph_(graph),
-        match_(std::move(match)),
-        index_(index_variables(Role::Dim, match_.scores)),
-        products_(std::move(products)) {}
-
-  std::optional<AttentionMatch> run(const Element& score, const std::optional<AttentionMatch::Operand>& values) && {
-    if (products_.empty() || !find_pairs(score) || pairs_.empty()) return {};
-    std::ranges::stable_sort(pairs_, {}, [&](const Element& pair) { return std::ranges::find(products_, pair.value); });
-    match_.how.pairs = static_cast<int>(pairs_.size());
-    for (const Element& pair : pairs_) {
-      region_.input(static_cast<int>(match_.products.size()), DType::Float32, kHost, {}, {});
-      match_.products.push_back(pair.value);
-    }
-    match_.operands.resize(2 * pairs_.size());
-    std::optional<ValueId> result = copy(score);
-    if (!result) return {};
-    if (!match_.of_updates.empty()) result = region_.cast(*result, DType::Float64);
-    // The shallower pairs are padded.
-    Expr depth = match_.operands[0].sizes.back();
-    for (const AttentionMatch::Operand& factor : match_.operands) depth = max(depth, factor.sizes.back());
-    for (AttentionMatch::Operand& factor : match_.operands) {
-      if (!has_several(factor.sizes.back()) || depth.kind() == Expr::Kind::Max) return {};
-      factor.sizes.back() = depth;
-      for (Expr& entry : factor.map) entry = substitute(entry, Role::Dim, index_variables(Role::Dim, factor.sizes));
-    }
-    if (values) match_.operands.push_back(*values);
-    match_.operands.insert(match_.operands.end(), further_.begin(), further_.end());
-    region_.signature().outputs.push_back({*result, 0, {}});
-    match_.region = std::move(region_).finish();
-    return std::move(match_);
-  }
-
- private:
-  bool depends(ValueId value) {
-    if (value < std::ranges::min(products_)) return false;
-    if (std::ranges::count(products_, value) > 0) return true;
-    if (const auto known = depends_.find(value); known != depends_.end()) return known->second;
-    const auto does = [&](ValueId operand) { return depends(operand); };
-    return depends_[value] = is_elementwise(graph_[value]) && std::ranges::any_of(graph_[value].operands, does);
-  }
-
-  /// Lists the elements of products that a score is made from. False if they are too many.
-  bool find_pairs(const Element& element) {
-    if (!depends(element.value) || std::ranges::count(seen_, element) > 0) return true;
-    seen_.push_back(element);
-    const Node& node = graph_[element.value];
-    if (node.is<op::Dot>()) pairs_.push_back(element);
-    for (int k = 0; is_elementwise(node) && k < node.operands.size(); ++k) {
-      if (!find_pairs(operand_of(graph_, element, k))) return false;
-    }
-    return pairs_.size() <= op::Attention::kMaxPairs;
-  }
-
-  ValueId capture(const Element& element) {
-    const Node& node = graph_[element.value];
-    if (const auto* constant = node.as<op::Constant>()) return region_.constant(constant->value, node.dtype, kHost, {});
-    further_.push_back({element.value, element.index, match_.scores});
-    return region_.input(match_.how.pairs + static_cast<int>(further_.size()) - 1, node.dtype, kHost, {}, {});
-  }
-
-  std::optional<ValueId> copy(const Element& element) {
-    const Node& node = graph_[element.value];
-    if (!depends(element.value)) return capture(element);
-    const auto place = std::ranges::find(seen_, element) - seen_.begin();
-    if (const auto known = copies_.find(place); known != copies_.end()) return known->second;
-    std::optional<ValueId> result;
-    if (node.is<op::View>()) {
-      result = copy(operand_of(graph_, element, 0));
-    } else if (node.is<op::Apply>()) {
-      Node scalar{node.op, node.dtype, kHost};
-      for (int k = 0; k < node.operands.size(); ++k) {
-        const std::optional<ValueId> used = copy(operand_of(graph_, element, k));
-        if (!used) return {};
-        scalar.operands.push_back(*used);
-      }
-      result = region_.add(std::move(scalar));
-    } else if (const auto pair = static_cast<int>(std::ranges::find(pairs_, element) - pairs_.begin());
-               take_factors(element, pair)) {
-      result = finished(element, pair);
-    }
-    if (result) copies_[place] = *result;
-    return result;
-  }
-
-  /// False unless one factor is the same for all keys, and the other for all queries.
-  bool take_factors(const Element& product, int pair) {
-    const Node& node = graph_[product.value];
-    const auto index_of = [&](int side) {
-      Shape index = product.index;
-      index.end()[-1 - side] = 0;
-      return index;
-    };
-    const Expr& query = index_.end()[-2];
-    if (!mentions(product.index, index_.back())) return false;
-    const int of_keys = mentions(index_of(0), index_.back()) ? 0 : 1;
-    if (mentions(index_of(1 - of_keys), index_.back()) || mentions(index_of(of_keys), query)) return false;
-    for (const int position : {0, 1}) {
-      const Shape sizes = with_last_two(match_.scores, match_.scores.end()[position - 2], depth_of(graph_, node));
-      const Shape own = index_variables(Role::Dim, sizes);
-      const int side = position == 0 ? 1 - of_keys : of_keys;
-      Shape map = index_of(side);
-      for (Expr& entry : map) entry = substitute(entry, Role::Dim, with_last_two(own, own.end()[-2], own.end()[-2]));
-      const int depth_dim = static_cast<int>(map.size()) - 1 - side;
-      map[depth_dim] = own.back();
-      match_.operands[2 * pair + position] = {node.operands[side], map, sizes, depth_dim};
-    }
-    return node.as<op::Dot>()->alpha != 0 && has_finite_scale(node);
-  }
-
-  /// The region's input with the product's scale and addend, rounded.
-  ValueId finished(const Element& product, ValueId input) {
-    const Node& node = graph_[product.value];
-    return finish_product(region_, node, input, [&] {
-      const Shape index(product.index.end() - std::ssize(graph_[node.operands[2]].sizes), product.index.end());
-      return region_.cast(capture({node.operands[2], index}), DType::Float32);
-    });
-  }
-
-  const Graph& graph_;
-  AttentionMatch match_;
-  Shape index_;
-  std::vector<ValueId> products_;
-  GraphBuilder region_;
-  std::vector<AttentionMatch::Operand> further_;
-  std::map<ValueId, bool> depends_;
-  std::vector<Element> seen_;  ///< those that depend on the products
-  std::vector<Element> pairs_;
-  std::map<ptrdiff_t, ValueId> copies_;  ///< what stands for each of `seen_` in the region
-};
 
 class Matcher {
  public:
@@ -367,12 +212,12 @@ class Matcher {
     const std::vector<ValueId> whole = products_under(score.value, !is_plain, false);
     const std::vector<ValueId> all = products_under(score.value, !is_plain, true);
     if (all != whole && all.size() <= op::Attention::kMaxPairs) {
-      if (auto match = RegionWriter(graph_, match_, all).run(score, values_)) return match;
+      if (auto match = with_score_region(graph_, match_, all, score, values_)) return match;
     }
     std::vector<ValueId> products = whole;
     products.resize(std::min<size_t>(products.size(), op::Attention::kMaxPairs));
     for (; !products.empty(); products.pop_back()) {
-      if (auto match = RegionWriter(graph_, match_, products).run(score, values_)) return match;
+      if (auto match = with_score_region(graph_, match_, products, score, values_)) return match;
     }
     return {};
   }
@@ -384,32 +229,6 @@ class Matcher {
   AttentionMatch match_;
   std::optional<AttentionMatch::Operand> values_;
 };
-
-ValueId view_of(Rewriter& out, const AttentionMatch::Operand& operand) {
-  ValueId value = out.renamed(operand.value);
-  if (const int dim = operand.depth_dim; dim >= 0 && out[value].sizes[dim] != operand.sizes.back()) {
-    Shape padding = out[value].sizes;
-    padding[dim] = operand.sizes.back() - padding[dim];
-    value = out.cat({value, out.constant(0.0, out[value].dtype, out[value].device, padding)}, dim);
-  }
-  return out.view(value, operand.sizes, operand.map);
-}
-
-/// Very many terms are added one by one, so that is done in float64, in a table of its own.
-ValueId add_to_table(Rewriter& out, const Node& scatter, Node scores, const AttentionMatch& match) {
-  const Node updates = out[scatter.operands[1]];
-  std::vector<ValueId> indices;
-  for (size_t k = 1; k < updates.operands.size(); ++k)
-    indices.push_back(out.view(out[updates.operands[k]].operands[0], match.scores, match.of_updates));
-  op::Gather where = updates.as<op::Updates>()->where;
-  for (Expr& entry : where.map) entry = substitute(entry, Role::Dim, match.of_updates);
-  scores.sizes = match.scores;
-  scores.dtype = DType::Float64;
-  const ValueId zeros = out.constant(0.0, DType::Float64, scatter.device, scatter.sizes);
-  const ValueId sums = out.scatter(zeros, out.add(std::move(scores)), indices, std::move(where), Add);
-  return out.cast(out.apply(Add, {out.cast(scatter.operands[0], DType::Float32), out.cast(sums, DType::Float32)}),
-                  scatter.dtype);
-}
 
 }  // namespace
 
@@ -468,45 +287,6 @@ std::optional<AttentionMatch> match_attention(const Graph& graph, ValueId root, 
   if (!is_matrix_product(node) || node.operands.size() > 2 || node.as<op::Dot>()->alpha != 1) return {};
   const std::optional<AttentionMatch> match = matcher.match_dot(0);
   return match ? match : matcher.match_dot(1);
-}
-
-ValueId build_attention(Rewriter& out, const Node& root, const AttentionMatch& match) {
-  const int values = 2 * match.how.pairs;
-  Node node{match.how, DType::Float32, root.device, match.scores};
-  node.sizes.back() = match.features;
-  for (const AttentionMatch::Operand& operand : match.operands) node.operands.push_back(view_of(out, operand));
-  node.regions = {std::make_shared<const Graph>(match.region)};
-  if (root.is<op::Scatter>()) return add_to_table(out, root, std::move(node), match);
-  if (root.is<op::Apply>()) {
-    // The zeros stay where a block is skipped.
-    node.sizes = root.sizes;
-    node.dtype = root.dtype;
-    const ValueId zeros = out.constant(0.0, root.dtype, root.device, root.sizes);
-    return out.scatter(zeros, out.add(std::move(node)), {}, {index_variables(Role::Dim, root.sizes), {}, false});
-  }
-  if (root.is<op::Dot>()) {
-    const ValueId result = out.cast(out.add(std::move(node)), root.dtype);
-    const Shape index = index_variables(Role::Dim, root.sizes);
-    return match.is_transposed ? out.view(result, root.sizes, with_last_two(index, index.back(), index.end()[-2]))
-                               : result;
-  }
-
-  const auto constant = [&](double number, const Shape& sizes) {
-    return out.constant(number, DType::Float32, root.device, sizes);
-  };
-  if (match.how.kind == Kind::Plain)
-    node.operands.insert(node.operands.begin() + values,
-                         constant(1, with_last_two(node.sizes, match.scores.back(), 1)));
-  ValueId result = out.add(node);
-  if (match.sums_infinities) {
-    node.op = op::Attention{.kind = Kind::Largest, .pairs = match.how.pairs};
-    const ValueId infinity = constant(kInfinity, node.sizes);
-    result = out.apply(Select, {out.apply(Eq, {out.add(node), infinity}), infinity, result});
-  }
-  if (root.dtype == DType::Bool) result = out.apply(Eq, {result, constant(-kInfinity, node.sizes)});
-  const op::Reduce& how = *root.as<op::Reduce>();
-  result = out.reshape(result, {node.sizes.begin(), node.sizes.end() - 2});
-  return how.dims.size() == 1 ? result : out.reduce(Add, result, how.dims);
 }
 
 }  // namespace fusile

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <set>
 
 #include "graph/rewrite.h"
@@ -34,6 +35,14 @@ struct AttentionMatch {
 
 /// How far the search for a product goes back.
 constexpr int kMaxScoreSteps = 128;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+inline Shape with_last_two(Shape shape, const Expr& rows, const Expr& columns) {
+  shape.end()[-2] = rows;
+  shape.back() = columns;
+  return shape;
+}
 
 inline bool is_exp(const Node& node) { return node.applies(ScalarOp::Exp) || node.applies(ScalarOp::ApproxExp); }
 inline bool is_elementwise(const Node& node) { return node.is<op::Apply>() || node.is<op::View>(); }
