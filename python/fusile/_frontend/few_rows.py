@@ -18,7 +18,7 @@ _PRODUCTS = frozenset(operators(f"mm addmm bmm baddbmm {_QUANTISED}"))
 _MAX_ROWS = 32
 # What is best for one of these numbers of rows is far from it for another.
 _LIMITS = (4, 16, _MAX_ROWS)
-# A smaller weight is not worth compiling twice.
+# A smaller weight is not worth compiling again.
 _MIN_WEIGHT_ELEMENTS = 1 << 16
 
 

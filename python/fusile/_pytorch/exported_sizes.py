@@ -73,17 +73,17 @@ class OpenSizes:
         return sympy_interp(PythonReferenceAnalysis, self._renamed, expression)
 
     def _new_size(self, example: int) -> torch.SymInt:
-        source = ConstantSource(f"size_{len(self._env.var_to_range)}")
-        symbol = self._env.create_symbol(example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=example < 2)
-        size: torch.SymInt = self._env.create_symintnode(symbol, hint=example)
-        return size
+        return self._new_symbol(self._env.create_symbol, example, do_not_specialize_zero_one=example < 2)
 
     def _new_number(self, example: int) -> torch.SymInt:
         """Such as a position. Tracing assumes nothing of it without a guard, so it may be 0."""
-        source = ConstantSource(f"size_{len(self._env.var_to_range)}")
-        symbol = self._env.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
+        number = self._new_symbol(self._env.create_unspecified_symbol, example)
+        self._never_one.add(number.node.expr)
+        return number
+
+    def _new_symbol(self, create: Callable[..., Any], example: int, **options: bool) -> torch.SymInt:
+        symbol = create(example, ConstantSource(f"size_{len(self._env.var_to_range)}"), DimDynamic.DYNAMIC, **options)
         number: torch.SymInt = self._env.create_symintnode(symbol, hint=example)
-        self._never_one.add(symbol)
         return number
 
     def extent_of(self, size: int | torch.SymInt, name: str) -> int | dict[str, int]:

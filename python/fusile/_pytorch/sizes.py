@@ -47,8 +47,12 @@ def upper_bound_of(size: int | torch.SymInt) -> int:
     """The most that it can be, within 63 bits."""
     if isinstance(size, int):
         return size
-    node: Any = size.node
-    return int(min(node.shape_env.bound_sympy(node.expr).upper, sys.maxsize))
+    return _range_of(size.node.expr, size.node.shape_env)[1]
+
+
+def _range_of(expression: Any, shape_env: Any) -> tuple[int, int]:
+    bounds = shape_env.bound_sympy(expression)
+    return int(max(bounds.lower, -sys.maxsize - 1)), int(min(bounds.upper, sys.maxsize))
 
 
 def example_sizes(graph: fx.Graph) -> dict[str, int]:
@@ -70,7 +74,6 @@ class Bound(NamedTuple):
 class SymbolicSizes:
     """Describes the traced values of one graph, whose symbolic integers become sympy expressions."""
 
-    _LIMIT = 2**63 - 1
     _DATA_DEPENDENT_HINT = 1024
 
     def __init__(self, bounds: Mapping[object, Bound], examples: Mapping[str, int]) -> None:
@@ -112,9 +115,8 @@ class SymbolicSizes:
 
     def describe(self, size: Any) -> tuple[int, int, int]:
         """The least value of an expression, the greatest, and a typical one."""
-        bounds = self._shape_env.bound_sympy(size)
-        least = int(bounds.lower) if bounds.lower > -self._LIMIT else -self._LIMIT - 1
-        most = self._upper_bounds.get(size, int(bounds.upper) if bounds.upper < self._LIMIT else self._LIMIT)
+        least, most = _range_of(size, self._shape_env)
+        most = self._upper_bounds.get(size, most)
         given = {
             each: sympy.Integer(self._examples[each.name]) for each in size.free_symbols if each.name in self._examples
         }

@@ -41,6 +41,7 @@ TargetInfo describe(const CpuInfo& processor);
 inline int64_t keep_bytes(const TargetInfo& cpu) { return cpu.core_cache_bytes / 2; }
 
 /// A kernel that moves this much would push its own output out of the last-level cache before anything reads it.
+/// A higher limit gains a quarter just above this one if the cache is the kernel's alone, and loses as much if not.
 double streaming_bytes(const TargetInfo& cpu);
 
 /// A kernel that moves less is likely to find its inputs in a cache.

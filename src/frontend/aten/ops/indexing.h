@@ -19,6 +19,9 @@ struct Selection {
 /// Indexes the sorted `dims` of `source` at once. The selection has the other dimensions, and from dimension `first`
 /// on, those of the indices broadcast together.
 Selection select_slices(Value source, const Dims& dims, std::vector<Value> indices, int first, bool wraps);
+inline Selection rows_of(Value table, Value rows, bool wraps = false) {
+  return select_slices(table, {0}, {rows}, 0, wraps);
+}
 /// As `source[indices]` in Python, with nothing for each whole dimension.
 Selection select_by_indices(Value source, const std::vector<std::optional<Value>>& given);
 /// One element for each of `indices`, which have the source's rank and give the position along `dim`.

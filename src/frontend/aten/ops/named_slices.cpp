@@ -20,7 +20,7 @@ Value distinct_part(Value indices) {
 
 Value slots_by_slice(const Call& call, Value indices, Value slots, const Expr& count, const Expr& absent, bool wraps) {
   const Value none = call.iota(absent, {count});
-  return put(call, none, select_slices(none, {0}, {indices}, 0, wraps), slots);
+  return put(call, none, rows_of(none, indices, wraps), slots);
 }
 
 Value on_named_slices(const Call& call, Value base, const Selection& selection,

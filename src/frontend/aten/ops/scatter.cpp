@@ -90,8 +90,6 @@ Value index_put(const Call& call) {
   return put(call, base, selection, values, accumulates ? Combine(ScalarOp::Add) : std::nullopt);
 }
 
-Selection rows_of(Value table, Value rows) { return select_slices(table, {0}, {rows}, 0, /*wraps=*/false); }
-
 Value embedding_backward(const Call& call) {
   constexpr int64_t kRowsForEachIndex = 2;
   decline_unless(is_integer(call.tensor(1).dtype()));
@@ -211,7 +209,7 @@ Value put_flat(const Call& call) {
   const Shape count{element_count(call.tensor(1).sizes())};
   decline_unless(call.tensor(1).dtype() == DType::Int64 && call.tensor(2).dtype() == call.dtype() && !is_empty(count) &&
                  element_count(call.tensor(2).sizes()) == count[0]);
-  const Selection selection = select_slices(flat, {0}, {call.tensor(1).reshape(count)}, 0, /*wraps=*/true);
+  const Selection selection = rows_of(flat, call.tensor(1).reshape(count), /*wraps=*/true);
   const Combine combine = call.flag(3) ? Combine(ScalarOp::Add) : std::nullopt;
   return put(call, flat, selection, call.tensor(2).reshape(count), combine).reshape(call.sizes());
 }

@@ -45,7 +45,7 @@ void PythonCall::run(Host& /*host*/, std::span<const Handle> operands, std::span
   for (const auto& [size, read, defines] : bindings) {
     // Kernels rely on the range, and may run before the graph's own assertions do.
     const auto value = nb::cast<int64_t>(read(returned));
-    const auto [least, most] = defines ? size.range() : Range{evaluate(size, sizes), evaluate(size, sizes)};
+    const auto [least, most] = (defines ? size : Expr(evaluate(size, sizes))).range();
     if (value < least) throw Error(text(name, " gave a size of ", value, ", but it must be at least ", least));
     if (value > most) throw Error(text(name, " gave a size of ", value, ", but it must be at most ", most));
     if (defines) sizes[size.id()] = value;
