@@ -98,19 +98,41 @@ std::optional<Region> region_of(const Graph& graph, std::span<const int> uses, s
   return region;
 }
 
-/// The host's pool keeps a freed block that is too small for the next chunk. So there none is longer than the first,
-/// and the last is no mere remainder.
-Expr chunk_start(const Expr& whole, int64_t number, int64_t count, Device device) {
-  if (number == count) return whole;
-  const Expr grains = floor_div(whole, kGrain);
-  if (device != kHost) return kGrain * floor_div(grains * number, count);
-  return kGrain * min(ceil_div(whole * number, kGrain * count), max(grains - 1, 0));
-}
+/// Where a product's rows or columns are cut.
+class Cuts {
+ public:
+  Cuts(const Expr& extent, int64_t depth, int cores)
+      : count_(std::min(std::clamp(extent.hint() / (kLengthOverDepth * depth), kMinChunks, kMaxChunks),
+                        extent.hint() / kGrain)) {
+    // A chunk's part of the gradient is [length, depth]. In multiples of this, its tiles fill whole waves of the cores.
+    const int64_t wave = kGrain * cores / std::gcd<int64_t>(cores, divide_up(depth, kTileWidth));
+    if (extent.constant() >= kMinWaves * wave * count_) grain_ = wave;
+  }
+
+  int64_t count() const { return count_; }
+
+  /// A pool keeps a freed block that is too small for the next chunk. So none is longer than the first, and the last is
+  /// no mere remainder.
+  Expr start(const Expr& whole, int64_t number) const {
+    if (number == count_) return whole;
+    return grain_ * min(ceil_div(whole * number, grain_ * count_), max(ceil_div(whole - kGrain + 1, grain_) - 1, 0));
+  }
+
+ private:
+  /// Each chunk reads the other factor again, so it should be so many times as large.
+  static constexpr int64_t kLengthOverDepth = 2;
+  static constexpr int64_t kTileWidth = 256;
+  /// With fewer, one wave more or less would make the chunks too unequal.
+  static constexpr int64_t kMinWaves = 3;
+
+  int64_t count_;
+  int64_t grain_ = kGrain;
+};
 
 class Chunker {
  public:
-  Chunker(const Graph& graph, const Region& region, int axis)
-      : graph_(graph), region_(region), axis_(axis), follows_(graph.size()) {
+  Chunker(const Graph& graph, const Region& region, int axis, const TargetInfo& target)
+      : graph_(graph), region_(region), axis_(axis), target_(target), follows_(graph.size()) {
     for (ValueId value = 0; value < graph.size(); ++value) {
       follows_[value] = region.column_dims.contains(value) ||
                         std::ranges::any_of(graph[value].operands, [&](ValueId operand) { return follows_[operand]; });
@@ -182,16 +204,16 @@ class Chunker {
   std::map<ValueId, ValueId> all_chunks(Rewriter& out) const {
     for (const ValueId exit : region_.exits) check(graph_[exit]);
     const Node& product = graph_[region_.products[0]];
-    const int64_t count = std::min(kMaxChunks, product.sizes[axis_].hint() / kGrain);
+    const Cuts cuts(product.sizes[axis_], std::max<int64_t>(depth_of(graph_, product).hint(), 1), target_.cores);
     const int64_t most_computed = 2 * std::ssize(region_.products) * element_count(product.sizes).hint();
     int64_t computed = 0;
     std::map<ValueId, std::vector<ValueId>> pieces;
-    for (int64_t number = 0; number < count; ++number) {
+    for (int64_t number = 0; number < cuts.count(); ++number) {
       Chunk chunk(graph_, out, follows_, element_count(product.sizes).hint() / 2, axis_);
       for (const ValueId exit : region_.exits) {
         const Expr whole = domain_of(graph_[exit]).sizes()[axis_];
-        const Expr start = chunk_start(whole, number, count, product.device);
-        const Expr end = chunk_start(whole, number + 1, count, product.device);
+        const Expr start = cuts.start(whole, number);
+        const Expr end = cuts.start(whole, number + 1);
         if (start != end) add_piece(out, chunk, exit, start, end - start, pieces[exit]);
       }
       // Exits that view the rows differently each compute their own.
@@ -249,6 +271,7 @@ class Chunker {
   const Graph& graph_;
   const Region& region_;
   int axis_;
+  const TargetInfo& target_;
   std::vector<bool> follows_;
 };
 
@@ -298,7 +321,8 @@ bool chunk_matrices(Graph& graph, Matmul wish, const Targets& targets) {
   while (!products.empty()) {
     const std::optional<Region> region = region_of(graph, uses, take_group(graph, uses, products));
     if (!region || region->exits.empty()) continue;
-    const std::array chunkers{Chunker(graph, *region, kRows), Chunker(graph, *region, kColumns)};
+    const TargetInfo& target = target_of(graph[region->products[0]], targets);
+    const std::array chunkers{Chunker(graph, *region, kRows, target), Chunker(graph, *region, kColumns, target)};
     const int better = chunkers[kColumns].accumulated_bytes() < chunkers[kRows].accumulated_bytes() ? kColumns : kRows;
     for (const int axis : {better, 1 - better}) {
       if (2 * chunkers[axis].accumulated_bytes() > graph[region->products[0]].hinted_bytes()) break;

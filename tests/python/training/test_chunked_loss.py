@@ -188,6 +188,15 @@ def test_uneven_chunks_are_held_one_at_a_time(fn, length):
     assert peak_of(lambda: step(compiled, given), "cpu") < 0.23 * 4 * BATCH * length * WORDS
 
 
+def test_a_deep_product_is_cut_into_few_chunks_of_whole_waves(device):
+    width, words = (1024, 110_003) if device == "cuda" else (288, WORDS)
+    floats = torch.randn(BATCH, LENGTH, width), torch.randn(words, width) / width**0.5, torch.zeros(words)
+    given = [*(each.to(device).requires_grad_() for each in floats), torch.randint(words, (BATCH, LENGTH)).to(device)]
+    compiled = torch.compile(plain, backend="fusile")
+    assert max(errors(step(compiled, given), step(plain, given))) < 2e-5
+    assert peak_of(lambda: step(compiled, given), device) < 0.4 * 4 * BATCH * LENGTH * words + given[1].nbytes
+
+
 @pytest.mark.parametrize("fn", [log_probabilities, frozen_and_shifted, nearest])
 def test_inference_is_chunked_too(fn, device):
     given = arguments(device)
