@@ -66,7 +66,7 @@ class Program:
         inputs = [self._input(name, node, node in written) for name, node in zip(input_names, given, strict=True)]
         returned: Any = graph.output_node().args[0]
         outputs = [*map(_output, output_names, values_of(returned))]
-        self._sizes.allow_ones(self._module)
+        self._sizes.allow_ones(flat.module, self._module)
         self.entry: dict[str, Any] = {
             "name": name,
             "sizes": self._sizes.ranges(),

@@ -1,11 +1,9 @@
 """The symbolic sizes of an ExportedProgram, and all that a call must check of them."""
 
 import contextlib
-import functools
 import itertools
-import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -15,12 +13,12 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import Max, Min
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from fusile._pytorch.replay import Replay
 from fusile._pytorch.rounded_sizes import without_floats
 
 _MOST = 2**63 - 1
@@ -144,76 +142,20 @@ class OpenSizes:
             return all(sympy_interp(PythonReferenceAnalysis, point, condition) for point in points)
         return False
 
-    def allow_ones(self, module: fx.GraphModule) -> None:
-        """Tracing takes every size for 2 or more. One may be 1 if all the graph's sizes then come out as traced."""
-        env = self._env
+    def allow_ones(self, written: fx.GraphModule, traced: fx.GraphModule) -> None:
+        """Tracing takes every size for 2 or more. One may be 1 if the trace is right for that too."""
+        env, replay = self._env, Replay(written, traced, self._env.backed_var_to_val)
+
+        def may_be_one(*symbols: Any) -> bool:
+            values = env.backed_var_to_val | dict.fromkeys(symbols, sympy.S.One)
+            return all(env.replace(guard.expr).xreplace(values) for guard in env.guards) and replay.agrees_at(values)
+
         candidates = [symbol for symbol in self.given if env.var_to_range[symbol].lower == 2]
-        candidates = [symbol for symbol in candidates if symbol not in map(env.replace, self._never_one)]
-        allowed = [symbol for symbol in candidates if self._holds_at(module, {symbol: sympy.S.One})]
-        while len(allowed) > 1 and not self._holds_at(module, dict.fromkeys(allowed, sympy.S.One)):
+        allowed = [each for each in candidates if each not in map(env.replace, self._never_one) and may_be_one(each)]
+        while len(allowed) > 1 and not may_be_one(*allowed):
             allowed.pop()
         for symbol in allowed:
             env.var_to_range[symbol] = ValueRanges(1, env.var_to_range[symbol].upper)
-
-    def _holds_at(self, module: fx.GraphModule, changes: Mapping[Any, Any]) -> bool:
-        values = {**self._env.backed_var_to_val, **changes}
-
-        @functools.cache
-        def value_of(expression: Any) -> int:
-            return int(expression.xreplace(values))
-
-        def evaluated(value: object) -> Any:
-            return value_of(value.node.expr) if isinstance(value, torch.SymInt) else value
-
-        def sizes_in(value: object) -> list[object]:
-            leaves = (each for each in pytree.tree_leaves(value) if isinstance(each, torch.Tensor | torch.SymInt | int))
-            return [
-                [*map(evaluated, each.shape)] if isinstance(each, torch.Tensor) else evaluated(each) for each in leaves
-            ]
-
-        if not all(self._env.replace(guard.expr).xreplace(values) for guard in self._env.guards):
-            return False
-        results: dict[fx.Node, Any] = {}
-        with (
-            _quietly(),
-            contextlib.suppress(ArithmeticError, IndexError, RuntimeError, TypeError, ValueError),
-            FakeTensorMode(),
-        ):
-            for node in module.graph.nodes:
-                traced = node.meta.get("val")
-                if node.op == "call_function":
-                    arguments, keywords = fx.map_arg((node.args, node.kwargs), results.__getitem__)
-                    results[node] = node.target(*arguments, **keywords)
-                    if node.target is torch.ops.aten.select.int and not _is_in_range(*arguments):
-                        return False
-                    if isinstance(traced, torch.Tensor | torch.SymInt | list | tuple) and sizes_in(
-                        results[node]
-                    ) != sizes_in(traced):
-                        return False
-                elif isinstance(traced, torch.Tensor):
-                    layout = ([*map(evaluated, each)] for each in (traced.shape, traced.stride()))
-                    results[node] = torch.empty_strided(*layout, dtype=traced.dtype, device=traced.device)
-                else:
-                    results[node] = evaluated(traced)
-            return True
-        return False
-
-
-def _is_in_range(*arguments: Any) -> bool:
-    """PyTorch 2.11 selects any index of a fake tensor."""
-    x, dim, index = arguments
-    return bool(-x.size(dim) <= index < x.size(dim))
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """PyTorch logs a trace-back for each error of an operator on fake tensors."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    logger.addFilter(refuse := lambda _: False)
-    try:
-        yield
-    finally:
-        logger.removeFilter(refuse)
 
 
 def _violation(condition: Any) -> Any:

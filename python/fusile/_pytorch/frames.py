@@ -15,6 +15,14 @@ class FrameLog:
         self.breaks: list[tuple[str, Sequence[FrameSummary], bool]] = []
         self.compiling_seconds = 0.0
         self._depth = 0
+        self._callback: object = None
+
+    def outermost(self, callback: Any) -> Any:
+        """In place of the callback of a function that has been compiled by itself. Tracing has some of its own."""
+        if not callback or self._depth:
+            return callback
+        self._callback = self._callback or callback
+        return self._callback
 
     @contextlib.contextmanager
     def _converting(self, *_: object) -> Iterator[None]:

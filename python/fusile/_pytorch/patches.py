@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._decomp import decomposition_table
+from torch._dynamo import eval_frame
 from torch._functorch import config as autograd_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import autograd_cache
@@ -102,6 +103,12 @@ def _install() -> None:
     cache = autograd_cache.AOTAutogradCache
     replace(cache, "_lookup", _for_own_key(cache._lookup, lambda trace, *_: trace.look_up()))
     replace(cache, "save", _for_own_key(cache.save, lambda trace, entry, *_: trace.save(entry)))
+    to_set = eval_frame._callback_from_stance
+    replace(
+        eval_frame,
+        "_callback_from_stance",
+        lambda own: to_set(frames.outermost(own) if (frames := _frames.get()) else own),
+    )
     for owner, name, observe in FrameLog.HOOKS:
         replace(owner, name, _observed(getattr(owner, name), observe))
     for op, kernels in kernels_that_keep_operators_whole():

@@ -61,11 +61,15 @@ class CachedTrace:
 
     def look_up(self) -> tuple[object, bytes] | None:
         for content in self._contents() if self._key else ():
-            # It may hold a tensor on a GPU that this process lacks.
-            with contextlib.suppress(Exception), with_real_tensors():
-                entry = pickle.loads(content)
-                self._publish(entry, content)
-                return entry, content
+            try:
+                # Unpickling the body of a branch traces its code with proxies.
+                with with_real_tensors(), torch._C._EnableTorchFunction():
+                    entry = pickle.loads(content)
+            except Exception as error:  # it may hold a tensor on a GPU that this process lacks
+                log.info("a cached trace is not used, since %s", error)
+                continue
+            self._publish(entry, content)
+            return entry, content
         return None
 
     def compile_and_keep(self, graph: fx.GraphModule, role: object) -> Run:

@@ -10,6 +10,7 @@ import inspect
 import itertools
 import os
 import re
+import struct
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,7 +39,7 @@ _HIGHER_ORDER = (
 _OWN_HOMES = ("torch", "builtins", "types", "typing", "typing_extensions")
 _TRACED_KERNELS = re.compile(r"/(Auto|Composite|ADInplaceOrView|Functionalize|$)")
 _VARIABLES = re.compile("(TORCH|PYTORCH|ATEN)_(?!LOGS|TRACE|HOME)")
-_CONSTANTS = (bool, int, float, complex, str, types.NoneType, types.EllipsisType)
+_CONSTANTS = (bool, int, str, types.NoneType, types.EllipsisType)
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.SymInt, torch.SymFloat, fx.Node)
 
 
@@ -145,6 +146,8 @@ def _code_of(function: Callable[..., object]) -> object:
 
 
 def _text_of(value: Any) -> str:
+    if isinstance(value, float | complex):  # all NaNs have one `repr`
+        return f"{value!r}:{struct.pack('dd', value.real, value.imag).hex()}"
     if isinstance(value, _CONSTANTS + _TORCH_CONSTANTS):
         return f"%{value.name}" if isinstance(value, fx.Node) else repr(value)
     if isinstance(value, list | tuple):

@@ -207,3 +207,19 @@ def test_bytes_that_depend_on_data_are_called_a_guess():
     report = fusile.explain(lambda x: x[x > 0].exp(), torch.randn(1000), measure=True, fullgraph=True)
     assert [kernel.bandwidth is None for kernel in report.kernels] == [False, True]
     assert "guess" in report.kernels[1].remark
+
+
+@pytest.mark.parametrize("backend", ["fusile", "eager"])
+def test_it_sees_into_what_has_been_compiled_by_itself(backend):
+    class Broken(torch.nn.Module):
+        def forward(self, x):
+            y = x.sin() + 1
+            torch._dynamo.graph_break()
+            return y.cos() * 2
+
+    model = Broken()
+    model.forward = torch.compile(model.forward, backend=backend)
+    for outer in (model, torch.nn.Sequential(model), model):
+        report = fusile.explain(outer, torch.ones(8))
+        assert (len(report.graph_breaks), len(report.kernels)) == (1, 2)
+        torch.testing.assert_close(model(torch.ones(8)), (torch.ones(8).sin() + 1).cos() * 2)

@@ -106,6 +106,12 @@ def branching(x):
     return x + 1 if x.shape[0] % 3 == 0 else x - 1
 
 
+def written_copy(x):
+    """For one row, it is no copy."""
+    pairs = torch.stack([x, -x], 1).T
+    return pairs.contiguous().add_(1) + pairs
+
+
 @pytest.mark.parametrize(
     ("function", "good", "bad", "message"),
     [
@@ -115,6 +121,9 @@ def branching(x):
         (lambda x: x[1] * 2, 2, 1, "at least 2"),
         (lambda x: x.select(0, 4) * 2, 5, 4, "at least 5|out of range"),
         (lambda x: x.squeeze() * 2, 2, 1, "at least 2"),
+        (lambda x: torch.nn.functional.pad(x[None], (2, 2), mode="circular"), 2, 1, "at least 2"),
+        (written_copy, 2, 1, "at least 2"),
+        (lambda x: torch.no_grad()(written_copy)(x), 2, 1, "at least 2"),
     ],
 )
 def test_sizes_that_the_graph_is_wrong_for_are_refused(function, good, bad, message, tmp_path):
@@ -122,6 +131,14 @@ def test_sizes_that_the_graph_is_wrong_for_are_refused(function, good, bad, mess
     assert_like_eager(model, function, torch.randn(good))
     with pytest.raises(RuntimeError, match=message):
         model(torch.ones(bad))
+
+
+def test_a_write_that_reaches_the_same_tensors_allows_a_size_of_one(tmp_path):
+    def function(x):
+        with torch.no_grad():
+            return (x * 2).relu_() + torch.stack([x, -x], 1).T.contiguous()
+
+    assert_like_eager(export_and_load(tmp_path, function, [torch.ones(6)], [{0: Dim.DYNAMIC}]), function, torch.ones(1))
 
 
 def test_a_named_size_is_one_only_if_it_was_declared_so(tmp_path):

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch._decomp import decomposition_table
 from torch._dynamo.utils import counters
+from torch._higher_order_ops.scan import scan
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import processes
@@ -82,6 +83,34 @@ def test_caching_precompile_skips_dynamo_too_unless_an_option_changes(device, tm
     commands = ([sys.executable, script, device, way, tmp_path / "artifacts"] for way in ("save", "plain", "changed"))
     runs = [subprocess.check_output(command, env=environment, text=True).split() for command in commands]
     assert runs == [["2", "0"], ["0", "0"], ["2", "0"]]
+
+
+@torch.compiler.nested_compile_region
+def region(x):
+    return x.sin() * 2
+
+
+BODIES = {
+    "cond": lambda x: torch.cond(x.sum() > 0, lambda x: x * 2, torch.sin, (x,)),
+    "region": lambda x: region(region(x)),
+    "scan": lambda x: scan(lambda total, row: (total * row, total + row), x[0].clone(), x)[1],
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_a_training_graph_with_a_body_is_a_hit(name, device):
+    x, fn = torch.randn(4, 4, device=device, requires_grad=True), BODIES[name]
+    expected = torch.autograd.grad(fn(x).sum(), x)
+    for hits in (0, 1):
+        torch.compiler.reset()
+        counters.clear()
+        torch.testing.assert_close(torch.autograd.grad(compile_whole(fn)(x).sum(), x), expected)
+        assert counters["aot_autograd"]["autograd_cache_hit"] == hits
+
+
+def test_the_sign_of_a_nan_is_in_the_key():
+    for number in (float("nan"), -float("nan")):
+        assert not is_hit(lambda x, number=number: x.copysign(number), torch.ones(3))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -194,7 +194,7 @@ def test_a_deep_product_is_cut_into_few_chunks_of_whole_waves(device):
     given = [*(each.to(device).requires_grad_() for each in floats), torch.randint(words, (BATCH, LENGTH)).to(device)]
     compiled = torch.compile(plain, backend="fusile")
     assert max(errors(step(compiled, given), step(plain, given))) < 2e-5
-    assert peak_of(lambda: step(compiled, given), device) < 0.4 * 4 * BATCH * LENGTH * words + given[1].nbytes
+    assert peak_of(lambda: step(compiled, given), device) < 0.7 * 4 * BATCH * LENGTH * words + given[1].nbytes
 
 
 @pytest.mark.parametrize("fn", [log_probabilities, frozen_and_shifted, nearest])

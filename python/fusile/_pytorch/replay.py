@@ -1,0 +1,110 @@
+"""Runs a program and its trace on fake tensors of other sizes, to find out whether the trace holds for those."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensorMode
+from torch.utils import _pytree as pytree
+
+from fusile._pytorch.tensors import storage_of
+
+# By symbol.
+_Values = Mapping[Any, Any]
+_REFUSALS = ArithmeticError, AssertionError, IndexError, RuntimeError, TypeError, ValueError
+
+
+class Replay:
+    """Both graphs take the same inputs. The `example` is what was traced."""
+
+    def __init__(self, written: fx.GraphModule, traced: fx.GraphModule, example: _Values) -> None:
+        self._written, self._traced, self._example = written, traced, example
+
+    def agrees_at(self, values: _Values) -> bool:
+        with _quietly(), contextlib.suppress(*_REFUSALS):
+            return self._has_traced_sizes(values) and self._writes_at(values) == self._writes_of_example
+        return False
+
+    def _inputs(self, evaluate: Callable[[object], Any]) -> Iterator[object]:
+        for node in self._traced.graph.find_nodes(op="placeholder"):
+            if isinstance(value := node.meta.get("val"), torch.Tensor):
+                layout = ([*map(evaluate, each)] for each in (value.shape, value.stride()))
+                yield torch.empty_strided(*layout, dtype=value.dtype, device=value.device)
+            else:
+                yield evaluate(value)
+
+    def _has_traced_sizes(self, values: _Values) -> bool:
+        evaluate = _evaluator(values)
+
+        def sizes_in(value: object) -> list[object]:
+            leaves = (each for each in pytree.tree_leaves(value) if isinstance(each, torch.Tensor | torch.SymInt | int))
+            return [
+                [*map(evaluate, each.shape)] if isinstance(each, torch.Tensor) else evaluate(each) for each in leaves
+            ]
+
+        with FakeTensorMode():
+            results = _Results(self._traced).of(*self._inputs(evaluate))
+        return all(
+            sizes_in(result) == sizes_in(traced)
+            for node, result in results
+            if isinstance(traced := node.meta.get("val"), torch.Tensor | torch.SymInt | list | tuple)
+        )
+
+    def _writes_at(self, values: _Values) -> set[tuple[int, ...]]:
+        """For each storage that is written, the numbers of the values that lie in it. Whether `reshape` or `contiguous`
+        copies depends on the sizes, and a trace keeps only what the writes did to the example."""
+        sharing: dict[int, list[int]] = {}
+        with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad(), torch.inference_mode(False):
+            results = _Results(self._written).of(*self._inputs(_evaluator(values)))
+        tensors = [each for each in pytree.tree_leaves([result for _, result in results]) if torch.is_tensor(each)]
+        for number, tensor in enumerate(tensors):
+            if tensor._version > 0:
+                sharing.setdefault(storage_of(tensor), []).append(number)
+        return {*map(tuple, sharing.values())}
+
+    @functools.cached_property
+    def _writes_of_example(self) -> set[tuple[int, ...]]:
+        return self._writes_at(self._example)
+
+
+class _Results(fx.Interpreter):
+    """Gives each node with its result, those within `no_grad` or `autocast` too."""
+
+    def __init__(self, module: fx.GraphModule, results: list[tuple[fx.Node, object]] | None = None) -> None:
+        super().__init__(module)
+        self._results = [] if results is None else results
+        self.extra_traceback = False
+
+    def of(self, *inputs: object) -> list[tuple[fx.Node, object]]:
+        self.run(*inputs, enable_io_processing=False)
+        return self._results
+
+    def run_node(self, n: fx.Node) -> Any:
+        result = super().run_node(n)
+        if isinstance(result, fx.GraphModule) and all("wrap_with" in str(user.target) for user in n.users):
+            return _Results(result, self._results).run
+        if n.target is torch.ops.aten.select.int:  # PyTorch 2.11 selects any index of a fake tensor
+            x, dim, index = self.fetch_args_kwargs_from_env(n)[0]
+            range(x.size(dim))[index]
+        self._results.append((n, result))
+        return result
+
+
+def _evaluator(values: _Values) -> Callable[[object], Any]:
+    value_of = functools.cache(lambda expression: int(expression.xreplace(values)))
+    return lambda value: value_of(value.node.expr) if isinstance(value, torch.SymInt) else value
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """PyTorch logs a trace-back for each error of an operator on fake tensors."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addFilter(refuse := lambda _: False)
+    try:
+        yield
+    finally:
+        logger.removeFilter(refuse)
