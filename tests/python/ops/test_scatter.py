@@ -173,3 +173,10 @@ def test_exact_scans_carry_from_vector_to_vector(device, dtype):
         x[0, -2], x[1] = torch.nan, x[1].sign() * 0
     check(scans, rows[1], assertion=assert_equal)
     check_dynamic(scans, [(x,) for x in rows], assert_equal)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_a_running_extreme_has_the_sign_of_the_last_zero(device, dtype):
+    x = random(40, 37, dtype=torch.int64, device=device).to(dtype) * 0
+    signs = {"signs": lambda x: [each.values.signbit() for dim in (0, 1) for each in (x.cummax(dim), x.cummin(dim))]}
+    check(signs, x, assertion=assert_equal)

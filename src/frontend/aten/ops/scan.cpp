@@ -53,7 +53,10 @@ auto running_extreme(ScalarOp combine) {
     const int dim = call.dim(1, x.rank());
     const Value extreme = (call.on_cpu() && is_float(x.dtype()) ? scan_of_keys : scan)(call, combine, x, dim);
     const Value candidates = where((x == extreme) | is_nan(x), call.iota(index_of(x.sizes())[dim], x.sizes()), 0);
-    return Values{extreme.reshape(call.sizes()), scan(call, ScalarOp::Max, candidates, dim).reshape(call.sizes())};
+    const Value positions = scan(call, ScalarOp::Max, candidates, dim);
+    // Of 0.0 and -0.0, the later one counts.
+    const Value values = is_float(x.dtype()) ? gather_along(given, dim, positions) : extreme;
+    return Values{values.reshape(call.sizes()), positions.reshape(call.sizes())};
   };
 }
 
