@@ -7,7 +7,6 @@ from typing import Any, TypeGuard
 import torch
 from torch import fx
 
-from fusile._frontend.recomputing import elements_of
 from fusile._frontend.wide_products import WideProduct, wide_products
 from fusile._pytorch import Run
 from fusile._pytorch.partition import reachable
@@ -25,7 +24,7 @@ def compile_by_size(graph: fx.Graph, build: _Build) -> Run:
         for product in (wide_products(graph) if positions else ())
         if isinstance(product.rows, torch.SymInt)
         and set() < product.rows.node.expr.free_symbols <= set(positions)
-        and not _is_returned(product.node)
+        and not _is_returned(product)
     ]
     if not products:
         return build({})
@@ -39,13 +38,13 @@ def _is_symbol(value: object) -> TypeGuard[torch.SymInt]:
     return isinstance(value, torch.SymInt) and value.node.expr.is_Symbol and value.node.hint is not None
 
 
-def _is_returned(product: fx.Node) -> bool:
+def _is_returned(product: WideProduct) -> bool:
     """Itself, or something as large that is made from it. Chunks would then save nothing."""
 
     def follow(node: fx.Node) -> list[fx.Node]:
-        return [user for user in node.users if user.op == "output" or 2 * elements_of(user) >= elements_of(product)]
+        return [user for user in node.users if user.op == "output" or product.is_as_large(user)]
 
-    return any(node.op == "output" for node in reachable([product], follow))
+    return any(node.op == "output" for node in reachable([product.node], follow))
 
 
 class _BySize:

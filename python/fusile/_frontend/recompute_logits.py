@@ -8,9 +8,9 @@ import operator
 import torch
 from torch import fx
 
-from fusile._frontend.recomputing import elements_of, forward_users, is_cheap
+from fusile._frontend.recomputing import forward_users, is_cheap
 from fusile._frontend.softmax import LOG_SOFTMAX, SOFTMAX, spell_out
-from fusile._frontend.wide_products import wide_products
+from fusile._frontend.wide_products import WideProduct, wide_products
 from fusile._pytorch.calls import operators
 from fusile._pytorch.partition import is_in_backward, must_recompute, must_save, reachable
 
@@ -31,7 +31,7 @@ def recompute_logits(joint: fx.Graph) -> None:
     """What is saved cannot follow each call's sizes. So a product is computed again if any call could make it large."""
     for product in wide_products(joint):
         if not is_in_backward(product.node):
-            _recompute(product.node)
+            _recompute(product)
 
 
 def _is_softmax(node: fx.Node) -> bool:
@@ -53,29 +53,29 @@ def _work_on(products: set[fx.Node]) -> set[fx.Node]:
     return reachable(products, lambda node: filter(_is_elementwise, _readers_of(node)))
 
 
-def _made_from_little(wide: set[fx.Node], many: int) -> set[fx.Node]:
+def _made_from_little(wide: set[fx.Node], product: WideProduct) -> set[fx.Node]:
     """The other large values that the work reads, such as one-hot labels, if they are made of small ones alone."""
 
     def large_operands(node: fx.Node) -> list[fx.Node]:
         if node.target in _FACTORIES or not is_free(node):
             return []
-        return [each for each in node.all_input_nodes if elements_of(each) >= many]
+        return [each for each in node.all_input_nodes if product.is_as_large(each)]
 
     def is_free(node: fx.Node) -> bool:
         return is_cheap(node) or node.target in _FACTORIES | _SCATTERS | _WRITES
 
-    operands = {operand for node in wide for operand in node.all_input_nodes if elements_of(operand) >= many} - wide
+    operands = {operand for node in wide for operand in node.all_input_nodes if product.is_as_large(operand)} - wide
     sources = (reachable([operand], large_operands) for operand in operands)
     return {node for nodes in sources if all(map(is_free, nodes)) for node in nodes}
 
 
-def _recompute(product: fx.Node) -> None:
-    wide = _work_on({product})
+def _recompute(product: WideProduct) -> None:
+    wide = _work_on({product.node})
     readers = {user for node in wide for user in _readers_of(node)} - wide
     if any(reader.target not in _REDUCTIONS for reader in readers):
         return
     saved = [statistic for softmax in sorted(filter(_is_softmax, wide)) for statistic in spell_out(softmax)]
-    for node in _work_on(wide) | _made_from_little(wide, elements_of(product) // 2):
+    for node in _work_on(wide) | _made_from_little(wide, product):
         must_recompute(node)
     for node in (*saved, *readers):
         items = [user for user in node.users if user.target is operator.getitem]

@@ -3,11 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from fusile._fusile import is_worth_chunking
 from fusile._pytorch.calls import operators
-from fusile._pytorch.sizes import example_of, is_known, upper_bound_of
+from fusile._pytorch.sizes import example_of, example_with_more, is_known, upper_bound_of
 
 _PRODUCTS = frozenset(operators("mm addmm bmm baddbmm"))
 
@@ -21,6 +22,13 @@ class WideProduct(NamedTuple):
 
     def is_chunked_with(self, rows: int) -> bool:
         return is_worth_chunking(rows, self.depth, self.columns, self.element_bytes)
+
+    def is_as_large(self, node: fx.Node) -> bool:
+        """About, once it has many rows. With the few of a first call, its weight would count too."""
+        if not isinstance(value := node.meta.get("val"), torch.Tensor):
+            return False
+        own, other = (example_with_more(each.numel(), self.rows) for each in (self.node.meta["val"], value))
+        return 2 * other >= own
 
 
 def wide_products(graph: fx.Graph) -> list[WideProduct]:

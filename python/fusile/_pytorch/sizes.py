@@ -43,6 +43,18 @@ def example_of(value: object) -> Any:
     return 2 if value.node.hint is None else value.node.hint
 
 
+def example_with_more(size: int | torch.SymInt, grown: int | torch.SymInt) -> int:
+    """As in the traced call, but with each symbol of `grown` very large."""
+    if isinstance(size, int):
+        return size
+    node: Any = size.node
+    large = dict.fromkeys(
+        grown.node.expr.free_symbols if isinstance(grown, torch.SymInt) else (), sympy.Integer(1 << 20)
+    )
+    example = node.expr.xreplace(large).xreplace(node.shape_env.backed_var_to_val)
+    return int(example) if example.is_number else 2
+
+
 def upper_bound_of(size: int | torch.SymInt) -> int:
     """The most that it can be, within 63 bits."""
     if isinstance(size, int):

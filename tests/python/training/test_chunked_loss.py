@@ -131,7 +131,7 @@ def test_16_bits_are_about_as_accurate_as_in_eager(matmul, device):
     assert peak_of(lambda: step(compiled, given), device) < 0.7 * LOGIT_BYTES / 2
 
 
-@pytest.mark.parametrize("lengths", [(100, LENGTH, 20, LENGTH - 60), (LENGTH, 100, 20)])
+@pytest.mark.parametrize("lengths", [(100, LENGTH, 20, LENGTH - 60), (20, LENGTH), (LENGTH, 100, 20)])
 def test_each_call_is_chunked_or_not_by_its_own_length(lengths, device):
     functions = []
     compiled = torch.compile(shifted, backend=Watched(functions.append), fullgraph=True)
@@ -188,12 +188,18 @@ def test_uneven_chunks_are_held_one_at_a_time(fn, length):
     assert peak_of(lambda: step(compiled, given), "cpu") < 0.23 * 4 * BATCH * length * WORDS
 
 
-def test_a_deep_product_is_cut_into_few_chunks_of_whole_waves(device):
-    width, words = (1024, 110_003) if device == "cuda" else (288, WORDS)
+def several_log_probabilities(x, weight, bias, labels):
+    return F.linear(x, weight).log_softmax(-1).gather(-1, torch.stack([labels, labels // 2, labels], -1))
+
+
+@pytest.mark.parametrize("fn", [plain, several_log_probabilities])
+def test_a_deep_product_is_cut_into_few_chunks_of_whole_waves(fn, device):
+    """Its backward is too deep to run as attention's."""
+    width, words = (1024, 110_003) if device == "cuda" else (520, WORDS)
     floats = torch.randn(BATCH, LENGTH, width), torch.randn(words, width) / width**0.5, torch.zeros(words)
     given = [*(each.to(device).requires_grad_() for each in floats), torch.randint(words, (BATCH, LENGTH)).to(device)]
-    compiled = torch.compile(plain, backend="fusile")
-    assert max(errors(step(compiled, given), step(plain, given))) < 2e-5
+    compiled = torch.compile(fn, backend="fusile")
+    assert max(errors(step(compiled, given), step(fn, given))) < 2e-5
     assert peak_of(lambda: step(compiled, given), device) < 0.7 * 4 * BATCH * LENGTH * words + given[1].nbytes
 
 

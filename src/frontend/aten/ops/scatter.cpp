@@ -52,7 +52,7 @@ std::optional<Value> put_by_comparing(const Call& call, Value base, const Select
     writes[position.id()] = 1;
   }
   const int64_t count = element_count(writes).constant().value_or(kMaxWrites + 1);
-  if (count > (known_at_most(length, kShortRow) ? kMaxWrites : 1)) return {};
+  if (count > (known_at_most(length, kShortRow) ? kMaxWrites : kMaxWrites / 2)) return {};
 
   const Value positions = call.narrow_iota(index_of(base.sizes())[dim], base.sizes());
   // Looking the indices up checks them.
