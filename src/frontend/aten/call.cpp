@@ -81,7 +81,7 @@ std::vector<std::optional<Value>> Call::tensors(int position) const {
 }
 
 Value Call::operand(int position, DType dtype) const {
-  if (is_tensor(position)) return tensor(position).to(dtype);
+  if (is_tensor(position)) return with_bitcast_last(tensor(position)).to(dtype);
   if (const auto* number = std::get_if<Expr>(&at(position).value)) return iota(*number, {}).to(dtype);
   return full(real(position), dtype);
 }

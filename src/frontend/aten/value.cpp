@@ -205,6 +205,13 @@ Value padded(Value x, int dim, const Expr& before, const Expr& after, Value fill
 
 Value is_infinite(Value x) { return abs(x) == std::numeric_limits<double>::infinity(); }
 
+Value with_bitcast_last(Value x) {
+  const Graph& graph = x.graph().graph();
+  const Node node = graph[x.id()];
+  if (!node.is<op::View>() || !graph[node.operands[0]].applies(ScalarOp::Bitcast)) return x;
+  return x.with(graph[node.operands[0]].operands[0]).view(node.sizes, node.as<op::View>()->map).bitcast(node.dtype);
+}
+
 Value sign_bit(Value x) { return (is_float(x.dtype()) ? as_bits(x) : x) < 0; }
 
 Value copy_sign(Value magnitude, Value sign) { return where(sign_bit(sign), -abs(magnitude), abs(magnitude)); }

@@ -135,6 +135,9 @@ inline Value sigmoid(Value x) { return sigmoid(x, allows_approximation(x)); }
 inline Value square(Value x) { return x * x; }
 inline Value is_nan(Value x) { return x != x; }  // NOLINT(misc-redundant-expression)
 Value is_infinite(Value x);
+/// A view of a Bitcast as the Bitcast of a view, so that reading a part needs no copy of the whole in the other dtype.
+Value with_bitcast_last(Value x);
+
 Value sign_bit(Value x);
 Value copy_sign(Value magnitude, Value sign);
 /// Integers in the order of the floats, with -0.0 below 0.0 and NaN at one end. `from_keys` is the inverse.

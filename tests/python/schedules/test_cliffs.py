@@ -65,6 +65,33 @@ def by_indices(out, x):
         out[torch.arange(1, device=x.device) + i] += x
 
 
+def by_steps_and_rows(out, x):
+    for i in range(ROWS):
+        out.view(-1)[i::5000] += 1
+        out[i] = x
+
+
+def by_rows_and_the_diagonal(out, x):
+    for i in range(ROWS):
+        out[i] = x
+        out.fill_diagonal_(i)
+
+
+def by_windows(out, x):
+    for i in range(ROWS // 2):
+        out.unfold(0, 2, 2)[i].add_(x[:, None])
+
+
+def by_strided_corners(out, x):
+    for i in range(ROWS - 9):
+        out.as_strided((9, 9), (len(x), 1), i * (len(x) + 1)).add_(x[:9])
+
+
+def as_bits(out, x):
+    for i in range(ROWS):
+        out.view(torch.int32)[i] += x.int().abs()
+
+
 def with_library_calls(out, x):
     for i in range(1, ROWS):
         out[i] = out[i - 1].logcumsumexp(-1) + x
@@ -81,6 +108,11 @@ FILLS = [
     by_steps,
     by_diagonals,
     by_indices,
+    by_steps_and_rows,
+    by_rows_and_the_diagonal,
+    by_windows,
+    by_strided_corners,
+    as_bits,
     with_library_calls,
 ]
 

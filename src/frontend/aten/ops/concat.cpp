@@ -69,19 +69,23 @@ Value spliced(Value x, Value part, int dim, const Expr& start) {
 }
 
 /// Whether to send each element of `part` to its place in `x`, and not have each element of `x` choose between the two.
-/// Choosing fuses with what makes and reads `x`, but is a pass over all of it.
-bool is_better_scattered(const Call& call, Value x, Value part) {
-  constexpr int64_t kSmallPart = 8;
+/// Choosing fuses with what makes and reads `x`, but is a pass over all of it, and a slow one if it divides positions.
+bool is_better_scattered(const Call& call, Value x, Value part, bool choice_divides) {
+  constexpr int64_t kTinyPart = 256;
   constexpr int64_t kManyElements = 1 << 14;
   constexpr int kMaxChoices = 3;
   const int64_t elements = element_count(x.sizes()).hint();
   if (elements < std::max(kManyElements, kSmallPart * element_count(part.sizes()).hint()) ||
       call.settings().deterministic)
     return false;
+  if (choice_divides && !x.literal() && elements >= kTinyPart * element_count(part.sizes()).hint()) return true;
   const Graph& graph = x.graph().graph();
-  ValueId old = x.id();
-  for (int choices = 0; graph[old].applies(ScalarOp::Select); old = graph[old].operands[2]) {
-    if (++choices == kMaxChoices) return true;
+  ValueId old = base_of(graph, x.id());
+  for (int choices = 0; element_count(graph[old].sizes) == element_count(x.sizes()); ++choices) {
+    const Node& node = graph[old];
+    if (choices == kMaxChoices || node.is<op::Scatter>()) return true;
+    if (!node.applies(ScalarOp::Select) && !node.is<op::Cat>()) break;
+    old = base_of(graph, node.is<op::Cat>() ? largest_piece(graph, node) : node.operands[2]);
   }
   const Node& node = graph[x.id()];
   return node.is<op::Result>() || node.is<op::Scatter>() || (node.is<op::Input>() && call.traced(0).views_input);
@@ -118,7 +122,7 @@ Value slice_scatter(const Call& call, Value x, Value part) {
   part.require_sizes(sizes);
   if (is_empty(part.sizes())) return x;
   if (step == 1) return spliced(x, part, dim, start);
-  if (is_better_scattered(call, x, part)) {
+  if (is_better_scattered(call, x, part, /*choice_divides=*/true)) {
     Shape map = index_of(sizes);
     map[dim] = start + step * map[dim];
     return scattered(call, x, part, map, {dim});
@@ -158,7 +162,7 @@ Value diagonal_scatter(const Call& call, Value x, Value part) {
   if (is_empty(sizes)) return x;
   const Expr length = part.sizes().back();
   decline_unless(length.range().min > 0);  // an element of it is read everywhere
-  if (is_better_scattered(call, x, part)) {
+  if (is_better_scattered(call, x, part, /*choice_divides=*/false)) {
     const Dims both{std::min(rows, columns), std::max(rows, columns)};
     return scattered(call, x, part, diagonal_map(part.sizes(), rows, columns, offset), both);
   }
@@ -187,12 +191,10 @@ Value as_strided_scatter(const Call& call, Value x, Value part) {
     map[dim] = nearest_inside(floor_div(rest, strides[dim]), part.size(dim));
     rest = rest - map[dim] * strides[dim];
   }
-  if (is_better_scattered(call, x, part)) {
+  if (is_better_scattered(call, x, part, /*choice_divides=*/true)) {
     const Expr address = start + dot(index_of(part.sizes()), strides);
-    Shape index;
-    for (int dim = 0; dim < x.rank(); ++dim)
-      index.push_back(mod(floor_div(address, self.meta.layout.strides[dim]), x.size(dim)));
-    return scattered(call, x, part, index, dim_range(0, x.rank()));
+    return scattered(call, x, part, index_at_address(address, x.sizes(), self.meta.layout.strides),
+                     dim_range(0, x.rank()));
   }
   return where(call.narrow_iota(rest, x.sizes()) == 0, part.view(x.sizes(), map), x);
 }

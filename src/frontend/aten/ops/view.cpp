@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "frontend/aten/ops/indexing.h"
 #include "frontend/aten/ops/positions.h"
 #include "frontend/aten/rules.h"
 
@@ -173,6 +174,13 @@ Value as_strided(const Call& call) {
   // Only ATen knows how much storage lies around an input.
   decline_unless(!base.graph()[base.id()].is<op::Input>() || (known_at_most(0, first) && known_at_most(end, room)));
   base.require_at_most(max(-first, end - room), 0, "the view is out of bounds");
+  // Reading memory keeps a later write from being made in place, which matters where the view is a small part.
+  const bool is_small = kSmallPart * element_count(call.sizes()).hint() <= element_count(base.sizes()).hint();
+  if (is_small && base.dtype() == call.dtype() && is_dense(base.sizes(), self.base_layout.strides) &&
+      !is_empty(call.sizes()) && known_at_most(0, first) && known_at_most(end, room)) {
+    const Expr address = start - *base_start + dot(index_of(call.sizes()), call.integers(2));
+    return base.view(call.sizes(), index_at_address(address, base.sizes(), self.base_layout.strides));
+  }
   const op::Reinterpret how{self.base_layout.strides, {call.integers(2), start - *base_start}};
   return base.with(base.graph().reinterpret(base.id(), call.dtype(), call.sizes(), how));
 }
@@ -186,14 +194,16 @@ std::optional<Value> as_writes_to_original(Value x, DType dtype, int& budget) {
   if (node.applies(ScalarOp::Bitcast))
     return x.with(node.operands[0]).dtype() == dtype ? std::optional(x.with(node.operands[0])) : std::nullopt;
   if (node.is<op::Cat>()) {
+    // A small piece that was written as this dtype does not make that the tensor's own.
+    const ValueId largest = largest_piece(x.graph().graph(), node);
+    const std::optional<Value> most = original(largest);
+    if (!most) return {};
     std::vector<ValueId> pieces;
-    bool keeps_any = false;
     for (const ValueId piece : node.operands) {
-      const std::optional<Value> kept = original(piece);
+      const std::optional<Value> kept = piece == largest ? most : original(piece);
       pieces.push_back((kept ? *kept : x.with(piece).bitcast(dtype)).id());
-      keeps_any |= kept.has_value();
     }
-    return keeps_any ? std::optional(x.with(x.graph().cat(pieces, node.as<op::Cat>()->dim))) : std::nullopt;
+    return x.with(x.graph().cat(pieces, node.as<op::Cat>()->dim));
   }
   const std::optional<Value> base =
       node.is<op::View>() || node.is<op::Scatter>() ? original(node.operands[0]) : std::nullopt;
