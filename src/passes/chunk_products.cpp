@@ -106,7 +106,10 @@ class Cuts {
                         extent.hint() / kGrain)) {
     // A chunk's part of the gradient is [length, depth]. In multiples of this, its tiles fill whole waves of the cores.
     const int64_t wave = kGrain * cores / std::gcd<int64_t>(cores, divide_up(depth, kTileWidth));
-    if (extent.constant() >= kMinWaves * wave * count_) grain_ = wave;
+    if (extent.constant() < kMinWaves * wave * count_) return;
+    grain_ = wave;
+    const int64_t nearest_waves = (2 * extent.hint() / (wave * count_) + 1) / 2;
+    count_ = divide_up(extent.hint(), nearest_waves * wave);
   }
 
   int64_t count() const { return count_; }
