@@ -66,10 +66,9 @@ Value with_negatives_reversed(Value bits) { return where(bits < 0, bits ^ larges
 
 }  // namespace
 
-Value as_keys(Value x, bool nan_is_largest) {
+Value as_keys(Value x) {
   const Value bits = as_bits(x);
-  const int64_t largest = largest_integer(bits.dtype());
-  return where(is_nan(x), nan_is_largest ? largest : ~largest, with_negatives_reversed(bits));
+  return where(is_nan(x), largest_integer(bits.dtype()), with_negatives_reversed(bits));
 }
 
 Value from_keys(Value keys, DType dtype) { return with_negatives_reversed(keys).bitcast(math_dtype(dtype)); }

@@ -140,8 +140,8 @@ Value with_bitcast_last(Value x);
 
 Value sign_bit(Value x);
 Value copy_sign(Value magnitude, Value sign);
-/// Integers in the order of the floats, with -0.0 below 0.0 and NaN at one end. `from_keys` is the inverse.
-Value as_keys(Value x, bool nan_is_largest = true);
+/// Integers in the order of the floats, with -0.0 below 0.0 and NaN above all. `from_keys` is the inverse.
+Value as_keys(Value x);
 Value from_keys(Value keys, DType dtype);
 
 inline Value sum(Value x, const Dims& dims) { return x.reduce(ScalarOp::Add, dims); }

@@ -180,3 +180,4 @@ def test_a_running_extreme_has_the_sign_of_the_last_zero(device, dtype):
     x = random(40, 37, dtype=torch.int64, device=device).to(dtype) * 0
     signs = {"signs": lambda x: [each.values.signbit() for dim in (0, 1) for each in (x.cummax(dim), x.cummin(dim))]}
     check(signs, x, assertion=assert_equal)
+    check(signs, x[:3, :3].clone(), assertion=assert_equal)

@@ -9,6 +9,15 @@
 namespace fusile::cpu {
 namespace {
 
+/// A running extreme takes the later of 0.0 and -0.0, as eager's does.
+Reg take_step(CodeBuilder& code, ScalarOp combine, Reg earlier, Reg later) {
+  using enum ScalarOp;
+  if (!is_float(code.type(later).dtype) || (combine != Max && combine != Min))
+    return code.apply(combine, {earlier, later});
+  const Reg wins = combine == Max ? code.apply(Le, {earlier, later}) : code.apply(Le, {later, earlier});
+  return code.apply(Select, {code.apply(Or, {wins, code.apply(Ne, {later, later})}), later, earlier});
+}
+
 /// A scan along consecutive elements that does not round, so that its terms may be grouped in any way. Each lane takes
 /// in those 1, 2, 4, ... before it, and then the total of the earlier vectors.
 void emit_exact_row_scan(const Body& body, CodeBuilder& code, const Emitter& row, int lanes) {
@@ -22,9 +31,9 @@ void emit_exact_row_scan(const Body& body, CodeBuilder& code, const Emitter& row
     std::vector<int> earlier(lanes);
     for (int distance = 1; distance < lanes; distance *= 2) {
       std::iota(earlier.begin(), earlier.end(), lanes - distance);
-      values = code.apply(combine, {code.shuffle({identity, values}, earlier), values});
+      values = take_step(code, combine, code.shuffle({identity, values}, earlier), values);
     }
-    values = code.apply(combine, {code.read(total), values});
+    values = take_step(code, combine, code.read(total), values);
     code.write(total, code.shuffle({values}, std::vector(lanes, lanes - 1)));
     points.bind(body.scan(), values);
     points.store_all();
@@ -103,8 +112,8 @@ Lowered lower_ordered(const Body& body, const Assumptions& assumptions, const Kn
       tiling.sweep(code, line, 1, [&](Points& points) {
         if (scan != kNoTerm) {
           const Term& term = body.terms[scan];
-          const Reg total = code.apply(term.as<term::Scan>()->combine,
-                                       {code.load(totals, total_at(points)), points.emitter.value(term.operands[0])});
+          const Reg total = take_step(code, term.as<term::Scan>()->combine, code.load(totals, total_at(points)),
+                                      points.emitter.value(term.operands[0]));
           code.store(totals, total_at(points), total);
           points.emitter.bind(scan, total);
         }

@@ -39,23 +39,17 @@ auto running(ScalarOp combine) {
   };
 }
 
-/// A running maximum or minimum, as that of integers in the order of the floats. A CPU waits for each step of a scan,
-/// and a float's takes several instructions because of NaN.
-Value scan_of_keys(const Call& call, ScalarOp combine, Value x, int dim) {
-  return from_keys(scan(call, combine, as_keys(x, combine == ScalarOp::Max), dim), x.dtype());
-}
-
 /// The position is the last one so far that holds the running extreme, or a NaN.
 auto running_extreme(ScalarOp combine) {
   return [=](const Call& call) {
     const Value given = at_least_1d(call.tensor(0));
     const Value x = given.dtype() == DType::Bool ? given.to(DType::UInt8) : given.widened();
     const int dim = call.dim(1, x.rank());
-    const Value extreme = (call.on_cpu() && is_float(x.dtype()) ? scan_of_keys : scan)(call, combine, x, dim);
+    const Value extreme = scan(call, combine, x, dim);
     const Value candidates = where((x == extreme) | is_nan(x), call.iota(index_of(x.sizes())[dim], x.sizes()), 0);
     const Value positions = scan(call, ScalarOp::Max, candidates, dim);
-    // Of 0.0 and -0.0, the later one counts.
-    const Value values = is_float(x.dtype()) ? gather_along(given, dim, positions) : extreme;
+    // Of 0.0 and -0.0 the later one counts, which only the CPU's scan sees to.
+    const Value values = is_float(x.dtype()) && !call.on_cpu() ? gather_along(given, dim, positions) : extreme;
     return Values{values.reshape(call.sizes()), positions.reshape(call.sizes())};
   };
 }
