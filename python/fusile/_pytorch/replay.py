@@ -46,23 +46,28 @@ class Replay:
                 [*map(evaluate, each.shape)] if isinstance(each, torch.Tensor) else evaluate(each) for each in leaves
             ]
 
+        results: dict[fx.Node, object] = {}
         with FakeTensorMode():
-            results = _Results(self._traced).of(*self._inputs(evaluate))
+            _Watched(self._traced, results.__setitem__).run(*self._inputs(evaluate), enable_io_processing=False)
         return all(
             sizes_in(result) == sizes_in(traced)
-            for node, result in results
+            for node, result in results.items()
             if isinstance(traced := node.meta.get("val"), torch.Tensor | torch.SymInt | list | tuple)
         )
 
     def _writes_at(self, values: _Values) -> set[tuple[int, ...]]:
-        """For each storage that is written, the numbers of the values that lie in it. Whether `reshape` or `contiguous`
+        """For each storage, the numbers of the tensors in it that a write follows. Whether `reshape` or `contiguous`
         copies depends on the sizes, and a trace keeps only what the writes did to the example."""
+        made: list[tuple[torch.Tensor, int]] = []
+
+        def note(_: fx.Node, result: object) -> None:
+            made.extend((each, each._version) for each in pytree.tree_leaves(result) if isinstance(each, torch.Tensor))
+
+        with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False), torch.no_grad():
+            _Watched(self._written, note).run(*self._inputs(_evaluator(values)), enable_io_processing=False)
         sharing: dict[int, list[int]] = {}
-        with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad(), torch.inference_mode(False):
-            results = _Results(self._written).of(*self._inputs(_evaluator(values)))
-        tensors = [each for each in pytree.tree_leaves([result for _, result in results]) if torch.is_tensor(each)]
-        for number, tensor in enumerate(tensors):
-            if tensor._version > 0:
+        for number, (tensor, version) in enumerate(made):
+            if tensor._version > version:
                 sharing.setdefault(storage_of(tensor), []).append(number)
         return {*map(tuple, sharing.values())}
 
@@ -71,26 +76,21 @@ class Replay:
         return self._writes_at(self._example)
 
 
-class _Results(fx.Interpreter):
-    """Gives each node with its result, those within `no_grad` or `autocast` too."""
+class _Watched(fx.Interpreter):
+    """Shows each node with its result, those within `no_grad` or `autocast` too."""
 
-    def __init__(self, module: fx.GraphModule, results: list[tuple[fx.Node, object]] | None = None) -> None:
+    def __init__(self, module: fx.GraphModule, watch: Callable[[fx.Node, object], None]) -> None:
         super().__init__(module)
-        self._results = [] if results is None else results
-        self.extra_traceback = False
-
-    def of(self, *inputs: object) -> list[tuple[fx.Node, object]]:
-        self.run(*inputs, enable_io_processing=False)
-        return self._results
+        self._watch, self.extra_traceback = watch, False
 
     def run_node(self, n: fx.Node) -> Any:
         result = super().run_node(n)
         if isinstance(result, fx.GraphModule) and all("wrap_with" in str(user.target) for user in n.users):
-            return _Results(result, self._results).run
+            return _Watched(result, self._watch).run
         if n.target is torch.ops.aten.select.int:  # PyTorch 2.11 selects any index of a fake tensor
             x, dim, index = self.fetch_args_kwargs_from_env(n)[0]
             range(x.size(dim))[index]
-        self._results.append((n, result))
+        self._watch(n, result)
         return result
 
 

@@ -136,7 +136,7 @@ def test_sizes_that_the_graph_is_wrong_for_are_refused(function, good, bad, mess
 def test_a_write_that_reaches_the_same_tensors_allows_a_size_of_one(tmp_path):
     def function(x):
         with torch.no_grad():
-            return (x * 2).relu_() + torch.stack([x, -x], 1).T.contiguous()
+            return (x * 2).relu_() + torch.stack([x, -x], 1).relu_().T.contiguous()
 
     assert_like_eager(export_and_load(tmp_path, function, [torch.ones(6)], [{0: Dim.DYNAMIC}]), function, torch.ones(1))
 
