@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-
 #include <optional>
 #include <vector>
 
@@ -21,22 +20,6 @@ struct Selection {
 /// Indexes the sorted `dims` of `source` at once. The selection has the other dimensions, and from dimension `first`
 /// on, those of the indices broadcast together.
 Selection select_slices(Value source, const Dims& dims, std::vector<Value> indices, int first, bool wraps);
-/// A view is a small part of a tensor that has so many times its elements.
-constexpr int64_t kSmallPart = 8;
-
-/// In a tensor that fills its memory.
-inline Shape index_at_address(const Expr& address, const Shape& sizes, const Shape& strides) {
-  Shape index;
-  for (size_t dim = 0; dim < sizes.size(); ++dim)
-    index.push_back(sizes[dim] == 1 ? 0 : mod(floor_div(address, strides[dim]), sizes[dim]));
-  return index;
-}
-
-/// Of a Cat. If that stands for a write to a slice, it is likely a part of the old tensor.
-inline ValueId largest_piece(const Graph& graph, const Node& cat) {
-  return std::ranges::max(cat.operands, {}, [&](ValueId piece) { return element_count(graph[piece].sizes).hint(); });
-}
-
 inline Selection rows_of(Value table, Value rows, bool wraps = false) {
   return select_slices(table, {0}, {rows}, 0, wraps);
 }
@@ -54,5 +37,21 @@ inline Value at_least_1d(Value x) { return x.rank() == 0 ? x.unsqueeze(0) : x; }
 Value gather_along(Value source, int dim, Value indices);
 /// `source` with dimension `dim` replaced by the dimensions of `indices`. Only with `wraps` may one be negative.
 Value look_up(Value source, int dim, Value indices, bool wraps = false);
+
+/// A view is a small part of a tensor that has so many times its elements.
+constexpr int64_t kSmallPart = 8;
+
+/// In a tensor that fills its memory.
+inline Shape index_at_address(const Expr& address, const Shape& sizes, const Shape& strides) {
+  Shape index;
+  for (size_t dim = 0; dim < sizes.size(); ++dim)
+    index.push_back(sizes[dim] == 1 ? 0 : mod(floor_div(address, strides[dim]), sizes[dim]));
+  return index;
+}
+
+/// Of a Cat. If that stands for a write to a slice, it is likely a part of the old tensor.
+inline ValueId largest_piece(const Graph& graph, const Node& cat) {
+  return std::ranges::max(cat.operands, {}, [&](ValueId piece) { return element_count(graph[piece].sizes).hint(); });
+}
 
 }  // namespace fusile::aten

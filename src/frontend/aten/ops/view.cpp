@@ -36,13 +36,13 @@ Value squeeze(const Call& call) {
 
 /// A clone of a small part lets the whole be freed or overwritten, so fusion must be able to store it.
 Value clone(const Call& call) {
-  constexpr int64_t kSmallPart = 4;
+  constexpr int64_t kClonedPart = 4;
   constexpr int64_t kManyElements = 1 << 14;
   const Value x = call.tensor(0);
   const Node& node = x.graph()[x.id()];
   if (!node.is<op::View>()) return x;
   const int64_t whole = element_count(x.graph()[node.operands[0]].sizes).hint();
-  const bool is_small_part = whole >= std::max(kManyElements, kSmallPart * element_count(node.sizes).hint());
+  const bool is_small_part = whole >= std::max(kManyElements, kClonedPart * element_count(node.sizes).hint());
   return is_small_part ? x.with(x.graph().apply(ScalarOp::Copy, {x.id()})) : x;
 }
 
