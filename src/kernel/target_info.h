@@ -35,6 +35,8 @@ struct TargetInfo {
   std::vector<MatrixInstruction> matrix_instructions = {};
   /// Those that only a Dot which allows TF32 may use.
   std::vector<MatrixInstruction> tf32_instructions = {};
+  /// If not 0, a large matrix product of 16-bit floats that is so deep has a schedule with the library's rate.
+  int64_t min_persistent_depth = 0;
   /// Attention on these dtypes is faster in one kernel than with a library's products.
   std::set<DType> attention_dtypes = {};
   /// A wider head is a layer of a perceptron, whose weights a blocked product reads better.

@@ -16,6 +16,7 @@ constexpr int64_t kTileGrain = 32;
 /// How much of an epilogue's time adds to the product's. Few threads wait for its loads, so those count for more.
 constexpr double kShownWork = 0.6;
 constexpr double kShownLoads = 1.5;
+constexpr double kShownLoadsIfPersistent = 1;
 constexpr double kShownStores = 0.5;
 /// Each block expands its part of a quantised weight again. Waiting for those loads, and each addition, slow it so
 /// much.
@@ -81,16 +82,35 @@ class ProductTimes {
     // No block shares its sums, so a few tiles take as long as one for each core would.
     const int64_t area = shape_.batch * round_up(shape_.rows, kTileSide / 2) * round_up(shape_.columns, kTileGrain);
     const int64_t padded = std::max(area, target_.cores * kTileSide * kTileSide) * round_up(shape_.depth, kTileGrain);
-    const double multiplying =
-        slowdown() * static_cast<double>(padded) / target_.gemm_instruction(dot_.dtype)->multiply_adds_per_second;
+    const double rate = target_.gemm_instruction(dot_.dtype)->multiply_adds_per_second;
+    const double tiled = with_epilogue(slowdown() * static_cast<double>(padded) / rate, kShownLoads);
+    return can_persist() ? std::min(tiled, persistent()) : tiled;
+  }
+
+ private:
+  double with_epilogue(double multiplying, double shown_loads) const {
     if (!epilogue_) return std::max(multiplying, moving(factor_bytes() + dot_.hinted_bytes()));
     const int64_t kept = epilogue_->keeps_product ? dot_.hinted_bytes() : 0;
-    return std::max(multiplying + kShownWork * working() + kShownLoads * moving(epilogue_->loaded_bytes) +
+    return std::max(multiplying + kShownWork * working() + shown_loads * moving(epilogue_->loaded_bytes) +
                         kShownStores * moving(kept),
                     moving(factor_bytes() + epilogue_->loaded_bytes + epilogue_->stored_bytes + kept));
   }
 
- private:
+  bool can_persist() const {
+    const bool is_plain = is_half(dot_.dtype) && !is_convolution(dot_) && expanded_bytes() == 0;
+    return is_plain && epilogue_ && !epilogue_->is_totalled && target_.min_persistent_depth > 0 &&
+           shape_.depth >= target_.min_persistent_depth;
+  }
+  /// Each core takes whole tiles of twice the width, two or more, after a start that takes as long as a launch.
+  double persistent() const {
+    const int64_t tiles = shape_.batch * divide_up(shape_.rows, kTileSide) * divide_up(shape_.columns, 2 * kTileSide);
+    const int64_t area =
+        std::max<int64_t>(divide_up(tiles, target_.cores), 2) * target_.cores * 2 * kTileSide * kTileSide;
+    const double multiplying = static_cast<double>(area * round_up(shape_.depth, 2 * kTileGrain)) /
+                               target_.multiply_adds_per_second(dot_.dtype);
+    return with_epilogue(multiplying + target_.launch_seconds, kShownLoadsIfPersistent);
+  }
+
   int64_t lanes() const { return std::max(target_.wide_alignment / byte_size(dot_.dtype), 1); }
   int64_t channels() const { return graph_[dot_.operands[0]].sizes[kChannels].hint(); }
   int64_t factor_bytes() const {

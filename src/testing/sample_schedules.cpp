@@ -199,16 +199,22 @@ Schedules gpu_bundle_samples(const Bundle& bundle, const gpu::GpuTarget& target)
   return schedules;
 }
 
-Schedules tiled_samples(const Gemm& gemm, const gpu::GpuInfo& device) {
+Schedules tiled_samples(const Gemm& gemm, const Assumptions& assumptions, const gpu::GpuInfo& device) {
   using enum gpu::Atom;
   Schedules schedules;
   for (const gpu::TiledMatmul& how : {gpu::TiledMatmul{4, 1, 32, 32, 2, 2, 1, GroupMma},
                                       {4, 2, 64, 64, 3, 1, 2, GroupMma, 1},
                                       {8, 1, 96, 32, 4, 3, 3, GroupMma},
+                                      {4, 1, 64, 64, 2, 1, 2, GroupMma, 1, 2},
+                                      {4, 1, 64, 64, 3, 1, 1, GroupMma, 1, 4},
+                                      {8, 1, 64, 64, 2, 1, 3, GroupMma, 1, 4},
+                                      {4, 1, 128, 64, 2, 1, 2, GroupMma, 1, 2},
+                                      {8, 1, 256, 64, 4, 1, 2, GroupMma, 1, 16},
+                                      {8, 1, 128, 64, 4, 1, 2, GroupMma, 1, 8},
                                       {2, 1, 32, 32, 3, 2, 2, Mma},
                                       {1, 2, 64, 64, 2, 1, 1, Mma},
                                       {2, 1, 32, 32, 2, 1, 1, Fma}}) {
-    if (gpu::fits(gemm, how, device)) schedules.push_back(encode(how));
+    if (gpu::fits(gemm, assumptions, how, device)) schedules.push_back(encode(how));
   }
   return schedules;
 }
@@ -238,7 +244,7 @@ Schedules gpu_samples(const Bundle& kernel, const gpu::GpuTarget& target) {
             encode(gpu::GemvKnobs{2, 2, 4, 1, 1, 3, false, true, words}),
             encode(gpu::GemvKnobs{2, 1, 2, 1, 1, 5, false, false, words, 1, true})};
   }
-  if (gpu::is_matmul(kernel)) return tiled_samples(find_gemm(body).value(), target.gpu());
+  if (gpu::is_matmul(kernel)) return tiled_samples(find_gemm(body).value(), kernel.assumptions(), target.gpu());
   if (!kernel.is_single()) return gpu_bundle_samples(kernel, target);
   if (body.scan() != kNoTerm) return {encode(Scan{1, 32, 2}), encode(Scan{4, 16, 1}), encode(Scan{32, 2, 3})};
   Schedules schedules = gpu_stencils(kernel);

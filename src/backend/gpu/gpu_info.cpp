@@ -81,6 +81,7 @@ TargetInfo describe(const GpuInfo& gpu) {
           .shared_cache_bytes = gpu.cache_bytes,
           .matrix_instructions = matrix_instructions(gpu),
           .tf32_instructions = tf32_instructions(gpu),
+          .min_persistent_depth = gpu.makes_tensor_maps ? kMinPersistentDepth : 0,
           .attention_dtypes = floats,
           .max_head_size = kMaxHeadSize,
           .rescored_dtypes = halves,

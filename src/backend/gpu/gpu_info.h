@@ -13,6 +13,8 @@ constexpr int kMaxBlockThreads = 1024;
 constexpr int kMaxClusterBlocks = 8;
 /// The widest load or store of one thread.
 constexpr int kWidestAccess = 16;
+/// A shallower product waits for memory, which several small blocks hide better than a persistent one.
+constexpr int64_t kMinPersistentDepth = 384;
 
 /// What schedules and the cost model know about a device.
 struct GpuInfo {
@@ -31,6 +33,8 @@ struct GpuInfo {
   int64_t cache_bytes = 0;  ///< of the second level
   /// Whether it has programmatic dependent launch, in CUDA graphs too.
   bool starts_kernels_early = false;
+  /// Whether a kernel can describe a tensor to the tensor memory accelerator, and has `wgmma` to feed with it.
+  bool makes_tensor_maps = false;
 
   /// Whether it has the shape of `ins::Mma`, which came with Ampere.
   bool has_mma() const { return architecture >= 80; }

@@ -116,6 +116,7 @@ class FunctionPrinter {
 
   void emit(const ins::Apply& op) {
     const DType from = type_of(instruction().operands.back()).dtype;
+    if (op.op == ScalarOp::Bitcast && byte_size(from) != byte_size(dtype())) return regroup_halves();
     if (op.op == ScalarOp::Cast && is_half(dtype()) && lanes() > 1) return round_in_pairs(from);
     if (const Reg wide = rounded_and_widened(op); wide != kNoReg)
       return define(text("__uint_as_float(", dialect_.round_pair("0", registers_[wide][0], dtype(), from), ')'));
@@ -141,6 +142,13 @@ class FunctionPrinter {
     const bool matches = widens && rounding != nullptr && rounding->op == ScalarOp::Cast &&
                          type_of(narrow.operands[0]).dtype == DType::Float32;
     return matches ? narrow.operands[0] : kNoReg;
+  }
+
+  void regroup_halves() {
+    for (int lane = 0; lane < lanes(); ++lane) {
+      define(is_half(dtype()) ? text("(unsigned)", operand(0, lane / 2), " >> ", lane % 2 * 16)
+                              : word_of(operand(0, 2 * lane), operand(0, 2 * lane + 1)));
+    }
   }
 
   void round_in_pairs(DType from) {
@@ -256,7 +264,6 @@ class FunctionPrinter {
     if (!mask.empty()) close();
   }
 
-  void emit(const ins::Prefetch& /*op*/) {}
   void emit(const ins::AwaitLaunch& /*op*/) { line(dialect_.await_launch()); }
   static void emit(const auto& /*other*/) { FUSILE_FAIL("a CPU instruction in a GPU kernel"); }
 
@@ -293,9 +300,12 @@ class FunctionPrinter {
       line(statement);
     result() = {given.sums};
   }
-  void emit(const ins::AwaitMma& /*op*/) {
-    line(dialect_.await_mma(operand(0)));
-    for (int lane = 0; lane < lanes(); ++lane) define(text(operand(0), '[', lane, ']'));
+  void emit(const ins::AwaitMma& op) {
+    const Lanes& given = registers_[instruction().operands[0]];
+    const std::string sums = given.size() == 1 ? given[0] : text("w", reg_);
+    if (given.size() > 1) line("float ", sums, "[] = {", join(given), "};");
+    line(dialect_.await_mma(sums, op.pending));
+    for (int lane = 0; lane < lanes(); ++lane) define(text(sums, '[', lane, ']'));
   }
   void emit(const ins::StartCopy& op) {
     const Lanes mask = mask_after(1);
@@ -303,6 +313,22 @@ class FunctionPrinter {
                              op.is_reread));
   }
   void emit(const ins::AwaitCopies& op) { line(dialect_.await_copies(op.pending)); }
+  void emit(const ins::MakeTensorMap& op) {
+    Lanes arguments{address(op.maps, operand(0)), address(op.draft, "0"), address(op.tensor, operand(1))};
+    std::ranges::copy(operands_from(2), std::back_inserter(arguments));
+    line(dialect_.on_tensor_maps("make_tensor_map", arguments));
+  }
+  void emit(const ins::ExpectBoxes& op) {
+    line(dialect_.on_tensor_maps("expect_boxes", Lanes{address(op.counters, operand(0)), text(op.count)}));
+  }
+  void emit(const ins::StartBoxCopy& op) {
+    line(dialect_.start_box_copy(Lanes{address(op.to, operand(0)), address(op.maps, operand(1)),
+                                       address(op.counters, operand(2)), text(op.bytes)},
+                                 operands_from(3)));
+  }
+  void emit(const ins::AwaitBoxes& op) {
+    line(dialect_.on_tensor_maps("await_boxes", Lanes{address(op.counters, operand(0)), operand(1)}));
+  }
   void emit(const ins::CountBits& /*op*/) { define(text("__popc(", operand(0), ')')); }
   void emit(const ins::QuickExp2& /*op*/) {
     for (int lane = 0; lane < lanes(); ++lane) define(dialect_.quick_exp2(operand(0, lane)));
@@ -358,6 +384,13 @@ class FunctionPrinter {
   Lanes& result() { return registers_[reg_]; }
   const std::string& operand(int position, int lane = 0) const {
     return registers_[instruction().operands[position]].at(lane);
+  }
+
+  Lanes operands_from(int first) const {
+    Lanes scalars;
+    for (int position = first; position < instruction().operands.size(); ++position)
+      scalars.push_back(operand(position));
+    return scalars;
   }
 
   /// Declares the next lane of the result.

@@ -37,7 +37,7 @@ class CodeBuilder {
   Reg apply(ScalarOp op, std::vector<Reg> operands);
   Reg cast(Reg value, DType dtype);
   Reg bitcast(Reg value, DType dtype);
-  /// CPU: the same bits as a vector of wider or narrower lanes.
+  /// The same bits as a vector of wider or narrower lanes.
   Reg reinterpret(Reg value, DType dtype);
   /// `value` if it has that many lanes, else its splat.
   Reg widen(Reg value, int lanes);

@@ -108,8 +108,11 @@ struct GroupMma {
   std::optional<Factor> left;
   int steps;
 };
-/// GPU: (a GroupMma): its sums, once all that have been started are finished.
-struct AwaitMma {};
+/// GPU: (a GroupMma, or unfinished sums): its sums, once all but so many of the latest are finished. If any may still
+/// run, the sums are unfinished, and may only pass through variables to another GroupMma or AwaitMma.
+struct AwaitMma {
+  int pending = 0;
+};
 /// GPU: (shared offset, offset) or (shared offset, offset, scalar mask): starts to copy 16 aligned bytes, or else
 /// zeros.
 struct StartCopy {
@@ -121,6 +124,30 @@ struct StartCopy {
 struct AwaitCopies {
   int pending;
 };
+/// GPU: (map, offset, and for each dimension from the innermost a box's size, the tensor's, and an int64 stride): a
+/// warp writes a tensor map for 16-bit elements, which its own threads may then use. A box's rows are 128 bytes. A map
+/// takes 128 bytes, and may lie up to as many past its offset.
+struct MakeTensorMap {
+  int maps;
+  int draft;  ///< 32 words of shared memory
+  int tensor;
+};
+/// GPU: (offset): sets up a counter in shared memory, for rounds of so many box copies.
+struct ExpectBoxes {
+  int counters;
+  int count;
+};
+/// GPU: (shared offset, map, counter, coordinates): starts to copy a box, swizzled, with zeros outside the tensor.
+struct StartBoxCopy {
+  int to;
+  int maps;
+  int counters;
+  int bytes;
+};
+/// GPU: (counter, parity): waits for the latest round of that parity.
+struct AwaitBoxes {
+  int counters;
+};
 /// GPU: (int32): how many of its bits are set.
 struct CountBits {};
 /// GPU: (float32): two to that power, with an error of 2 ulp, and zero in place of a subnormal.
@@ -128,8 +155,8 @@ struct QuickExp2 {};
 /// GPU: lets the next kernel start, and waits for the last one to finish. It comes before any store. The kernel
 /// starts early only if what it loads before this cannot be changing.
 struct AwaitLaunch {};
-/// As in the graph, except that an integer Div or Rem never divides by 0, or a signed minimum by -1. On the CPU a
-/// Bitcast may give other lanes.
+/// As in the graph, except that an integer Div or Rem never divides by 0, or a signed minimum by -1. A Bitcast may
+/// give other lanes: on a GPU, only between pairs of 16-bit elements and words.
 struct Apply {
   ScalarOp op;
 };
@@ -151,7 +178,7 @@ struct Store {
   /// GPU: each lane is combined with the element that is there, atomically. Elements have 4 or 8 bytes.
   std::optional<ScalarOp> combine = {};
 };
-/// (scalar offset): a hint, harmless at any address, that brings a line as far as the second-level cache.
+/// CPU: (scalar offset): a hint, harmless at any address, that brings a line as far as the second-level cache.
 struct Prefetch {
   int buffer;
 };
@@ -194,7 +221,8 @@ struct Instruction {
                ins::IndexMath, ins::Load, ins::Store, ins::Prefetch, ins::Variable, ins::Read, ins::Write, ins::Loop,
                ins::If, ins::End, ins::Check, ins::Barrier, ins::PeerLoad, ins::WarpExchange, ins::Lookup, ins::Mma,
                ins::AwaitLaunch, ins::Pin, ins::FreeRegisters, ins::DotWords, ins::Square, ins::LoadMatrices,
-               ins::GroupMma, ins::AwaitMma, ins::StartCopy, ins::AwaitCopies, ins::CountBits, ins::QuickExp2>
+               ins::GroupMma, ins::AwaitMma, ins::StartCopy, ins::AwaitCopies, ins::CountBits, ins::QuickExp2,
+               ins::MakeTensorMap, ins::ExpectBoxes, ins::StartBoxCopy, ins::AwaitBoxes>
       op;
   Type type = {};
   std::vector<Reg> operands = {};

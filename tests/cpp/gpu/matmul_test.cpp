@@ -31,6 +31,13 @@ ValueId product(Case& one, DType dtype, const Shape& sizes, int layouts = 3) {
   return product(one, left, factor(one, dtype, sizes, 1, (layouts & 2) != 0));
 }
 
+void fill_with_small_integers(std::span<const reference::Tensor> inputs) {
+  reference::Dice dice(0);
+  for (const reference::Tensor& input : inputs)
+    reference::for_each_index(input.sizes,
+                              [&](const auto& index) { input.set(index, int64_t{dice.between(-99, 99)}); });
+}
+
 class TiledMatmulTest : public KernelTest {};
 
 TEST_P(TiledMatmulTest, MultipliesEveryLayout) {
@@ -88,13 +95,62 @@ TEST_P(TiledMatmulTest, MultipliesInTf32WhereThatIsAllowed) {
     const Shape sizes{40, 44, 36};
     const ValueId left = factor(one, Float32, sizes, 0, layouts != 0);
     one.output(one.graph.sum_of_products(left, factor(one, Float32, sizes, 1, layouts != 0), 2, false, true));
-    // TF32 holds these exactly.
-    one.fill = [](std::span<const reference::Tensor> inputs) {
-      reference::Dice dice(0);
-      for (const reference::Tensor& input : inputs)
-        reference::for_each_index(input.sizes,
-                                  [&](const auto& index) { input.set(index, int64_t{dice.between(-99, 99)}); });
+    one.fill = fill_with_small_integers;  // which TF32 holds exactly
+  }
+  check(cases);
+}
+
+// Results that are rounded to 16 bits get persistent schedules too.
+
+ValueId rounded(Case& one, ValueId value) { return one.graph.cast(one.graph.cast(value, BFloat16), Float32); }
+
+TEST_P(TiledMatmulTest, HoldsRoundedTilesOfEveryLayout) {
+  std::vector<Case> cases;
+  for (int layouts = 0; layouts < 4; ++layouts) {
+    const DType dtype = layouts == 1 ? Float16 : BFloat16;
+    Case& one = cases.emplace_back(Case{text("layouts ", layouts)});
+    one.output(one.graph.cast(product(one, dtype, {72, 136, layouts % 3 == 0 ? 24 : 136}, layouts), dtype));
+  }
+  check(cases);
+}
+
+TEST_P(TiledMatmulTest, RoundsAfterABiasAndBeforeAResidual) {
+  Case one{"symbolic"};
+  for (int id = 0; id < 2; ++id) one.symbols.push_back(Expr::size(id, {0, 1000}, 40));
+  one.symbols.push_back(Expr::size(2, {1, 1000}, 4));
+  one.runs = {{70, 131, 2}, {3, 5, 33}, {0, 5, 1}};
+  const Shape kept{one.symbols[0], one.symbols[1]};
+  const auto along = [&](const Shape& sizes) { return one.graph.broadcast(one.input(Float32, sizes), kept); };
+  const ValueId sums = product(one, BFloat16, {kept[0], kept[1], 8 * one.symbols[2]});
+  const ValueId scaled = one.graph.apply(Mul, {sums, along({kept[0], 1})});
+  const ValueId held = rounded(one, one.graph.apply(Add, {scaled, along({1, kept[1]})}));
+  one.output(one.graph.apply(Fma, {held, along({kept[0], 1}), one.input(Float32, kept)}));
+  check({one});
+}
+
+TEST_P(TiledMatmulTest, HoldsTwoProductsOfABatch) {
+  std::vector<Case> cases;
+  for (const bool runs_along_depth : {false, true}) {
+    Case& one = cases.emplace_back(Case{runs_along_depth ? "along the depth" : "across it"});
+    const Shape sizes{3, 24, 72, 16};
+    const Shape at = index_variables(Role::Dim, sizes);
+    const auto view = [&](const std::vector<int>& dims) {
+      Shape own;
+      Shape map;
+      for (const int dim : dims) {
+        own.push_back(sizes[dim]);
+        map.push_back(at[dim]);
+      }
+      return one.graph.cast(one.graph.view(one.input(BFloat16, own), sizes, map), Float32);
     };
+    const ValueId left = view({1, 0, 3});
+    std::vector<ValueId> both;
+    while (both.size() < 2) {
+      const ValueId right = view(runs_along_depth ? std::vector{0, 2, 3} : std::vector{0, 3, 2});
+      both.push_back(rounded(one, one.graph.sum_of_products(left, right, 3)));
+    }
+    one.output(one.graph.apply(Sub, both));
+    one.fill = fill_with_small_integers;
   }
   check(cases);
 }

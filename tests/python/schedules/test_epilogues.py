@@ -56,6 +56,46 @@ def test_a_plain_product_and_a_deep_one_are_called():
     assert check(lambda x, w: (x @ w).relu(), normal(2048, 8192), normal(8192, 2048)) == (0, 1)
 
 
+def is_persistent(fn, *arguments, **keywords):
+    (kernel,) = fusile.explain(fn, *arguments, **keywords).kernels
+    return "start_box_copy" in kernel.source
+
+
+on_hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper"
+)
+EPILOGUES = {
+    "bias": lambda x, w, bias, other: F.gelu(F.linear(x, w, bias)),
+    "residual": lambda x, w, bias, other: F.linear(x, w) * bias + other,
+    "two results": lambda x, w, bias, other: torch.stack([(y := F.linear(x, w)) * other, y.sigmoid()]).sum(0),
+    "gated": lambda x, w, bias, other: F.silu(F.linear(x, w[:1016])) * F.linear(x, w[1016:2032]),
+}
+
+
+@on_hopper
+@pytest.mark.parametrize("transposed", [(), (0,), (1,), (0, 1)], ids=str)
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_a_large_product_runs_its_epilogue_during_the_next_tile(name, transposed):
+    factors = [normal(8136, 520), normal(2040, 520, scale=0.05)]
+    factors = [each.t().contiguous().t() if side in transposed else each for side, each in enumerate(factors)]
+    arguments = (*factors, normal(2040), normal(8136, 2040))
+    assert check(EPILOGUES[name], *arguments, options=GENERATED) == (1, 0)
+    assert is_persistent(EPILOGUES[name], *arguments, options=GENERATED)
+
+
+@on_hopper
+def test_a_persistent_product_is_exact_at_other_sizes_and_in_cuda_graphs():
+    def fn(x, w, other):
+        return (x @ w).relu() + other
+
+    compiled = compile_whole(fn, dynamic=True, options={**GENERATED, "cuda_graphs": True})
+    for batch, rows, depth, columns in [(4, 2048, 512, 2048), (3, 130, 72, 264), (2, 5, 1032, 8), (5, 4099, 384, 520)]:
+        shapes = [(batch, rows, depth), (batch, depth, columns), (batch, rows, columns)]
+        for _ in range(4):
+            arguments = [torch.randint(-3, 4, shape, device="cuda").bfloat16() for shape in shapes]
+            assert torch.equal(compiled(*arguments), fn(*arguments))
+
+
 def test_a_product_that_is_only_totalled_is_never_stored():
     def nearest(points, centres):
         return (centres.square().sum(1) - 2 * (points @ centres.T)).amin(1)

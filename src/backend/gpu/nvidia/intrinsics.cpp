@@ -139,15 +139,6 @@ std::string extremum_helper(std::string_view name, char comparison) {
               ".NaN.f32 %0, %0, %1;\" : \"+f\"(a) : \"f\"(b));\n  return a;\n}\n#endif\n");
 }
 
-/// Whether inlining a library function into every lane is worth NVRTC's time. The others are long, or carry a slow
-/// path for rare arguments.
-bool is_worth_inlining(ScalarOp op, DType dtype) {
-  using enum ScalarOp;
-  if (op >= Fma && op <= Rsqrt) return true;
-  constexpr std::array kShort{Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Erf, Tanh};
-  return dtype == DType::Float32 && std::ranges::find(kShort, op) != kShort.end();
-}
-
 /// The operator that means the same in C++ for every dtype, or nothing.
 std::string_view infix(ScalarOp op) {
   // clang-format off
@@ -218,6 +209,15 @@ std::string float_literal(double value, DType dtype) {
 }
 
 }  // namespace
+
+// Inlining a library function into every lane is worth NVRTC's time only if it is short, and has no slow path for rare
+// arguments.
+bool is_call(ScalarOp op, DType dtype) {
+  using enum ScalarOp;
+  constexpr std::array kShort{Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Sigmoid, Erf, Tanh};
+  const bool is_short = dtype == DType::Float32 && std::ranges::count(kShort, precise(op)) > 0;
+  return is_float(dtype) && (op == Rem || op > Rsqrt) && !is_short;
+}
 
 std::string register_type(DType dtype) {
   // clang-format off
@@ -320,7 +320,7 @@ std::string Dialect::float_operation(ScalarOp op, std::span<const std::string> o
     }
     default:
       const std::string function = text(info(op).name, suffix);
-      return call(is_worth_inlining(op, dtype) ? function : out_of_line(function, info(op).arity, dtype));
+      return call(is_call(op, dtype) ? out_of_line(function, info(op).arity, dtype) : function);
   }
 }
 

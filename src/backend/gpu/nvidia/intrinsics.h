@@ -14,6 +14,9 @@ std::string register_type(DType dtype);
 std::string memory_type(DType dtype);
 std::string literal(Scalar value, DType dtype);
 
+/// Whether the operation is spelled as a call that is not inlined.
+bool is_call(ScalarOp op, DType dtype);
+
 struct GroupOperands {
   std::string sums;
   int columns;
@@ -45,9 +48,12 @@ class Dialect {
   std::string mma(DType dtype, std::span<const std::string> arguments);
   std::string load_matrices(const std::string& words, const std::string& address, bool transposes);
   std::vector<std::string> group_mma(const ins::GroupMma& how, DType dtype, const GroupOperands& operands);
-  std::string await_mma(const std::string& sums);
+  std::string await_mma(const std::string& sums, int pending);
   std::string start_copy(const std::string& to, const std::string& from, const std::string& mask, bool is_reread);
   std::string await_copies(int pending);
+  /// The same, in tensor_maps.cpp, where `function` is a helper's name.
+  std::string on_tensor_maps(std::string_view function, std::span<const std::string> arguments);
+  std::string start_box_copy(std::span<const std::string> arguments, std::span<const std::string> corner);
   /// A statement that stops the kernel with a device-side assertion.
   std::string fail(const std::string& message);
 

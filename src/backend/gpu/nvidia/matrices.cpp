@@ -44,7 +44,9 @@ template <int N> __device__ inline void pin(unsigned (&x)[N]) {
 }
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-__device__ inline void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+template <int kPending> __device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kPending) : "memory");
+}
 #endif
 )";
 
@@ -155,9 +157,9 @@ std::vector<std::string> Dialect::group_mma(const ins::GroupMma& how, DType dtyp
   return lines;
 }
 
-std::string Dialect::await_mma(const std::string& sums) {
+std::string Dialect::await_mma(const std::string& sums, int pending) {
   need(kGroupFences);
-  return text("wgmma_wait(); pin(", sums, ");");
+  return text("wgmma_wait<", pending, ">(); pin(", sums, ");");
 }
 
 std::string Dialect::start_copy(const std::string& to, const std::string& from, const std::string& mask,

@@ -78,6 +78,8 @@ std::pair<int, int> version() {
 
 std::string nvrtc_version() { return text(version().first, '.', version().second); }
 
+bool compiles_tensor_maps() { return version() >= std::pair(12, 5); }
+
 int compiled_architecture(int architecture) {
   int count = 0;
   check(nvrtc().architecture_count(&count));

@@ -14,4 +14,7 @@ std::string compile_module(const std::string& source, int architecture);
 /// Such as "13.0". Throws Error if NVRTC is missing.
 std::string nvrtc_version();
 
+/// Before CUDA 12.5, `tensormap.replace` counted strides in other units.
+bool compiles_tensor_maps();
+
 }  // namespace fusile::gpu

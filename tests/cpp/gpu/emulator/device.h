@@ -148,6 +148,7 @@ struct Shuffle : std::suspend_always {
 static void await_launch() {}
 
 #include "matrices.h"
+#include "tensor_maps.h"
 
 template <class... Parameters>
 void start(void (*kernel)(Parameters...), EmulatedThread* thread, void** arguments) {

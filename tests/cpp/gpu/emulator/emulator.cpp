@@ -24,7 +24,8 @@ constexpr GpuInfo kEmulatedGpu{.architecture = 90,
                                .bytes_per_second = 3e12,
                                .shared_bytes = 64 << 10,
                                .has_clusters = true,
-                               .starts_kernels_early = true};
+                               .starts_kernels_early = true,
+                               .makes_tensor_maps = true};
 
 /// The blocks in a cluster, as the source declares them for a function.
 unsigned cluster_of(const std::string& source, const std::string& name) {

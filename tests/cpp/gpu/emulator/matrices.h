@@ -127,7 +127,8 @@ static void finish_wgmma(bool is_brain, float (&sums)[N], auto left, unsigned lo
 #define pin(registers)
 #define wgmma_fence()
 #define wgmma_commit()
-#define wgmma_wait()
+template <int kPending>
+static void wgmma_wait() {}
 
 /// A copy spoils its target at once, and arrives as late as it may.
 static struct {

@@ -1,6 +1,8 @@
 #include <algorithm>
 
-#include "backend/gpu/schedules/matmul/tiling.h"
+#include "backend/gpu/nvidia/intrinsics.h"
+#include "backend/gpu/schedules/matmul/box_copies.h"
+#include "backend/gpu/schedules/matmul/persistent.h"
 
 namespace fusile::gpu {
 namespace {
@@ -49,22 +51,7 @@ int even_width(int64_t count, int most) {
   return static_cast<int>(even_part(divide_up(std::max<int64_t>(count, 1), kUnit), most / kUnit) * kUnit);
 }
 
-}  // namespace
-
-bool is_matmul(const Bundle& kernel) {
-  return is_tiled_gemm(kernel.body()) && find_gemm(kernel.body()).value().dtype() == DType::Float32;
-}
-
-bool fits(const Gemm& gemm, const TiledMatmul& how, const GpuInfo& gpu) {
-  const Tiling tiling(gemm, how);
-  if (how.atom > best_atom_for(gemm, gpu)) return false;
-  if (how.atom == Atom::GroupMma && (how.warps % kWarpsOfGroup != 0 || tiling.all_columns() > kWidestProduct))
-    return false;
-  return how.rows() % kUnit == 0 && tiling.shared_bytes() <= gpu.shared_bytes;
-}
-
-Offer choose_matmul(const Bundle& kernel, const GpuInfo& gpu) {
-  const Gemm gemm = find_gemm(kernel.body()).value();
+TiledMatmul choose_tiled(const Gemm& gemm, const Assumptions& assumptions, const GpuInfo& gpu) {
   TiledMatmul how{.warps = kWarpsOfGroup, .tiles = 2, .stages = 3, .span = 1, .atom = best_atom_for(gemm, gpu)};
   const Tiling sides(gemm, how);
   const int64_t rows = gemm.typical_count(sides.rows.axes);
@@ -99,16 +86,111 @@ Offer choose_matmul(const Bundle& kernel, const GpuInfo& gpu) {
     how.columns = widest(kWidestProduct);
   }
   how.band = static_cast<int>(even_part(divide_up(columns, int64_t{how.columns} * how.span), kWidestBand));
-  if (!fits(gemm, how, gpu)) how.stages = 2;
-  if (!fits(gemm, how, gpu)) how.depth = kUnit;
-  if (!fits(gemm, how, gpu)) std::tie(how.warps, how.tiles, how.columns) = std::tuple(kWarpsOfGroup, 1, kUnit);
+  if (!fits(gemm, assumptions, how, gpu)) how.stages = 2;
+  if (!fits(gemm, assumptions, how, gpu)) how.depth = kUnit;
+  if (!fits(gemm, assumptions, how, gpu))
+    std::tie(how.warps, how.tiles, how.columns) = std::tuple(kWarpsOfGroup, 1, kUnit);
   how.resident = blocks_that_fit(Tiling(gemm, how), gpu);
-  return encode(how);
+  return how;
+}
+
+/// Whether the epilogue calls a function, for which ptxas waits for each `wgmma` in turn.
+bool makes_calls(const Body& body) {
+  return std::ranges::any_of(body.terms, [&](const Term& term) {
+    const auto* apply = term.as<term::Apply>();
+    const auto* index = term.as<term::CheckedIndex>();
+    return (apply != nullptr && is_call(apply->op, term.dtype)) || (index != nullptr && index->faults);
+  });
+}
+
+/// The tiles of the busiest multiprocessor.
+int64_t waves_of(const Tiling& tiling, const GpuInfo& gpu) {
+  const Gemm& gemm = tiling.gemm;
+  return divide_up(gemm.count(gemm.outer).hint() * divide_up(gemm.typical_count(tiling.rows.axes), tiling.how.rows()) *
+                       divide_up(gemm.typical_count(tiling.columns.axes), tiling.how.columns),
+                   gpu.multiprocessors);
+}
+
+TiledMatmul persistent_with(const Tiling& sides, int columns) {
+  const Gemm& gemm = sides.gemm;
+  const int units = columns / kUnit;
+  // Two units are a cache line of each row. Only long arithmetic is worth spreading more thinly.
+  const bool moves_most = has_light_epilogue(gemm) || reads_for_each_result(sides);
+  const int64_t most =
+      std::min<int64_t>(gemm.typical_count(sides.depth) / kBoxSide / 2, moves_most ? units / 2 : units);
+  int pieces_of_row = static_cast<int>(std::max<int64_t>(most, 1));
+  while (units % pieces_of_row != 0) --pieces_of_row;
+  const int64_t tiles = divide_up(gemm.typical_count(sides.columns.axes), columns);
+  return {.warps = 2 * kWarpsOfGroup,
+          .tiles = 1,
+          .columns = columns,
+          .depth = kBoxSide,
+          .stages = 4,
+          .span = 1,
+          .band = static_cast<int>(even_part(tiles, kWidestBand / 2)),
+          .atom = Atom::GroupMma,
+          .resident = 1,
+          .pieces = 2 * pieces_of_row};
+}
+
+/// Of the widths that fit and keep the tensor cores busy, the one whose last wave ends first.
+std::optional<TiledMatmul> choose_persistent(const Tiling& sides, const Assumptions& assumptions, const GpuInfo& gpu) {
+  const auto factors = static_cast<int>(sides.columns.factors.size());
+  const auto length = [&](const TiledMatmul& how) {
+    // A narrower tile reads more for each sum.
+    return waves_of(Tiling(sides.gemm, how), gpu) * (how.columns * factors + kUnit / 2);
+  };
+  std::optional<TiledMatmul> best;
+  for (int columns = kWidestProduct / factors / kBoxSide * kBoxSide; columns * factors > kUsualSide;
+       columns -= kBoxSide) {
+    const TiledMatmul how = persistent_with(sides, columns);
+    if (fits(sides.gemm, assumptions, how, gpu) && (!best || length(how) < length(*best))) best = how;
+  }
+  return best;
+}
+
+/// Whether there is a next tile to hide an epilogue, and little of the tiles and of their last wave is empty.
+bool is_worth_persisting(const Tiling& tiling, const GpuInfo& gpu) {
+  constexpr double kLeastFill = 0.8;
+  const Gemm& gemm = tiling.gemm;
+  const int64_t waves = waves_of(tiling, gpu);
+  const int64_t results =
+      gemm.count(gemm.outer).hint() * gemm.typical_count(tiling.rows.axes) * gemm.typical_count(tiling.columns.axes);
+  const int64_t room = waves * gpu.multiprocessors * tiling.how.rows() * tiling.how.columns;
+  return waves > 1 && static_cast<double>(results) >= kLeastFill * static_cast<double>(room) &&
+         gemm.typical_count(tiling.depth) >= kMinPersistentDepth && !makes_calls(gemm.body);
+}
+
+}  // namespace
+
+bool is_matmul(const Bundle& kernel) {
+  return is_tiled_gemm(kernel.body()) && find_gemm(kernel.body()).value().dtype() == DType::Float32;
+}
+
+bool fits(const Gemm& gemm, const Assumptions& assumptions, const TiledMatmul& how, const GpuInfo& gpu) {
+  const Tiling tiling(gemm, how);
+  if (how.atom > best_atom_for(gemm, gpu)) return false;
+  if (how.atom == Atom::GroupMma && (how.warps % kWarpsOfGroup != 0 || tiling.all_columns() > kWidestProduct))
+    return false;
+  if (how.is_persistent()) return can_persist(tiling, assumptions, gpu);
+  return how.rows() % kUnit == 0 && tiling.shared_bytes() <= gpu.shared_bytes;
+}
+
+Offer choose_matmul(const Bundle& kernel, const GpuInfo& gpu) {
+  const Gemm gemm = find_gemm(kernel.body()).value();
+  const Tiling tiled(gemm, choose_tiled(gemm, kernel.assumptions(), gpu));
+  const std::optional<TiledMatmul> persistent = choose_persistent(tiled, kernel.assumptions(), gpu);
+  return encode(persistent && is_worth_persisting(Tiling(gemm, *persistent), gpu) ? *persistent : tiled.how);
 }
 
 void vary_matmul(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu, Neighbours& neighbours) {
   const Gemm gemm = find_gemm(kernel.body()).value();
   const auto how = decode<TiledMatmul>(schedule);
+  if (how.is_persistent()) {
+    neighbours.add(encode(choose_tiled(gemm, kernel.assumptions(), gpu)));
+  } else if (const auto persistent = choose_persistent(Tiling(gemm, how), kernel.assumptions(), gpu)) {
+    neighbours.add(encode(*persistent));
+  }
   Neighbours near(schedule);
   near.scale("warps", 2, kWarpsOfGroup, 2 * kWarpsOfGroup);
   near.scale("tiles", 2, 1, 2);
@@ -116,12 +198,13 @@ void vary_matmul(const Bundle& kernel, const Schedule& schedule, const GpuInfo& 
   near.set("columns", round_up(how.columns / 2, kUnit));
   near.set("depth", how.depth == kUnit ? 2 * kUnit : kUnit);
   near.set("stages", how.stages < kMostStages ? how.stages + 1 : 2);
-  if (!gemm.totalled) near.scale("span", 2, 1, 8);
+  if (how.is_persistent()) near.scale("pieces", 2, 2, 2 * how.columns / kUnit);
+  if (!gemm.totalled && !how.is_persistent()) near.scale("span", 2, 1, 8);
   for (const Schedule& each : std::move(near).finish()) {
     auto other = decode<TiledMatmul>(each);
     const Tiling tiling(gemm, other);
-    other.resident = blocks_that_fit(tiling, gpu);
-    if (fits(gemm, other, gpu) && tiling.sum_registers() + kOtherRegisters <= kMostRegisters)
+    other.resident = other.is_persistent() ? 1 : blocks_that_fit(tiling, gpu);
+    if (fits(gemm, kernel.assumptions(), other, gpu) && tiling.sum_registers() + kOtherRegisters <= kMostRegisters)
       neighbours.add(encode(other));
   }
 }

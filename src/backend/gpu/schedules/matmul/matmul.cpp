@@ -2,6 +2,7 @@
 
 #include "backend/gpu/schedules/gemv/layout.h"
 #include "backend/gpu/schedules/matmul/epilogue.h"
+#include "backend/gpu/schedules/matmul/persistent.h"
 
 namespace fusile::gpu {
 namespace {
@@ -142,10 +143,11 @@ class MatmulBlock {
 
 }  // namespace
 
-Lowered lower_matmul(const Bundle& kernel, const Schedule& schedule, const GpuInfo& /*gpu*/) {
+Lowered lower_matmul(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu) {
   const Gemm gemm = find_gemm(kernel.body()).value();
   const Tiling tiling(gemm, decode<TiledMatmul>(schedule));
   const TiledMatmul& how = tiling.how;
+  if (how.is_persistent()) return lower_persistent(tiling, kernel.assumptions(), gpu);
   const Expr spans = gemm.totalled ? 1 : ceil_div(tiling.column_tiles(), how.span);
   const int64_t band = std::clamp<int64_t>(spans.range().max, 1, how.band);
   const Shape grid{gemm.count(gemm.outer), ceil_div(spans, band), ceil_div(gemm.count(tiling.rows.axes), how.rows()),

@@ -29,6 +29,7 @@ struct TiledMatmul {
   int band;    ///< so many spans side by side run at about the same time, and share their rows in the cache
   Atom atom;
   int resident = 0;  ///< so many blocks must fit the registers of a multiprocessor
+  int pieces = 0;    ///< if not 0, the epilogue runs in so many, during the next tile: see persistent.h
 
   void each_knob(auto visit) {
     visit("warps", warps);
@@ -40,8 +41,10 @@ struct TiledMatmul {
     visit("band", band);
     visit("atom", atom);
     visit("resident", resident);
+    visit("pieces", pieces);
   }
 
+  bool is_persistent() const { return pieces > 0; }
   int threads() const { return warps * kWarpThreads; }
   int rows() const { return warps * tiles * kTileRows; }
 };
@@ -49,7 +52,7 @@ struct TiledMatmul {
 bool is_matmul(const Bundle& kernel);
 
 /// Whether the device can run it.
-bool fits(const Gemm& gemm, const TiledMatmul& how, const GpuInfo& gpu);
+bool fits(const Gemm& gemm, const Assumptions& assumptions, const TiledMatmul& how, const GpuInfo& gpu);
 
 Offer choose_matmul(const Bundle& kernel, const GpuInfo& gpu);
 void vary_matmul(const Bundle& kernel, const Schedule& schedule, const GpuInfo& gpu, Neighbours& neighbours);

@@ -43,6 +43,7 @@ bool Tiling::loads_for_each_result(const Term& term) const {
 }
 
 int Tiling::slots() const {
+  if (how.is_persistent()) return how.stages;
   return static_cast<int>(std::clamp<int64_t>((steps() * span()).range().max, 1, how.stages));
 }
 
@@ -53,7 +54,8 @@ SharedFactor::Sizes Tiling::left_sizes() const {
 }
 
 SharedFactor::Sizes Tiling::right_sizes() const {
-  SharedFactor::Sizes sizes{element, all_columns(), how.depth, slots(), columns.rows_are_steps, columns.slides};
+  SharedFactor::Sizes sizes{
+      element, all_columns(), how.depth, slots(), columns.rows_are_steps || how.is_persistent(), columns.slides};
   if (columns.rows_are_steps) std::swap(sizes.rows, sizes.columns);
   return sizes;
 }

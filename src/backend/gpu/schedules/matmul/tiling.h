@@ -30,7 +30,7 @@ struct Tiling {
   /// The tiles of a block.
   Expr span() const { return gemm.totalled ? column_tiles() : min(column_tiles(), how.span); }
   /// Whether one step has all the depth, so that the factors of the rows are copied once.
-  bool has_one_step() const { return known_at_most(gemm.count(depth), how.depth); }
+  bool has_one_step() const { return !how.is_persistent() && known_at_most(gemm.count(depth), how.depth); }
   int all_columns() const { return static_cast<int>(columns.factors.size()) * how.columns; }
   /// Whether the term is a plain load in the epilogue, as of a residual.
   bool loads_for_each_result(const Term& term) const;

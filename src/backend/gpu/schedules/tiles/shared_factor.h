@@ -14,6 +14,7 @@
 namespace fusile::gpu {
 
 constexpr int kRun = 8;
+constexpr int kPairs = kRun / 2;
 constexpr int kUnit = 32;
 
 /// Which of the consecutive rows stands in that one's place.

@@ -7,8 +7,6 @@
 namespace fusile::gpu {
 namespace {
 
-constexpr int kPairs = kRun / 2;
-
 std::vector<int> counting(int count, int first = 0) {
   std::vector<int> lanes(count);
   std::iota(lanes.begin(), lanes.end(), first);
@@ -88,11 +86,15 @@ Reg WarpProduct::left_run(TermId value, const std::function<Emitter(const Expr& 
   return joined(code_, parts);
 }
 
-/// The pairs of four quarters are a square, which two rounds of swaps transpose.
 Reg WarpProduct::consecutive(Reg sums) const {
-  if (!is_half(right_.sizes().element) || !rows_are_steps_) return sums;
+  return is_half(right_.sizes().element) && rows_are_steps_ ? out_of_pairs(sums) : sums;
+}
+
+/// The pairs of four quarters are a square, which two rounds of swaps transpose.
+Reg WarpProduct::out_of_pairs(Reg run) const {
+  const int lanes = code_.type(run).lanes / kPairs;
   std::vector<Reg> pairs;
-  for (int pair = 0; pair < kPairs; ++pair) pairs.push_back(code_.shuffle({sums}, counting(2, 2 * pair)));
+  for (int pair = 0; pair < kPairs; ++pair) pairs.push_back(code_.shuffle({run}, counting(lanes, lanes * pair)));
   for (const int distance : {1, 2}) {
     const Reg is_second = code_.less(0, mod(floor_div(quarter_, distance), 2));
     const auto choose = [&](Reg if_second, Reg if_first) {
@@ -129,7 +131,8 @@ std::function<Runs()> WarpProduct::start(const Runs& left, const Expr& slot, Run
   if (atom_ == Atom::GroupMma) {
     std::vector<Reg> tiles;
     while (2 * tiles.size() < left.size()) tiles.push_back(of_tile(left, tiles.size(), 4));
-    return start_group(tiles, nullptr, left.size(), slot, sums);
+    return
+        [this, rows = left.size(), started = start_group(tiles, nullptr, slot, sums)] { return await(started, rows); };
   }
   if (sums.empty()) sums.assign(left.size(), std::vector(column_units(), code_.constant(0.0, {DType::Float32, kRun})));
   if (atom_ == Atom::Fma) sums = add_by_fma(sums, left, slot);
@@ -139,6 +142,22 @@ std::function<Runs()> WarpProduct::start(const Runs& left, const Expr& slot, Run
 
 std::function<Runs()> WarpProduct::start(const Left& left, size_t rows, const Expr& slot, const Runs& sums) const {
   if (atom_ != Atom::GroupMma) return start(load_left(left, rows), slot, sums);
+  return [this, rows, started = start_group(tiles_of(left, rows), &left, slot, sums)] { return await(started, rows); };
+}
+
+Runs WarpProduct::keep_going(const Left& left, const Expr& slot, const Runs& sums) const {
+  const std::vector<Reg> started = start_group(tiles_of(left, sums.size()), &left, slot, sums);
+  return await(started, sums.size(), static_cast<int>(started.size()));
+}
+
+Runs WarpProduct::finished(const Runs& sums) const {
+  std::vector<Reg> tiles;
+  while (2 * tiles.size() < sums.size()) tiles.push_back(of_tile(sums, tiles.size(), 2));
+  return await(tiles, sums.size());
+}
+
+/// Where the warp group's rows of each tile start.
+std::vector<Reg> WarpProduct::tiles_of(const Left& left, size_t rows) const {
   const Expr first = floor_div(thread_, kWarpsOfGroup * kWarpThreads) * kWarpsOfGroup * kTileRows;
   const int64_t rows_of_warps = thread_.extent().hint() / kWarpThreads * kTileRows;
   std::vector<Reg> tiles;
@@ -147,7 +166,7 @@ std::function<Runs()> WarpProduct::start(const Left& left, size_t rows, const Ex
     tiles.push_back(code_.index(left.rows_are_steps ? left.factor.offset(left.slot, 0, row)
                                                     : left.factor.offset(left.slot, row, 0)));
   }
-  return start_group(tiles, &left, rows, slot, sums);
+  return tiles;
 }
 
 Expr WarpProduct::row_in_block(size_t row) const {
@@ -191,8 +210,8 @@ Reg WarpProduct::load_right(const Expr& slot, int first, int unit) const {
   return load_steps(code_, right_, rows_are_steps_, slot, column, unit * kUnit + quarter_ * kRun);
 }
 
-std::function<Runs()> WarpProduct::start_group(const std::vector<Reg>& left, const Left* shared, size_t rows,
-                                               const Expr& slot, const Runs& sums) const {
+std::vector<Reg> WarpProduct::start_group(const std::vector<Reg>& left, const Left* shared, const Expr& slot,
+                                          const Runs& sums) const {
   const auto describe = [](const SharedFactor& factor, bool rows_are_steps) {
     return ins::GroupMma::Factor{factor.buffer(), factor.panel(), factor.sizes().rows * factor.panel(), rows_are_steps};
   };
@@ -207,16 +226,19 @@ std::function<Runs()> WarpProduct::start_group(const std::vector<Reg>& left, con
     if (!sums.empty()) operands.push_back(of_tile(sums, tile, 2));
     started.push_back(code_.append({how, type, operands}));
   }
-  return [this, started, type, rows] {
-    Runs results(rows);
-    Reg tile = kNoReg;
-    for (size_t row = 0; row < rows; ++row) {
-      if (row % 2 == 0) tile = code_.append({ins::AwaitMma{}, type, {started[row / 2]}});
-      for (int first = 0; first < type.lanes; first += 2 * kRun)
-        results[row].push_back(run_of(code_, {tile}, first, row));
-    }
-    return results;
-  };
+  return started;
+}
+
+Runs WarpProduct::await(const std::vector<Reg>& tiles, size_t rows, int pending) const {
+  const Type type = code_.type(tiles[0]);
+  Runs results(rows);
+  Reg tile = kNoReg;
+  for (size_t row = 0; row < rows; ++row) {
+    if (row % 2 == 0) tile = code_.append({ins::AwaitMma{pending}, type, {tiles[row / 2]}});
+    for (int first = 0; first < type.lanes; first += 2 * kRun)
+      results[row].push_back(run_of(code_, {tile}, first, row));
+  }
+  return results;
 }
 
 void WarpProduct::add_by_mma(Runs& sums, const Runs& left, const Expr& slot, int unit_of_columns) const {

@@ -49,6 +49,8 @@ class WarpProduct {
   Reg left_run(TermId value, const std::function<Emitter(const Expr& steps)>& at) const;
   /// A run of sums as consecutive columns. A whole warp takes part.
   Reg consecutive(Reg sums) const;
+  /// The same for four pairs of any kind, where the right factor keeps its order.
+  Reg out_of_pairs(Reg run) const;
 
   /// Starts to add the product to the sums, if there are any. What it returns waits for the result.
   std::function<Runs()> start(const Runs& left, const Expr& slot, Runs sums = {}) const;
@@ -60,6 +62,10 @@ class WarpProduct {
   };
   /// The same, with so many of the thread's rows there.
   std::function<Runs()> start(const Left& left, size_t rows, const Expr& slot, const Runs& sums = {}) const;
+  /// With `GroupMma`: starts the same, and waits only for the product before it. The sums go to this again, or to
+  /// `finished`.
+  Runs keep_going(const Left& left, const Expr& slot, const Runs& sums) const;
+  Runs finished(const Runs& sums) const;
   /// Which of the block's rows that one of the thread's is.
   Expr row_in_block(size_t row) const;
 
@@ -68,8 +74,10 @@ class WarpProduct {
   Reg load_matrices(const SharedFactor& factor, bool rows_are_steps, const Expr& slot, const Expr& first,
                     int unit) const;
   Reg load_right(const Expr& slot, int first, int unit) const;
-  std::function<Runs()> start_group(const std::vector<Reg>& left, const Left* shared, size_t rows, const Expr& slot,
-                                    const Runs& sums) const;
+  std::vector<Reg> tiles_of(const Left& left, size_t rows) const;
+  std::vector<Reg> start_group(const std::vector<Reg>& left, const Left* shared, const Expr& slot,
+                               const Runs& sums) const;
+  Runs await(const std::vector<Reg>& tiles, size_t rows, int pending = 0) const;
   Reg of_tile(const Runs& runs, size_t tile, int lanes) const;
   void add_by_mma(Runs& sums, const Runs& left, const Expr& slot, int unit_of_columns) const;
   Runs add_by_fma(const Runs& sums, const Runs& left, const Expr& slot) const;

@@ -1,0 +1,187 @@
+#include "backend/gpu/schedules/matmul/held_tile.h"
+
+#include <algorithm>
+
+namespace fusile::gpu {
+namespace {
+
+constexpr int kRowsOfThread = 2;
+constexpr int kBytesAhead = 32;
+
+/// By term: whether the `results` are computed from it, if the `given` are not computed.
+std::vector<bool> sources_of(const Body& body, std::span<const TermId> results, std::span<const TermId> given) {
+  std::vector<bool> is_source(body.terms.size());
+  for (const TermId result : results) is_source[result] = true;
+  for (TermId id = std::ssize(body.terms) - 1; id >= 0; --id) {
+    if (!is_source[id] || std::ranges::count(given, id) > 0) continue;
+    for (const TermId operand : body.terms[id].operands) is_source[operand] = true;
+    if (body.terms[id].guard != kNoTerm) is_source[body.terms[id].guard] = true;
+  }
+  return is_source;
+}
+
+std::vector<TermId> plain_loads(const Body& body, const std::vector<bool>& among) {
+  std::vector<TermId> loads;
+  for (TermId id = 0; id < std::ssize(body.terms); ++id) {
+    const Term& term = body.terms[id];
+    if (among[id] && term.as<term::Load>() != nullptr && term.stage == 0) loads.push_back(id);
+  }
+  return loads;
+}
+
+std::vector<TermId> sums_of(const Gemm& gemm) {
+  std::vector<TermId> sums;
+  for (const Gemm::Product& product : gemm.products) sums.push_back(product.sum);
+  return sums;
+}
+
+std::vector<TermId> stored_values(const Body& body) {
+  std::vector<TermId> values;
+  for (const Body::Store& store : body.stores) values.push_back(store.value);
+  return values;
+}
+
+}  // namespace
+
+std::optional<std::vector<TermId>> find_roundings(const Tiling& tiling) {
+  const Body& body = tiling.gemm.body;
+  const std::vector<TermId> sums = sums_of(tiling.gemm);
+  std::vector<bool> is_unrounded(body.terms.size());
+  std::vector<TermId> roundings;
+  for (TermId id = 0; id < std::ssize(body.terms); ++id) {
+    const Term& term = body.terms[id];
+    const bool follows = std::ranges::any_of(term.operands, [&](TermId operand) { return is_unrounded[operand]; });
+    if (follows && is_half(term.dtype)) roundings.push_back(id);
+    is_unrounded[id] = std::ranges::count(sums, id) > 0 || (follows && !is_half(term.dtype));
+  }
+  const std::vector<bool> is_after = sources_of(body, stored_values(body), roundings);
+  if (roundings.size() > sums.size() || std::ranges::any_of(sums, [&](TermId sum) { return is_after[sum]; })) return {};
+  // Nothing would hide the wait for those.
+  const auto is_for_each = [&](TermId load) { return tiling.loads_for_each_result(body.terms[load]); };
+  if (std::ranges::any_of(plain_loads(body, sources_of(body, roundings, sums)), is_for_each)) return {};
+  return roundings;
+}
+
+HeldTile::HeldTile(CodeBuilder& code, const Tiling& tiling, const WarpProduct& product, const Expr& quarter)
+    : code_(code),
+      tiling_(tiling),
+      body_(tiling.gemm.body),
+      product_(product),
+      quarter_(quarter),
+      units_(tiling.how.columns / kUnit),
+      scalars_(body_, code),
+      roundings_(find_roundings(tiling).value()),
+      loads_before_(plain_loads(body_, sources_of(body_, roundings_, sums_of(tiling.gemm)))),
+      loads_after_(plain_loads(body_, sources_of(body_, stored_values(body_), roundings_))),
+      held_(roundings_.size()) {
+  scalars_.hoist();
+  for (std::vector<Reg>& runs : held_) {
+    while (std::ssize(runs) < kRowsOfThread * units_)
+      runs.push_back(code.variable(code.constant(int64_t{0}, {DType::Int32, kPairs})));
+  }
+  const int runs = kRowsOfThread * units_ / tiling.how.pieces;
+  for (const TermId load : loads_after_) {
+    if (!tiling.loads_for_each_result(body_.terms[load]) || !is_half(body_.terms[load].dtype)) continue;
+    if ((std::ssize(ahead_) + 1) * runs * kWidestAccess > kBytesAhead) break;
+    while (std::ssize(ahead_[load]) < runs)
+      ahead_[load].push_back(code.variable(code.constant(int64_t{0}, {DType::Int32, kPairs})));
+  }
+}
+
+Emitter HeldTile::at_row(const TilePlace& place, const Expr& row, Reg exists) const {
+  const Expr position = place.first_row + product_.row_in_block(0) + row * kRun;
+  // The entry is one that exists, even if the tile does not.
+  return scalars_.at(tiling_.gemm.outer, place.entry)
+      .at(tiling_.rows.axes, position, code_.both(exists, code_.less(position, tiling_.gemm.count(tiling_.rows.axes))));
+}
+
+Emitter HeldTile::at_columns(const Emitter& row, const Expr& columns) const {
+  return row.at(tiling_.columns.axes, columns, code_.less(columns, tiling_.gemm.count(tiling_.columns.axes)));
+}
+
+HeldTile::Points HeldTile::start_rounding(const TilePlace& place) const {
+  std::vector<Emitter> rows;
+  for (int row = 0; row < kRowsOfThread; ++row) rows.push_back(at_row(place, row));
+  Points pairs(size_t{kPairs} * units_);
+  for (int pair = 0; pair < std::ssize(pairs); ++pair) {
+    for (Emitter& row : rows) {
+      for (const TermId load : loads_before_) {
+        if ((body_.terms[load].axes & set_of(tiling_.columns.axes)) == 0) row.value(load);
+      }
+      pairs[pair].push_back(at_columns(row, place.first_column + pair * kRun + quarter_ * 2 + CodeBuilder::lane(2)));
+    }
+    for (const TermId load : loads_before_) {
+      const Reg value = pairs[pair][0].value(load);
+      if ((body_.terms[load].axes & set_of(tiling_.rows.axes)) == 0 && body_.terms[load].guard == kNoTerm)
+        pairs[pair][1].bind(load, value);
+    }
+  }
+  return pairs;
+}
+
+void HeldTile::hold(Points pairs, const Runs& sums) const {
+  const std::vector<Gemm::Product>& products = tiling_.gemm.products;
+  for (int run = 0; run < kRowsOfThread * units_; ++run) {
+    const auto [row, unit] = std::div(run, units_);
+    std::vector<std::vector<Reg>> words(roundings_.size());
+    for (int pair = 0; pair < kPairs; ++pair) {
+      Emitter& points = pairs[unit * kPairs + pair][row];
+      for (size_t k = 0; k < products.size(); ++k) {
+        const Reg all = sums[row][tiling_.columns.of_product[k] * units_ + unit];
+        points.bind(products[k].sum, code_.shuffle({all}, {2 * pair, 2 * pair + 1}));
+      }
+      for (size_t k = 0; k < roundings_.size(); ++k)
+        words[k].push_back(code_.reinterpret(points.value(roundings_[k]), DType::Int32));
+    }
+    for (size_t k = 0; k < roundings_.size(); ++k) code_.write(held_[k][run], code_.shuffle(words[k], {0, 1, 2, 3}));
+  }
+}
+
+std::vector<Emitter> HeldTile::runs_of(const TilePlace& place, const Expr& piece, Reg exists) const {
+  const int pieces_of_row = tiling_.how.pieces / kRowsOfThread;
+  const Division at = divide(piece, pieces_of_row);
+  Emitter row = at_row(place, at.quotient, exists);
+  std::vector<Emitter> runs;
+  for (int unit = 0; unit < units_ / pieces_of_row; ++unit) {
+    const Expr first = place.first_column + (at.remainder * (units_ / pieces_of_row) + unit) * kUnit;
+    runs.push_back(at_columns(row, first + quarter_ * kRun + CodeBuilder::lane(kRun)));
+  }
+  return runs;
+}
+
+void HeldTile::load_ahead(const TilePlace& place, const Expr& piece, Reg exists) const {
+  if (ahead_.empty()) return;
+  std::vector<Emitter> runs = runs_of(place, piece, code_.both(exists, code_.less(piece, tiling_.how.pieces)));
+  for (const auto& [load, variables] : ahead_) {
+    for (size_t run = 0; run < runs.size(); ++run)
+      code_.write(variables[run], code_.reinterpret(code_.widen(runs[run].value(load), kRun), DType::Int32));
+  }
+}
+
+std::vector<Emitter> HeldTile::start_piece(const TilePlace& place, const Expr& piece, Reg exists) const {
+  std::vector<Emitter> runs = runs_of(place, piece, exists);
+  for (const auto& [load, variables] : ahead_) {
+    for (size_t run = 0; run < runs.size(); ++run)
+      runs[run].bind(load, code_.reinterpret(code_.read(variables[run]), body_.terms[load].dtype));
+  }
+  for (const TermId load : loads_after_) {
+    const Term& term = body_.terms[load];
+    const bool is_of_row = (term.axes & set_of(tiling_.columns.axes)) == 0;
+    for (Emitter& run : runs) run.bind(load, (is_of_row ? runs[0] : run).value(load));
+  }
+  return runs;
+}
+
+void HeldTile::finish_piece(std::vector<Emitter> runs) const {
+  for (size_t k = 0; k < roundings_.size(); ++k) {
+    for (size_t run = 0; run < runs.size(); ++run) {
+      const Reg words = product_.out_of_pairs(code_.read(held_[k][run]));
+      runs[run].bind(roundings_[k], code_.reinterpret(words, body_.terms[roundings_[k]].dtype));
+    }
+    for (size_t run = runs.size(); run < held_[k].size(); ++run)
+      code_.write(held_[k][run - runs.size()], code_.read(held_[k][run]));
+  }
+  for (Emitter& run : runs) run.store_all();
+}
+
+}  // namespace fusile::gpu
