@@ -113,7 +113,8 @@ struct Rows {
   int64_t steps;   ///< in each
   int neighbours;  ///< the threads that read whole cache lines between them
   int max_team;
-  int holdable;  ///< steps, by one thread
+  int holdable;          ///< steps, by one thread
+  bool are_interleaved;  ///< whether so few lie side by side that the steps of each share cache lines
 
   bool is_held() const { return steps <= int64_t{max_team} * holdable; }
   bool is_short() const { return !across && steps <= int64_t{kMaxUnroll} * neighbours; }
@@ -122,7 +123,7 @@ struct Rows {
 
   /// The cache serves a short row's later steps, so its threads need only share whole sectors.
   int64_t threads_to_coalesce(int lanes) const {
-    if (across) return 1;
+    if (across) return are_interleaved && !takes_one_trip() ? steps / kMaxUnroll : 1;
     return takes_one_trip() ? std::min<int64_t>(steps / 2, lanes / 2) : neighbours;
   }
 
@@ -136,17 +137,38 @@ struct Rows {
   }
 };
 
+/// Whether the passes are one walk where the row is not held, as those of a variance are.
+bool needs_one_walk(const Body& body) {
+  const std::vector<Stage> passes = split_into_stages(body).passes;
+  return passes.size() == 2 && find_paired_passes(body, passes[0], passes[1]);
+}
+
+/// How many points lie in memory before the first step of a reduced axis.
+int64_t kept_run(const Body& body) {
+  int64_t run = 1;
+  for (const int axis : memory_order(body)) run = body.axes[axis].reduced ? 1 : run * body.axes[axis].extent.hint();
+  return run;
+}
+
 Rows rows_of(const Body& body, int lanes) {
   const AxisOrder order = order_axes(body);
   const bool across = order.innermost_is_kept;
   const int64_t count = std::max<int64_t>(1, order.row_count.hint() / (across ? lanes : 1));
   const int neighbours = std::min(kWarpThreads, kCoalescedElements / lanes);
+  const int64_t steps = planned_steps(floor_div(order.row_length, across ? 1 : lanes));
+  const int holdable = holdable_steps(body, lanes);
+  // Threads that share a column combine each lane apart, which costs more than a pair of passes does.
+  const bool is_worth_holding = !across || steps <= holdable || !needs_one_walk(body);
+  const int64_t run = divide_up(kept_run(body), lanes);
+  const bool are_interleaved = across && run < std::min<int64_t>(neighbours, count);
   return {.across = across,
           .count = count,
-          .steps = planned_steps(floor_div(order.row_length, across ? 1 : lanes)),
+          .steps = steps,
           .neighbours = neighbours,
-          .max_team = across ? 2 * kBlockThreads / power_of_two(count, neighbours) : kMaxBlockThreads,
-          .holdable = holdable_steps(body, lanes)};
+          .max_team =
+              across ? 2 * kBlockThreads / power_of_two(are_interleaved ? run : count, neighbours) : kMaxBlockThreads,
+          .holdable = is_worth_holding ? holdable : 0,
+          .are_interleaved = are_interleaved};
 }
 
 /// Small teams have the least to combine, so this is the smallest that meets every need.
@@ -159,9 +181,30 @@ int choose_team(const Body& body, const GpuInfo& gpu, const Rows& rows, Vectors 
   return power_of_two(std::min(wanted, rows.steps), rows.max_team);
 }
 
+/// Narrow vectors across long columns seldom start where a cache line does. A block that is wide, and takes many steps
+/// at once, has the other part of most lines itself.
+std::optional<Reduction> in_large_blocks(const Body& body, const GpuInfo& gpu, const Rows& rows, int lanes) {
+  constexpr int kTeams = 2 * kWarpThreads;
+  constexpr int kTeam = kMaxBlockThreads / kTeams;
+  const int64_t steps_each = rows.steps / kTeam;
+  const bool is_large =
+      rows.count >= kTeams && steps_each >= 2 * kMaxUnroll && rows.count * rows.steps >= 32 * gpu.resident_threads();
+  if (!rows.across || rows.neighbours < kWarpThreads || rows.takes_one_trip() || !is_large) return {};
+  const int64_t unroll = std::min<int64_t>(steps_each, steps_in_flight(body, lanes, kBytesInFlight, 4 * kMaxUnroll));
+  const int64_t parts = gpu.resident_threads() / kMaxBlockThreads / 2 / divide_up(rows.count, kTeams);
+  const int64_t split = std::clamp<int64_t>(std::min(parts, steps_each / unroll), 1, kMaxSplit);
+  return Reduction{.across = true,
+                   .lanes = lanes,
+                   .team = kTeam,
+                   .teams = kTeams,
+                   .unroll = static_cast<int>(unroll),
+                   .split = static_cast<int>(split)};
+}
+
 Reduction choose_teams(const Body& body, const GpuInfo& gpu, Vectors vectors) {
   if (body.totals_columns()) return choose_totalling(body, gpu, vectors);
   const Rows rows = rows_of(body, vectors.lanes);
+  if (const std::optional<Reduction> large = in_large_blocks(body, gpu, rows, vectors.lanes)) return *large;
   const int team = choose_team(body, gpu, rows, vectors);
   const int64_t steps_each = divide_up(rows.steps, team);
   const bool splits = !rows.is_held() && steps_each > kStepsWorthSplitting;
@@ -170,7 +213,8 @@ Reduction choose_teams(const Body& body, const GpuInfo& gpu, Vectors vectors) {
   const int64_t split = splits ? std::min({rows.threads_to_fill(gpu) / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
   const int steps_a_trip =
       std::max(kMaxUnroll, steps_in_flight(body, vectors.lanes, (is_narrow ? 2 : 1) * kBytesInFlight, 4 * kMaxUnroll));
-  const bool has_tall_teams = is_narrow || (rows.across && team >= 2 * rows.neighbours);
+  const bool has_tall_teams =
+      is_narrow || (rows.across && team >= (rows.are_interleaved ? rows.max_team : 2 * rows.neighbours));
   const int threads = has_tall_teams ? 2 * kBlockThreads : block_threads(body, rows.count * team, gpu);
   return {.across = rows.across,
           .lanes = vectors.lanes,
