@@ -121,6 +121,7 @@ bench: .venv/.has-dev .venv/.has-bench install
 	.venv/bin/python benchmarks/matmuls.py
 	.venv/bin/python benchmarks/measure.py products --device $(DEVICE) --only 'tile_*' 'conv_*' --backends fusile inductor eager
 	.venv/bin/python benchmarks/measure.py convolutions --device $(DEVICE)
+	.venv/bin/python benchmarks/measure.py awkward --device $(DEVICE) --backends fusile inductor eager
 	.venv/bin/python benchmarks/measure.py attention
 	.venv/bin/python benchmarks/measure.py language --only 'decode_*' --dtype bfloat16
 	.venv/bin/python benchmarks/cpu_peers.py

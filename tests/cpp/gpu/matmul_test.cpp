@@ -3,6 +3,7 @@
 #include "gpu/harness.h"
 #include "reference/dice.h"
 #include "support/text.h"
+#include "testing/sample_schedules.h"
 
 namespace fusile::gpu {
 namespace {
@@ -38,7 +39,18 @@ void fill_with_small_integers(std::span<const reference::Tensor> inputs) {
                               [&](const auto& index) { input.set(index, int64_t{dice.between(-99, 99)}); });
 }
 
-class TiledMatmulTest : public KernelTest {};
+class TiledMatmulTest : public KernelTest {
+ protected:
+  /// Persistent schedules are among those that are checked.
+  void check_rounded(const std::vector<Case>& cases) const {
+    const auto is_persistent = [](const Schedule& each) { return each.knobs.at("pieces") > 0; };
+    for (const Case& one : cases) {
+      const std::vector<Schedule> all = sample_schedules(target(), one.kernel(target()));
+      EXPECT_TRUE(GetParam() != Backend::Emulator || std::ranges::any_of(all, is_persistent)) << one.name;
+    }
+    check(cases);
+  }
+};
 
 TEST_P(TiledMatmulTest, MultipliesEveryLayout) {
   std::vector<Case> cases;
@@ -100,8 +112,6 @@ TEST_P(TiledMatmulTest, MultipliesInTf32WhereThatIsAllowed) {
   check(cases);
 }
 
-// Results that are rounded to 16 bits get persistent schedules too.
-
 ValueId rounded(Case& one, ValueId value) { return one.graph.cast(one.graph.cast(value, BFloat16), Float32); }
 
 TEST_P(TiledMatmulTest, HoldsRoundedTilesOfEveryLayout) {
@@ -111,7 +121,7 @@ TEST_P(TiledMatmulTest, HoldsRoundedTilesOfEveryLayout) {
     Case& one = cases.emplace_back(Case{text("layouts ", layouts)});
     one.output(one.graph.cast(product(one, dtype, {72, 136, layouts % 3 == 0 ? 24 : 136}, layouts), dtype));
   }
-  check(cases);
+  check_rounded(cases);
 }
 
 TEST_P(TiledMatmulTest, RoundsAfterABiasAndBeforeAResidual) {
@@ -125,7 +135,16 @@ TEST_P(TiledMatmulTest, RoundsAfterABiasAndBeforeAResidual) {
   const ValueId scaled = one.graph.apply(Mul, {sums, along({kept[0], 1})});
   const ValueId held = rounded(one, one.graph.apply(Add, {scaled, along({1, kept[1]})}));
   one.output(one.graph.apply(Fma, {held, along({kept[0], 1}), one.input(Float32, kept)}));
-  check({one});
+  check_rounded({one});
+}
+
+TEST_P(TiledMatmulTest, LoadsAResidualAheadOfOverwritingIt) {
+  Case one{"in place"};
+  const ValueId residual = one.graph.cast(one.input(BFloat16, {136, 200}), Float32);
+  const ValueId held = rounded(one, product(one, BFloat16, {136, 200, 8}));
+  one.overwrite(0, one.graph.cast(one.graph.apply(Add, {held, residual}), BFloat16));
+  one.fill = fill_with_small_integers;
+  check_rounded({one});
 }
 
 TEST_P(TiledMatmulTest, HoldsTwoProductsOfABatch) {
@@ -152,7 +171,7 @@ TEST_P(TiledMatmulTest, HoldsTwoProductsOfABatch) {
     one.output(one.graph.apply(Sub, both));
     one.fill = fill_with_small_integers;
   }
-  check(cases);
+  check_rounded(cases);
 }
 
 INSTANTIATE_TEST_SUITE_P(, TiledMatmulTest, kBackends, backend_name);

@@ -17,7 +17,8 @@ constexpr GpuInfo kH100{.architecture = 90,
                         .cycles_per_second = 1.98e9,
                         .bytes_per_second = 3.35e12,
                         .shared_bytes = 227 << 10,
-                        .has_clusters = true};
+                        .has_clusters = true,
+                        .makes_tensor_maps = true};
 
 struct Choice {
   Schedule schedule;
@@ -152,6 +153,39 @@ TEST(Choice, SplitsOnlyFewLongRows) {
   EXPECT_EQ(split({65536, 16384}, 1), 1);
 }
 
+TEST(Choice, ReadsWholeLinesAcrossAMiddleDimension) {
+  const auto knobs = [](DType dtype, const Shape& sizes) {
+    return choose(plain_reduction(ScalarOp::Add, dtype, sizes, {1})).schedule.knobs;
+  };
+  EXPECT_EQ(knobs(DType::Float32, {128, 4096, 255}).at("teams"), 64);
+  EXPECT_EQ(knobs(DType::BFloat16, {8192, 512, 24}).at("teams"), 4);
+  EXPECT_EQ(knobs(DType::BFloat16, {8192, 512, 24}).at("team"), 64);
+}
+
+Case activated_product(ScalarOp activation, const Shape& sizes) {
+  Case test{"an activated product"};
+  const Shape at = index_variables(Role::Dim, sizes);
+  const auto factor = [&](int own) {
+    const ValueId input = test.input(DType::BFloat16, {sizes[own], sizes[2]});
+    return test.graph.cast(test.graph.view(input, sizes, {at[own], at[2]}), DType::Float32);
+  };
+  const ValueId left = factor(0);
+  const ValueId rounded = test.graph.cast(test.graph.sum_of_products(left, factor(1), 2), DType::BFloat16);
+  test.output(test.graph.apply(activation, {test.graph.cast(rounded, DType::Float32)}));
+  return test;
+}
+
+TEST(Choice, PersistsOnlyWithManyDeepTilesAndNoCalls) {
+  const auto persists = [](ScalarOp activation, const Shape& sizes) {
+    return choose(activated_product(activation, sizes)).schedule.knobs.at("pieces") > 0;
+  };
+  EXPECT_TRUE(persists(ScalarOp::Erf, {8192, 3072, 1024}));
+  EXPECT_FALSE(persists(ScalarOp::Sin, {8192, 3072, 1024}));
+  EXPECT_FALSE(persists(ScalarOp::Erf, {1024, 1024, 4096}));
+  EXPECT_FALSE(persists(ScalarOp::Erf, {8192, 3072, 128}));
+  EXPECT_FALSE(persists(ScalarOp::Erf, {8192, 3072, 1020}));
+}
+
 TEST(Choice, LaysLanesAlongTheInnermostAxis) {
   const auto across = [](int dim) {
     return choose(plain_reduction(ScalarOp::Add, DType::Float32, {64, 512, 512}, {dim})).schedule.knobs.at("across");
@@ -189,6 +223,12 @@ TEST_P(Nvrtc, CompilesClustersAndStashes) {
                                        [](const Choice& choice) { return choice.schedule.knobs.at("cluster") > 1; });
   ASSERT_NE(found, stashes.end());
   EXPECT_THAT(compile_module(found->source, GetParam()), testing::StartsWith("\177ELF"));
+}
+
+TEST(NvrtcOnHopper, CompilesAPersistentProduct) {
+  const std::string source = choose(activated_product(ScalarOp::Erf, {8192, 3072, 1024})).source;
+  EXPECT_THAT(source, HasSubstr("start_box_copy("));
+  EXPECT_THAT(compile_module(source, 90), testing::StartsWith("\177ELF"));
 }
 
 TEST(NvrtcErrors, NameTheCause) {

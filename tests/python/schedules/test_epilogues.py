@@ -67,7 +67,7 @@ on_hopper = pytest.mark.skipif(
 EPILOGUES = {
     "bias": lambda x, w, bias, other: F.gelu(F.linear(x, w, bias)),
     "residual": lambda x, w, bias, other: F.linear(x, w) * bias + other,
-    "two results": lambda x, w, bias, other: torch.stack([(y := F.linear(x, w)) * other, y.sigmoid()]).sum(0),
+    "two loads": lambda x, w, bias, other: (y := F.linear(x, w)) * other + y.sigmoid() * other.flip(0),
     "gated": lambda x, w, bias, other: F.silu(F.linear(x, w[:1016])) * F.linear(x, w[1016:2032]),
 }
 

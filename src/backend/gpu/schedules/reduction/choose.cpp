@@ -113,8 +113,9 @@ struct Rows {
   int64_t steps;   ///< in each
   int neighbours;  ///< the threads that read whole cache lines between them
   int max_team;
-  int holdable;          ///< steps, by one thread
-  bool are_interleaved;  ///< whether so few lie side by side that the steps of each share cache lines
+  int holdable;  ///< steps, by one thread
+  /// Whether none is held, and so few lie side by side that the steps of each share cache lines.
+  bool are_interleaved;
 
   bool is_held() const { return steps <= int64_t{max_team} * holdable; }
   bool is_short() const { return !across && steps <= int64_t{kMaxUnroll} * neighbours; }
@@ -123,7 +124,7 @@ struct Rows {
 
   /// The cache serves a short row's later steps, so its threads need only share whole sectors.
   int64_t threads_to_coalesce(int lanes) const {
-    if (across) return are_interleaved && !takes_one_trip() ? steps / kMaxUnroll : 1;
+    if (across) return are_interleaved ? steps / kMaxUnroll : 1;
     return takes_one_trip() ? std::min<int64_t>(steps / 2, lanes / 2) : neighbours;
   }
 
@@ -156,18 +157,18 @@ Rows rows_of(const Body& body, int lanes) {
   const int64_t count = std::max<int64_t>(1, order.row_count.hint() / (across ? lanes : 1));
   const int neighbours = std::min(kWarpThreads, kCoalescedElements / lanes);
   const int64_t steps = planned_steps(floor_div(order.row_length, across ? 1 : lanes));
-  const int holdable = holdable_steps(body, lanes);
+  int holdable = holdable_steps(body, lanes);
   // Threads that share a column combine each lane apart, which costs more than a pair of passes does.
-  const bool is_worth_holding = !across || steps <= holdable || !needs_one_walk(body);
+  if (across && steps > holdable && needs_one_walk(body)) holdable = 0;
   const int64_t run = divide_up(kept_run(body), lanes);
-  const bool are_interleaved = across && run < std::min<int64_t>(neighbours, count);
+  const bool are_interleaved = across && holdable == 0 && run < std::min<int64_t>(neighbours, count);
   return {.across = across,
           .count = count,
           .steps = steps,
           .neighbours = neighbours,
           .max_team =
               across ? 2 * kBlockThreads / power_of_two(are_interleaved ? run : count, neighbours) : kMaxBlockThreads,
-          .holdable = is_worth_holding ? holdable : 0,
+          .holdable = holdable,
           .are_interleaved = are_interleaved};
 }
 
