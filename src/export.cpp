@@ -68,7 +68,7 @@ std::shared_ptr<const Target> back_end_for(const ExportTarget& target) {
   require(found != gpus.end(), "Fusile knows no GPU of the architecture ", target.name);
   gpu::GpuInfo gpu = *found;
   if (target.cores > 0) gpu.multiprocessors = target.cores;
-  gpu.makes_tensor_maps = gpu.has_warp_groups() && gpu::compiles_tensor_maps();
+  gpu.makes_tensor_maps = gpu::compiles_tensor_maps(gpu.architecture);
   const auto compiler = [=](const std::string& source) { return gpu::compile_module(source, gpu.architecture); };
   return std::make_shared<gpu::GpuTarget>(gpu, compiler, gpu::Loader());
 }

@@ -77,6 +77,13 @@ DType integer_as_wide_as(DType dtype) {
   return kIntegers[std::countr_zero(static_cast<unsigned>(byte_size(dtype)))];
 }
 
+bool is_long(ScalarOp op, DType dtype) {
+  using enum ScalarOp;
+  constexpr std::array kShort{Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Sigmoid, Erf, Tanh};
+  const bool is_short = dtype == DType::Float32 && std::ranges::count(kShort, precise(op)) > 0;
+  return is_float(dtype) && (op == Rem || op > Rsqrt) && !is_short;
+}
+
 const ScalarOpInfo& info(ScalarOp op) { return kScalarOps[static_cast<int>(op)]; }
 
 bool is_defined_on(ScalarOp op, DType dtype) {

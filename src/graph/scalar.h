@@ -73,6 +73,8 @@ struct ScalarOpInfo {
   int work;  ///< roughly, in additions
 };
 const ScalarOpInfo& info(ScalarOp op);
+/// Whether a math library's function for it is long, or has a slow path for rare arguments.
+bool is_long(ScalarOp op, DType dtype);
 /// The operation that may always stand in for a rough one.
 constexpr ScalarOp precise(ScalarOp op) {
   return op == ScalarOp::ApproxExp ? ScalarOp::Exp : op == ScalarOp::ApproxSigmoid ? ScalarOp::Sigmoid : op;

@@ -105,11 +105,13 @@ bool EpilogueFinder::add_sources(ValueId dot, const Reach& reach, Epilogue& epil
     } else if (node.is<op::View>() || (node.is<op::Apply>() && (value > dot || !is_in_memory(value)))) {
       // What comes after the product joins its kernel even if it is stored too, as a dropout's mask is.
       epilogue.work += work_in(node);
+      epilogue.can_overlap &= !node.is<op::Apply>() || !is_long(node.as<op::Apply>()->op, node.dtype);
       for (const ValueId operand : node.operands) {
         if (are_as_large(graph_[operand], node)) waiting.insert(operand);
       }
     } else {
       epilogue.loaded_bytes += node.hinted_bytes();
+      epilogue.can_overlap &= !node.is<op::Gather>();
     }
   }
   // Each bears its share.
@@ -134,6 +136,9 @@ std::optional<Epilogue> EpilogueFinder::find(ValueId dot) const {
   const Reach reach = follow(dot);
   if (reach.totals.empty() ? reach.stored.empty() : !fuses_totals(dot, reach)) return {};
   Epilogue epilogue{.keeps_product = reach.keeps_product, .is_totalled = !reach.totals.empty()};
+  const std::vector<ValueId>& operands = graph_[dot].operands;
+  const bool adds_matrix = operands.size() > 2 && are_as_large(graph_[base_of(graph_, operands[2])], graph_[dot]);
+  epilogue.can_overlap = !epilogue.is_totalled && !adds_matrix;
   for (const ValueId value : reach.stored) epilogue.stored_bytes += graph_[value].hinted_bytes();
   return add_sources(dot, reach, epilogue) && epilogue.work <= kMostEpilogueWork ? std::optional(epilogue)
                                                                                  : std::nullopt;

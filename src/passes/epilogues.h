@@ -13,6 +13,8 @@ struct Epilogue {
   int work = 0;                ///< in additions, for each result
   bool keeps_product = false;  ///< that is stored all the same, as for the backward
   bool is_totalled = false;    ///< nothing is left of it but one total along its rows or its columns
+  /// It could run during the next tile: it has no long function, no index to check, and no load before the rounding.
+  bool can_overlap = true;
 };
 
 /// Finds them in a graph that still has its Dots. `gelu(x @ w)` has one. `layer_norm(x @ w + r)` has none, since the

@@ -84,7 +84,7 @@ class ProductTimes {
     const int64_t padded = std::max(area, target_.cores * kTileSide * kTileSide) * round_up(shape_.depth, kTileGrain);
     const double rate = target_.gemm_instruction(dot_.dtype)->multiply_adds_per_second;
     const double tiled = with_epilogue(slowdown() * static_cast<double>(padded) / rate, kShownLoads);
-    return can_persist() ? std::min(tiled, persistent()) : tiled;
+    return may_overlap() ? std::min(tiled, persistent()) : tiled;
   }
 
  private:
@@ -96,9 +96,9 @@ class ProductTimes {
                     moving(factor_bytes() + epilogue_->loaded_bytes + epilogue_->stored_bytes + kept));
   }
 
-  bool can_persist() const {
+  bool may_overlap() const {
     const bool is_plain = is_half(dot_.dtype) && !is_convolution(dot_) && expanded_bytes() == 0;
-    return is_plain && epilogue_ && !epilogue_->is_totalled && target_.min_persistent_depth > 0 &&
+    return is_plain && epilogue_ && epilogue_->can_overlap && target_.min_persistent_depth > 0 &&
            shape_.depth >= target_.min_persistent_depth;
   }
   /// Each core takes whole tiles of twice the width, two or more, after a start that takes as long as a launch.

@@ -209,6 +209,7 @@ Schedules tiled_samples(const Gemm& gemm, const Assumptions& assumptions, const 
                                       {4, 1, 64, 64, 3, 1, 1, GroupMma, 1, 4},
                                       {8, 1, 64, 64, 2, 1, 3, GroupMma, 1, 4},
                                       {4, 1, 128, 64, 2, 1, 2, GroupMma, 1, 2},
+                                      {4, 1, 192, 64, 2, 1, 1, GroupMma, 1, 6},
                                       {8, 1, 256, 64, 4, 1, 2, GroupMma, 1, 16},
                                       {8, 1, 128, 64, 4, 1, 2, GroupMma, 1, 8},
                                       {2, 1, 32, 32, 3, 2, 2, Mma},

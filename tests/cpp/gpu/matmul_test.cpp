@@ -138,16 +138,16 @@ TEST_P(TiledMatmulTest, RoundsAfterABiasAndBeforeAResidual) {
   check_rounded({one});
 }
 
-TEST_P(TiledMatmulTest, LoadsAResidualAheadOfOverwritingIt) {
-  Case one{"in place"};
+TEST_P(TiledMatmulTest, LoadsAResidualOnePieceAhead) {
+  Case one{"residual"};
   const ValueId residual = one.graph.cast(one.input(BFloat16, {136, 200}), Float32);
   const ValueId held = rounded(one, product(one, BFloat16, {136, 200, 8}));
-  one.overwrite(0, one.graph.cast(one.graph.apply(Add, {held, residual}), BFloat16));
+  one.output(one.graph.cast(one.graph.apply(Add, {held, residual}), BFloat16));
   one.fill = fill_with_small_integers;
   check_rounded({one});
 }
 
-TEST_P(TiledMatmulTest, HoldsTwoProductsOfABatch) {
+TEST_P(TiledMatmulTest, HoldsSeveralProductsOfABatch) {
   std::vector<Case> cases;
   for (const bool runs_along_depth : {false, true}) {
     Case& one = cases.emplace_back(Case{runs_along_depth ? "along the depth" : "across it"});
@@ -163,12 +163,12 @@ TEST_P(TiledMatmulTest, HoldsTwoProductsOfABatch) {
       return one.graph.cast(one.graph.view(one.input(BFloat16, own), sizes, map), Float32);
     };
     const ValueId left = view({1, 0, 3});
-    std::vector<ValueId> both;
-    while (both.size() < 2) {
+    std::vector<ValueId> all;
+    while (all.size() < (runs_along_depth ? 2 : 3)) {
       const ValueId right = view(runs_along_depth ? std::vector{0, 2, 3} : std::vector{0, 3, 2});
-      both.push_back(rounded(one, one.graph.sum_of_products(left, right, 3)));
+      all.push_back(rounded(one, one.graph.sum_of_products(left, right, 3)));
     }
-    one.output(one.graph.apply(Sub, both));
+    one.output(one.graph.apply(runs_along_depth ? Sub : Fma, all));
     one.fill = fill_with_small_integers;
   }
   check_rounded(cases);

@@ -154,12 +154,12 @@ TEST(Choice, SplitsOnlyFewLongRows) {
 }
 
 TEST(Choice, ReadsWholeLinesAcrossAMiddleDimension) {
-  const auto knobs = [](DType dtype, const Shape& sizes) {
-    return choose(plain_reduction(ScalarOp::Add, dtype, sizes, {1})).schedule.knobs;
+  const auto knobs = [](const Shape& sizes) {
+    return choose(plain_reduction(ScalarOp::Add, DType::Float32, sizes, {1})).schedule.knobs;
   };
-  EXPECT_EQ(knobs(DType::Float32, {128, 4096, 255}).at("teams"), 64);
-  EXPECT_EQ(knobs(DType::BFloat16, {8192, 512, 24}).at("teams"), 4);
-  EXPECT_EQ(knobs(DType::BFloat16, {8192, 512, 24}).at("team"), 64);
+  EXPECT_EQ(knobs({128, 4096, 255}).at("teams"), 64);
+  EXPECT_EQ(knobs({8192, 512, 12}).at("teams"), 4);
+  EXPECT_EQ(knobs({8192, 512, 12}).at("team"), 64);
 }
 
 Case activated_product(ScalarOp activation, const Shape& sizes) {

@@ -84,6 +84,33 @@ def test_a_large_product_runs_its_epilogue_during_the_next_tile(name, transposed
 
 
 @on_hopper
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.flatten()[: 8191 * 8 + 512].unfold(0, 512, 8).view(1, 8192, 512),
+        lambda x: x.view(1024, 8, 512).transpose(0, 1),
+        lambda x: x.view(2, 4096, 512)[:, 8:, 64:],
+    ],
+    ids=["overlapping", "batch within", "sliced"],
+)
+def test_a_persistent_product_reads_a_view_as_it_lies(view):
+    def fn(x, w):
+        return torch.bmm(x, w).relu()
+
+    x = view(torch.randint(-3, 4, (8192, 512), device="cuda").bfloat16())
+    w = torch.randint(-3, 4, (x.size(0), x.size(2), 2048), device="cuda").bfloat16()
+    assert torch.equal(compile_whole(fn, options=GENERATED)(x, w), fn(x, w))
+    assert is_persistent(fn, x, w, options=GENERATED)
+
+
+@on_hopper
+def test_a_deep_product_is_called_where_its_epilogue_could_not_overlap():
+    arguments = normal(8192, 4096), normal(4096, 4096, scale=0.02), normal(8192, 4096)
+    assert check(lambda x, w, r: torch.addmm(r, x, w).relu(), *arguments) == (0, 1)
+    assert check(lambda x, w, r: (x @ w).sin() + r, *arguments) == (0, 1)
+
+
+@on_hopper
 def test_a_persistent_product_is_exact_at_other_sizes_and_in_cuda_graphs():
     def fn(x, w, other):
         return (x @ w).relu() + other

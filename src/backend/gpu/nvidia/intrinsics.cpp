@@ -210,15 +210,6 @@ std::string float_literal(double value, DType dtype) {
 
 }  // namespace
 
-// Inlining a library function into every lane is worth NVRTC's time only if it is short, and has no slow path for rare
-// arguments.
-bool is_call(ScalarOp op, DType dtype) {
-  using enum ScalarOp;
-  constexpr std::array kShort{Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Sigmoid, Erf, Tanh};
-  const bool is_short = dtype == DType::Float32 && std::ranges::count(kShort, precise(op)) > 0;
-  return is_float(dtype) && (op == Rem || op > Rsqrt) && !is_short;
-}
-
 std::string register_type(DType dtype) {
   // clang-format off
   switch (dtype) {
@@ -320,7 +311,8 @@ std::string Dialect::float_operation(ScalarOp op, std::span<const std::string> o
     }
     default:
       const std::string function = text(info(op).name, suffix);
-      return call(is_call(op, dtype) ? out_of_line(function, info(op).arity, dtype) : function);
+      // Inlining those into every lane is not worth NVRTC's time.
+      return call(is_long(op, dtype) ? out_of_line(function, info(op).arity, dtype) : function);
   }
 }
 

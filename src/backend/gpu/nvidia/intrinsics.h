@@ -14,9 +14,6 @@ std::string register_type(DType dtype);
 std::string memory_type(DType dtype);
 std::string literal(Scalar value, DType dtype);
 
-/// Whether the operation is spelled as a call that is not inlined.
-bool is_call(ScalarOp op, DType dtype);
-
 struct GroupOperands {
   std::string sums;
   int columns;
@@ -51,7 +48,7 @@ class Dialect {
   std::string await_mma(const std::string& sums, int pending);
   std::string start_copy(const std::string& to, const std::string& from, const std::string& mask, bool is_reread);
   std::string await_copies(int pending);
-  /// The same, in tensor_maps.cpp, where `function` is a helper's name.
+  /// Calls of the helpers in tensor_maps.cpp.
   std::string on_tensor_maps(std::string_view function, std::span<const std::string> arguments);
   std::string start_box_copy(std::span<const std::string> arguments, std::span<const std::string> corner);
   /// A statement that stops the kernel with a device-side assertion.

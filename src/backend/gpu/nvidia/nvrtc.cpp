@@ -78,7 +78,7 @@ std::pair<int, int> version() {
 
 std::string nvrtc_version() { return text(version().first, '.', version().second); }
 
-bool compiles_tensor_maps() { return version() >= std::pair(12, 5); }
+bool compiles_tensor_maps(int architecture) { return architecture == 90 && version() >= std::pair(12, 5); }
 
 int compiled_architecture(int architecture) {
   int count = 0;

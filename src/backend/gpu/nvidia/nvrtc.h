@@ -14,7 +14,7 @@ std::string compile_module(const std::string& source, int architecture);
 /// Such as "13.0". Throws Error if NVRTC is missing.
 std::string nvrtc_version();
 
-/// Before CUDA 12.5, `tensormap.replace` counted strides in other units.
-bool compiles_tensor_maps();
+/// As `GpuInfo::makes_tensor_maps`. Before CUDA 12.5, `tensormap.replace` counted strides in other units.
+bool compiles_tensor_maps(int architecture);
 
 }  // namespace fusile::gpu

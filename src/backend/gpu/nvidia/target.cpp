@@ -52,7 +52,7 @@ std::shared_ptr<const Target> make_target(int device_index) {
   GpuInfo gpu = ask_driver(*context);
   // The first call refuses a GPU that is too old. Graphs capture such launches since CUDA 12.3.
   gpu.starts_kernels_early = compiled_architecture(gpu.architecture) >= 90 && driver_version() >= 12030;
-  gpu.makes_tensor_maps = gpu.has_warp_groups() && compiles_tensor_maps();
+  gpu.makes_tensor_maps = compiles_tensor_maps(gpu.architecture);
   const auto compiler = [=](const std::string& source) { return compile_module(source, gpu.architecture); };
   return std::make_shared<GpuTarget>(gpu, compiler, driver_loader(context));
 }

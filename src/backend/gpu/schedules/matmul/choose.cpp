@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "backend/gpu/nvidia/intrinsics.h"
 #include "backend/gpu/schedules/matmul/box_copies.h"
 #include "backend/gpu/schedules/matmul/persistent.h"
 
@@ -99,7 +98,7 @@ bool makes_calls(const Body& body) {
   return std::ranges::any_of(body.terms, [&](const Term& term) {
     const auto* apply = term.as<term::Apply>();
     const auto* index = term.as<term::CheckedIndex>();
-    return (apply != nullptr && is_call(apply->op, term.dtype)) || (index != nullptr && index->faults);
+    return (apply != nullptr && is_long(apply->op, term.dtype)) || (index != nullptr && index->faults);
   });
 }
 

@@ -9,14 +9,11 @@ constexpr int kRowsOfThread = 2;
 constexpr int kBytesAhead = 32;
 
 /// By term: whether the `results` are computed from it, if the `given` are not computed.
-std::vector<bool> sources_of(const Body& body, std::span<const TermId> results, std::span<const TermId> given) {
+std::vector<bool> sources_of(Body body, std::span<const TermId> results, std::span<const TermId> given) {
   std::vector<bool> is_source(body.terms.size());
   for (const TermId result : results) is_source[result] = true;
-  for (TermId id = std::ssize(body.terms) - 1; id >= 0; --id) {
-    if (!is_source[id] || std::ranges::count(given, id) > 0) continue;
-    for (const TermId operand : body.terms[id].operands) is_source[operand] = true;
-    if (body.terms[id].guard != kNoTerm) is_source[body.terms[id].guard] = true;
-  }
+  for (const TermId term : given) body.terms[term].operands.clear();
+  mark_operands(body, is_source);
   return is_source;
 }
 

@@ -15,7 +15,7 @@ class HeldTile {
  public:
   HeldTile(CodeBuilder& code, const Tiling& tiling, const WarpProduct& product, const Expr& quarter);
 
-  /// A thread's points, as [unit or pair][row].
+  /// A thread's points, as [pair][row].
   using Points = std::vector<std::vector<Emitter>>;
   /// Starts to load what the tile's rounding needs.
   Points start_rounding(const TilePlace& place) const;
@@ -41,7 +41,7 @@ class HeldTile {
   int units_;  ///< in a row
   Emitter scalars_;
   std::vector<TermId> roundings_;
-  std::vector<TermId> loads_before_;  ///< the roundings
+  std::vector<TermId> loads_before_;  ///< those that the roundings need
   std::vector<TermId> loads_after_;
   std::map<TermId, std::vector<Reg>> ahead_;  ///< variables of words, by load and run
   std::vector<std::vector<Reg>> held_;        ///< variables of four words, as [rounding][row and unit]

@@ -209,7 +209,7 @@ Reduction choose_teams(const Body& body, const GpuInfo& gpu, Vectors vectors) {
   const int team = choose_team(body, gpu, rows, vectors);
   const int64_t steps_each = divide_up(rows.steps, team);
   const bool splits = !rows.is_held() && steps_each > kStepsWorthSplitting;
-  // Narrow vectors across long columns need a whole warp for a cache line, and seldom start where one does.
+  // Columns that are too few for large blocks still need a whole warp for a cache line.
   const bool is_narrow = rows.across && splits && rows.neighbours == kWarpThreads && team == rows.max_team;
   const int64_t split = splits ? std::min({rows.threads_to_fill(gpu) / team, steps_each / kMaxUnroll, kMaxSplit}) : 1;
   const int steps_a_trip =

@@ -174,11 +174,11 @@ Offer choose_tiles(const Body& body, const Assumptions& assumptions, const GpuIn
   const int leading = leading_side(body, transposition, phases);
   const bool is_aligned = !stores_split_sectors(body, transposition, leading);
   const bool both_split = stores_split_sectors(body, transposition, 1 - leading);
-  // So does a side that stores 16-bit elements in a second layout.
-  const bool stores_halves_twice =
+  // Where the other side stores 16-bit elements, as for a result in two layouts, it gets them as well.
+  const bool other_stores_halves =
       is_aligned && bytes == 2 && std::ranges::any_of(transposition.sides[1 - leading].accesses, &Access::is_store);
-  const int long_side = both_split || stores_halves_twice ? 1 - leading : leading;
-  const int64_t width = is_aligned && !stores_halves_twice ? 64 : 128;
+  const int long_side = both_split || other_stores_halves ? 1 - leading : leading;
+  const int64_t width = is_aligned && !other_stores_halves ? 64 : 128;
   int64_t wanted = !both_split && (bytes == 1 || (bytes == 2 && width == 128)) ? 8192 : 4096;
   while (wanted > kMinTilePoints && points < static_cast<double>(wanted * gpu.multiprocessors * 4)) wanted /= 2;
   const auto fitted = [&] {
