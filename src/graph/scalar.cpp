@@ -32,8 +32,6 @@ constexpr auto kScalarOps = std::to_array<ScalarOpInfo>({
 // clang-format on
 static_assert(kScalarOps.size() == static_cast<size_t>(kLastScalarOp) + 1);
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 /// The fields of a 16-bit float.
 struct HalfFormat {
   int fraction_bits;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -21,6 +22,8 @@ constexpr bool is_integer(DType dtype) { return dtype >= DType::UInt8 && dtype <
 
 /// One element: a double for the floating-point dtypes, an integer for the others.
 using Scalar = std::variant<int64_t, double>;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// `value` cast to `dtype` as ScalarOp::Cast does it, and widened again.
 Scalar convert(Scalar value, DType dtype);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <limits>
 #include <set>
 
 #include "graph/rewrite.h"
@@ -35,8 +34,6 @@ struct AttentionMatch {
 
 /// How far the search for a product goes back.
 constexpr int kMaxScoreSteps = 128;
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 inline Shape with_last_two(Shape shape, const Expr& rows, const Expr& columns) {
   shape.end()[-2] = rows;

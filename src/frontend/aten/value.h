@@ -2,7 +2,6 @@
 
 #include <concepts>
 #include <initializer_list>
-#include <limits>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -12,8 +11,6 @@
 namespace fusile::aten {
 
 using Dims = std::vector<int>;
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 double largest_finite(DType dtype);
 

@@ -10,7 +10,6 @@
 
 namespace fusile {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 /// A register with operators, so that a formula reads as one. A plain number takes the type of the register it meets.

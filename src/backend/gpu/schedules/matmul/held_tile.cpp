@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/gpu/schedules/steps.h"
+
 namespace fusile::gpu {
 namespace {
 
@@ -30,12 +32,6 @@ std::vector<TermId> sums_of(const Gemm& gemm) {
   std::vector<TermId> sums;
   for (const Gemm::Product& product : gemm.products) sums.push_back(product.sum);
   return sums;
-}
-
-std::vector<TermId> stored_values(const Body& body) {
-  std::vector<TermId> values;
-  for (const Body::Store& store : body.stores) values.push_back(store.value);
-  return values;
 }
 
 }  // namespace
