@@ -3,9 +3,9 @@
 Each takes a device and returns `(fn, args)`, as in `kernels`.
 """
 
-import torch
 import torch.nn.functional as F
 
+from workloads.awkward import _norm_backward
 from workloads.kernels import _rand, _rows
 
 
@@ -54,10 +54,4 @@ def averaged_activation(device):
 
 
 def backward_of_a_very_wide_norm(device):
-    def fn(gradient, x, weight, mean, scale):
-        backward = torch.ops.aten.native_layer_norm_backward
-        return backward(gradient, x, weight.shape, mean, scale, weight, weight, [True, True, True])
-
-    n, width = _rows(device, 1024), 65536
-    statistics = [_rand(device, n, 1, dtype=torch.float32) for _ in range(2)]
-    return fn, (_rand(device, n, width), _rand(device, n, width), _rand(device, width), *statistics)
+    return _norm_backward(device, 65536)

@@ -112,4 +112,24 @@ Case embedding(int64_t table_rows, int64_t count, int64_t width) {
   return test;
 }
 
+ValueId factor(Case& one, DType dtype, const Shape& sizes, int own, bool runs_along_depth) {
+  const Shape at = index_variables(Role::Dim, sizes);
+  const ValueId view = runs_along_depth
+                           ? one.graph.view(one.input(dtype, {sizes[own], sizes[2]}), sizes, {at[own], at[2]})
+                           : one.graph.view(one.input(dtype, {sizes[2], sizes[own]}), sizes, {at[2], at[own]});
+  return one.graph.cast(view, DType::Float32);
+}
+
+ValueId product(Case& one, ValueId left, ValueId right) {
+  const Shape sizes = one.graph[left].sizes;
+  const Shape kept{sizes[0], sizes[1]};
+  const Shape at = index_variables(Role::Dim, kept);
+  return one.graph.view(one.graph.sum_of_products(left, right, 2), kept, {at[0], at[1], 0});
+}
+
+ValueId product(Case& one, DType dtype, const Shape& sizes, int layouts) {
+  const ValueId left = factor(one, dtype, sizes, 0, (layouts & 1) != 0);
+  return product(one, left, factor(one, dtype, sizes, 1, (layouts & 2) != 0));
+}
+
 }  // namespace fusile::gpu

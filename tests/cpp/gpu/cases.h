@@ -20,4 +20,10 @@ Case plain_reduction(ScalarOp combine, DType dtype, const Shape& sizes, const st
 /// Rows of a table, chosen by indices that may count from its end.
 Case embedding(int64_t table_rows, int64_t count, int64_t width);
 
+/// A factor over [rows, columns, depth], which varies along `own` and the depth.
+ValueId factor(Case& one, DType dtype, const Shape& sizes, int own, bool runs_along_depth);
+ValueId product(Case& one, ValueId left, ValueId right);
+/// A bit of `layouts` says whether that factor runs along the depth.
+ValueId product(Case& one, DType dtype, const Shape& sizes, int layouts = 3);
+
 }  // namespace fusile::gpu

@@ -164,13 +164,7 @@ TEST(Choice, ReadsWholeLinesAcrossAMiddleDimension) {
 
 Case activated_product(ScalarOp activation, const Shape& sizes) {
   Case test{"an activated product"};
-  const Shape at = index_variables(Role::Dim, sizes);
-  const auto factor = [&](int own) {
-    const ValueId input = test.input(DType::BFloat16, {sizes[own], sizes[2]});
-    return test.graph.cast(test.graph.view(input, sizes, {at[own], at[2]}), DType::Float32);
-  };
-  const ValueId left = factor(0);
-  const ValueId rounded = test.graph.cast(test.graph.sum_of_products(left, factor(1), 2), DType::BFloat16);
+  const ValueId rounded = test.graph.cast(product(test, DType::BFloat16, sizes), DType::BFloat16);
   test.output(test.graph.apply(activation, {test.graph.cast(rounded, DType::Float32)}));
   return test;
 }

@@ -10,48 +10,26 @@ namespace {
 constexpr int kRowsOfThread = 2;
 constexpr int kBytesAhead = 32;
 
-/// By term: whether the `results` are computed from it, if the `given` are not computed.
-std::vector<bool> sources_of(Body body, std::span<const TermId> results, std::span<const TermId> given) {
-  std::vector<bool> is_source(body.terms.size());
-  for (const TermId result : results) is_source[result] = true;
-  for (const TermId term : given) body.terms[term].operands.clear();
-  mark_operands(body, is_source);
-  return is_source;
-}
-
-std::vector<TermId> plain_loads(const Body& body, const std::vector<bool>& among) {
-  std::vector<TermId> loads;
-  for (TermId id = 0; id < std::ssize(body.terms); ++id) {
-    const Term& term = body.terms[id];
-    if (among[id] && term.as<term::Load>() != nullptr && term.stage == 0) loads.push_back(id);
-  }
-  return loads;
-}
-
-std::vector<TermId> sums_of(const Gemm& gemm) {
-  std::vector<TermId> sums;
-  for (const Gemm::Product& product : gemm.products) sums.push_back(product.sum);
-  return sums;
-}
-
 }  // namespace
 
 std::optional<std::vector<TermId>> find_roundings(const Tiling& tiling) {
   const Body& body = tiling.gemm.body;
-  const std::vector<TermId> sums = sums_of(tiling.gemm);
+  const std::vector<Gemm::Product>& products = tiling.gemm.products;
   std::vector<bool> is_unrounded(body.terms.size());
+  for (const Gemm::Product& product : products) is_unrounded[product.sum] = true;
+  const auto unrounded = [&](TermId term) { return term != kNoTerm && is_unrounded[term]; };
   std::vector<TermId> roundings;
   for (TermId id = 0; id < std::ssize(body.terms); ++id) {
-    const Term& term = body.terms[id];
-    const bool follows = std::ranges::any_of(term.operands, [&](TermId operand) { return is_unrounded[operand]; });
-    if (follows && is_half(term.dtype)) roundings.push_back(id);
-    is_unrounded[id] = std::ranges::count(sums, id) > 0 || (follows && !is_half(term.dtype));
+    if (std::ranges::none_of(body.terms[id].operands, unrounded)) continue;
+    is_unrounded[id] = !is_half(body.terms[id].dtype);
+    if (!is_unrounded[id]) roundings.push_back(id);
   }
-  const std::vector<bool> is_after = sources_of(body, stored_values(body), roundings);
-  if (roundings.size() > sums.size() || std::ranges::any_of(sums, [&](TermId sum) { return is_after[sum]; })) return {};
+  if (roundings.size() > products.size() || std::ranges::any_of(body.stores, unrounded, &Body::Store::value) ||
+      std::ranges::any_of(body.terms, unrounded, &Term::guard))
+    return {};
   // Nothing would hide the wait for those.
   const auto is_for_each = [&](TermId load) { return tiling.loads_for_each_result(body.terms[load]); };
-  if (std::ranges::any_of(plain_loads(body, sources_of(body, roundings, sums)), is_for_each)) return {};
+  if (std::ranges::any_of(loads_behind(body, roundings), is_for_each)) return {};
   return roundings;
 }
 
@@ -64,9 +42,12 @@ HeldTile::HeldTile(CodeBuilder& code, const Tiling& tiling, const WarpProduct& p
       units_(tiling.how.columns / kUnit),
       scalars_(body_, code),
       roundings_(find_roundings(tiling).value()),
-      loads_before_(plain_loads(body_, sources_of(body_, roundings_, sums_of(tiling.gemm)))),
-      loads_after_(plain_loads(body_, sources_of(body_, stored_values(body_), roundings_))),
+      loads_before_(loads_behind(body_, roundings_)),
+      loads_after_(loads_behind(body_, stored_values(body_), roundings_)),
       held_(roundings_.size()) {
+  // One whose index comes from the product cannot start early.
+  for (std::vector<TermId>* loads : {&loads_before_, &loads_after_})
+    std::erase_if(*loads, [&](TermId load) { return body_.terms[load].stage > 0; });
   scalars_.hoist();
   for (std::vector<Reg>& runs : held_) {
     while (std::ssize(runs) < kRowsOfThread * units_)

@@ -42,16 +42,15 @@ class PersistentBlock {
  public:
   PersistentBlock(CodeBuilder& code, const Tiling& tiling, const Assumptions& assumptions, const Expr& blocks)
       : code_(code),
+        tiling_(tiling),
         how_(tiling.how),
         order_(tiling),
         blocks_(blocks),
         steps_(max(tiling.steps(), std::max(how_.pieces, ahead()))),
         block_(code.coordinate(ins::Coordinate::Kind::Block, blocks)),
         thread_(code.coordinate(ins::Coordinate::Kind::Thread, how_.threads())),
-        left_{SharedFactor(code, tiling.left_sizes())},
+        left_(code, tiling.left_sizes()),
         product_(code, how_.atom, thread_, SharedFactor(code, tiling.right_sizes()), tiling.columns.rows_are_steps),
-        rows_are_steps_(tiling.rows.rows_are_steps),
-        units_(tiling.all_columns() / kUnit),
         copies_(code, tiling, assumptions, left_, product_.right(), block_, thread_),
         held_(code, tiling, product_, mod(thread_, kQuarters)) {}
 
@@ -65,7 +64,7 @@ class PersistentBlock {
     const auto unroll = static_cast<int>(even_part(how_.pieces, kPiecesOfTrip));
     const auto take_tile = [&](const Expr& round) {
       const Round now{round, read(last), read(current), read(next)};
-      const RunVariables sums(code_, 2, units_);
+      const RunVariables sums(code_, 2, tiling_.all_columns() / kUnit);
       code_.loop(
           0, how_.pieces,
           [&](const Expr& step) {
@@ -126,7 +125,7 @@ class PersistentBlock {
   void take_step(const Round& round, const Expr& step, const RunVariables& sums) const {
     const Expr turn = round.number * steps_ + step;
     copies_.await(turn);
-    sums.write(product_.keep_going({left_, rows_are_steps_, turn}, turn, sums.read()));
+    sums.write(product_.keep_going({left_, tiling_.rows.rows_are_steps, turn}, turn, sums.read()));
     // Past this, none still reads the slot before.
     code_.append({ins::Barrier{}});
     const Expr later = step + ahead();
@@ -136,6 +135,7 @@ class PersistentBlock {
   }
 
   CodeBuilder& code_;
+  const Tiling& tiling_;
   const TiledMatmul& how_;
   const TileOrder order_;
   const Expr blocks_;
@@ -144,8 +144,6 @@ class PersistentBlock {
   const Expr thread_;
   const SharedFactor left_;
   const WarpProduct product_;
-  const bool rows_are_steps_;
-  const int units_;
   const BoxCopies copies_;
   const HeldTile held_;
 };
