@@ -64,6 +64,8 @@ struct TargetInfo {
 
   /// A vector is one register, whose lanes are cheap to shuffle. Otherwise each lane has a register of its own.
   bool shuffles_lanes = false;
+  /// Smaller elements are loaded a lane at a time under a mask.
+  int least_masked_bytes = 4;
   /// Several threads may scatter into one element, so they combine atomically.
   bool scatters_atomically = false;
   bool faults_on_division_by_zero = false;

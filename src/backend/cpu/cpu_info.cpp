@@ -101,6 +101,7 @@ TargetInfo describe(const CpuInfo& processor) {
       .uncoalesced_penalty = kUncoalescedPenalty,
       .wide_alignment = kCacheLineBytes,
       .shuffles_lanes = true,
+      .least_masked_bytes = processor.has("avx512bw") ? 2 : 4,
       .faults_on_division_by_zero = true,
       .source_suffix = ".ll",
       .source_comment = ";"};

@@ -138,7 +138,8 @@ Reg Emitter::compute(const Term& term) {
                           const Expr offset = locate(load.offset);
                           const auto is_also_read = [&](int distance) { return has_neighbour(*body_, term, distance); };
                           const Reg strided = body_->target->shuffles_lanes
-                                                  ? load_strided(*code_, load.buffer, offset, active(), is_also_read)
+                                                  ? load_strided(*code_, load.buffer, offset, active(),
+                                                                 body_->target->least_masked_bytes, is_also_read)
                                                   : kNoReg;
                           return strided != kNoReg ? strided : code_->load(load.buffer, offset, active());
                         },

@@ -5,7 +5,7 @@
 
 namespace fusile {
 
-Reg load_strided(CodeBuilder& code, int buffer, const Expr& offset, Reg mask,
+Reg load_strided(CodeBuilder& code, int buffer, const Expr& offset, Reg mask, int least_masked_bytes,
                  const std::function<bool(int distance)>& is_also_read) {
   constexpr int64_t kMaxStride = 4;
   const int element_bytes = byte_size(code.buffer(buffer).dtype);
@@ -27,14 +27,14 @@ Reg load_strided(CodeBuilder& code, int buffer, const Expr& offset, Reg mask,
       return code.shuffle({code.load(buffer, linear->rest - half + CodeBuilder::lane(2 * lanes))}, picked);
     }
   }
-  // Few processors can mask the loads of 16 bits. Two loads that share an element reach no further than the last lane.
-  if (element_bytes == 2) {
-    if (stride != 2 || mask != kNoReg) return kNoReg;
+  // Two loads that share an element reach no further than the last lane.
+  if (element_bytes == 2 && stride == 2 && mask == kNoReg) {
     std::vector<int> picked(lanes);
     for (int i = 0; i < lanes; ++i) picked[i] = 2 * i + (2 * i < lanes ? 0 : 1);
     const Expr first = linear->rest + lane;
     return code.shuffle({code.load(buffer, first), code.load(buffer, first + (lanes - 1))}, picked);
   }
+  if (element_bytes < least_masked_bytes) return kNoReg;
   const auto width = static_cast<int>(std::bit_ceil<unsigned>(lanes * stride));
   std::vector<int> wanted(lanes);
   std::vector<int> owners(width, lanes);  // past the mask's lanes come false ones

@@ -16,10 +16,11 @@ constexpr int64_t kStencilGrain = 1 << 16;
 /// A task has at most so many vectors, which bounds the imbalance between threads.
 constexpr int64_t kMaxVectors = 64;
 
-/// Each list but `outer` and `taps` has one axis, or none.
+/// Each list but `outer`, `inner` and `taps` has one axis, or none.
 struct StencilAxes {
   std::vector<int> outer;
   std::vector<int> tile;
+  std::vector<int> inner;  ///< those that lie between the tile's and the vectors' in memory
   std::vector<int> vector;
   std::vector<int> taps;
   std::vector<int> unrolled;  ///< the taps that move the image as the tile's axis does
@@ -40,6 +41,10 @@ StencilAxes sort_axes(const Gemm& gemm) {
   const auto stride = [&](int axis) { return typical_stride(body, image, axis); };
   move_last(axes.outer, axes.vector, [&](int axis) { return stride(axis) > 0; });
   move_last(axes.outer, axes.tile, [&](int axis) { return (gemm.factor(1 - side).load.axes >> axis & 1) == 0; });
+  while (!axes.tile.empty() && !axes.outer.empty() && stride(axes.outer.back()) < stride(axes.tile[0])) {
+    axes.inner.insert(axes.inner.begin(), axes.outer.back());
+    axes.outer.pop_back();
+  }
   const auto is_short = [&](int tap) {
     return body.axes[tap].extent.constant().value_or(kMaxUnrolled + 1) <= kMaxUnrolled;
   };
@@ -59,14 +64,15 @@ class StencilWriter {
         height_(axes_.tile.empty() ? 1 : how.height),
         positions_(gemm.count(axes_.tile)),
         length_(gemm.count(axes_.vector)),
-        grid_{gemm.count(axes_.outer), ceil_div(positions_, height_), ceil_div(length_, kMaxVectors * lanes_)} {}
+        grid_{gemm.count(axes_.outer), ceil_div(positions_, height_), gemm.count(axes_.inner),
+              ceil_div(length_, kMaxVectors * lanes_)} {}
 
   Expr tasks() const { return element_count(grid_); }
 
   void emit(CodeBuilder& code, const Expr& task) const {
     const Shape place = unflatten_index(task, grid_);
-    const Emitter outer = Emitter(gemm_.body, code).at(axes_.outer, place[0]);
-    const Expr first = place[2] * kMaxVectors;
+    const Emitter outer = Emitter(gemm_.body, code).at(axes_.outer, place[0]).at(axes_.inner, place[2]);
+    const Expr first = place[3] * kMaxVectors;
     const auto take_vector = [&](const Expr& vector) {
       const Expr lanes = (first + vector) * lanes_ + CodeBuilder::lane(lanes_);
       const Emitter of_vector =
