@@ -110,6 +110,12 @@ IrValue IrWriter::splat(const IrValue& scalar, int lanes) {
                                      undefined.type.with("i32"), " zeroinitializer"));
 }
 
+IrValue IrWriter::zeros(const IrType& type) {
+  const std::string name = text("@zeros.", type.mangled());
+  declarations_.insert(text(name, " = private constant ", type, " zeroinitializer, align 64\n"));
+  return {{text(type, '*')}, name};
+}
+
 IrValue IrWriter::call(const IrType& result, std::string_view function, const std::vector<IrValue>& arguments) {
   std::vector<IrType> types;
   types.reserve(arguments.size());

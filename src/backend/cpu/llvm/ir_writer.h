@@ -57,6 +57,8 @@ class IrWriter {
   IrValue extract(const IrValue& vector, int lane);
   IrValue insert(const IrValue& vector, const IrValue& value, int lane);
   IrValue splat(const IrValue& scalar, int lanes);
+  /// The address of a vector of zeros, at the start of a cache line.
+  IrValue zeros(const IrType& type);
   /// Calls an intrinsic or a C function. The result's element may be "void".
   IrValue call(const IrType& result, std::string_view function, const std::vector<IrValue>& arguments);
   /// "udiv" or "urem" of scalars, in a form that can leave a loop. LLVM moves no plain division by a variable, since

@@ -287,7 +287,11 @@ class Printer {
     Address at = address(load.buffer, load.alignment, type, 0);
     const int bytes = byte_size(instruction().type.dtype);
     IrValue value;
-    if (has_variable_mask(at, type) && needs_loop(processor_, bytes, type.lanes)) {
+    if (has_variable_mask(at, type) && operand_type(1).lanes == 1) {
+      // All lanes agree, as in a padded image with its channels last. Choosing an address spares the vector units.
+      const IrValue from = ir_.select(operand(1), at.pointer, ir_.zeros(type));
+      value = ir_.define(type, text("load ", type, ", ", from, ", align ", at.alignment.name));
+    } else if (has_variable_mask(at, type) && needs_loop(processor_, bytes, type.lanes)) {
       value = load_by_lanes(ir_, type, at.pointer, *at.mask, reg_);
     } else if (at.mask && type.lanes > 1) {
       if (has_variable_mask(at, type) && type.lanes * bytes > 4 * processor_.lanes())
