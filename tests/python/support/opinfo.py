@@ -10,11 +10,15 @@ import copy
 import fnmatch
 import json
 import multiprocessing
+import os
 import pathlib
 import random
 import signal
 import sys
 import warnings
+
+# Importing the database would start CUDA, after which a forked child cannot trace.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import torch
 import torch._dynamo

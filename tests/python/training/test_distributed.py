@@ -7,7 +7,7 @@ import processes
 
 @pytest.mark.parametrize("style", ["ddp", "fsdp", "tensor_parallel", "ordering"])
 def test_two_ranks(style, tmp_path):
-    source = "import runpy; runpy.run_module('ranks', run_name='__main__')"
+    source = "import runpy; runpy.run_module('ranks', run_name='__main__', alter_sys=True)"
     environment = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": processes.path_with(processes)}
     ranks = [processes.start(source, style, rank, tmp_path / "store", **environment) for rank in range(2)]
     try:
