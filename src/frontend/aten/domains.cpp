@@ -49,6 +49,12 @@ bool takes_no_bool(const Operator& call) {
   return std::ranges::none_of(call.arguments, is_bool) &&
          all_tensors(call, [](const TensorMeta& tensor) { return tensor.dtype != DType::Bool; });
 }
+bool takes_no_nan(const Operator& call) {
+  return std::ranges::none_of(call.arguments, [](const Argument& argument) {
+    const auto* number = std::get_if<double>(&argument.value);
+    return number != nullptr && std::isnan(*number);
+  });
+}
 bool takes_a_number(const Operator& call) {
   return !std::ranges::all_of(call.arguments, [](const Argument& argument) {
     const auto* tensor = std::get_if<Tensor>(&argument.value);
@@ -126,9 +132,10 @@ std::vector<Domain> domains() {
        "adaptive_max_pool2d adaptive_max_pool3d hardshrink_backward hardsigmoid_backward hardswish_backward "
        "hardtanh_backward leaky_relu_backward sigmoid_backward tanh_backward huber_loss_backward mse_loss_backward "
        "smooth_l1_loss_backward _softmax_backward_data _log_softmax_backward_data native_batch_norm_backward "
-       "native_group_norm_backward native_layer_norm_backward"},
+       "native_group_norm_backward native_layer_norm_backward softshrink_backward"},
       {{gives_floats, takes_one_dtype},
        "huber_loss _prelu_kernel _prelu_kernel_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward"},
+      {{takes_no_nan}, "hardshrink_backward hardtanh_backward softshrink_backward"},
       {{starts_with_floats},
        "nll_loss_backward nll_loss2d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward "
        "adaptive_max_pool2d_backward adaptive_max_pool3d_backward"},
@@ -152,6 +159,7 @@ std::vector<Domain> domains() {
       {{has_long_index}, "index_copy index_fill"},
       {{can_average}, "avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward"},
       {{gives_floats, has_size_for_each_dim}, "_adaptive_avg_pool2d _adaptive_avg_pool3d"},
+      {{takes_elements}, "_adaptive_avg_pool3d"},
       {{has_uniform_parameters}, "native_layer_norm native_group_norm"},
       {{has_uniform_parameters, takes_elements},
        "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional"},

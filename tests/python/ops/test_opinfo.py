@@ -53,6 +53,7 @@ def test_the_page_of_operators_is_current():
 
 def test_a_sample_of_operators_refuses_what_eager_refuses():
     some = ["add.*", "clamp*", "pow.*", "*softmax*", "nll_loss*", "full*", "*pool2d*", "scatter*", "*_norm.*"]
+    some += ["addmm.*", "as_strided*", "*shrink_backward.*", "_adaptive_avg_pool3d.*"]
     command = [sys.executable, SUPPORT / "sweep.py", "--jobs", "2", "--only", *some]
     run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert run.returncode == 0, run.stdout

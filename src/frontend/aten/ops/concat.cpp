@@ -176,8 +176,10 @@ Value as_strided_scatter(const Call& call, Value x, Value part) {
   const Tensor& self = call.traced(0);
   decline_unless(self.meta.layout.offset == 0 && is_dense(x.sizes(), self.meta.layout.strides) &&
                  element_count(call.value_of(self.base).sizes()) == element_count(x.sizes()));
-  if (is_empty(part.sizes())) return x;
   const Shape strides = call.integers(3);
+  decline_unless(strides.size() == call.integers(2).size());
+  for (const Expr& stride : strides) x.require_at_most(0, stride, "a stride is negative");
+  if (is_empty(part.sizes())) return x;
   part.require_sizes(call.integers(2));
   const Expr start = call.has(4) ? call.integer(4) : 0;
   decline_unless(known_at_most(0, start));

@@ -29,6 +29,7 @@ Value dot_of(const Call& call, op::Dot dot, const std::vector<int>& positions) {
 /// Of the matrices, or batches of them, in arguments `first` and the next.
 void require_matrices(const Call& call, int first) {
   const int rank = call.rank();
+  decline_unless(call.tensor(first).rank() == rank);
   Shape left = call.sizes();
   Shape right = left;
   left[rank - 1] = right[rank - 2] = call.tensor(first).size(rank - 1);

@@ -102,7 +102,10 @@ Values group_norm(const Call& call) {
   constexpr int64_t kManyPixels = 64;
   const Value x = call.tensor(0);
   const Expr groups = call.integer(6);
-  x.require_at_most(0, call.integer(3), "the batch has a negative size");
+  x.require_at_most(0, min(call.integer(3), call.integer(5)), "a size is negative");
+  for (const int position : {1, 2}) {
+    if (call.has(position)) call.tensor(position).require_sizes({x.size(1)});
+  }
   const Expr group_size = floor_div(x.size(1), groups);
   const Dims dims = dim_range(2, x.rank() + 1);
   const Expr pixels = call.integer(5);

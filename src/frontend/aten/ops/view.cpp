@@ -164,6 +164,7 @@ Value channel_shuffle(const Call& call) {
 Value as_strided(const Call& call) {
   const Tensor& self = call.traced(0);
   const Value base = call.value_of(self.base);
+  for (const Expr& stride : call.integers(2)) base.require_at_most(0, stride, "a stride is negative");
   const int64_t width = byte_size(call.dtype());
   const Expr start = call.has(3) ? call.integer(3) : self.meta.layout.offset;
   const std::optional<Expr> base_start = exact_div(self.base_layout.offset * byte_size(base.dtype()), width);
