@@ -32,6 +32,7 @@ from fusile._fusile import Function, with_default_floating_point
 from fusile._options import Debug, Options, parse_options
 from fusile._pytorch import Run, is_saving
 from fusile._pytorch.cudnn import lay_queries_out_as_tangents
+from fusile._pytorch.loss_dtypes import correct_loss_dtypes
 from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.patches import settings_for_tracing, tracing_exactly
 from fusile._pytorch.saved_graph import SavedGraph, pickled
@@ -85,6 +86,7 @@ class Backend:
         compile_aten = functools.partial(self._compile, options=parsed)
         rules = Rules(decompositions_for(module, parsed), functools.partial(_prepare_joint, parsed))
         prefer_fused_attention(module, parsed.eager_random)
+        correct_loss_dtypes(module)
         key = self._key_of(module, example_inputs, rules, parsed)
         try:
             with settings_for_tracing(parsed.eager_random):

@@ -22,6 +22,7 @@ from fusile._options import Options
 from fusile._pytorch.calls import operators
 from fusile._pytorch.exported_program import Held, flatten, trace, with_plain_weights
 from fusile._pytorch.exported_sizes import OpenSizes
+from fusile._pytorch.loss_dtypes import correct_loss_dtypes
 from fusile._pytorch.retracing import insert_call, values_of
 from fusile._pytorch.sizes import SymbolicSizes
 from fusile._pytorch.writes import written_inputs
@@ -52,6 +53,7 @@ class Program:
         flat = flatten(program, self._sizes)
         choose_no_library(flat.module)
         prefer_fused_attention(flat.module, eager_random=False)
+        correct_loss_dtypes(flat.module)
         self._module = trace(flat, self._sizes, with_those_for_export(decompositions_for(flat.module, Options())))
         splice_regions(self._module)
         graph = self._module.graph

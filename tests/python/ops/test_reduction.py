@@ -123,6 +123,33 @@ def test_losses_are_close_to_float64(device, reduction):
     check_against_float64(cases, x.clone(), y.clone(), torch.tensor([3, -100, 8, 0, 3], device=device))
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("odd_one", range(4))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_binary_loss_of_mixed_dtypes_has_eagers(dtype, odd_one, autocast, device):
+    def loss(x, target, weight, positive):
+        return F.binary_cross_entropy_with_logits(x, target, weight, reduction="none", pos_weight=positive)
+
+    operands = [torch.rand(5, 9, device=device) for _ in range(4)]
+    operands[odd_one] = operands[odd_one].to(dtype)
+    x = operands[0].requires_grad_()
+    with torch.autocast(device, torch.bfloat16, autocast):
+        actual, expected = torch.compile(loss, backend="fusile", fullgraph=True)(*operands), loss(*operands)
+    assert actual.dtype == expected.dtype
+    # Eager rounds some of its steps to the narrower dtype.
+    coarsest = max(dtype, torch.float32, key=lambda each: torch.finfo(each).eps)
+    slack = 4 * torch.finfo(coarsest).eps
+    torch.testing.assert_close(actual, expected, rtol=slack, atol=slack)
+    gradients = (torch.autograd.grad(result, x, torch.ones_like(result)) for result in (actual, expected))
+    torch.testing.assert_close(*gradients, rtol=slack, atol=slack)
+
+
+def test_a_batched_binary_loss_promotes_as_in_eager(device):
+    loss = torch.vmap(F.binary_cross_entropy_with_logits)
+    x, target = torch.randn(5, 9, device=device).double(), torch.rand(5, 9, device=device)
+    torch.testing.assert_close(torch.compile(loss, backend="fusile", fullgraph=True)(x, target), loss(x, target))
+
+
 def test_the_sum_of_a_lone_negative_zero_is_positive(device):
     check({"sum": lambda x: x.sum(1)}, torch.full((3, 1), -0.0, device=device))
 

@@ -1,0 +1,34 @@
+"""The binary cross-entropy of logits has the dtype of its target, but PyTorch 2.11 traces it as promoting its operands.
+
+A decomposition would come too late, since AOTAutograd settles the dtypes of the incoming gradients without those.
+"""
+
+import torch
+from torch import fx
+
+_LOSSES = (
+    torch.nn.functional.binary_cross_entropy_with_logits,
+    torch.binary_cross_entropy_with_logits,
+    torch.ops.aten.binary_cross_entropy_with_logits,
+    torch.ops.aten.binary_cross_entropy_with_logits.default,
+)
+
+
+def _in_eager_dtype(loss: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    if torch._C._are_functorch_transforms_active():  # under `vmap` eager promotes too
+        return loss
+    device = target.device.type
+    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return loss.to(torch.promote_types(target.dtype, torch.float32) if is_autocast else target.dtype)
+
+
+def correct_loss_dtypes(module: fx.GraphModule) -> None:
+    """Rewrites a graph of Dynamo's or of `torch.export` in place, and the bodies in it."""
+    for body in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+        for loss in [node for node in body.graph.nodes if node.target in _LOSSES]:
+            target = loss.args[1] if len(loss.args) > 1 else loss.kwargs["target"]
+            with body.graph.inserting_after(loss):
+                cast = body.graph.call_function(_in_eager_dtype)
+            loss.replace_all_uses_with(cast, propagate_meta=True)
+            cast.args = loss, target
+            body.recompile()
