@@ -45,7 +45,7 @@ _EAGER_LAYOUTS: dict[Any, list[Any]] = {
     _like_input_on_cpu: operators(
         "_batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit.no_stats "
         "_native_batch_norm_legit_functional _native_batch_norm_legit_no_training channel_shuffle native_batch_norm "
-        "native_group_norm reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"
+        "max_unpool2d native_group_norm reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"
     ),
     lambda x: torch.contiguous_format if x.is_cpu else None: [aten.log_sigmoid_forward.default],
     lambda _, x, *__: _like_input_on_cpu(x): operators(

@@ -30,6 +30,11 @@ def test_upsampling_keeps_few_channels_last(device):
     assert_like_eager(lambda x: [F.interpolate(x, 8, mode=mode) for mode in ("nearest", "bilinear", "bicubic")], x)
 
 
+def test_unpooling_of_channels_last(device):
+    x = random(2, 3, 4, 6, device=device).contiguous(memory_format=torch.channels_last)
+    assert_like_eager(lambda *pooled: F.max_unpool2d(*pooled, 2), *F.max_pool2d(x, 2, return_indices=True))
+
+
 def test_corrections_accept_sizes_that_depend_on_data():
     def function(x):
         found = x.nonzero()
