@@ -54,6 +54,11 @@ def _embedding_renorm(table: torch.Tensor, indices: torch.Tensor, max_norm: floa
     return table.index_put((indices,), (rows * scales).to(table.dtype))
 
 
+def _unique(x: torch.Tensor, is_sorted: bool = True, return_inverse: bool = False) -> object:
+    """PyTorch 2.11 finds this overload's size by running it on zeros. The gradient of `index_fill` calls it."""
+    return aten._unique2(x, is_sorted, return_inverse)[:2]
+
+
 def decompositions_for(module: fx.GraphModule, options: Options) -> dict[Any, Callable[..., object]]:
     """For tracing one of Dynamo's graphs."""
     return {
@@ -64,6 +69,7 @@ def decompositions_for(module: fx.GraphModule, options: Options) -> dict[Any, Ca
         **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _checked_squeeze),
         # Only the overload with a message counts as having an effect.
         aten._assert_async.default: lambda x: aten._assert_async.msg(x, "Expected a nonzero value, but got zero"),
+        aten._unique.default: _unique,
         aten.embedding_renorm.default: _embedding_renorm,
         **decompositions_of(LONG_TAIL),
         **FLEX_DECOMPOSITIONS,

@@ -87,3 +87,12 @@ def test_gradients_are_generated(device, cases, dynamic):
 
     compare(cases, by_case(compiled(leaves, at)), by_case(function(leaves, at)), assert_close)
     assert [library_calls(graph) for graph in graphs] == [[], []]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_value_of_index_fill_has_the_gradient_of_each_slice_once(dynamic, device):
+    compiled = torch.compile(lambda x, at, value: x.index_fill(1, at, value), backend="fusile", dynamic=dynamic)
+    x, value = torch.zeros(5, 7, device=device), torch.tensor(1.0, device=device, requires_grad=True)
+    for at, slices in (([0, 2, 3], 3), ([4, 1, 4], 2), ([6, 6, 6], 1)):
+        filled = compiled(x, torch.tensor(at, device=device), value)
+        assert torch.autograd.grad(filled.sum(), value)[0] == 5 * slices
