@@ -63,8 +63,10 @@ def test_the_default_targets_are_the_best_and_avx2(tmp_path, capfd):
     assert f"for {', '.join(sorted({TARGETS[0], 'avx2'}))}\n" in capfd.readouterr().out
 
 
-def test_a_binary_loss_has_the_dtype_of_its_target(tmp_path):
-    module, operands = nn.BCEWithLogitsLoss(), [torch.randn(5, 9).double(), torch.rand(5, 9)]
+@pytest.mark.parametrize("then", [lambda loss: loss, lambda loss: (loss * 2).float()], ids=["alone", "converted"])
+def test_a_binary_loss_has_the_dtype_of_its_target(then, tmp_path):
+    module = as_module(lambda x, target: then(nn.functional.binary_cross_entropy_with_logits(x, target)))
+    operands = [torch.randn(5, 9).double(), torch.rand(5, 9)]
     assert_like_eager(export_and_load(tmp_path, module, operands), module, *operands)
 
 

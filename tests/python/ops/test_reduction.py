@@ -144,6 +144,16 @@ def test_a_binary_loss_of_mixed_dtypes_has_eagers(dtype, odd_one, autocast, devi
     torch.testing.assert_close(*gradients, rtol=slack, atol=slack)
 
 
+def test_code_may_rely_on_the_dtype_of_a_binary_loss(device):
+    def function(x, target, weight):
+        losses = F.binary_cross_entropy_with_logits(x, target, weight, reduction="none")
+        return (losses @ weight.to(losses.dtype)).float()
+
+    operands = (*torch.rand(2, 5, 9, device=device), torch.rand(9, device=device).double())
+    compiled = torch.compile(function, backend="fusile", fullgraph=True)
+    torch.testing.assert_close(compiled(*operands), function(*operands))
+
+
 def test_a_batched_binary_loss_promotes_as_in_eager(device):
     loss = torch.vmap(F.binary_cross_entropy_with_logits)
     x, target = torch.randn(5, 9, device=device).double(), torch.rand(5, 9, device=device)
