@@ -70,6 +70,10 @@ bool gives_dtype_of_gradient(const Operator& call) {
   return tensor_at(call, 0)->dtype == dtype_of(call) || (!on_cpu(call) && dtype_of(call) == DType::Float16);
 }
 bool takes_elements(const Operator& call) { return !is_empty(tensor_at(call, 0)->sizes); }
+bool takes_no_empty_sample(const Operator& call) {
+  const Shape& sizes = tensor_at(call, 0)->sizes;
+  return !sizes.empty() && !is_empty({sizes.begin() + 1, sizes.end()});
+}
 bool has_long_index(const Operator& call) { return tensor_at(call, 2)->dtype == DType::Int64; }
 
 bool has_weights_like_scores(const Operator& call) {
@@ -159,7 +163,7 @@ std::vector<Domain> domains() {
       {{has_long_index}, "index_copy index_fill"},
       {{can_average}, "avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward"},
       {{gives_floats, has_size_for_each_dim}, "_adaptive_avg_pool2d _adaptive_avg_pool3d"},
-      {{takes_elements}, "_adaptive_avg_pool3d"},
+      {{takes_no_empty_sample}, "_adaptive_avg_pool3d"},
       {{has_uniform_parameters}, "native_layer_norm native_group_norm"},
       {{has_uniform_parameters, takes_elements},
        "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional"},
