@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from fusile._frontend.encoder_layer import spelled_encoder_layer
 from fusile._pytorch.calls import CHECKPOINT, ENCODER_LAYER
 from fusile._pytorch.flex import FLEX_ATTENTION, spelled_flex_attention
-from fusile._pytorch.higher_order import REGION, body_at
+from fusile._pytorch.higher_order import REGION, body_at, graph_modules
 from fusile._pytorch.sizes import is_known, is_known_contiguous
 
 
@@ -51,7 +51,7 @@ def _is_held_back_by_its_mask(call: fx.Node, eager_random: bool) -> bool:
 
 def _spell_flex_attention_out(root: fx.GraphModule) -> None:
     """In branches and loops too, where PyTorch's reference would ignore the blocks of a mask."""
-    for module in (each for each in root.modules() if isinstance(each, fx.GraphModule)):
+    for module in graph_modules(root):
         calls = [node for node in module.graph.nodes if node.target is FLEX_ATTENTION]
         for call in calls:
             call.target = spelled_flex_attention

@@ -30,6 +30,11 @@ def body_at(module: fx.GraphModule, attribute: Any) -> fx.GraphModule:
     return body
 
 
+def graph_modules(root: fx.GraphModule) -> list[fx.GraphModule]:
+    """`root`, and the bodies in it at any depth."""
+    return [each for each in root.modules() if isinstance(each, fx.GraphModule)]
+
+
 def unknown_length(like: torch.Tensor) -> Any:
     """A new symbolic size, which may have any value."""
     shape_env = like.fake_mode.shape_env

@@ -7,6 +7,8 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from fusile._pytorch.higher_order import graph_modules
+
 _LOSSES = (
     torch.nn.functional.binary_cross_entropy_with_logits,
     torch.binary_cross_entropy_with_logits,
@@ -32,7 +34,7 @@ def _is_relied_on(loss: fx.Node, bodies: list[fx.GraphModule]) -> bool:
 
 def correct_loss_dtypes(module: fx.GraphModule) -> None:
     """Rewrites a graph of Dynamo's or of `torch.export` in place, and the bodies in it."""
-    bodies = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
+    bodies = graph_modules(module)
     for body in bodies:
         for loss in [node for node in body.graph.nodes if node.target in _LOSSES and not _is_relied_on(node, bodies)]:
             target = loss.args[1] if len(loss.args) > 1 else loss.kwargs["target"]

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from fusile._pytorch import Run
+from fusile._pytorch.higher_order import graph_modules
 from fusile._pytorch.retracing import module_of
 from fusile._pytorch.sizes import is_static
 from fusile._pytorch.tensors import storage_of, with_real_tensors
@@ -59,16 +60,12 @@ def _graph_module(attributes: dict[str, object], rows: list[Any]) -> fx.GraphMod
     return module_of(attributes, graph)
 
 
-def _graph_modules(module: fx.GraphModule) -> list[fx.GraphModule]:
-    return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
-
-
 class _Pickler(GraphPickler):
     """PyTorch's own takes about as long over a static graph as tracing it does."""
 
     def __init__(self, file: io.BytesIO, module: fx.GraphModule) -> None:
         super().__init__(file, Options(ops_filter=None))
-        values = [node.meta.get("val") for each in _graph_modules(module) for node in each.graph.nodes]
+        values = [node.meta.get("val") for each in graph_modules(module) for node in each.graph.nodes]
         tensors = (value for value in pytree.tree_leaves(values) if isinstance(value, FakeTensor))
         self._is_static = all(is_static(each) and not each.is_conj() for each in tensors)
         self._storages: dict[int, _Storage] = {}
@@ -119,6 +116,6 @@ class SavedGraph(OutputCode):
         with with_real_tensors():
             module = GraphPickler.loads(self._graph, FakeTensorMode(shape_env=ShapeEnv()))
         assert isinstance(module, fx.GraphModule)
-        for each in _graph_modules(module):
+        for each in graph_modules(module):
             each.recompile()
         self._run = self._recompile(module)

@@ -28,6 +28,13 @@ bool all_tensors(const Operator& call, const auto& holds) {
   return true;
 }
 
+bool all_reals(const Operator& call, const auto& holds) {
+  return std::ranges::all_of(call.arguments, [&](const Argument& argument) {
+    const auto* number = std::get_if<double>(&argument.value);
+    return number == nullptr || holds(*number);
+  });
+}
+
 DType dtype_of(const Operator& call) { return call.results[0].dtype; }
 bool on_cpu(const Operator& call) { return call.results[0].device.kind == Device::Kind::Cpu; }
 
@@ -50,10 +57,7 @@ bool takes_no_bool(const Operator& call) {
          all_tensors(call, [](const TensorMeta& tensor) { return tensor.dtype != DType::Bool; });
 }
 bool takes_no_nan(const Operator& call) {
-  return std::ranges::none_of(call.arguments, [](const Argument& argument) {
-    const auto* number = std::get_if<double>(&argument.value);
-    return number != nullptr && std::isnan(*number);
-  });
+  return all_reals(call, [](double number) { return !std::isnan(number); });
 }
 bool takes_a_number(const Operator& call) {
   return !std::ranges::all_of(call.arguments, [](const Argument& argument) {
@@ -182,9 +186,8 @@ std::vector<Domain> domains() {
 /// Eager converts nearly every number to float32 with a check.
 bool has_numbers_in_range(const Operator& call) {
   if (dtype_of(call) == DType::Float64 || !gives_floats(call)) return true;
-  return std::ranges::none_of(call.arguments, [](const Argument& argument) {
-    const auto* number = std::get_if<double>(&argument.value);
-    return number != nullptr && std::isfinite(*number) && std::abs(*number) > std::numeric_limits<float>::max();
+  return all_reals(call, [](double number) {
+    return !std::isfinite(number) || std::abs(number) <= std::numeric_limits<float>::max();
   });
 }
 
