@@ -31,7 +31,7 @@ from fusile._frontend.streams import compile_by_stream, uses_streams
 from fusile._fusile import Function, with_default_floating_point
 from fusile._options import Debug, Options, parse_options
 from fusile._pytorch import Run, is_saving
-from fusile._pytorch.cudnn import lay_queries_out_as_tangents
+from fusile._pytorch.cudnn import give_tangents_their_own_plans
 from fusile._pytorch.loss_dtypes import correct_loss_dtypes
 from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.patches import settings_for_tracing, tracing_exactly
@@ -46,7 +46,7 @@ log = logging.getLogger("fusile")
 
 
 def _prepare_joint(options: Options, joint: fx.Graph) -> None:
-    lay_queries_out_as_tangents(joint)
+    give_tangents_their_own_plans(joint)
     recompute_scores(joint, options.matmul)
     recompute_logits(joint)
     narrow_positions(joint)

@@ -41,7 +41,7 @@ def note_views(op: Any, args: Sequence[Any], result: object) -> None:
         return
     source = source_of(args[0])
     for view in filter(_is_traced, pytree.tree_leaves(result)):
-        if view is not args[0] and (source is not None or op in _SUMMED_VIEWS or _repeats(args[0]) or _repeats(view)):
+        if view is not args[0] and (source is not None or op in _SUMMED_VIEWS or repeats(args[0]) or repeats(view)):
             view._fusile_source = args[0] if source is None else source
 
 
@@ -51,13 +51,13 @@ def refuse_unless_traceable(op: Any, targets: Sequence[torch.Tensor], arguments:
         if not _is_traced(target):
             continue
         source = source_of(target)
-        if source is not None and (_repeats(source) or source.dtype != target.dtype):
+        if source is not None and (repeats(source) or source.dtype != target.dtype):
             raise UntraceableWriteError(f"{op} writes to a view of a tensor whose elements share memory")
         # Each position of a `_foreach_` operator is a write of its own.
         is_foreach = op.__name__.startswith("_foreach")
         own = [each[position] if is_foreach and isinstance(each, list | tuple) else each for each in args]
         operands = [each for each in pytree.tree_leaves((own, kwargs)) if _is_traced(each)]
-        meets_itself = _repeats(target) if source is None else _may_overlap_itself(target, _long_dims(target))
+        meets_itself = repeats(target) if source is None else _may_overlap_itself(target, _long_dims(target))
         shares = sum(storage_of(each.elem) == storage_of(target.elem) for each in operands) > 1
         if meets_itself and (op.overloadpacket not in _FILLS or shares):
             raise UntraceableWriteError(f"{op} writes to a tensor whose elements share memory")
@@ -114,7 +114,7 @@ def _reach_of(tensor: torch.Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in _long_dims(tensor))
 
 
-def _repeats(tensor: torch.Tensor) -> bool:
+def repeats(tensor: torch.Tensor) -> bool:
     """Whether elements seem to share memory at the example's sizes. It adds no guard."""
     if has_free_unbacked_symbols(tensor):
         return any(is_known(stride == 0) for _, stride in _long_dims(tensor))
@@ -140,7 +140,7 @@ def _clashes(target: torch.Tensor, operand: torch.Tensor, is_elementwise: bool) 
     ranges = []
     for tensor in (target, operand):
         reach = _reach_of(tensor)
-        if _repeats(tensor) or not guard_or_false(reach == tensor.numel()):
+        if repeats(tensor) or not guard_or_false(reach == tensor.numel()):
             return False
         start = tensor.storage_offset() * tensor.element_size()
         ranges.append((start, start + reach * tensor.element_size()))

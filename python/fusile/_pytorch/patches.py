@@ -22,11 +22,13 @@ from torch._dynamo import eval_frame
 from torch._functorch import config as autograd_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import autograd_cache
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._inductor import config as inductor_config
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from fusile._fusile import Recomputation, lowered_operators
 from fusile._pytorch.frames import FrameLog
+from fusile._pytorch.tangents import layout_of_tangent
 from fusile._pytorch.trace_cache import CachedTrace, current_trace
 from fusile._pytorch.whole_operators import UPSAMPLING, in_layout_of_image, kernels_that_keep_operators_whole
 from fusile._pytorch.writes import functionalise_exactly
@@ -95,6 +97,9 @@ def _install() -> None:
         "__torch_dispatch__",
         when_tracing(FunctionalTensorMode.__torch_dispatch__, functionalise_exactly),
     )
+    replace(
+        MemoryFormatMeta, "from_tensor", staticmethod(when_tracing(MemoryFormatMeta.from_tensor, layout_of_tangent))
+    )
     classes = partitioners.get_default_op_list
     replace(partitioners, "get_default_op_list", lambda: _operator_classes(classes) if _is_cutting.get() else classes())
     shared_record = torch._dynamo.pgo.get_code_state
@@ -136,7 +141,7 @@ def _patched(switch: ContextVar[Any], value: object) -> Iterator[None]:
 
 
 def tracing_exactly(is_on: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Writes are traced as eager makes them, and some operators stay whole."""
+    """Writes are traced as eager makes them, tangents lie as their outputs do, and some operators stay whole."""
     return _patched(_is_tracing, is_on)
 
 

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fusile
 from attention import GENERATED, Recorder, distance, heads, with_gradients
 from eager import compile_whole
+from fusile._pytorch import cudnn
 from products import schedules_of
 
 aten = torch.ops.aten
@@ -127,17 +128,24 @@ def test_each_backend_gives_eagers_result(name, queries):
     torch.testing.assert_close(actual, expected, check_stride=True, **CLOSE)
 
 
-def test_gradients_are_right_after_eager_has_had_another_layout_of_the_results_gradient(device):
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("layout", [torch.preserve_format, torch.contiguous_format], ids=str)
+def test_gradients_are_right_after_eager_has_had_another_layout_of_the_results_gradient(
+    layout, dynamic, device, monkeypatch
+):
     def fn(q, k, v):
         return aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)[0]
 
+    monkeypatch.setattr(cudnn, "PLANS_KNOW_THE_GRADIENT", False)
+    # Eager's own plans for the two layouts would clash at one length.
+    length = 136 if layout == torch.preserve_format else 144
     factors = [
-        torch.randn(2, 136, 3, 64, dtype=torch.bfloat16, device=device).transpose(1, 2).requires_grad_()
+        torch.randn(2, length, 3, 64, dtype=torch.bfloat16, device=device).transpose(1, 2).requires_grad_()
         for _ in range(3)
     ]
-    gradient = torch.randn_like(factors[0])
+    gradient = torch.randn_like(factors[0], memory_format=layout)
     expected = torch.autograd.grad(F.scaled_dot_product_attention(*factors), factors, gradient)
-    compiled = compile_whole(fn, options={} if device == "cuda" else GENERATED)
+    compiled = compile_whole(fn, dynamic=dynamic, options={} if device == "cuda" else GENERATED)
     torch.testing.assert_close(torch.autograd.grad(compiled(*factors), factors, gradient), expected, **CLOSE)
 
 

@@ -97,6 +97,44 @@ def test_an_output_that_eager_does_not_save_may_be_overwritten(name, device):
     torch.testing.assert_close(gradient(compile_whole(fn)), gradient(fn))
 
 
+WITH_SHARED_ELEMENTS = {
+    "windows": lambda y: y.unfold(-1, 3, 1),
+    "patches": lambda y: y.unfold(0, 3, 2).unfold(1, 3, 2),
+    "as_strided": lambda y: y.as_strided((4, 4), (1, 2)),
+    "expanded": lambda y: y.expand(2, 8, 8),
+    "expanded windows": lambda y: y.unfold(0, 2, 1).expand(2, -1, -1, -1),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", WITH_SHARED_ELEMENTS)
+def test_elements_of_an_output_that_share_memory_each_have_their_own_gradient(name, dynamic, device):
+    def fn(x):
+        return WITH_SHARED_ELEMENTS[name](x.sin())
+
+    x = torch.randn(8, 8, device=device, requires_grad=True)
+    upstream = torch.randn_like(fn(x))
+    actual, expected = (torch.autograd.grad(run(x), x, upstream) for run in (compile_whole(fn, dynamic=dynamic), fn))
+    torch.testing.assert_close(actual, expected)
+
+
+def test_windows_of_a_subclass_each_have_their_own_gradient(device):
+    def fn(x):
+        return x.sin().unfold(0, 3, 1)
+
+    x = TwoTensor(torch.randn(9, device=device), torch.randn(9, device=device)).requires_grad_()
+    upstream = TwoTensor(torch.randn(7, 3, device=device), torch.randn(7, 3, device=device))
+    (actual,), (expected,) = (torch.autograd.grad(run(x), x, upstream) for run in (compile_whole(fn), fn))
+    torch.testing.assert_close((actual.a, actual.b), (expected.a, expected.b))
+
+
+def test_a_gradient_that_lies_as_its_output_does_gives_eagers_strides(device):
+    x = torch.randn(5, 6, 7, device=device).permute(2, 0, 1).requires_grad_()
+    upstream = torch.randn_like(x)
+    actual, expected = (torch.autograd.grad(run(x), x, upstream) for run in (compile_whole(F.softshrink), F.softshrink))
+    torch.testing.assert_close(actual, expected, check_stride=True)
+
+
 def test_overwriting_a_view_of_a_saved_result_leaves_the_gradient_right(device):
     x = torch.randn(8, 8, device=device, requires_grad=True)
     y = compile_whole(lambda x: (x @ x).softmax(-1).view(-1))(x).mul_(2)
