@@ -86,6 +86,7 @@ class ExecutionPlanner {
       if (storage.kind == Storage::Kind::Input) {
         result_.inputs[storage.position] = id;
         uses_[id].holder = by_position[storage.position];
+        uses_[id].holder->storage = id;
       } else if (!uses_[id].holder) {
         uses_[id].holder = Place{id, storage.dtype, {storage.elements}, {{1}, 0}};
       }
@@ -176,6 +177,7 @@ class ExecutionPlanner {
       (memory.written ? result_.mutated_inputs : result_.read_inputs).push_back(id);
     }
     if (!use.is_output && use.last_step >= 0) result_.steps[use.last_step].frees.push_back(id);
+    if (storage.kind == Storage::Kind::Input) memory.holder = tensor(*use.holder);
     if (storage.kind != Storage::Kind::Allocated && !use.filled_by_call) return;
 
     const bool pooled = storage.device == kHost && !use.is_output && !use.escapes;

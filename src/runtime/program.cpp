@@ -7,19 +7,11 @@
 #include <utility>
 
 #include "runtime/overlap.h"
+#include "runtime/restride.h"
 #include "support/error.h"
 
 namespace fusile {
 namespace {
-
-/// Whether two geometries of equal sizes address their elements alike.
-bool same_addresses(const Geometry& left, const Geometry& right) {
-  if (std::ranges::find(left.sizes, 0) != left.sizes.end()) return true;
-  for (size_t d = 0; d < left.sizes.size(); ++d) {
-    if (left.sizes[d] > 1 && left.strides[d] != right.strides[d]) return false;
-  }
-  return true;
-}
 
 /// The host, as one call's kernels see it.
 class CallLauncher final : public Launcher {
@@ -215,17 +207,8 @@ class Execution {
                        planned.dtype, "[", join(planned.sizes), "]"));
     }
     if (std::ranges::equal(actual.strides, planned.strides)) return result;
-    if (same_addresses(actual, planned)) return host_.view(result, planned, 0);
-
-    // Where the plan repeats an element, it is written once.
-    std::vector<int64_t> distinct(planned.sizes.begin(), planned.sizes.end());
-    for (size_t d = 0; d < distinct.size(); ++d) {
-      if (planned.strides[d] == 0) distinct[d] = 1;
-    }
-    Handle copy = host_.allocate(memory.device, planned);
-    host_.copy(host_.view(copy, {planned.dtype, distinct, planned.strides}, 0),
-               host_.view(result, {planned.dtype, distinct, actual.strides}, 0));
-    return copy;
+    return same_addresses(actual, planned) ? host_.view(result, planned, 0)
+                                           : restrided(host_, result, memory.device, planned);
   }
 
   const ExecutionPlan& plan_;

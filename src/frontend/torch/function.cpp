@@ -1,5 +1,6 @@
 #include "frontend/torch/function.h"
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
@@ -9,6 +10,7 @@
 #include "frontend/torch/cuda_graphs/obstacles.h"
 #include "frontend/torch/cuda_graphs/replayer.h"
 #include "frontend/torch/host/host.h"
+#include "runtime/restride.h"
 #include "support/error.h"
 
 namespace fusile::torch {
@@ -99,6 +101,7 @@ nb::object Function::run(nb::list arguments, Observation* observation) const {
   std::vector<Handle> inputs = from_python(objects, signature_.inputs);
   if (!signature_.guarded.empty()) refuse_overlap(objects, inputs);
   std::vector<int64_t> sizes = read_sizes(objects, inputs);
+  if (signature_.takes_saved_tensors) conform_saved(objects, inputs, sizes);
   std::vector<nb::object> late_targets;
   for (const Signature::LateCopy& copy : signature_.late_copies) late_targets.push_back(objects[copy.input]);
   std::vector<nb::object> viewed_inputs;
@@ -145,6 +148,32 @@ std::vector<nb::object> Function::run_program(std::vector<nb::object> objects, s
     throw with_reproduction(error, *program_->graph, "run" + size_flags(*program_->graph, sizes));
   }
   return to_python(outputs, signature_.outputs);
+}
+
+void Function::conform_saved(std::span<nb::object> objects, std::span<Handle> inputs,
+                             std::span<const int64_t> sizes) const {
+  const ExecutionPlan& plan = program_->plan;
+  TorchHost host(false);
+  std::vector<int64_t> room;
+  for (size_t i = 0; i < argument_count_; ++i) {
+    if (signature_.inputs[i] != Kind::Tensor || !plan.reads(i)) continue;
+    const ExecutionPlan::Memory& memory = plan.storages[plan.inputs[i]];
+    const Geometry traced = memory.holder.locate(sizes, room).first;
+    const Geometry actual = host.geometry(inputs[i]);
+    const bool can_be_copied = actual.dtype != DType::Opaque && std::ranges::equal(actual.sizes, traced.sizes) &&
+                               is_on(inputs[i].get(), memory.device);
+    if (can_be_copied && actual.dtype == traced.dtype && same_addresses(actual, traced)) continue;
+    if (can_be_copied && !memory.written) {
+      inputs[i] = restrided(host, inputs[i], memory.device, traced);
+      objects[i] = to_python(inputs.subspan(i, 1), std::array{Kind::Tensor})[0];
+    } else if (memory.viewed || memory.used_by_kernels) {  // a library's workspace or seed is not as traced
+      throw Error(text("the forward saved ", traced.dtype, '[', join(traced.sizes), "] with strides [",
+                       join(traced.strides), "] on ", memory.device, ", but the backward was given ", actual.dtype, '[',
+                       join(actual.sizes), "] with strides [", join(actual.strides), "] on ",
+                       nb::str(nb::getattr(objects[i], "device", nb::none())).c_str(),
+                       ". A saved-tensor hook, or an assignment to .data, may have changed it."));
+    }
+  }
 }
 
 void Function::refuse_overlap(std::span<const nb::object> objects, std::span<const Handle> inputs) const {

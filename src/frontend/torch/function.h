@@ -45,6 +45,8 @@ struct Signature {
   std::vector<Kind> outputs;
   std::vector<Alias> aliases;
   std::vector<Guarded> guarded;
+  /// Nothing has checked that the arguments are as they were traced. A hook may unpack a saved tensor in any layout.
+  bool takes_saved_tensors = false;
   std::vector<LateCopy> late_copies;
   ArgumentTree results;  ///< its operands are the outputs
 };
@@ -81,6 +83,7 @@ class Function {
   nb::object run(nb::list arguments, Observation* observation) const;
   std::vector<nb::object> run_program(std::vector<nb::object> objects, std::vector<Handle> inputs,
                                       std::span<int64_t> sizes, Observation* observation) const;
+  void conform_saved(std::span<nb::object> objects, std::span<Handle> inputs, std::span<const int64_t> sizes) const;
   void refuse_overlap(std::span<const nb::object> objects, std::span<const Handle> inputs) const;
   nb::object with_shared_versions(nb::handle results, std::span<const nb::object> viewed_inputs) const;
   std::vector<int64_t> read_sizes(std::span<const nb::object> objects, std::span<const Handle> inputs) const;

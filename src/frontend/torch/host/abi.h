@@ -72,6 +72,8 @@ struct Abi {
 
   Symbol<Status(RawTensor, bool*)> is_defined{"aoti_torch_is_defined"};
   Symbol<Status(RawTensor, int32_t*)> dtype{"aoti_torch_get_dtype"};
+  Symbol<Status(RawTensor, int32_t*)> device_type{"aoti_torch_get_device_type"};
+  Symbol<Status(RawTensor, int32_t*)> device_index{"aoti_torch_get_device_index"};
   Symbol<size_t(int32_t dtype)> element_bytes{"aoti_torch_dtype_element_size"};
   Symbol<Status(RawTensor, int64_t*)> rank{"aoti_torch_get_dim"};
   Symbol<Status(RawTensor, int64_t*)> element_count{"aoti_torch_get_numel"};

@@ -46,6 +46,11 @@ Footprint footprint_of(RawTensor tensor) {
           {query<int64_t*>(torch.strides, tensor), rank}};
 }
 
+bool is_on(RawTensor tensor, Device device) {
+  return query<int32_t>(abi().device_type, tensor) == code_of(device.kind) &&
+         (device == kHost || query<int32_t>(abi().device_index, tensor) == device.index);
+}
+
 Handle TorchHost::allocate(Device device, const Geometry& geometry) {
   RawTensor tensor = nullptr;
   const Status status = abi_.empty_strided(rank_of(geometry), geometry.sizes.data(), geometry.strides.data(),

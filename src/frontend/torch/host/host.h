@@ -15,6 +15,8 @@ Handle own_tensor(RawTensor tensor);
 /// Of a strided tensor of any dtype. It is valid as long as the tensor is.
 Footprint footprint_of(RawTensor tensor);
 
+bool is_on(RawTensor tensor, Device device);
+
 /// PyTorch as a host. A handle holds a RawTensor or, for an opaque value, a PyObject. No method needs the GIL.
 class TorchHost : public Host {
  public:

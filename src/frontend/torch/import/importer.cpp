@@ -39,6 +39,7 @@ Importer::Importer(nb::object describe_size, const nb::list& inputs, bool is_bac
       symbols_(std::move(describe_size)) {
   // No guard sees the setting that a backward runs under.
   settings_.allows_tf32 &= !is_backward;
+  signature_.takes_saved_tensors = is_backward;
   bind_input_sizes(inputs, true);
   // A backward graph may be given a product of sizes without its factors.
   bind_input_sizes(inputs, false);
