@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._higher_order_ops.schema import HopSchema
 from torch._inductor.output_code import OutputCode
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx._graph_pickler import GraphPickler, Options
@@ -47,6 +48,11 @@ def _fake_tensor(state: Any, dtype: torch.dtype, device: torch.device, *layout: 
     return FakeTensor(state.fake_mode, torch.empty(0, dtype=dtype, device="meta").set_(*layout), device)
 
 
+def _schema_of_body(text: str, tree_spec: Any) -> HopSchema:
+    plain = torch._C.parse_schema(text)
+    return HopSchema(plain.name, plain.overload_name, plain.arguments, plain.returns, False, False, tree_spec)
+
+
 def _graph_module(attributes: dict[str, object], rows: list[Any]) -> fx.GraphModule:
     graph, nodes = fx.Graph(), list[fx.Node]()
 
@@ -75,6 +81,8 @@ class _Pickler(GraphPickler):
             storage = self._storages.setdefault(storage_of(obj), _Storage(obj.untyped_storage().nbytes()))
             layout = storage, obj.storage_offset(), tuple(obj.shape), obj.stride()
             return _fake_tensor, (self._unpickle_state, obj.dtype, obj.fake_device, *layout)
+        if isinstance(obj, HopSchema):  # its base class would drop what Python has added
+            return _schema_of_body, (str(obj), obj.tree_spec)
         if not isinstance(obj, fx.GraphModule):
             return super().reducer_override(obj)
         earlier: dict[fx.Node, Any] = {node: _Earlier(position) for position, node in enumerate(obj.graph.nodes)}

@@ -312,3 +312,16 @@ def test_an_entry_that_is_damaged_or_open_to_others_is_never_unpickled(spoil, fi
     loads, unpickled = pickle.loads, []
     monkeypatch.setattr(pickle, "loads", lambda content: unpickled.append(b"SavedGraph" in content) or loads(content))
     assert not is_hit(layer, *given) and not any(unpickled)
+
+
+def test_a_cached_region_may_write_to_a_part_of_a_cache(device):
+    @torch.compiler.nested_compile_region
+    def layer(x, cache):
+        return x * cache.copy_(x + 1)
+
+    def fn(x, caches):
+        return layer(layer(x, caches[0]), caches[1])
+
+    with torch.no_grad():
+        hits = [is_hit(fn, torch.randn(6, device=device), torch.zeros(2, 6, device=device)) for _ in range(2)]
+    assert hits == [False, True]
