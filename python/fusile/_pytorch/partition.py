@@ -56,7 +56,9 @@ def partition(
     # overwritten: by the graph itself, or by AOTAutograd, which has the graph start from a clone.
     written = with_views(_overwritten_inputs(joint.graph))
     for reader in {user for view in written for user in view.users} - written:
-        if reader.op == "call_function" and not _overwrites(reader):
+        # A checkpointed batch norm can neither be saved whole nor be told not to run again. It reads copies.
+        is_run_again = isinstance(reader.meta.get("val"), list | tuple) and "recompute" in reader.meta
+        if reader.op == "call_function" and not _overwrites(reader) and not is_run_again:
             must_save(reader)
     for clone in joint.graph.find_nodes(op="call_function", target=aten.clone.default):
         if clone.args[0].op == "placeholder" and not is_tangent(clone.args[0]):

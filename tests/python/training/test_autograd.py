@@ -1,8 +1,11 @@
 """Forward and backward graphs go through the same compiler."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from eager import compile_whole
 
@@ -91,4 +94,16 @@ def test_a_batch_of_gradients_gives_the_jacobian(device):
 
     x, rows = torch.randn(8, device=device, requires_grad=True), torch.eye(8, device=device)
     actual, expected = (torch.autograd.grad(run(x), x, rows, is_grads_batched=True) for run in (compile_whole(fn), fn))
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_may_hold_a_batch_norm(reentrant, device):
+    ours = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Tanh()).to(device)
+    theirs, x = copy.deepcopy(ours), torch.randn(8, 4, device=device, requires_grad=True)
+    compiled, upstream = compile_whole(lambda x: checkpoint(ours, x, use_reentrant=reentrant)), torch.randn_like(x)
+    actual, expected = (
+        (torch.autograd.grad(run(x), [x, *model.parameters()], upstream), list(model.buffers()))
+        for run, model in ((compiled, ours), (theirs, theirs))
+    )
     torch.testing.assert_close(actual, expected)
