@@ -40,7 +40,9 @@ class _Graph:
 
     def __call__(self, arguments: list[Any]) -> object:
         if not self.timings:
-            self._measure(arguments)
+            gpus = {step["device"] for step in self.all_steps()} - {"cpu"}
+            with torch.random.fork_rng(gpus):
+                self._measure(arguments)
         return self.function(arguments)
 
     def all_steps(self) -> list[dict[str, Any]]:
@@ -123,6 +125,8 @@ def explain(
     fresh compilation, and leaves whatever else has been compiled as it was.
     """
     compile_kwargs = {name: keywords.pop(name) for name in _COMPILE_KEYWORDS if name in keywords}
+    if (named := compile_kwargs.pop("backend", "fusile")) != "fusile":
+        raise ValueError(f"explain reports on Fusile, not on the backend {named!r}.")
     options = parse_options(compile_kwargs.get("mode"), compile_kwargs.get("options"))
     if measure and options.verify:
         raise ValueError("explain cannot measure while the option 'verify' is on.")

@@ -223,3 +223,18 @@ def test_it_sees_into_what_has_been_compiled_by_itself(backend):
         report = fusile.explain(outer, torch.ones(8))
         assert (len(report.graph_breaks), len(report.kernels)) == (1, 2)
         torch.testing.assert_close(model(torch.ones(8)), (torch.ones(8).sin() + 1).cos() * 2)
+
+
+def test_measuring_moves_the_generator_on_as_one_call_does(device):
+    def next_draw(measure):
+        torch.manual_seed(0)
+        fusile.explain(lambda x: x + torch.rand_like(x), torch.zeros(8, device=device), measure=measure)
+        return torch.rand(4, device=device)
+
+    assert torch.equal(next_draw(True), next_draw(False))
+
+
+def test_only_fusile_can_be_named_as_the_backend():
+    assert len(fusile.explain(lambda x: x.sin(), torch.ones(4), backend="fusile").kernels) == 1
+    with pytest.raises(ValueError, match="not on the backend 'inductor'"):
+        fusile.explain(lambda x: x.sin(), torch.ones(4), backend="inductor")
