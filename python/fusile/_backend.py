@@ -30,10 +30,9 @@ from fusile._frontend.regions import splice_regions
 from fusile._frontend.streams import compile_by_stream, uses_streams
 from fusile._fusile import Function, with_default_floating_point
 from fusile._options import Debug, Options, parse_options
-from fusile._pytorch import Run, is_saving
+from fusile._pytorch import Run, UntraceableError, is_saving
 from fusile._pytorch.cudnn import give_tangents_their_own_plans
 from fusile._pytorch.loss_dtypes import correct_loss_dtypes
-from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.patches import settings_for_tracing, tracing_exactly
 from fusile._pytorch.saved_graph import SavedGraph, pickled
 from fusile._pytorch.sizes import Bound
@@ -94,7 +93,7 @@ class Backend:
                 traced = with_default_floating_point(
                     lambda: compile_through_aten(module, example_inputs, compile_aten, rules, key)
                 )
-        except UntraceableWriteError as error:
+        except UntraceableError as error:
             return eager_fallback.uncompiled(module, str(error).splitlines()[0])
         return eager_fallback.unless_inputs_overlap(traced, module)
 

@@ -10,6 +10,7 @@ from torch import fx
 
 from fusile._fusile import OverlapError, obstacle_on_gpu
 from fusile._pytorch import is_saving
+from fusile._pytorch.higher_order import in_eager
 from fusile._pytorch.tensors import is_fake, placement_of, storage_of
 from fusile._pytorch.tracing import Traced
 
@@ -32,7 +33,7 @@ def _obstacle_on(device: torch.device) -> str | None:
 
 def uncompiled(module: fx.GraphModule, reason: str) -> Callable[..., Any]:
     log.warning("a graph runs in eager, since %s", reason)
-    return module.forward
+    return in_eager(module)
 
 
 def unless_inputs_overlap(traced: Traced, module: fx.GraphModule) -> Callable[..., Any]:
@@ -44,7 +45,7 @@ def unless_inputs_overlap(traced: Traced, module: fx.GraphModule) -> Callable[..
     @functools.cache
     def eager() -> Callable[..., Any]:
         log.warning("a call runs in eager, since its inputs overlap otherwise than those that it was compiled for")
-        return module.forward
+        return in_eager(module)
 
     def run(*arguments: Any) -> Any:
         if traced.merges_inputs and not any(map(is_fake, arguments)):

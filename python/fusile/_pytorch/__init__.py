@@ -18,3 +18,7 @@ def is_saving() -> bool:
 def inductor_options() -> set[str]:
     """`list_options` leaves out the aliases."""
     return set(torch._inductor.config._config)
+
+
+class UntraceableError(Exception):
+    """Only eager can say what the graph does, or that it is an error."""

@@ -1,6 +1,7 @@
 """PyTorch's operators that take graphs."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,3 +43,14 @@ def unknown_length(like: torch.Tensor) -> Any:
         length = shape_env.create_unbacked_symint()
     shape_env.constrain_symbol_range(length.node.expr, 0, 2**62)
     return length
+
+
+def in_eager(module: fx.GraphModule) -> Callable[..., Any]:
+    """One of Dynamo's graphs, with its regions as plain calls. PyTorch 2.11 differentiates them only while tracing."""
+    for each in graph_modules(module):
+        for node in each.graph.find_nodes(op="call_function", target=REGION):
+            with each.graph.inserting_before(node):
+                node.replace_all_uses_with(each.graph.call_module(node.args[0].target, node.args[2:]))
+            each.graph.erase_node(node)
+        each.recompile()
+    return module.forward

@@ -14,6 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols, sym_eq
 from torch.utils import _pytree as pytree
 
+from fusile._pytorch import UntraceableError
 from fusile._pytorch.sizes import example_of, is_known
 from fusile._pytorch.tensors import storage_of
 
@@ -24,10 +25,6 @@ _SUMMED_VIEWS = (aten.expand.default, aten.unfold.default)
 _FILLS = (aten.fill_, aten.zero_)
 # They read other elements than the one that they write, so not even the destination itself may be an operand.
 _NOT_ELEMENTWISE = re.compile("index|scatter|gather|take|put|cat|stack|masked_select|mm|mv|cross")
-
-
-class UntraceableWriteError(Exception):
-    """Only eager can say what the write does, or that it is an error."""
 
 
 def source_of(view: torch.Tensor) -> torch.Tensor | None:
@@ -52,7 +49,7 @@ def refuse_unless_traceable(op: Any, targets: Sequence[torch.Tensor], arguments:
             continue
         source = source_of(target)
         if source is not None and (repeats(source) or source.dtype != target.dtype):
-            raise UntraceableWriteError(f"{op} writes to a view of a tensor whose elements share memory")
+            raise UntraceableError(f"{op} writes to a view of a tensor whose elements share memory")
         # Each position of a `_foreach_` operator is a write of its own.
         is_foreach = op.__name__.startswith("_foreach")
         own = [each[position] if is_foreach and isinstance(each, list | tuple) else each for each in args]
@@ -60,10 +57,10 @@ def refuse_unless_traceable(op: Any, targets: Sequence[torch.Tensor], arguments:
         meets_itself = repeats(target) if source is None else _may_overlap_itself(target, _long_dims(target))
         shares = sum(storage_of(each.elem) == storage_of(target.elem) for each in operands) > 1
         if meets_itself and (op.overloadpacket not in _FILLS or shares):
-            raise UntraceableWriteError(f"{op} writes to a tensor whose elements share memory")
+            raise UntraceableError(f"{op} writes to a tensor whose elements share memory")
         is_elementwise = not _NOT_ELEMENTWISE.search(op.__name__)
         if sum(_clashes(target, operand, is_elementwise) for operand in operands) > (0 if is_elementwise else 1):
-            raise UntraceableWriteError(f"{op} writes to a tensor that overlaps another of its operands")
+            raise UntraceableError(f"{op} writes to a tensor that overlaps another of its operands")
 
 
 def write_through_copies(

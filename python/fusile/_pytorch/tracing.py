@@ -14,16 +14,16 @@ from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallab
 from torch._dynamo.source import is_from_unspecialized_param_buffer_source
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch._aot_autograd import descriptors
-from torch._functorch._aot_autograd.schemas import OutputType, SerializableAOTDispatchCompiler
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._ops import HigherOrderOperator, OpOverload
 
 from fusile._pytorch import Run, is_saving
-from fusile._pytorch.overlaps import UntraceableWriteError
 from fusile._pytorch.partition import is_tangent, partition
 from fusile._pytorch.patches import caching_as, take_donated_inputs, tracing_exactly
 from fusile._pytorch.saved_graph import SavedGraph
 from fusile._pytorch.trace_cache import CachedTrace, Key
+from fusile._pytorch.untraceable import refuse_if_traced_wrongly
 from fusile._pytorch.writes import written_inputs
 
 POINTWISE = [
@@ -130,9 +130,7 @@ def _trace(
             written_afterwards=[position for position, each in enumerate(inputs) if _whole(each) in copied_into],
         )
         merges_inputs = any(isinstance(each, _MERGED_INPUTS) for each in inputs)
-        # AOTAutograd would make the view again, from another tensor than the one that it was traced from.
-        if merges_inputs and _returns_view_of_input():
-            raise UntraceableWriteError("it writes to inputs that overlap, and returns a view of one")
+        refuse_if_traced_wrongly(graph, merges_inputs)
         return compile_traced(graph, role)
 
     def backward(graph: fx.GraphModule, _: object) -> Run:
@@ -162,12 +160,6 @@ def _trace(
     run = torch._dynamo.disable(compiled)
     # PyTorch 2.11 saves only what is of this class, and wraps only its own backends' results in it.
     return Traced(BundledAOTAutogradSerializableCallable(run) if is_saving() else run, writes, merges_inputs)
-
-
-def _returns_view_of_input() -> bool:
-    context = torch._guards.TracingContext.try_get()
-    outputs = context.fw_metadata.output_info if context and context.fw_metadata else ()
-    return any(output.output_type in (OutputType.alias_of_input, OutputType.is_input) for output in outputs)
 
 
 def _whole(descriptor: Any) -> Any:

@@ -13,7 +13,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusile._pytorch import overlaps
+from fusile._pytorch import UntraceableError, overlaps
 from fusile._pytorch.sizes import is_known
 
 
@@ -26,7 +26,7 @@ def _laid_out_like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     if old.layout != torch.strided or new.layout != torch.strided or old.dim() != new.dim():
         return new
     if not torch.can_cast(new.dtype, old.dtype):
-        raise overlaps.UntraceableWriteError(f"it writes a result of {new.dtype} to a tensor of {old.dtype}")
+        raise UntraceableError(f"it writes a result of {new.dtype} to a tensor of {old.dtype}")
     is_resized = not all(is_known(before == after) for before, after in zip(old.shape, new.shape, strict=True))
     is_kept = all(is_known(before == after) for before, after in zip(old.stride(), new.stride(), strict=True))
     repeats = any(is_known(stride == 0) for stride in old.stride())

@@ -185,3 +185,15 @@ def test_a_region_may_write_to_a_cache(device):
     with torch.no_grad():
         torch.testing.assert_close((compile_whole(fn)(x, ours, position), ours), (fn(x, theirs, position), theirs))
         assert fusile.explain(fn, x, ours, position).fallbacks == []
+
+
+def test_each_use_of_a_region_has_its_own_size_that_depends_on_data(device):
+    layer = torch.compiler.nested_compile_region(lambda x: x[x > 0].sin().sum() * x)
+
+    def fn(x):
+        return layer(layer(x) - 4)
+
+    x = torch.linspace(-1, 1, 24, device=device).requires_grad_()
+    upstream = torch.randn_like(x)
+    results = [run(x) for run in (compile_whole(fn), fn)]
+    torch.testing.assert_close(*((each, torch.autograd.grad(each, x, upstream)) for each in results))

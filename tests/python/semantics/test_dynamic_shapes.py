@@ -125,3 +125,31 @@ def test_adds_no_guard_to_those_of_tracing(name, device):
         return {str(guard.expr) for guard in environments[-1].guards}
 
     assert guards("fusile") <= guards("aot_eager")
+
+
+RETURNED_VIEWS = {
+    "conjugated": (torch.complex64, lambda x: x.conj()[: len(x) // 2]),
+    "negated": (torch.complex64, lambda x: x.conj().imag[: len(x) // 2]),
+    "real": (torch.complex64, lambda x: x.imag[: len(x) // 2]),
+    "complex": (torch.float32, lambda x: torch.view_as_complex(x.view(len(x), -1, 2))),
+    "as wide": (torch.float32, lambda x: x.view(torch.int32)[len(x) // 2 :]),
+    "narrower": (torch.float32, lambda x: x.view(torch.uint8)[: len(x) // 2]),
+    "wider": (torch.float32, lambda x: x.view(torch.int64)[len(x) // 2 :]),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("of_input", [True, False])
+@pytest.mark.parametrize("name", RETURNED_VIEWS)
+def test_a_returned_view_may_conjugate_or_reinterpret_its_base(name, of_input, mode, device):
+    dtype, view = RETURNED_VIEWS[name]
+
+    def fn(x):
+        doubled = x * 2
+        return doubled, view(x if of_input else doubled)
+
+    compiled = torch.compile(fn, backend="fusile", fullgraph=True)
+    for shape in (4, 6), (6, 8), (10, 4):
+        with mode():
+            x = torch.randn(shape, dtype=dtype, device=device, requires_grad=torch.is_grad_enabled())
+            torch.testing.assert_close(compiled(x), fn(x), check_stride=True)
