@@ -128,3 +128,18 @@ def test_an_infinite_gradient_reaches_only_the_pixels_of_its_window(device):
     actual = gradient_of(torch.compile(F.conv2d, backend="fusile"), torch.ones(1, 4, 12, 12, device=device))
     assert actual.isinf().nonzero().tolist() == [[0, 1, y, x] for y in (3, 4, 5) for x in (5, 6, 7)]
     assert not actual.isnan().any()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_tiles_and_vectors_that_overlap_add_once(in_place, layout, device):
+    def fn(total, image, filters):
+        result = F.conv2d(image, filters, padding=1, groups=21)
+        return total.add_(result) if in_place else total + result
+
+    total, image = (integers(2, 21, 37, 19).to(device).contiguous(memory_format=layout) for _ in range(2))
+    filters = integers(21, 1, 3, 3).to(device)
+    expected = fn(total.clone(), image, filters)
+    assert torch.equal(
+        torch.compile(fn, backend="fusile", options={"matmul": "generated"})(total, image, filters), expected
+    )

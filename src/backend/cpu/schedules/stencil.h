@@ -12,6 +12,8 @@ namespace fusile::cpu {
 /// registers, and share what they load. For 7x7 taps, channels-last and a tile of 8 pixels along x:
 ///
 ///     for each ky:   7 vectors of the filter and 14 of the image make 56 products
+///
+/// A last tile or vector that would be partial overlaps the one before it where it can, since masks are slow.
 struct Stencil {
   static constexpr std::string_view kind = "stencil";
 
