@@ -60,20 +60,10 @@ class PersistentBlock {
     const Place current = new_place(0);
     const Place next = new_place(1);
     code_.loop(0, ahead(), [&](const Expr& turn) { copies_.start(turn, read(current), turn, kNoReg); });
-    // The held registers then move only once for several pieces.
-    const auto unroll = static_cast<int>(even_part(how_.pieces, kPiecesOfTrip));
     const auto take_tile = [&](const Expr& round) {
       const Round now{round, read(last), read(current), read(next)};
       const RunVariables sums(code_, 2, tiling_.all_columns() / kUnit);
-      code_.loop(
-          0, how_.pieces,
-          [&](const Expr& step) {
-            std::vector<Emitter> piece = held_.start_piece(now.last, step, code_.less(0, round));
-            held_.load_ahead(now.last, step + 1, code_.less(0, round));
-            take_step(now, step, sums);
-            held_.finish_piece(std::move(piece));
-          },
-          unroll);
+      run_epilogue(now.last, code_.less(0, round), [&](const Expr& step) { take_step(now, step, sums); });
       code_.loop(how_.pieces, steps_, [&](const Expr& step) { take_step(now, step, sums); });
       held_.load_ahead(now.current, 0, kNoReg);
       HeldTile::Points pairs = held_.start_rounding(now.current);
@@ -83,14 +73,7 @@ class PersistentBlock {
       held_.hold(std::move(pairs), product_.finished(sums.read()));
     };
     code_.loop(0, ceil_div(order_.count() - block_, blocks_), take_tile, 1, order_.count());
-    code_.loop(
-        0, how_.pieces,
-        [&](const Expr& number) {
-          std::vector<Emitter> piece = held_.start_piece(read(last), number, kNoReg);
-          held_.load_ahead(read(last), number + 1, kNoReg);
-          held_.finish_piece(std::move(piece));
-        },
-        unroll);
+    run_epilogue(read(last), kNoReg, [](const Expr&) {});
   }
 
  private:
@@ -120,6 +103,18 @@ class PersistentBlock {
   }
   void move(const Place& to, const Place& from) const {
     for (size_t k = 0; k < to.size(); ++k) code_.write(to[k], code_.read(from[k]));
+  }
+
+  /// Of the held tile. Each piece's loads have `meanwhile` to arrive in.
+  void run_epilogue(const TilePlace& place, Reg exists, const std::function<void(const Expr&)>& meanwhile) const {
+    const auto take_piece = [&](const Expr& number) {
+      std::vector<Emitter> piece = held_.start_piece(place, number, exists);
+      held_.load_ahead(place, number + 1, exists);
+      meanwhile(number);
+      held_.finish_piece(std::move(piece));
+    };
+    // Unrolled, the held registers move only once for several pieces.
+    code_.loop(0, how_.pieces, take_piece, static_cast<int>(even_part(how_.pieces, kPiecesOfTrip)));
   }
 
   void take_step(const Round& round, const Expr& step, const RunVariables& sums) const {
