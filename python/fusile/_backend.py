@@ -32,6 +32,7 @@ from fusile._fusile import Function, with_default_floating_point
 from fusile._options import Debug, Options, parse_options
 from fusile._pytorch import Run, UntraceableError, is_saving
 from fusile._pytorch.cudnn import give_tangents_their_own_plans
+from fusile._pytorch.forward_ad import guard_on_dual_level
 from fusile._pytorch.loss_dtypes import correct_loss_dtypes
 from fusile._pytorch.patches import settings_for_tracing, tracing_exactly
 from fusile._pytorch.saved_graph import SavedGraph, pickled
@@ -77,6 +78,7 @@ class Backend:
     ) -> Callable[..., Any]:
         parsed = parse_options(mode, options)
         log.debug("tracing %s", name or "a graph")
+        guard_on_dual_level()
         if uses_streams(module):
             settings: dict[str, Any] = {"backend": self, "mode": mode, "options": options}
             return compile_by_stream(module, lambda stretch: torch.compile(stretch, **settings))

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from fusile._pytorch import Run
+from fusile._pytorch.forward_ad import may_meet_duals
 from fusile._pytorch.retracing import copy_of, differ_only_in_layout, tracing_like
 from fusile._pytorch.tensors import is_batched, materialise
 from fusile._pytorch.unused_outputs import autograd_node_of, parts_of_subclasses, size_node
@@ -38,6 +39,8 @@ class Backward:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, arguments: list[Any]) -> object:
         missing = tuple(position for position in self._gradients if arguments[position] is None)
+        if may_meet_duals():
+            return self._uncompiled(missing)(*arguments)
         # Nothing guards a gradient against being a batch, as with `is_grads_batched`, or a lazily negated view.
         for position in self._gradients:
             if isinstance(arguments[position], torch.Tensor):

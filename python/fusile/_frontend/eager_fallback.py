@@ -10,6 +10,7 @@ from torch import fx
 
 from fusile._fusile import OverlapError, obstacle_on_gpu
 from fusile._pytorch import is_saving
+from fusile._pytorch.forward_ad import may_meet_duals
 from fusile._pytorch.higher_order import in_eager
 from fusile._pytorch.tensors import is_fake, placement_of, storage_of
 from fusile._pytorch.tracing import Traced
@@ -18,7 +19,9 @@ log = logging.getLogger("fusile")
 
 
 def obstacle_in(module: fx.GraphModule) -> str | None:
-    """Why no code can be generated for a GPU that the graph uses."""
+    """Why the graph cannot be compiled, as far as that shows before tracing it."""
+    if may_meet_duals():
+        return "forward-mode differentiation is on"
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     devices = {value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda}
     return next(filter(None, map(_obstacle_on, devices)), None)

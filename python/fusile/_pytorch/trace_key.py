@@ -210,7 +210,7 @@ def _thread_state() -> object:
     """The settings that choose among decompositions, kernels, dtypes and layouts."""
     modes: list[Any] = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    is_transformed = torch._C._functorch.peek_interpreter_stack() or torch.autograd.forward_ad._current_level >= 0
+    is_transformed = torch._C._functorch.peek_interpreter_stack()
     if is_transformed or has_hooks or not all(isinstance(mode, DeviceContext) for mode in modes):
         raise UncacheableError("a mode, a transform or a hook for saved tensors is active")
     backends, devices = torch.backends, torch._C._autocast_supported_devices()

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from eager import compile_whole
@@ -107,3 +108,19 @@ def test_a_checkpoint_may_hold_a_batch_norm(reentrant, device):
         for run, model in ((compiled, ours), (theirs, theirs))
     )
     torch.testing.assert_close(actual, expected)
+
+
+def test_a_function_that_has_run_without_duals_carries_their_tangents(device):
+    compiled, x = torch.compile(lambda x: x.sin(), backend="fusile"), torch.randn(4, device=device)
+    compiled(x)
+    with forward_ad.dual_level():
+        result = compiled(forward_ad.make_dual(x, torch.full_like(x, 2)))
+        torch.testing.assert_close(forward_ad.unpack_dual(result).tangent, 2 * x.cos())
+
+
+def test_a_backward_carries_the_tangent_of_its_gradient(device):
+    x = torch.randn(4, device=device, requires_grad=True)
+    result = compile_whole(lambda x: x.sin())(x)
+    with forward_ad.dual_level():
+        (gradient,) = torch.autograd.grad(result, x, forward_ad.make_dual(torch.ones_like(x), torch.full_like(x, 2)))
+        torch.testing.assert_close(forward_ad.unpack_dual(gradient).tangent, 2 * x.cos())
