@@ -98,6 +98,9 @@ nb::object Function::run(nb::list arguments, Observation* observation) const {
   if (const size_t expected = argument_count_ + hoisted_kinds_.size(); arguments.size() != expected)
     throw Error(text("the graph takes ", expected, " arguments, but was given ", arguments.size()));
   std::vector<nb::object> objects = with_constants(arguments);
+  for (size_t i = 0; signature_.takes_saved_tensors && i < argument_count_; ++i) {
+    if (signature_.inputs[i] == Kind::Tensor) objects[i] = without_negation(std::move(objects[i]));
+  }
   std::vector<Handle> inputs = from_python(objects, signature_.inputs);
   if (!signature_.guarded.empty()) refuse_overlap(objects, inputs);
   std::vector<int64_t> sizes = read_sizes(objects, inputs);

@@ -12,7 +12,7 @@ namespace {
 
 /// Looked up once, and never released: the interpreter is gone when static objects are destroyed.
 struct Names {
-  nb::handle dtype_class, device_class, capsules_of, tensors_of, materialise, is_profiling;
+  nb::handle dtype_class, device_class, capsules_of, tensors_of, materialise, is_profiling, tensor_class, is_negated;
   std::array<nb::handle, kDTypeNames.size()> dtypes;
 };
 
@@ -26,7 +26,9 @@ const Names& names() {
               pytorch_helper("tensors", "capsules_of").release(),
               pytorch_helper("tensors", "tensors_of").release(),
               pytorch_helper("tensors", "materialise").release(),
-              pytorch_helper("tensors", "is_profiling").release()};
+              pytorch_helper("tensors", "is_profiling").release(),
+              in_torch("Tensor"),
+              in_torch("is_neg")};
   for (size_t i = 0; i < kDTypeNames.size(); ++i) names.dtypes[i] = in_torch(kDTypeNames[i]);
   return *(found = new Names(names));
 }
@@ -89,6 +91,11 @@ std::optional<Device> device_from_python(nb::handle object) {
   nb::object index = object.attr("index");
   if (index.is_none()) index = nb::module_::import_("torch.cuda").attr("current_device")();
   return Device{Device::Kind::Cuda, nb::cast<int>(index)};
+}
+
+nb::object without_negation(nb::object tensor) {
+  const bool is_negated = nb::isinstance(tensor, names().tensor_class) && nb::cast<bool>(names().is_negated(tensor));
+  return is_negated ? names().materialise(tensor) : std::move(tensor);
 }
 
 Handle tensor_from_python(const nb::object& tensor) {

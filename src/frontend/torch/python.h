@@ -36,6 +36,9 @@ enum class Kind : uint8_t {
   Unused,
 };
 
+/// Kernels read memory, and the C ABI does not tell that a tensor is a lazily negated view of it.
+nb::object without_negation(nb::object tensor);
+
 Handle tensor_from_python(const nb::object& tensor);
 /// The handle may be dropped without the GIL.
 Handle own_object(nb::object object);

@@ -149,3 +149,16 @@ def test_sparse_intermediate(device):
 
 def test_a_nan_as_the_only_bound_of_a_clamp_means_what_it_does_in_this_release(device):
     assert_like_eager(lambda x: (x.clamp(min=torch.nan), x.clamp(max=torch.nan)), torch.randn(40, device=device))
+
+
+@torch.library.custom_op("fusile_tests::lazily_negated", mutates_args=())
+def lazily_negated(x: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(x.clone())
+
+
+lazily_negated.register_fake(torch.empty_like)
+
+
+def test_a_custom_operator_may_give_a_lazily_negated_result(device):
+    x = torch.randn(8, device=device)
+    assert torch.equal(torch.compile(lambda x: lazily_negated(x) + 1, backend="fusile")(x), 1 - x)

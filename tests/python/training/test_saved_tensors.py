@@ -27,6 +27,7 @@ def in_reverse_order(tensor):
 HOOKS = {
     "offloaded": lambda: save_on_cpu(pin_memory=True),
     "cloned": lambda: packing(torch.clone),
+    "lazily negated": lambda: packing(lambda tensor: torch._neg_view(-tensor)),
     "reversed": lambda: packing(in_reverse_order),
 }
 LAYOUTS = {

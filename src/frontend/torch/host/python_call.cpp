@@ -60,6 +60,9 @@ void PythonCall::run(Host& /*host*/, std::span<const Handle> operands, std::span
   if (items.size() != result_kinds.size()) {
     throw Error(text(name, " returned ", items.size(), " values, but was traced as returning ", result_kinds.size()));
   }
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (result_kinds[i] == Kind::Tensor) items[i] = without_negation(std::move(items[i]));
+  }
   std::ranges::move(from_python(items, result_kinds), results.begin());
 }
 
