@@ -1,5 +1,6 @@
 """Graphs that AOTAutograd traces without complaint, but that would not give eager's results."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -29,7 +30,10 @@ def refuse_if_traced_wrongly(module: fx.GraphModule, merges_inputs: bool) -> Non
     # AOTAutograd would make the view again, from another tensor than the one that it was traced from.
     if merges_inputs and any(output.output_type in _OF_INPUT for output in outputs):
         raise UntraceableError("it writes to inputs that overlap, and returns a view of one")
-    if any(map(_is_remade_by_strides, outputs)) and any(map(_takes_more_than_strides, _results_of(module.graph))):
+    results = _results_of(module.graph)
+    # The parts of tensor subclasses put the two lists out of step.
+    pairs = zip(outputs, results, strict=True) if len(outputs) == len(results) else itertools.product(outputs, results)
+    if any(_is_remade_by_strides(output) and _takes_more_than_strides(result) for output, result in pairs):
         raise UntraceableError("it returns a view of dynamic sizes that conjugates, negates or reinterprets its base")
     if any(_regions_share_a_size(each.graph) for each in graph_modules(module)):
         raise UntraceableError("several uses of one region each save a size that depends on data")
@@ -41,14 +45,16 @@ def _is_remade_by_strides(output: Any) -> bool:
     return output.output_type in _REMADE and (views is None or any(view.has_symbolic_inputs for view in views.sequence))
 
 
-def _results_of(graph: fx.Graph) -> list[fx.Node]:
+def _results_of(graph: fx.Graph) -> list[Any]:
     """Without what is only saved for the backward."""
     output: Any = graph.output_node()
     pairs = zip(output.args[0], output.meta.get("desc") or (), strict=False)
-    return [node for node, role in pairs if isinstance(role, PlainAOTOutput) and isinstance(node, fx.Node)]
+    return [node for node, role in pairs if isinstance(role, PlainAOTOutput)]
 
 
-def _takes_more_than_strides(node: fx.Node) -> bool:
+def _takes_more_than_strides(node: object) -> bool:
+    if not isinstance(node, fx.Node):
+        return False
     view, base = node.meta.get("val"), base_of(node).meta.get("val")
     if not isinstance(view, torch.Tensor) or not isinstance(base, torch.Tensor):
         return False

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fusile
 from eager import assert_like_eager, compile_whole
 
 FUNCTIONS = {
@@ -153,3 +154,10 @@ def test_a_returned_view_may_conjugate_or_reinterpret_its_base(name, of_input, m
         with mode():
             x = torch.randn(shape, dtype=dtype, device=device, requires_grad=torch.is_grad_enabled())
             torch.testing.assert_close(compiled(x), fn(x), check_stride=True)
+
+
+def test_a_plain_view_beside_an_unrelated_complex_one_is_compiled(device):
+    def fn(x):
+        return x[: len(x) // 2], torch.view_as_complex(x.sin().view(len(x), -1, 2))
+
+    assert fusile.explain(fn, torch.randn(6, 8, device=device), dynamic=True).kernels
