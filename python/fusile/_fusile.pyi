@@ -60,7 +60,7 @@ class Callee:
 
 class Value:
     @property
-    def traced_offset(self) -> Value | None: ...
+    def is_held_by_kernels(self) -> bool: ...
 
 class Importer:
     def __init__(
@@ -69,6 +69,7 @@ class Importer:
     @property
     def inputs(self) -> list[Value]: ...
     def constant(self, tensor: torch.Tensor, traced: object, /) -> Value: ...
+    def integer(self, traced: object, /) -> Value: ...
     def call(
         self,
         callee: Callee,

@@ -16,6 +16,8 @@ from fusile._fusile import Function, Importer, InternalError, Matmul, Value
 from fusile._options import Debug, Options
 from fusile._pytorch import Run
 from fusile._pytorch.calls import callee, is_in_flight, prepare_call
+from fusile._pytorch.higher_order import FUNCTIONALISED
+from fusile._pytorch.mutating_calls import prepare_mutating_call
 from fusile._pytorch.partition import with_views
 from fusile._pytorch.retracing import differ_only_in_layout
 from fusile._pytorch.sizes import Bound, SymbolicSizes, has_data_dependent_size
@@ -152,8 +154,12 @@ def import_graph(
         is_sequence = isinstance(example, list | tuple)
         # An opaque result is never read, not even to copy it into the layout that it was traced with.
         describe = (lambda _: ...) if is_in_flight(node) or node in exposed else sizes.traced
+        if target is FUNCTIONALISED:
+            prepared = prepare_mutating_call(node, arguments, keywords, lambda x: importer.integer(sizes.traced(x)))
+        else:
+            prepared = prepare_call(target, arguments, keywords)
         results = importer.call(
-            *prepare_call(target, arguments, keywords),
+            *prepared,
             [describe(item) for item in (example if is_sequence else [example])],
             is_sequence,
             sizes.bound_by(node),

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import fx
-from torch._higher_order_ops import auto_functionalize, wrap
+from torch._higher_order_ops import wrap
 from torch._library.custom_ops import _maybe_get_opdef
 from torch._library.utils import get_layout_constraint_tag
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils import _pytree as pytree
 
 from fusile._fusile import Callee, Layout
 
@@ -53,7 +52,7 @@ def named_arguments(op: OpOverload, arguments: Sequence[object], keywords: Mappi
 def callee(target: Any, wrapped: OpOverload | None = None) -> Callee:
     """`wrapped` is the custom operator that a higher-order one calls."""
     if isinstance(target, HigherOrderOperator):
-        layout = Layout.CONTIGUOUS if wrapped and _layout(wrapped) == Layout.CONTIGUOUS else Layout.EXACT
+        layout = Layout.CONTIGUOUS if wrapped and layout_for(wrapped) == Layout.CONTIGUOUS else Layout.EXACT
         return Callee(f"higher_order.{target.name()}", target, operand_layout=layout)
     if not isinstance(target, OpOverload):
         is_arithmetic = getattr(target, "__module__", None) in ("_operator", "math", "builtins", "torch")
@@ -63,7 +62,7 @@ def callee(target: Any, wrapped: OpOverload | None = None) -> Callee:
     # Another library's operator may be a collective, whose order matters.
     is_pure = (is_aten or target.namespace in ("prims", "fusile")) and bool(schema.returns) and not schema.is_mutable
     has_effects = not is_pure or torch.Tag.nondeterministic_seeded in target.tags
-    layout = _layout(target)
+    layout = layout_for(target)
     # Views depend on their operand's strides, and attention wants the padded rows that it was traced with.
     sees_storage = target.is_view or any(word in schema.name for word in ("view", "as_strided"))
     if sees_storage or "attention" in schema.name:
@@ -83,7 +82,7 @@ def callee(target: Any, wrapped: OpOverload | None = None) -> Callee:
     )
 
 
-def _layout(op: OpOverload) -> Layout:
+def layout_for(op: OpOverload) -> Layout:
     return _LAYOUTS.get(get_layout_constraint_tag(op), Layout.EXACT)
 
 
@@ -119,39 +118,7 @@ def prepare_call(target: Any, arguments: Any, keywords: Any) -> tuple[Callee, tu
     # PyTorch adds these after decompositions have run, when it turns Python floats into tensors.
     if target is torch.ops.prims.convert_element_type.default and len(arguments) == 2:
         return callee(aten._to_copy.default), arguments[:1], {"dtype": arguments[1]}
-    wrapped = _wrapped_operator(target, arguments)
-    if wrapped and isinstance(target, auto_functionalize.AutoFunctionalizedV2):
-        rest = dict(keywords)
-        bases = rest.pop("_all_bases")
-        offsets = [getattr(base, "traced_offset", None) for base in bases]
-        if bases and all(offsets):
-            return _in_place_callee(wrapped, len(bases)), (bases, offsets), rest
-    return callee(target, wrapped), arguments, keywords
-
-
-@functools.cache
-def _in_place_callee(op: OpOverload, base_count: int) -> Callee:
-    """Undoes the functional wrapper of a mutating operator. Keywords say which parts of the bases it writes to."""
-    names, types = auto_functionalize.get_mutable_args(op)
-    layout = _layout(op)
-
-    def run(bases: list[torch.Tensor], traced_offsets: list[int], /, **keywords: Any) -> tuple[object, ...]:
-        def regenerate(view: Any) -> Any:
-            if isinstance(view, auto_functionalize.AsStridedViewInfo):
-                view.storage_offset += int(bases[view.base_index].storage_offset()) - traced_offsets[view.base_index]
-            return view.regenerate_view(bases)
-
-        views = auto_functionalize.read_view_information_from_args(names, types, keywords, bases)
-        mutated = pytree.tree_map_only(auto_functionalize.ViewInfo, regenerate, views)
-        is_strict = layout == Layout.CONTIGUOUS
-        stand_ins = pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, mutated) if is_strict else mutated
-        result = op(**stand_ins, **keywords)
-        for tensor, stand_in in zip(*map(pytree.tree_leaves, (mutated, stand_ins)), strict=True) if is_strict else ():
-            if tensor is not stand_in:
-                tensor.copy_(stand_in)
-        return result if isinstance(result, tuple) else (result,)
-
-    return Callee(str(op), run, operand_layout=layout, may_alias=False, overwritten_count=base_count)
+    return callee(target, _wrapped_operator(target, arguments)), arguments, keywords
 
 
 def _default(argument: Any) -> object:

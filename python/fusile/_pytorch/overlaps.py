@@ -76,7 +76,7 @@ def write_through_copies(
             copies[id(source)] = source, _flat_copy(source)
         pairs = zip(target.shape, target.stride(), strict=True)
         sizes = [torch.sym_min(size, 1) if is_known(stride == 0) else size for size, stride in pairs]
-        offset = target.storage_offset() - source.storage_offset()
+        offset = _offset_of(target) - _offset_of(source)
         view = copies[id(source)][1].as_strided(sizes, target.stride(), offset)
         view._fusile_source = None
         stand_ins[id(target)], originals[id(view)] = view, target
@@ -99,6 +99,11 @@ def _flat_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 def _is_traced(value: object) -> bool:
     return isinstance(value, FunctionalTensor) and value.layout == torch.strided
+
+
+def _offset_of(tensor: Any) -> Any:
+    """A write may move the traced storage. The tensor's own answer is from when it was made."""
+    return tensor.from_functional().storage_offset()
 
 
 def _long_dims(tensor: torch.Tensor) -> list[tuple[int, int]]:
@@ -139,7 +144,7 @@ def _clashes(target: torch.Tensor, operand: torch.Tensor, is_elementwise: bool) 
         reach = _reach_of(tensor)
         if repeats(tensor) or not guard_or_false(reach == tensor.numel()):
             return False
-        start = tensor.storage_offset() * tensor.element_size()
+        start = _offset_of(tensor) * tensor.element_size()
         ranges.append((start, start + reach * tensor.element_size()))
     (start, end), (other_start, other_end) = ranges
     if guard_or_false(sym_eq((start, end, target.stride()), (other_start, other_end, operand.stride()))):

@@ -23,11 +23,13 @@ from torch._functorch import config as autograd_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
+from torch._higher_order_ops import auto_functionalize
 from torch._inductor import config as inductor_config
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from fusile._fusile import Recomputation, lowered_operators
 from fusile._pytorch.frames import FrameLog
+from fusile._pytorch.mutating_calls import describe_by_strides
 from fusile._pytorch.tangents import layout_of_tangent
 from fusile._pytorch.trace_cache import CachedTrace, current_trace
 from fusile._pytorch.whole_operators import UPSAMPLING, in_layout_of_image, kernels_that_keep_operators_whole
@@ -100,6 +102,8 @@ def _install() -> None:
     replace(
         MemoryFormatMeta, "from_tensor", staticmethod(when_tracing(MemoryFormatMeta.from_tensor, layout_of_tangent))
     )
+    describe = auto_functionalize.write_view_information_to_args
+    replace(auto_functionalize, describe.__name__, when_tracing(describe, describe_by_strides))
     classes = partitioners.get_default_op_list
     replace(partitioners, "get_default_op_list", lambda: _operator_classes(classes) if _is_cutting.get() else classes())
     shared_record = torch._dynamo.pgo.get_code_state

@@ -26,12 +26,6 @@ void make_callee(Callee* callee, std::string name, nb::object function, bool is_
   for (const auto& [parameter, default_value] : parameters) callee->parameters.push_back({parameter, default_value});
 }
 
-/// None unless kernels can hold the value.
-nb::object traced_offset(const Value& value) {
-  const auto* tensor = std::get_if<Value::Tensor>(&value.value);
-  return tensor == nullptr ? nb::none() : nb::cast(Value{tensor->meta.layout.offset});
-}
-
 nb::list steps_of(const Function& function) {
   nb::list steps;
   for (const CompiledProgram::Step& step : function.program().report) {
@@ -108,12 +102,15 @@ void define(nb::module_& module) {
            nb::arg("has_effects") = true, nb::arg("operand_layout") = Callee::Layout::Exact,
            nb::arg("parameters") = nb::tuple(), nb::arg("may_alias") = true, nb::arg("keeps_operands") = true,
            nb::arg("overwritten_count") = 0, nb::arg("only_queues_work") = false);
-  nb::class_<Value>(module, "Value").def_prop_ro("traced_offset", traced_offset);
+  nb::class_<Value>(module, "Value").def_prop_ro("is_held_by_kernels", [](const Value& value) {
+    return tensor_in(&value) != nullptr;
+  });
 
   nb::class_<Importer>(module, "Importer")
       .def(nb::init<nb::object, const nb::list&, bool>())
       .def_prop_ro("inputs", &Importer::inputs)
       .def("constant", &Importer::constant)
+      .def("integer", &Importer::import_integer)
       .def("call", &Importer::call, nb::call_guard<DefaultFloatingPoint>())
       .def("add_alias", &Importer::add_alias)
       .def("guard_against_overlap", &Importer::guard_against_overlap)

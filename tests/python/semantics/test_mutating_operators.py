@@ -108,3 +108,67 @@ def test_is_handed_the_layout_that_its_tag_asks_for(device):
 def test_nothing_copies_the_cache(device):
     report = fusile.explain(lambda cache, key: put(cache[1], key), *arguments(device))
     assert (report.kernels, report.fallbacks) == ([], ["fusile_tests.put.default"])
+
+
+@torch.library.custom_op("fusile_tests::bump", mutates_args=["x"])
+def bump(x: torch.Tensor, others: list[torch.Tensor]) -> torch.Tensor:
+    x.add_(1)
+    return torch.stack([each.sum() for each in (x, *others)])
+
+
+bump.register_fake(lambda x, others: x.new_empty(1 + len(others)))
+
+
+def after_other_writes(layer):
+    layer[0] += 2
+    return bump(layer[1:], []) + bump(layer[:, 1:3], []) + bump(layer[2], [])
+
+
+def viewed_before_other_writes(layer):
+    row, rows = layer[2], layer[1:]
+    layer[0] += 2
+    return bump(row, [rows]) + bump(rows, [row])
+
+
+PARTS = {
+    "a slice": lambda layer: bump(layer[:, 1:3], []),
+    "a row": lambda layer: bump(layer[1], []),
+    "after other writes": after_other_writes,
+    "viewed before other writes": viewed_before_other_writes,
+    "of an intermediate": lambda layer: (bump((y := layer * 2)[1:].detach()[1:], []), y),
+    "also read": lambda layer: bump(layer[1], [layer[1], layer, layer[:, 2], layer[0]]),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+@pytest.mark.parametrize("name", PARTS)
+def test_writes_to_a_part_of_an_input_wherever_that_lies(name, dtype, dynamic, device):
+    compiled = compile_whole(PARTS[name], dynamic=dynamic)
+    ours = torch.arange(60, device=device).view(3, 4, 5).to(dtype)
+    theirs = ours.clone()
+    for layer in (1, 0, 2):
+        torch.testing.assert_close((compiled(ours[layer]), ours), (PARTS[name](theirs[layer]), theirs))
+
+
+@pytest.mark.parametrize("view", [torch.view_as_real, torch.imag, lambda z: torch.view_as_complex(z.real.clone())])
+def test_writes_to_a_view_of_another_dtype(view, device):
+    def fn(z):
+        written = view(z)
+        return bump(written, []), written * 1
+
+    assert_like_eager(fn, torch.randn(3, 2, dtype=torch.complex64, device=device))
+
+
+def test_a_region_writes_to_a_part_of_an_input_wherever_that_lies(device):
+    @torch.compiler.nested_compile_region
+    def accumulate(total):
+        return total.add_(1).clone()
+
+    def fn(layer):
+        return accumulate(layer.view(2, 2, 5)[:, 1]) + accumulate(layer.view(2, 2, 5)[:, 0])
+
+    compiled, (ours, theirs) = compile_whole(fn), (torch.zeros(3, 4, 5, device=device) for _ in range(2))
+    with torch.no_grad():
+        for layer in (1, 0, 2, 2):
+            torch.testing.assert_close((compiled(ours[layer]), ours), (fn(theirs[layer]), theirs))

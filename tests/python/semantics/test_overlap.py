@@ -134,3 +134,15 @@ def test_a_write_to_an_input_whose_windows_overlap(write, device):
 
     runs = torch.compile(fn, backend="fusile"), fn
     torch.testing.assert_close(*(run(torch.arange(5.0, device=device).unfold(0, 3, 1)) for run in runs))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("offset", [1, 20])
+def test_a_write_through_windows_may_follow_another_to_an_input_with_an_offset(offset, dynamic, device):
+    def fn(x):
+        x[0] += 2
+        x.unfold(1, 2, 2)[1:].mul_(3)
+        return x * 1
+
+    x = torch.arange(40.0, device=device)[offset : offset + 20].view(4, 5)
+    assert_like_eager(fn, x, compiled=compile_whole(fn, dynamic=dynamic))

@@ -28,6 +28,7 @@ class Importer {
   const nb::list& inputs() const { return inputs_; }
   /// A tensor that the graph holds. It becomes one more input.
   nb::object constant(nb::object tensor, nb::handle traced);
+  nb::object import_integer(const TracedInteger& traced) { return wrap({integer(traced.value)}); }
   /// Reports credit the calls that follow to this number.
   void move_to(int origin) { origin_ = origin; }
   /// Has the value shown to observed calls, as the probe whose number is returned. Nothing unless kernels can hold it.

@@ -1,0 +1,134 @@
+"""Calls of a custom operator, a branch or a region that writes to its operands.
+
+Tracing wraps such a call in `auto_functionalized_v2`. That takes the *bases* of what is written, gives their new
+contents, and describes each written operand as a view of a base. Its offsets count from the start of a storage, though
+nothing guards where in that an input lies. Here they count from the base.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._higher_order_ops import auto_functionalize
+from torch._ops import OpOverload
+from torch._prims_common import clone_preserve_strides
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils import _pytree as pytree
+
+from fusile._fusile import Callee, Layout
+from fusile._pytorch import UntraceableError
+from fusile._pytorch.calls import layout_for
+from fusile._pytorch.retracing import values_of
+from fusile._pytorch.tensors import storage_of
+
+
+def _is_read_alike(view: torch.Tensor, base: torch.Tensor) -> bool:
+    return (view.dtype, view.is_conj(), view.is_neg()) == (base.dtype, base.is_conj(), base.is_neg())
+
+
+def describe_by_strides(
+    usual: Callable[..., None], names: list[str], types: object, keywords: dict[str, Any], base_indices: object
+) -> None:
+    """In place of `usual`, whose slices are wrong unless the base starts its storage, and whose offsets may be those
+    from before an earlier write."""
+    usual(names, types, keywords, base_indices)
+    written = {f"_{name}": keywords[name] for name in names}
+    written |= {
+        f"{prefix}_{k}": item
+        for prefix, items in written.items()
+        if isinstance(items, list | tuple)
+        for k, item in enumerate(items)
+    }
+    for prefix, view in written.items():
+        if not isinstance(view, FunctionalTensor) or (base := auto_functionalize.get_base(view)) is None:
+            continue
+        if not _is_read_alike(view, base):
+            raise UntraceableError("an operator writes to a view that conjugates, negates or reinterprets its base")
+        for part in ("alias", "slice_dim", "slice_start", "slice_end"):
+            keywords.pop(f"{prefix}_{part}", None)
+        now = view.from_functional()
+        layout = {"size": now.size(), "stride": now.stride(), "storage_offset": now.storage_offset()}
+        keywords.update({f"{prefix}_{part}": value for part, value in layout.items()})
+
+
+def prepare_mutating_call(
+    node: Any, arguments: Any, keywords: Any, integer: Callable[[Any], object]
+) -> tuple[Callee, tuple[object, ...], dict[str, object]]:
+    """What to call for the wrapper's node, and with what. `integer` imports a traced one."""
+    op, bases = arguments[0], values_of(node.kwargs["_all_bases"])
+
+    def as_view_of_base(operand: object, imported: object) -> object:
+        """An operand that is only read must see what the call has written so far."""
+        value = operand.meta.get("val") if isinstance(operand, fx.Node) else None
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            return imported
+        for position, base in enumerate(bases):
+            if storage_of(base) == storage_of(value) and _is_read_alike(value, base):
+                sizes, strides = ([integer(each) for each in numbers] for numbers in (value.shape, value.stride()))
+                return {"view": (position, sizes, strides, integer(value.storage_offset() - base.storage_offset()))}
+        return imported
+
+    rest = {name: value for name, value in keywords.items() if name != "_all_bases"}
+    for name, traced in node.kwargs.items():
+        if name.startswith("_") and name.endswith("_storage_offset"):
+            base = bases[rest[name.removesuffix("storage_offset") + "base_index"]]
+            rest[name] = integer(values_of([traced])[0] - base.storage_offset())
+        elif isinstance(op, OpOverload) and not name.startswith("_"):
+            is_list = isinstance(traced, list)
+            rest[name] = (
+                list(map(as_view_of_base, traced, rest[name])) if is_list else as_view_of_base(traced, rest[name])
+            )
+    imported = keywords["_all_bases"]
+    if isinstance(op, OpOverload) and imported and all(base.is_held_by_kernels for base in imported):
+        return _in_place_callee(op, len(imported)), (imported,), rest
+    return _COPYING, (op, imported), rest
+
+
+def _placed(bases: list[torch.Tensor], keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords, for the storages that the bases really lie in."""
+
+    def resolved(operand: Any) -> Any:
+        if isinstance(operand, list):
+            return list(map(resolved, operand))
+        if not isinstance(operand, dict):
+            return operand
+        position, sizes, strides, offset = operand["view"]
+        return bases[position].as_strided(sizes, strides, bases[position].storage_offset() + offset)
+
+    for name, value in keywords.items():
+        if not name.startswith("_"):
+            keywords[name] = resolved(value)
+        elif name.endswith("_storage_offset"):
+            keywords[name] += bases[keywords[name.removesuffix("storage_offset") + "base_index"]].storage_offset()
+    return keywords
+
+
+def _run_on_copies(op: Any, bases: list[torch.Tensor], /, **keywords: Any) -> object:
+    copies = list(map(clone_preserve_strides, bases))
+    return auto_functionalize.auto_functionalized_v2_dense(op, (), _all_bases=copies, **_placed(copies, keywords))
+
+
+_COPYING = Callee("higher_order.auto_functionalized_v2", _run_on_copies)
+
+
+@functools.cache
+def _in_place_callee(op: OpOverload, base_count: int) -> Callee:
+    names, types = auto_functionalize.get_mutable_args(op)
+    layout = layout_for(op)
+
+    def run(bases: list[torch.Tensor], /, **keywords: Any) -> tuple[object, ...]:
+        views = auto_functionalize.read_view_information_from_args(names, types, _placed(bases, keywords), bases)
+        mutated = pytree.tree_map_only(auto_functionalize.ViewInfo, lambda view: view.regenerate_view(bases), views)
+        if layout != Layout.CONTIGUOUS:
+            result = op(**mutated, **keywords)
+        else:
+            stand_ins, keywords = pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, (mutated, keywords))
+            result = op(**stand_ins, **keywords)
+            for tensor, stand_in in zip(*map(pytree.tree_leaves, (mutated, stand_ins)), strict=True):
+                if tensor is not stand_in:
+                    tensor.copy_(stand_in)
+        return result if isinstance(result, tuple) else (result,)
+
+    return Callee(str(op), run, operand_layout=layout, may_alias=False, overwritten_count=base_count)
