@@ -85,7 +85,8 @@ class Backend:
         if obstacle := eager_fallback.obstacle_in(module):
             return eager_fallback.uncompiled(module, obstacle)
         compile_aten = functools.partial(self._compile, options=parsed)
-        rules = Rules(decompositions_for(module, parsed), functools.partial(_prepare_joint, parsed))
+        prepare_joint = functools.partial(_prepare_joint, parsed)
+        rules = Rules(decompositions_for(module, parsed), prepare_joint, has_graph_pass=parsed.graph_pass is not None)
         prefer_fused_attention(module, parsed.eager_random)
         correct_loss_dtypes(module)
         key = self._key_of(module, example_inputs, rules, parsed)

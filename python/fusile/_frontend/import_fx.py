@@ -40,6 +40,10 @@ def _storage_of(value: object) -> int | None:
     return storage_of(cast(torch.Tensor, value)) if is_strided else None
 
 
+def _as_traced(node: fx.Node, promised: torch.Tensor | None) -> object:
+    return node.meta.get("val") if promised is None else promised
+
+
 def _exposed_real_views(graph: fx.Graph) -> set[fx.Node]:
     """The real views of complex tensors whose memory can be seen, and not just their elements. PyTorch makes those."""
     views = graph.find_nodes(op="call_function", target=torch.ops.aten.view_as_real.default)
@@ -73,9 +77,7 @@ def _declare_signature(importer: Importer, graph: fx.Graph, role: Role, freezes:
 
     # AOTAutograd makes any other view of an input again, but saves a view for the backward as it is.
     sources = {storages[k]: (k, inputs[k]) for k in range(len(inputs)) if role.is_forward}
-    (outputs,), _ = map_promised(
-        graph.output_node(), lambda node, promised: (node, node.meta.get("val") if promised is None else promised)
-    )
+    (outputs,), _ = map_promised(graph.output_node(), lambda node, promised: (node, _as_traced(node, promised)))
     for position, output in enumerate(outputs):
         if isinstance(output, tuple) and (storage := _storage_of(output[1])) is not None:
             source, node = sources.setdefault(storage, (len(inputs) + position, output[0]))
@@ -139,6 +141,9 @@ def import_graph(
             raise ValueError(f"graph_pass replaced the output {promised} with {node.meta['val']}.")
         return resolve(node, promised)
 
+    def integer(traced: object) -> Value:
+        return importer.integer(sizes.traced(traced))
+
     def call(node: fx.Node) -> Any:
         target, (arguments, keywords) = node.target, map_promised(node, resolve)
         if compile_body and (control := control_at(module, node)):
@@ -155,7 +160,7 @@ def import_graph(
         # An opaque result is never read, not even to copy it into the layout that it was traced with.
         describe = (lambda _: ...) if is_in_flight(node) or node in exposed else sizes.traced
         if target is FUNCTIONALISED:
-            prepared = prepare_mutating_call(node, arguments, keywords, lambda x: importer.integer(sizes.traced(x)))
+            prepared = prepare_mutating_call(arguments[0], keywords, map_promised(node, _as_traced)[1], integer)
         else:
             prepared = prepare_call(target, arguments, keywords)
         results = importer.call(

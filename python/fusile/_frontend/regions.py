@@ -11,10 +11,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
 
 from fusile._frontend.graph_pass import trace_again
-from fusile._pytorch.higher_order import ASSOCIATIVE_SCAN, FUNCTIONALISED, REGION, body_at, eager_associative_scan
+from fusile._pytorch.higher_order import (
+    ASSOCIATIVE_SCAN,
+    FUNCTIONALISED,
+    REGION,
+    body_at,
+    eager_associative_scan,
+    graph_modules,
+)
 from fusile._pytorch.retracing import insert_call, lie_alike, tracing_like, values_of
+from fusile._pytorch.sizes import is_known
 
 aten = torch.ops.aten
 
@@ -54,7 +63,22 @@ def _use_at(module: fx.GraphModule, node: Any) -> _Use | None:
     is_as_traced = all(lie_alike(given, traced) for given, traced in pairs if isinstance(traced, torch.Tensor))
     # Each use would need sizes of its own.
     reveals_sizes = any(each.meta.get("unbacked_bindings") for each in (node, *graph.nodes))
-    return use if is_as_traced and not reveals_sizes else None
+    moves_offsets = _has_offsets([*use.operands, node, *graph.find_nodes(op="placeholder")]) and _counts_offsets(module)
+    return use if is_as_traced and not reveals_sizes and not moves_offsets else None
+
+
+def _has_offsets(nodes: Sequence[object]) -> bool:
+    tensors = (each for each in pytree.tree_leaves(values_of(nodes)) if isinstance(each, torch.Tensor))
+    return any(each.layout == torch.strided and not is_known(each.storage_offset() == 0) for each in tensors)
+
+
+def _counts_offsets(module: fx.GraphModule) -> bool:
+    """Whether any node names a place in a storage, which a splice may give another start."""
+    return any(
+        "as_strided" in str(node.target) or any(name.endswith("_storage_offset") for name in node.kwargs)
+        for each in graph_modules(module)
+        for node in each.graph.nodes
+    )
 
 
 def _writing_use(node: Any) -> _Use | None:

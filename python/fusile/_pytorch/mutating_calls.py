@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
 from torch._higher_order_ops import auto_functionalize
 from torch._ops import OpOverload
 from torch._prims_common import clone_preserve_strides
@@ -20,8 +19,10 @@ from torch.utils import _pytree as pytree
 from fusile._fusile import Callee, Layout
 from fusile._pytorch import UntraceableError
 from fusile._pytorch.calls import layout_for
-from fusile._pytorch.retracing import values_of
 from fusile._pytorch.tensors import storage_of
+
+# How the names of the keywords that describe a view end.
+_OFFSET, _BASE = "_storage_offset", "_base_index"
 
 
 def _is_read_alike(view: torch.Tensor, base: torch.Tensor) -> bool:
@@ -41,8 +42,15 @@ def describe_by_strides(
         if isinstance(items, list | tuple)
         for k, item in enumerate(items)
     }
+    bases: dict[int, torch.Tensor] = {}
     for prefix, view in written.items():
-        if not isinstance(view, FunctionalTensor) or (base := auto_functionalize.get_base(view)) is None:
+        if not isinstance(view, FunctionalTensor):
+            continue
+        base = view if (viewed := auto_functionalize.get_base(view)) is None else viewed
+        # Each base gets its own new contents, so the last would undo the writes to the others.
+        if bases.setdefault(storage_of(view.elem), base) is not base:
+            raise UntraceableError("an operator writes to a tensor both through and without `detach`")
+        if base is view:
             continue
         if not _is_read_alike(view, base):
             raise UntraceableError("an operator writes to a view that conjugates, negates or reinterprets its base")
@@ -54,33 +62,29 @@ def describe_by_strides(
 
 
 def prepare_mutating_call(
-    node: Any, arguments: Any, keywords: Any, integer: Callable[[Any], object]
+    op: Any, keywords: dict[str, Any], traced: dict[str, Any], integer: Callable[[Any], object]
 ) -> tuple[Callee, tuple[object, ...], dict[str, object]]:
-    """What to call for the wrapper's node, and with what. `integer` imports a traced one."""
-    op, bases = arguments[0], values_of(node.kwargs["_all_bases"])
+    """What to call in the wrapper's place, and with what. Its `keywords` have been imported, as `integer` does."""
+    bases, rest = traced["_all_bases"], dict(keywords)
+    imported = rest.pop("_all_bases")
 
-    def as_view_of_base(operand: object, imported: object) -> object:
+    def as_view_of_base(value: object, operand: object) -> object:
         """An operand that is only read must see what the call has written so far."""
-        value = operand.meta.get("val") if isinstance(operand, fx.Node) else None
+        if isinstance(value, list) and isinstance(operand, list):
+            return list(map(as_view_of_base, value, operand))
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            return imported
+            return operand
         for position, base in enumerate(bases):
             if storage_of(base) == storage_of(value) and _is_read_alike(value, base):
                 sizes, strides = ([integer(each) for each in numbers] for numbers in (value.shape, value.stride()))
                 return {"view": (position, sizes, strides, integer(value.storage_offset() - base.storage_offset()))}
-        return imported
+        return operand
 
-    rest = {name: value for name, value in keywords.items() if name != "_all_bases"}
-    for name, traced in node.kwargs.items():
-        if name.startswith("_") and name.endswith("_storage_offset"):
-            base = bases[rest[name.removesuffix("storage_offset") + "base_index"]]
-            rest[name] = integer(values_of([traced])[0] - base.storage_offset())
+    for name, value in traced.items():
+        if name.startswith("_") and name.endswith(_OFFSET):
+            rest[name] = integer(value - bases[rest[name.removesuffix(_OFFSET) + _BASE]].storage_offset())
         elif isinstance(op, OpOverload) and not name.startswith("_"):
-            is_list = isinstance(traced, list)
-            rest[name] = (
-                list(map(as_view_of_base, traced, rest[name])) if is_list else as_view_of_base(traced, rest[name])
-            )
-    imported = keywords["_all_bases"]
+            rest[name] = as_view_of_base(value, rest[name])
     if isinstance(op, OpOverload) and imported and all(base.is_held_by_kernels for base in imported):
         return _in_place_callee(op, len(imported)), (imported,), rest
     return _COPYING, (op, imported), rest
@@ -100,8 +104,8 @@ def _placed(bases: list[torch.Tensor], keywords: dict[str, Any]) -> dict[str, An
     for name, value in keywords.items():
         if not name.startswith("_"):
             keywords[name] = resolved(value)
-        elif name.endswith("_storage_offset"):
-            keywords[name] += bases[keywords[name.removesuffix("storage_offset") + "base_index"]].storage_offset()
+        elif name.endswith(_OFFSET):
+            keywords[name] += bases[keywords[name.removesuffix(_OFFSET) + _BASE]].storage_offset()
     return keywords
 
 

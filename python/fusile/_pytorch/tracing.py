@@ -61,6 +61,7 @@ class Rules(NamedTuple):
     decompositions: Mapping[Any, Callable[..., object]]
     # It sees the joint graph before that is divided into the forward and the backward.
     prepare_joint: Callable[[fx.Graph], None]
+    has_graph_pass: bool = False
 
 
 class Traced(NamedTuple):
@@ -130,7 +131,7 @@ def _trace(
             written_afterwards=[position for position, each in enumerate(inputs) if _whole(each) in copied_into],
         )
         merges_inputs = any(isinstance(each, _MERGED_INPUTS) for each in inputs)
-        refuse_if_traced_wrongly(graph, merges_inputs)
+        refuse_if_traced_wrongly(graph, merges_inputs, views_written_inputs=is_inference and not rules.has_graph_pass)
         return compile_traced(graph, role)
 
     def backward(graph: fx.GraphModule, _: object) -> Run:

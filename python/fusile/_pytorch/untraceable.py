@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from fusile._pytorch import UntraceableError
 from fusile._pytorch.higher_order import REGION, graph_modules
 from fusile._pytorch.partition import base_of
+from fusile._pytorch.retracing import values_of
 
 _OF_INPUT = (OutputType.alias_of_input, OutputType.is_input)
 _REMADE = (
@@ -23,18 +24,31 @@ _REMADE = (
 )
 
 
-def refuse_if_traced_wrongly(module: fx.GraphModule, merges_inputs: bool) -> None:
-    """Of the inference graph or the forward, while it is being traced."""
+def refuse_if_traced_wrongly(module: fx.GraphModule, merges_inputs: bool, views_written_inputs: bool) -> None:
+    """Of the inference graph or the forward, while it is being traced. With `views_written_inputs`, a real result
+    that views the new contents of an input will lie in that very input."""
     context = torch._guards.TracingContext.try_get()
-    outputs = context.fw_metadata.output_info if context and context.fw_metadata else ()
+    metadata: Any = context and context.fw_metadata
+    outputs, results = metadata.output_info if metadata else (), _results_of(module.graph)
     # AOTAutograd would make the view again, from another tensor than the one that it was traced from.
     if merges_inputs and any(output.output_type in _OF_INPUT for output in outputs):
         raise UntraceableError("it writes to inputs that overlap, and returns a view of one")
-    results = _results_of(module.graph)
     # The parts of tensor subclasses put the two lists out of step.
     pairs = zip(outputs, results, strict=True) if len(outputs) == len(results) else itertools.product(outputs, results)
-    if any(_is_remade_by_strides(output) and _takes_more_than_strides(result) for output, result in pairs):
-        raise UntraceableError("it returns a view of dynamic sizes that conjugates, negates or reinterprets its base")
+    for output, result in pairs:
+        view, base = values_of([result, base_of(result) if isinstance(result, fx.Node) else None])
+        if (
+            not _is_remade_by_strides(output)
+            or not isinstance(view, torch.Tensor)
+            or not isinstance(base, torch.Tensor)
+        ):
+            continue
+        if _takes_more_than_strides(view, base):
+            raise UntraceableError("it returns a view of dynamic sizes that conjugates or reinterprets its base")
+        # A copy's offset says nothing of where in its storage the input lies.
+        is_written = output.output_type in _OF_INPUT and metadata.input_info[output.base_idx].mutates_data
+        if is_written and (not views_written_inputs or base.is_complex()):
+            raise UntraceableError("it writes to an input, and returns a view of that with dynamic sizes")
     if any(_regions_share_a_size(each.graph) for each in graph_modules(module)):
         raise UntraceableError("several uses of one region each save a size that depends on data")
 
@@ -52,12 +66,7 @@ def _results_of(graph: fx.Graph) -> list[Any]:
     return [node for node, role in pairs if isinstance(role, PlainAOTOutput)]
 
 
-def _takes_more_than_strides(node: object) -> bool:
-    if not isinstance(node, fx.Node):
-        return False
-    view, base = node.meta.get("val"), base_of(node).meta.get("val")
-    if not isinstance(view, torch.Tensor) or not isinstance(base, torch.Tensor):
-        return False
+def _takes_more_than_strides(view: torch.Tensor, base: torch.Tensor) -> bool:
     if (view.is_conj(), view.is_neg()) != (base.is_conj(), base.is_neg()):
         return True
     if base.is_complex() != view.is_complex():

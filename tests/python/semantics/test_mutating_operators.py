@@ -172,3 +172,42 @@ def test_a_region_writes_to_a_part_of_an_input_wherever_that_lies(device):
     with torch.no_grad():
         for layer in (1, 0, 2, 2):
             torch.testing.assert_close((compiled(ours[layer]), ours), (fn(theirs[layer]), theirs))
+
+
+def test_writes_through_a_tensor_and_its_detached_twin_both_count(device):
+    assert_like_eager(lambda x: count_up([x[0], x.detach()[1]]), torch.zeros(2, 4, device=device))
+
+
+def test_parts_of_one_tensor_that_come_as_two_inputs_are_written_in_compiled_code(device):
+    keys, values = cache = torch.zeros(2, 4, device=device)
+    report = fusile.explain(lambda keys, values: count_up([keys, values]), keys, values)
+    assert report.fallbacks == ["fusile_tests.count_up.default"]
+    assert cache.tolist() == [[0, 1, 1, 1], [0, 2, 2, 2]]
+
+
+@pytest.mark.parametrize("options", [{}, {"graph_pass": lambda module: None}])
+def test_writes_to_the_right_part_after_regions_have_written(options, device):
+    accumulate = torch.compiler.nested_compile_region(lambda total: total.add_(3).sum())
+
+    def fn(layer):
+        return accumulate(layer) + accumulate(layer) + bump(layer[2:], [layer])
+
+    compiled, (ours, theirs) = compile_whole(fn, options=options), (torch.zeros(50, device=device) for _ in range(2))
+    with torch.no_grad():
+        for start in (6, 1, 0):
+            results = [run(x[start : start + 24].view(4, 6)) for run, x in ((compiled, ours), (fn, theirs))]
+            torch.testing.assert_close((results[0], ours), (results[1], theirs))
+
+
+@pytest.mark.parametrize("options", [{}, {"graph_pass": lambda module: None}])
+@pytest.mark.parametrize("has_gradients", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_returns_a_dynamic_view_of_what_it_has_written(dtype, has_gradients, options, device):
+    def fn(layer, scale):
+        return bump(layer, []) * scale, layer[len(layer) // 2 :]
+
+    compiled = compile_whole(fn, dynamic=True, options=options)
+    ours, theirs = (torch.arange(120, device=device).view(5, 4, 6).to(dtype) for _ in range(2))
+    scale = torch.ones((), device=device, requires_grad=has_gradients)
+    for layer in (1, 0, 2):
+        torch.testing.assert_close((compiled(ours[layer], scale), ours), (fn(theirs[layer], scale), theirs))
