@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fusile._pytorch.calls import custom_operator
+from fusile._pytorch.higher_order import FUNCTIONALISED
 from fusile._pytorch.patches import tracing_exactly
 from fusile._pytorch.retracing import differ_only_in_layout, map_arguments, tracing_like
 
@@ -76,10 +77,12 @@ def _record_promises(graph: fx.Graph) -> dict[object, list[dict[object, torch.Te
     return recorded
 
 
-def _traced_tensors(node: fx.Node) -> dict[object, torch.Tensor]:
+def _traced_tensors(node: fx.Node) -> dict[object, Any]:
     traced: dict[object, object] = {}
     map_arguments(node, lambda path, argument: traced.setdefault(path, argument.meta.get("val")))
-    return {path: value for path, value in traced.items() if isinstance(value, torch.Tensor)}
+    # The offset of a written view goes with the layout that its base was traced with.
+    kinds = (torch.Tensor, torch.SymInt) if node.target is FUNCTIONALISED else torch.Tensor
+    return {path: value for path, value in traced.items() if isinstance(value, kinds)}
 
 
 def _restore_promises(graph: fx.Graph, recorded: dict[object, list[dict[object, torch.Tensor]]]) -> None:
@@ -99,7 +102,10 @@ def _view_as_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _retrace(module: fx.GraphModule, node: fx.Node, retrace: Callable[..., None]) -> None:
     def example(argument: fx.Node, promised: torch.Tensor | None) -> object:
         value = argument.meta["val"]
-        return promised if promised is not None and differ_only_in_layout(value, promised) else value
+        is_kept = isinstance(promised, torch.SymInt) or (
+            promised is not None and differ_only_in_layout(value, promised)
+        )
+        return promised if is_kept else value
 
     if node.op == "call_method":
         node.op, node.target = "call_function", getattr(torch.Tensor, str(node.target))

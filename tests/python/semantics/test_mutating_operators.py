@@ -211,3 +211,14 @@ def test_returns_a_dynamic_view_of_what_it_has_written(dtype, has_gradients, opt
     scale = torch.ones((), device=device, requires_grad=has_gradients)
     for layer in (1, 0, 2):
         torch.testing.assert_close((compiled(ours[layer], scale), ours), (fn(theirs[layer], scale), theirs))
+
+
+def test_a_graph_pass_leaves_a_dynamic_part_where_it_was(device):
+    def fn(layer):
+        half = layer[(len(layer) - 1) // 2 :]
+        half.add_(1).fill_(3)
+        count_up([layer, half])
+        return layer * 1
+
+    compiled = compile_whole(fn, dynamic=True, options={"graph_pass": lambda module: None})
+    assert_like_eager(fn, torch.arange(30.0, device=device)[6:].view(4, 6), compiled=compiled)
