@@ -32,7 +32,7 @@ from fusile._fusile import Function, with_default_floating_point
 from fusile._options import Debug, Options, parse_options
 from fusile._pytorch import Run, UntraceableError, is_saving
 from fusile._pytorch.cudnn import give_tangents_their_own_plans
-from fusile._pytorch.forward_ad import guard_on_dual_level
+from fusile._pytorch.forward_ad import guard_on_dual_level, refusing_duals
 from fusile._pytorch.loss_dtypes import correct_loss_dtypes
 from fusile._pytorch.patches import settings_for_tracing, tracing_exactly
 from fusile._pytorch.saved_graph import SavedGraph, pickled
@@ -129,7 +129,7 @@ class Backend:
             return run
         kept = {name: getattr(options, name) for name in ("matmul", "freeze", "cuda_graphs")}
         recompile = functools.partial(recompile_saved, role=role, options=kept, decided=tuner.decided if tuner else {})
-        return SavedGraph(pickled(module), run, recompile)
+        return SavedGraph(pickled(module), run if role.gradients else refusing_duals(run), recompile)
 
     def _tuner_for(self, options: Options) -> Tuner | None:
         return Tuner(options, self._debug.always_fuse) if options.tunes else None
@@ -203,7 +203,8 @@ def recompile_saved(
 ) -> Run:
     """Users' saved functions name this function and its parameters."""
     tuner = Tuner(Options(tuning_seconds=0), decided=decided) if decided else None
-    return backend.build(module, role, Options(**options), tuner)
+    run = backend.build(module, role, Options(**options), tuner)
+    return run if role.gradients else refusing_duals(run)
 
 
 backend = Backend()

@@ -160,7 +160,8 @@ def import_graph(
         # An opaque result is never read, not even to copy it into the layout that it was traced with.
         describe = (lambda _: ...) if is_in_flight(node) or node in exposed else sizes.traced
         if target is FUNCTIONALISED:
-            prepared = prepare_mutating_call(arguments[0], keywords, map_promised(node, _as_traced)[1], integer)
+            _, traced = map_promised(node, _as_traced)
+            prepared = prepare_mutating_call(arguments[0], keywords, traced, integer)
         else:
             prepared = prepare_call(target, arguments, keywords)
         results = importer.call(

@@ -22,6 +22,7 @@ from fusile._pytorch.higher_order import (
     eager_associative_scan,
     graph_modules,
 )
+from fusile._pytorch.mutating_calls import refuse_offsets_in_writing_bodies, writes_to_view
 from fusile._pytorch.retracing import insert_call, lie_alike, tracing_like, values_of
 from fusile._pytorch.sizes import is_known
 
@@ -50,6 +51,7 @@ def splice_regions(module: fx.GraphModule) -> None:
         # All uses have had the same traced values, which makes them seem to share their memory.
         trace_again(module, tracing_like(values_of(module.graph.nodes)))
         module.recompile()
+    refuse_offsets_in_writing_bodies(module)
 
 
 def _use_at(module: fx.GraphModule, node: Any) -> _Use | None:
@@ -75,7 +77,7 @@ def _has_offsets(nodes: Sequence[object]) -> bool:
 def _counts_offsets(module: fx.GraphModule) -> bool:
     """Whether any node names a place in a storage, which a splice may give another start."""
     return any(
-        "as_strided" in str(node.target) or any(name.endswith("_storage_offset") for name in node.kwargs)
+        "as_strided" in str(node.target) or writes_to_view(node)
         for each in graph_modules(module)
         for node in each.graph.nodes
     )

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 from torch._higher_order_ops import auto_functionalize
 from torch._ops import OpOverload
 from torch._prims_common import clone_preserve_strides
@@ -19,6 +20,8 @@ from torch.utils import _pytree as pytree
 from fusile._fusile import Callee, Layout
 from fusile._pytorch import UntraceableError
 from fusile._pytorch.calls import layout_for
+from fusile._pytorch.higher_order import FUNCTIONALISED, body_at, graph_modules
+from fusile._pytorch.overlaps import are_apart
 from fusile._pytorch.tensors import storage_of
 
 # How the names of the keywords that describe a view end.
@@ -42,14 +45,15 @@ def describe_by_strides(
         if isinstance(items, list | tuple)
         for k, item in enumerate(items)
     }
-    bases: dict[int, torch.Tensor] = {}
+    bases: list[torch.Tensor] = []
     for prefix, view in written.items():
         if not isinstance(view, FunctionalTensor):
             continue
         base = view if (viewed := auto_functionalize.get_base(view)) is None else viewed
         # Each base gets its own new contents, so the last would undo the writes to the others.
-        if bases.setdefault(storage_of(view.elem), base) is not base:
-            raise UntraceableError("an operator writes to a tensor both through and without `detach`")
+        if not all(other is base or are_apart(other, base) for other in bases):
+            raise UntraceableError("an operator writes to tensors that may overlap, and are no views of one base")
+        bases.append(base)
         if base is view:
             continue
         if not _is_read_alike(view, base):
@@ -59,6 +63,19 @@ def describe_by_strides(
         now = view.from_functional()
         layout = {"size": now.size(), "stride": now.stride(), "storage_offset": now.storage_offset()}
         keywords.update({f"{prefix}_{part}": value for part, value in layout.items()})
+
+
+def writes_to_view(node: fx.Node) -> bool:
+    return node.target is FUNCTIONALISED and any(name.endswith(_OFFSET) for name in node.kwargs)
+
+
+def refuse_offsets_in_writing_bodies(module: fx.GraphModule) -> None:
+    """PyTorch runs such a body as it was traced, with offsets that hold only for operands that lie as they did then."""
+    for call in module.graph.find_nodes(op="call_function", target=FUNCTIONALISED):
+        held = (body_at(module, operand) for operand in call.all_input_nodes if operand.op == "get_attr")
+        bodies = (each for body in held if isinstance(body, fx.GraphModule) for each in graph_modules(body))
+        if any(writes_to_view(node) for body in bodies for node in body.graph.nodes):
+            raise UntraceableError("a body writes to its operands, and a call within it writes to a view")
 
 
 def prepare_mutating_call(

@@ -116,6 +116,20 @@ def _reach_of(tensor: torch.Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in _long_dims(tensor))
 
 
+def _bytes_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Where in its storage the tensor starts and ends."""
+    start = _offset_of(tensor) * tensor.element_size()
+    return start, start + _reach_of(tensor) * tensor.element_size()
+
+
+def are_apart(first: Any, second: Any) -> bool:
+    """Of two tensors that are being traced. Where sizes decide, it adds a guard."""
+    if storage_of(first.elem) != storage_of(second.elem):
+        return True
+    (start, end), (other_start, other_end) = map(_bytes_of, (first, second))
+    return bool(guard_or_false(end <= other_start) or guard_or_false(other_end <= start))
+
+
 def repeats(tensor: torch.Tensor) -> bool:
     """Whether elements seem to share memory at the example's sizes. It adds no guard."""
     if has_free_unbacked_symbols(tensor):
@@ -139,14 +153,10 @@ def _clashes(target: torch.Tensor, operand: torch.Tensor, is_elementwise: bool) 
         return not is_elementwise
     if storage_of(target.elem) != storage_of(operand.elem):
         return False
-    ranges = []
     for tensor in (target, operand):
-        reach = _reach_of(tensor)
-        if repeats(tensor) or not guard_or_false(reach == tensor.numel()):
+        if repeats(tensor) or not guard_or_false(_reach_of(tensor) == tensor.numel()):
             return False
-        start = _offset_of(tensor) * tensor.element_size()
-        ranges.append((start, start + reach * tensor.element_size()))
-    (start, end), (other_start, other_end) = ranges
+    (start, end), (other_start, other_end) = map(_bytes_of, (target, operand))
     if guard_or_false(sym_eq((start, end, target.stride()), (other_start, other_end, operand.stride()))):
         return not is_elementwise
     return bool(guard_or_false(start < other_end) and guard_or_false(other_start < end))

@@ -110,3 +110,10 @@ def test_a_server_neither_traces_nor_measures(tmp_path):
     """
     assert "fusile::_softmax" in processes.run(source, tmp_path / "saved", FUSILE_CACHE_MB=0)
     assert not log.exists()
+
+
+def test_a_loaded_function_refuses_dual_tensors(device, tmp_path):
+    x, weight = (torch.randn(8, 8, device=device) for _ in range(2))
+    loaded = reloaded(layer, tmp_path / "saved", x, weight)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="cannot carry the tangents"):
+        loaded(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)), weight)

@@ -222,3 +222,44 @@ def test_a_graph_pass_leaves_a_dynamic_part_where_it_was(device):
 
     compiled = compile_whole(fn, dynamic=True, options={"graph_pass": lambda module: None})
     assert_like_eager(fn, torch.arange(30.0, device=device)[6:].view(4, 6), compiled=compiled)
+
+
+@pytest.mark.xfail(torch.__version__.startswith("2.11."), reason="it cannot trace such a call in a region")
+def test_a_call_inside_a_region_writes_to_a_part_of_each_layer(device):
+    layer = torch.compiler.nested_compile_region(lambda cache: bump(cache[1:], []))
+    with torch.no_grad():
+        assert_like_eager(lambda caches: layer(caches[0]) + layer(caches[1]), torch.zeros(3, 3, device=device))
+
+
+def test_retyped_halves_of_a_cache_are_written_in_compiled_code(device):
+    def fn(cache):
+        count_up([half.view(torch.int32) for half in cache.unbind()])
+
+    assert_like_eager(fn, torch.zeros(2, 4, device=device))
+    assert fusile.explain(fn, torch.zeros(2, 4, device=device)).fallbacks == ["fusile_tests.count_up.default"]
+
+
+@torch.library.custom_op("fusile_tests::take_positive", mutates_args=["x"])
+def take_positive(x: torch.Tensor) -> torch.Tensor:
+    taken = x[x > 0]
+    x.clamp_(max=0)
+    return taken
+
+
+take_positive.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size()))
+
+
+def test_the_size_of_its_result_may_depend_on_data(device):
+    assert_like_eager(lambda x: (take_positive(x) * 2, x + 1), torch.randn(9, device=device))
+
+
+@torch.library.custom_op("fusile_tests::advance", mutates_args=["angle"])
+def advance(angle: torch.Tensor) -> torch.Tensor:
+    return (1j * angle.add_(1)).exp()
+
+
+advance.register_fake(lambda angle: torch.empty_like(angle, dtype=torch.complex64))
+
+
+def test_its_result_may_be_complex(device):
+    assert_like_eager(lambda x: (advance(x), x + 1), torch.randn(9, device=device))

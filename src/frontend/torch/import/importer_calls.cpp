@@ -297,7 +297,9 @@ nb::list Importer::add_results(ValueId call, const Callee& callee, PythonCall& p
       values.append(wrap({std::move(tensor)}));
     } else {
       python.result_kinds.push_back(Kind::Object);
-      values.append(wrap({add_object(graph_.result(call, DType::Opaque, {}, {}, {position, {}, true}), traced)}));
+      // Tracing refuses an operator that writes to an operand and returns a view too.
+      const bool may_alias = callee.overwritten_count == 0;
+      values.append(wrap({add_object(graph_.result(call, DType::Opaque, {}, {}, {position, {}, may_alias}), traced)}));
     }
   }
   for (int k = 0; k < callee.overwritten_count; ++k) {
