@@ -40,6 +40,7 @@ from fusile._pytorch.sizes import Bound
 from fusile._pytorch.trace_cache import Key, keeps_traces
 from fusile._pytorch.trace_key import UncacheableError, graph_key, installation_key
 from fusile._pytorch.tracing import Role, Rules, compile_through_aten, weights_of
+from fusile._pytorch.untraceable import refuse_if_traced_wrongly
 from fusile._pytorch.unused_outputs import leaving_unused_gradients_out
 
 log = logging.getLogger("fusile")
@@ -85,8 +86,8 @@ class Backend:
         if obstacle := eager_fallback.obstacle_in(module):
             return eager_fallback.uncompiled(module, obstacle)
         compile_aten = functools.partial(self._compile, options=parsed)
-        prepare_joint = functools.partial(_prepare_joint, parsed)
-        rules = Rules(decompositions_for(module, parsed), prepare_joint, has_graph_pass=parsed.graph_pass is not None)
+        check = functools.partial(refuse_if_traced_wrongly, has_graph_pass=parsed.graph_pass is not None)
+        rules = Rules(decompositions_for(module, parsed), functools.partial(_prepare_joint, parsed), check)
         prefer_fused_attention(module, parsed.eager_random)
         correct_loss_dtypes(module)
         key = self._key_of(module, example_inputs, rules, parsed)

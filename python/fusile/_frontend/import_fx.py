@@ -17,8 +17,8 @@ from fusile._options import Debug, Options
 from fusile._pytorch import Run
 from fusile._pytorch.calls import callee, is_in_flight, prepare_call
 from fusile._pytorch.higher_order import FUNCTIONALISED
-from fusile._pytorch.mutating_calls import prepare_mutating_call
-from fusile._pytorch.partition import with_views
+from fusile._pytorch.mutating_calls import TracedOperand, prepare_mutating_call
+from fusile._pytorch.partition import base_of, with_views
 from fusile._pytorch.retracing import differ_only_in_layout
 from fusile._pytorch.sizes import Bound, SymbolicSizes, has_data_dependent_size
 from fusile._pytorch.tensors import storage_of
@@ -160,7 +160,9 @@ def import_graph(
         # An opaque result is never read, not even to copy it into the layout that it was traced with.
         describe = (lambda _: ...) if is_in_flight(node) or node in exposed else sizes.traced
         if target is FUNCTIONALISED:
-            _, traced = map_promised(node, _as_traced)
+            _, traced = map_promised(
+                node, lambda each, promised: TracedOperand(_as_traced(each, promised), base_of(each))
+            )
             prepared = prepare_mutating_call(arguments[0], keywords, traced, integer)
         else:
             prepared = prepare_call(target, arguments, keywords)

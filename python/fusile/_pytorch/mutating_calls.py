@@ -7,6 +7,7 @@ nothing guards where in that an input lies. Here they count from the base.
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,8 +22,8 @@ from fusile._fusile import Callee, Layout
 from fusile._pytorch import UntraceableError
 from fusile._pytorch.calls import layout_for
 from fusile._pytorch.higher_order import FUNCTIONALISED, body_at, graph_modules
-from fusile._pytorch.overlaps import are_apart
-from fusile._pytorch.tensors import storage_of
+from fusile._pytorch.overlaps import are_apart, reach_of
+from fusile._pytorch.sizes import example_of
 
 # How the names of the keywords that describe a view end.
 _OFFSET, _BASE = "_storage_offset", "_base_index"
@@ -30,6 +31,10 @@ _OFFSET, _BASE = "_storage_offset", "_base_index"
 
 def _is_read_alike(view: torch.Tensor, base: torch.Tensor) -> bool:
     return (view.dtype, view.is_conj(), view.is_neg()) == (base.dtype, base.is_conj(), base.is_neg())
+
+
+def _base_or_self(view: torch.Tensor) -> Any:
+    return view if (base := auto_functionalize.get_base(view)) is None else base
 
 
 def describe_by_strides(
@@ -45,15 +50,14 @@ def describe_by_strides(
         if isinstance(items, list | tuple)
         for k, item in enumerate(items)
     }
-    bases: list[torch.Tensor] = []
+    written = {prefix: view for prefix, view in written.items() if isinstance(view, FunctionalTensor)}
+    read = [each for each in pytree.tree_leaves(keywords) if isinstance(each, FunctionalTensor)]
+    operands = [*read, *map(_base_or_self, written.values())]
     for prefix, view in written.items():
-        if not isinstance(view, FunctionalTensor):
-            continue
-        base = view if (viewed := auto_functionalize.get_base(view)) is None else viewed
-        # Each base gets its own new contents, so the last would undo the writes to the others.
-        if not all(other is base or are_apart(other, base) for other in bases):
-            raise UntraceableError("an operator writes to tensors that may overlap, and are no views of one base")
-        bases.append(base)
+        base = _base_or_self(view)
+        # Each base gets its own new contents, which its aliases do not see, or undo.
+        if not all(_base_or_self(other) is base or are_apart(other, base) for other in operands):
+            raise UntraceableError("an operator writes to a tensor that may overlap an operand with another base")
         if base is view:
             continue
         if not _is_read_alike(view, base):
@@ -78,6 +82,25 @@ def refuse_offsets_in_writing_bodies(module: fx.GraphModule) -> None:
             raise UntraceableError("a body writes to its operands, and a call within it writes to a view")
 
 
+@dataclass(frozen=True)
+class TracedOperand:
+    value: Any
+    # The node that it is a view of. Two inputs may share their traced storage, and yet not in a later call.
+    root: fx.Node
+
+
+def _lies_in(view: TracedOperand, base: TracedOperand) -> bool:
+    """Tracing has refused those that lie partly in it."""
+    if (
+        view.root is not base.root
+        or not isinstance(view.value, torch.Tensor)
+        or not _is_read_alike(view.value, base.value)
+    ):
+        return False
+    offset = view.value.storage_offset() - base.value.storage_offset()
+    return bool(example_of(offset >= 0) and example_of(offset < reach_of(base.value)))
+
+
 def prepare_mutating_call(
     op: Any, keywords: dict[str, Any], traced: dict[str, Any], integer: Callable[[Any], object]
 ) -> tuple[Callee, tuple[object, ...], dict[str, object]]:
@@ -85,23 +108,24 @@ def prepare_mutating_call(
     bases, rest = traced["_all_bases"], dict(keywords)
     imported = rest.pop("_all_bases")
 
-    def as_view_of_base(value: object, operand: object) -> object:
+    def as_view_of_base(read: Any, operand: Any) -> object:
         """An operand that is only read must see what the call has written so far."""
-        if isinstance(value, list) and isinstance(operand, list):
-            return list(map(as_view_of_base, value, operand))
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            return operand
+        if isinstance(read, list):
+            return list(map(as_view_of_base, read, operand))
         for position, base in enumerate(bases):
-            if storage_of(base) == storage_of(value) and _is_read_alike(value, base):
-                sizes, strides = ([integer(each) for each in numbers] for numbers in (value.shape, value.stride()))
-                return {"view": (position, sizes, strides, integer(value.storage_offset() - base.storage_offset()))}
+            if isinstance(read, TracedOperand) and _lies_in(read, base):
+                view = read.value
+                sizes, strides = ([integer(each) for each in numbers] for numbers in (view.shape, view.stride()))
+                offset = integer(view.storage_offset() - base.value.storage_offset())
+                return {"view": (position, sizes, strides, offset)}
         return operand
 
-    for name, value in traced.items():
+    for name, each in traced.items():
         if name.startswith("_") and name.endswith(_OFFSET):
-            rest[name] = integer(value - bases[rest[name.removesuffix(_OFFSET) + _BASE]].storage_offset())
+            base = bases[rest[name.removesuffix(_OFFSET) + _BASE]].value
+            rest[name] = integer((each.value if isinstance(each, TracedOperand) else each) - base.storage_offset())
         elif isinstance(op, OpOverload) and not name.startswith("_"):
-            rest[name] = as_view_of_base(value, rest[name])
+            rest[name] = as_view_of_base(each, rest[name])
     if isinstance(op, OpOverload) and imported and all(base.is_held_by_kernels for base in imported):
         return _in_place_callee(op, len(imported)), (imported,), rest
     return _COPYING, (op, imported), rest

@@ -92,7 +92,7 @@ def _flat_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Of its memory, gaps included. Tracing can write through `as_strided` only to a tensor that has none."""
     if is_contiguous_or_false(tensor):
         return tensor.view(-1).clone()
-    memory = tensor.new_empty(0 if is_known(tensor.numel() == 0) else _reach_of(tensor))
+    memory = tensor.new_empty(0 if is_known(tensor.numel() == 0) else reach_of(tensor))
     memory.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
     return memory
 
@@ -111,7 +111,7 @@ def _long_dims(tensor: torch.Tensor) -> list[tuple[int, int]]:
     return [dim for dim in zip(tensor.shape, tensor.stride(), strict=True) if not is_known(dim[0] <= 1)]
 
 
-def _reach_of(tensor: torch.Tensor) -> int:
+def reach_of(tensor: torch.Tensor) -> int:
     """The number of elements from the first to the last."""
     return 1 + sum((size - 1) * stride for size, stride in _long_dims(tensor))
 
@@ -119,12 +119,12 @@ def _reach_of(tensor: torch.Tensor) -> int:
 def _bytes_of(tensor: torch.Tensor) -> tuple[int, int]:
     """Where in its storage the tensor starts and ends."""
     start = _offset_of(tensor) * tensor.element_size()
-    return start, start + _reach_of(tensor) * tensor.element_size()
+    return start, start + reach_of(tensor) * tensor.element_size()
 
 
 def are_apart(first: Any, second: Any) -> bool:
     """Of two tensors that are being traced. Where sizes decide, it adds a guard."""
-    if storage_of(first.elem) != storage_of(second.elem):
+    if not _is_traced(first) or not _is_traced(second) or storage_of(first.elem) != storage_of(second.elem):
         return True
     (start, end), (other_start, other_end) = map(_bytes_of, (first, second))
     return bool(guard_or_false(end <= other_start) or guard_or_false(other_end <= start))
@@ -154,7 +154,7 @@ def _clashes(target: torch.Tensor, operand: torch.Tensor, is_elementwise: bool) 
     if storage_of(target.elem) != storage_of(operand.elem):
         return False
     for tensor in (target, operand):
-        if repeats(tensor) or not guard_or_false(_reach_of(tensor) == tensor.numel()):
+        if repeats(tensor) or not guard_or_false(reach_of(tensor) == tensor.numel()):
             return False
     (start, end), (other_start, other_end) = map(_bytes_of, (target, operand))
     if guard_or_false(sym_eq((start, end, target.stride()), (other_start, other_end, operand.stride()))):

@@ -23,7 +23,6 @@ from fusile._pytorch.partition import is_tangent, partition
 from fusile._pytorch.patches import caching_as, take_donated_inputs, tracing_exactly
 from fusile._pytorch.saved_graph import SavedGraph
 from fusile._pytorch.trace_cache import CachedTrace, Key
-from fusile._pytorch.untraceable import refuse_if_traced_wrongly
 from fusile._pytorch.writes import written_inputs
 
 POINTWISE = [
@@ -61,7 +60,8 @@ class Rules(NamedTuple):
     decompositions: Mapping[Any, Callable[..., object]]
     # It sees the joint graph before that is divided into the forward and the backward.
     prepare_joint: Callable[[fx.Graph], None]
-    has_graph_pass: bool = False
+    # Given the inference graph or the forward, whether it is the former, and whether it merges inputs, it may raise.
+    check: Callable[[fx.GraphModule, bool, bool], None] = lambda *_: None
 
 
 class Traced(NamedTuple):
@@ -131,7 +131,7 @@ def _trace(
             written_afterwards=[position for position, each in enumerate(inputs) if _whole(each) in copied_into],
         )
         merges_inputs = any(isinstance(each, _MERGED_INPUTS) for each in inputs)
-        refuse_if_traced_wrongly(graph, merges_inputs, views_written_inputs=is_inference and not rules.has_graph_pass)
+        rules.check(graph, is_inference, merges_inputs)
         return compile_traced(graph, role)
 
     def backward(graph: fx.GraphModule, _: object) -> Run:

@@ -24,9 +24,10 @@ _REMADE = (
 )
 
 
-def refuse_if_traced_wrongly(module: fx.GraphModule, merges_inputs: bool, views_written_inputs: bool) -> None:
-    """Of the inference graph or the forward, while it is being traced. With `views_written_inputs`, a real result
-    that views the new contents of an input will lie in that very input."""
+def refuse_if_traced_wrongly(
+    module: fx.GraphModule, is_inference: bool, merges_inputs: bool, has_graph_pass: bool
+) -> None:
+    """Of the inference graph or the forward, while it is being traced."""
     context = torch._guards.TracingContext.try_get()
     metadata: Any = context and context.fw_metadata
     outputs, results = metadata.output_info if metadata else (), _results_of(module.graph)
@@ -36,18 +37,16 @@ def refuse_if_traced_wrongly(module: fx.GraphModule, merges_inputs: bool, views_
     # The parts of tensor subclasses put the two lists out of step.
     pairs = zip(outputs, results, strict=True) if len(outputs) == len(results) else itertools.product(outputs, results)
     for output, result in pairs:
-        view, base = values_of([result, base_of(result) if isinstance(result, fx.Node) else None])
-        if (
-            not _is_remade_by_strides(output)
-            or not isinstance(view, torch.Tensor)
-            or not isinstance(base, torch.Tensor)
-        ):
+        if not _is_remade_by_strides(output) or not isinstance(result, fx.Node):
+            continue
+        view, base = values_of([result, base_of(result)])
+        if not isinstance(view, torch.Tensor) or not isinstance(base, torch.Tensor):
             continue
         if _takes_more_than_strides(view, base):
             raise UntraceableError("it returns a view of dynamic sizes that conjugates or reinterprets its base")
-        # A copy's offset says nothing of where in its storage the input lies.
+        # In these cases the result views a copy, whose offset says nothing of where in its storage the input lies.
         is_written = output.output_type in _OF_INPUT and metadata.input_info[output.base_idx].mutates_data
-        if is_written and (not views_written_inputs or base.is_complex()):
+        if is_written and (not is_inference or has_graph_pass or base.is_complex()):
             raise UntraceableError("it writes to an input, and returns a view of that with dynamic sizes")
     if any(_regions_share_a_size(each.graph) for each in graph_modules(module)):
         raise UntraceableError("several uses of one region each save a size that depends on data")

@@ -263,3 +263,23 @@ advance.register_fake(lambda angle: torch.empty_like(angle, dtype=torch.complex6
 
 def test_its_result_may_be_complex(device):
     assert_like_eager(lambda x: (advance(x), x + 1), torch.randn(9, device=device))
+
+
+READ_BESIDE = {
+    "the rest": lambda x: bump(x[1].detach(), [x[0], x[2]]),
+    "the whole": lambda x: bump(x[1].detach(), [x]),
+    "across its gaps": lambda x: bump(x[:, ::2].detach(), [x[1]]),
+    "retyped": lambda x: (bump(x[1].view(torch.int32), [x.view(torch.int32)[2]]), x)[1],
+}
+
+
+@pytest.mark.parametrize("name", READ_BESIDE)
+def test_may_read_what_lies_beside_the_base_that_it_writes(name, device):
+    assert_like_eager(lambda x: READ_BESIDE[name](x * 2), torch.arange(12.0, device=device).view(3, 4))
+
+
+def test_inputs_that_were_traced_as_parts_of_one_tensor_may_later_lie_apart(device):
+    compiled = compile_whole(lambda written, read: bump(written, [read]))
+    first, second = torch.arange(16.0, device=device).view(2, 2, 4)
+    for written, read in (first.chunk(2, 1), (first[:, :2], second[:, 2:])):
+        assert compiled(written, read).tolist() == [written.sum().item(), read.sum().item()]
